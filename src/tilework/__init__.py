@@ -1,0 +1,1 @@
+"""Neural networks and tensor operators on any OpenCL or OpenGL ES GPU."""

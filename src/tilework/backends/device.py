@@ -1,0 +1,107 @@
+"""The narrow interface that every back end implements."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import NamedTuple
+
+from tilework.core.capabilities import Capabilities
+from tilework.core.errors import DeviceError
+from tilework.core.kernel import Dialect, KernelSource
+from tilework.core.types import Array
+
+
+class Device(ABC):
+    """Somewhere to run: `id` is like "opencl:0", and `kind` is "gpu" or "cpu"."""
+
+    id: str
+    name: str
+    backend: str
+    kind: str
+
+    @abstractmethod
+    def finish(self) -> None:
+        """Waits for all queued work."""
+
+    def __repr__(self) -> str:
+        return f"<Device {self.id}: {self.name}>"
+
+
+class Buffer:
+    """Device memory, freed when the last reference to it goes, from whichever thread."""
+
+    nbytes: int
+
+
+class Region(NamedTuple):
+    """Part of a buffer. Its offset and size are multiples of `ALIGNMENT`."""
+
+    buffer: Buffer
+    offset: int
+    nbytes: int
+
+
+class Program:
+    """A compiled kernel."""
+
+
+class Launch(ABC):
+    """A program with its grid and integer arguments bound once."""
+
+    @abstractmethod
+    def bind(self, index: int, region: Region | None) -> None:
+        """Sets one of the kernel's buffers and keeps it alive; `None` lets go of it."""
+
+
+class Driver(Device):
+    """A device behind a real driver, with one in-order queue.
+
+    Every method below is called inside `with device.lock():`. Whatever the driver refuses is a
+    `DeviceError`.
+    """
+
+    #: Names the hardware and the driver but not its version: tuned choices are stored under it.
+    identity: str
+    #: Everything else that shapes a compiled binary.
+    driver_version: str
+
+    @property
+    @abstractmethod
+    def capabilities(self) -> Capabilities: ...
+
+    @property
+    @abstractmethod
+    def dialect(self) -> Dialect: ...
+
+    @abstractmethod
+    def lock(self) -> AbstractContextManager[object]:
+        """Gives the calling thread sole use of the device. It may be nested."""
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Buffer: ...
+
+    @abstractmethod
+    def write(self, region: Region, array: Array) -> None:
+        """Queues a copy of a C-ordered array, which the caller may change once this returns."""
+
+    @abstractmethod
+    def read(self, region: Region, array: Array) -> None:
+        """Waits for queued work and fills a C-ordered array from the start of the region."""
+
+    @abstractmethod
+    def compile(self, sources: Sequence[KernelSource]) -> list[Program | DeviceError]:
+        """Builds side by side where the driver can, through the cache of binaries.
+
+        A source that does not build, or cannot run at its group size, gives its error.
+        """
+
+    @abstractmethod
+    def prepare(self, program: Program, groups: int, arguments: Sequence[int]) -> Launch: ...
+
+    @abstractmethod
+    def launch(self, launches: Sequence[Launch]) -> None:
+        """Queues launches; each sees all that the earlier ones wrote."""
+
+    @abstractmethod
+    def time(self, launches: Sequence[Launch]) -> list[float]:
+        """Runs launches in order and gives the seconds that each took on the device."""

@@ -1,0 +1,1 @@
+"""Values that every layer shares: types, specs, capabilities, errors and the cache."""

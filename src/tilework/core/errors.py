@@ -1,0 +1,21 @@
+"""The errors that Tilework raises on purpose."""
+
+
+class Error(Exception):
+    """Base of every Tilework error."""
+
+
+class ModelError(Error):
+    """A model file is damaged, inconsistent or not a model at all."""
+
+
+class UnsupportedError(Error):
+    """A valid model or call needs something that Tilework does not have."""
+
+
+class InputError(Error, ValueError):
+    """An argument has the wrong name, shape, type or value."""
+
+
+class DeviceError(Error):
+    """A device is missing, or its driver failed."""

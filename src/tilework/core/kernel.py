@@ -1,0 +1,41 @@
+"""A kernel as the back ends see it, and the dialect that turns it into source."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+
+@dataclass(frozen=True)
+class KernelText:
+    """A kernel in the language that the dialects share."""
+
+    name: str
+    #: The last one is written and the others are only read.
+    buffers: tuple[str, ...]
+    #: The names of its 32-bit integer arguments.
+    arguments: tuple[str, ...]
+    group_size: int
+    #: Helper functions, then declarations of local memory, then the statements of the kernel.
+    functions: str
+    local_memory: str
+    body: str
+
+
+class Dialect(Protocol):
+    """The spellings of one driver's language."""
+
+    def source(self, kernel: KernelText) -> str:
+        """The complete program, ready for the driver's compiler."""
+
+
+@dataclass(frozen=True)
+class KernelSource:
+    """A complete program and what a back end must know to launch it.
+
+    Kernels are one-dimensional. A back end folds a long grid into rows of at most
+    `MAX_GRID_GROUPS` groups, so it may launch a few groups more than were asked for; the kernel
+    ignores those.
+    """
+
+    name: str
+    text: str
+    group_size: int

@@ -1,0 +1,78 @@
+"""The element types that tensors may have, and scalars that fit them."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from tilework.core.errors import InputError
+
+Array = NDArray[Any]
+DType = np.dtype[Any]
+Shape = tuple[int, ...]
+Scalar = bool | int | float
+
+BOOL: DType = np.dtype("bool")
+INT8: DType = np.dtype("int8")
+UINT8: DType = np.dtype("uint8")
+INT16: DType = np.dtype("int16")
+UINT16: DType = np.dtype("uint16")
+INT32: DType = np.dtype("int32")
+UINT32: DType = np.dtype("uint32")
+INT64: DType = np.dtype("int64")
+FLOAT16: DType = np.dtype("float16")
+FLOAT32: DType = np.dtype("float32")
+
+SUPPORTED = (FLOAT32, FLOAT16, INT64, INT32, UINT32, INT16, UINT16, INT8, UINT8, BOOL)
+BYTES = (INT8, UINT8)
+
+
+def element_type(dtype: DTypeLike, argument: str = "dtype") -> DType:
+    """The supported type that `dtype` names, in native byte order. Float64 becomes float32."""
+    try:
+        native = np.dtype(dtype).newbyteorder("=")
+    except TypeError:
+        raise InputError(f"{argument}: {dtype!r} is not a type") from None
+    if native == np.float64:
+        return FLOAT32
+    if native not in SUPPORTED:
+        names = ", ".join(map(str, SUPPORTED))
+        raise InputError(f"{argument}: the type {native} is not supported; use one of {names}")
+    return SUPPORTED[SUPPORTED.index(native)]
+
+
+def plain_array(value: Any, argument: str = "array") -> Array:
+    """`value` as an aligned, C-ordered array of a supported type. Copies only if it must."""
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{argument} is not an array: {error}") from None
+    with np.errstate(over="ignore"):
+        return np.require(array, element_type(array.dtype, argument), ("C", "A"))
+
+
+def extremes(dtype: DType) -> tuple[Scalar, Scalar]:
+    """The lowest and highest value of a type; the infinities for a float."""
+    if dtype.kind == "f":
+        return -math.inf, math.inf
+    if dtype == BOOL:
+        return False, True
+    return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+
+
+def typed_scalar(value: Any, dtype: DType, argument: str = "value") -> Array:
+    """`value` as a 0-d array. A float type rounds it; no type wraps, truncates or overflows it."""
+    number = value.item() if isinstance(value, np.generic | np.ndarray) else value
+    if not isinstance(number, bool | int | float):
+        raise InputError(f"{argument} must be a real number, not {value!r}")
+    if dtype.kind == "f":
+        largest = np.finfo(dtype).max
+        overflow = float(largest) + float(largest - np.nextafter(largest, dtype.type(0))) / 2
+        fits = not overflow <= abs(number) < math.inf
+    else:
+        lowest, highest = extremes(dtype)
+        fits = lowest <= number <= highest and number == int(number)
+    if not fits:
+        raise InputError(f"{argument}: {number!r} does not fit {dtype}")
+    return np.array(number, dtype)

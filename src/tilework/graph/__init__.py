@@ -1,0 +1,1 @@
+"""The graph, the functions that build it and the passes that rewrite it."""

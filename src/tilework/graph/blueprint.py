@@ -1,0 +1,21 @@
+"""A model before its input shapes are known."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from tilework.core.spec import Spec
+from tilework.graph.value import Value
+
+Trace = Callable[[Mapping[str, Value]], Mapping[str, Value]]
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """`trace` builds the graph for one set of input shapes, so shape arithmetic folds as it goes.
+
+    Quantized tensors are plain integer codes inside the graph; the specs say what they mean.
+    """
+
+    inputs: dict[str, Spec]
+    outputs: dict[str, Spec]
+    trace: Trace

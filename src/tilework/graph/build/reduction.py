@@ -1,0 +1,56 @@
+"""Reductions, and the functions that are built on them."""
+
+import math
+
+from tilework.core.types import FLOAT32, INT32
+from tilework.graph.build.arithmetic import convert
+from tilework.graph.build.movement import Axes, axis_indices, squeeze
+from tilework.graph.value import Value, apply, elementwise
+from tilework.ops.reduction import Monoid, Reduce
+
+
+def widen(x: Value) -> Value:
+    """`x` in the type that its sums accumulate in."""
+    if x.dtype.itemsize >= 4:
+        return x
+    return convert(x, FLOAT32 if x.dtype.kind == "f" else INT32)
+
+
+def reduce(monoid: Monoid, x: Value, axes: Axes = None, *, keepdims: bool = False) -> Value:
+    """Sums and products of narrow integers are int32, and so are indices."""
+    collapsed = tuple(sorted(axis_indices(axes, x.ndim)))
+    if monoid in ("sum", "prod") and x.dtype.kind != "f":
+        x = widen(x)
+    result = apply(Reduce(monoid, collapsed), x)
+    return result if keepdims else squeeze(result, collapsed)
+
+
+def mean(x: Value, axes: Axes = None, *, keepdims: bool = False) -> Value:
+    """A float keeps its type; the mean of integers is float32."""
+    collapsed = axis_indices(axes, x.ndim)
+    total = reduce("sum", convert(x, FLOAT32), collapsed, keepdims=keepdims)
+    average = total / float(math.prod(x.shape[axis] for axis in collapsed))
+    return convert(average, x.dtype if x.dtype.kind == "f" else FLOAT32)
+
+
+def softmax(x: Value, axes: Axes = -1) -> Value:
+    powers = elementwise("exp", _below_peak(x, axes))
+    return convert(powers / reduce("sum", powers, axes, keepdims=True), x.dtype)
+
+
+def log_softmax(x: Value, axes: Axes = -1) -> Value:
+    shifted = _below_peak(x, axes)
+    total = reduce("sum", elementwise("exp", shifted), axes, keepdims=True)
+    return convert(shifted - elementwise("log", total), x.dtype)
+
+
+def standardize(x: Value, axes: Axes, epsilon: float) -> Value:
+    """`(x - mean) / sqrt(variance + epsilon)` in float32: the core of every normalisation."""
+    wide = convert(x, FLOAT32)
+    centred = wide - mean(wide, axes, keepdims=True)
+    return centred / elementwise("sqrt", mean(centred * centred, axes, keepdims=True) + epsilon)
+
+
+def _below_peak(x: Value, axes: Axes) -> Value:
+    wide = widen(x)
+    return wide - reduce("max", wide, axes, keepdims=True) if x.size else wide

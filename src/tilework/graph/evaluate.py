@@ -1,0 +1,71 @@
+"""Computing values in NumPy: constants, the reference device and the checks against it."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import numpy as np
+
+from tilework.core.errors import Error
+from tilework.core.types import FLOAT16, FLOAT32, Array
+from tilework.graph.value import Value, ancestry
+
+# Shape arithmetic is remembered; weights are not, so that the host keeps one copy of each.
+_MEMO_ELEMENTS = 1024
+
+Oracle = Callable[[Value], Array]
+_oracle: ContextVar[Oracle | None] = ContextVar("oracle", default=None)
+
+
+class DependsOnDataError(Error):
+    """The graph's structure depends on a value that is only known when it runs."""
+
+
+def evaluate(outputs: Sequence[Value], feeds: Mapping[Value, Array]) -> list[Array]:
+    """The reference's answers. Halves are carried as float32 and rounded once, at the end."""
+    order = ancestry(outputs, lambda value: value in feeds or value.memo is not None)
+    readers = Counter(source for value in order for source in value.inputs)
+    readers.update(outputs)
+    arrays: dict[Value, Array] = {}
+    with np.errstate(all="ignore"):
+        for value in order:
+            if value in feeds:
+                result = feeds[value]
+            elif value.memo is not None:
+                result = value.memo
+            else:
+                result = value.op.reference(*(arrays[source] for source in value.inputs))
+                for source in value.inputs:
+                    readers[source] -= 1
+                    if not readers[source]:
+                        del arrays[source]
+            carried = FLOAT32 if value.dtype == FLOAT16 else value.dtype
+            arrays[value] = np.asarray(result).astype(carried, copy=False)
+            if value.is_constant and value.size <= _MEMO_ELEMENTS:
+                value.memo = arrays[value]
+        return [arrays[value].astype(value.dtype, copy=False) for value in outputs]
+
+
+def known(value: Value) -> Array:
+    """The content of a value that decides a shape, an axis or a branch. Do not change it.
+
+    If it is not a constant, the graph being traced holds only for this content: the runtime
+    supplies it, and traces again when it differs.
+    """
+    if value.is_constant:
+        return evaluate([value], {})[0]
+    oracle = _oracle.get()
+    if oracle is None:
+        raise DependsOnDataError("a shape, axis or branch depends on the values of the inputs")
+    return oracle(value)
+
+
+@contextmanager
+def answering(oracle: Oracle) -> Iterator[None]:
+    """Lets `oracle` answer `known` for values that are not constants."""
+    token = _oracle.set(oracle)
+    try:
+        yield
+    finally:
+        _oracle.reset(token)

@@ -1,0 +1,190 @@
+"""A graph's nodes: immutable values, each the one output of a primitive operator."""
+
+from __future__ import annotations
+
+import hashlib
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from tilework.core.spec import Form
+from tilework.core.types import (
+    BOOL,
+    FLOAT32,
+    Array,
+    DType,
+    Scalar,
+    Shape,
+    element_type,
+    plain_array,
+    typed_scalar,
+)
+from tilework.ops.base import Constant, Input, Op
+from tilework.ops.elementwise import Elementwise
+
+_layers: ContextVar[tuple[str, ...]] = ContextVar("layers", default=())
+_constants: weakref.WeakValueDictionary[bytes, Value] = weakref.WeakValueDictionary()
+
+
+def _operator(function: str, *, swapped: bool = False) -> Callable[[Value, Operand], Value]:
+    if swapped:
+        return lambda self, other: elementwise(function, other, self)
+    return lambda self, other: elementwise(function, self, other)
+
+
+class Value:
+    """A tensor in a graph. Python's operators build further values; `==` is identity.
+
+    A value that follows from constants alone has a `digest` of how it was made and is computed
+    only when asked for. So folding weights costs nothing until they are packed, and a later
+    trace recognises the weights that an earlier one uploaded.
+    """
+
+    __slots__ = ("__weakref__", "digest", "form", "inputs", "layers", "memo", "op")
+    __array_ufunc__ = None
+
+    def __init__(self, op: Op, inputs: tuple[Value, ...], form: Form) -> None:
+        self.op = op
+        self.inputs = inputs
+        self.form = form
+        self.layers = _layers.get()
+        self.digest = _digest(op, inputs)
+        self.memo: Array | None = None
+
+    @property
+    def shape(self) -> Shape:
+        return self.form.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.form.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.form.shape)
+
+    @property
+    def size(self) -> int:
+        return self.form.size
+
+    @property
+    def is_constant(self) -> bool:
+        return bool(self.digest)
+
+    def __repr__(self) -> str:
+        return f"<{self.op.name} {self.form}>"
+
+    def __bool__(self) -> bool:
+        raise TypeError("a graph value has no truth; use known() or where()")
+
+    def __neg__(self) -> Value:
+        return elementwise("negative", self)
+
+    def __invert__(self) -> Value:
+        return elementwise("xor", self, ~np.zeros((), self.dtype))
+
+    __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", swapped=True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", swapped=True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", swapped=True)
+    __lshift__, __rlshift__ = _operator("shift_left"), _operator("shift_left", swapped=True)
+    __rshift__, __rrshift__ = _operator("shift_right"), _operator("shift_right", swapped=True)
+    __and__, __rand__ = _operator("and"), _operator("and", swapped=True)
+    __or__, __ror__ = _operator("or"), _operator("or", swapped=True)
+    __xor__, __rxor__ = _operator("xor"), _operator("xor", swapped=True)
+    __lt__, __gt__ = _operator("less"), _operator("less", swapped=True)
+    __le__, __ge__ = _operator("less_equal"), _operator("less_equal", swapped=True)
+
+
+Operand = Value | Array | np.generic | Scalar
+
+
+@contextmanager
+def layer(*names: str) -> Iterator[None]:
+    """Values made inside belong to these layers of the model, as `profile` and `verify` report."""
+    token = _layers.set(names)
+    try:
+        yield
+    finally:
+        _layers.reset(token)
+
+
+def apply(op: Op, *inputs: Value) -> Value:
+    """The checked result of an operator. An empty result is a constant, so no kernel sees one."""
+    form = op.infer(*(value.form for value in inputs))
+    if form.size == 0:
+        return constant(np.empty(form.shape, form.dtype))
+    return Value(op, inputs, form)
+
+
+def placeholder(form: Form) -> Value:
+    return apply(Input(form))
+
+
+def constant(data: Any, dtype: DTypeLike | None = None) -> Value:
+    """A private copy of `data`, converted to `dtype` if given. Equal arrays share one value."""
+    with np.errstate(over="ignore"):
+        array = plain_array(data if dtype is None else np.asarray(data, element_type(dtype)))
+    content = hashlib.sha1(f"{array.dtype.str}{array.shape}".encode(), usedforsecurity=False)
+    content.update(array.reshape(-1).view(np.uint8).data)
+    digest = content.digest()
+    value = _constants.get(digest)
+    if value is None:
+        array = array.copy()
+        array.flags.writeable = False
+        value = Value(Constant(digest, array), (), Form(array.shape, array.dtype))
+        value.layers = ()
+        _constants[digest] = value
+    return value
+
+
+def as_values(*operands: Operand) -> list[Value]:
+    """Scalars and arrays become constants of the type of the first value among the operands."""
+    dtype = next((operand.dtype for operand in operands if isinstance(operand, Value)), None)
+    return [as_value(operand, dtype) for operand in operands]
+
+
+def as_value(operand: Operand, dtype: DType | None = None) -> Value:
+    if isinstance(operand, Value):
+        return operand
+    if np.ndim(operand) == 0 and dtype is not None and dtype != BOOL and dtype != FLOAT32:
+        return constant(typed_scalar(operand, dtype))
+    return constant(operand, dtype)
+
+
+def elementwise(function: str, *operands: Operand) -> Value:
+    """Applies one of `ops.elementwise.FUNCTIONS`."""
+    return apply(Elementwise(function), *as_values(*operands))
+
+
+def ancestry(
+    outputs: Iterable[Value], stop: Callable[[Value], bool] = lambda _: False
+) -> list[Value]:
+    """`outputs` and all that they depend on, inputs first, not looking behind a `stop`."""
+    order: list[Value] = []
+    seen: set[Value] = set()
+    pending = [(value, False) for value in reversed(list(outputs))]
+    while pending:
+        value, expanded = pending.pop()
+        if expanded:
+            order.append(value)
+        elif value not in seen:
+            seen.add(value)
+            pending.append((value, True))
+            if not stop(value):
+                pending.extend((source, False) for source in reversed(value.inputs))
+    return order
+
+
+def _digest(op: Op, inputs: tuple[Value, ...]) -> bytes:
+    if isinstance(op, Constant):
+        return op.digest
+    if not inputs or not all(value.digest for value in inputs):
+        return b""
+    recipe = repr(op).encode() + b"".join(value.digest for value in inputs)
+    return hashlib.sha1(recipe, usedforsecurity=False).digest()

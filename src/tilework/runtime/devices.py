@@ -1,0 +1,35 @@
+"""Choosing a device, the reference device included."""
+
+import os
+
+from tilework.backends.device import Device
+from tilework.core.errors import DeviceError
+
+
+class ReferenceDevice(Device):
+    """The NumPy implementation. It is never listed, and never chosen unless named."""
+
+    id = backend = "reference"
+    name = "NumPy reference"
+    kind = "cpu"
+
+    def finish(self) -> None:
+        """Nothing is ever queued."""
+
+
+REFERENCE = ReferenceDevice()
+
+
+def select_device(wanted: Device | str | None = None) -> Device:
+    """A device by id, back end, kind or part of its name; else `TILEWORK_DEVICE`, else the best."""
+    if isinstance(wanted, Device):
+        return wanted
+    if wanted is None:
+        wanted = os.environ.get("TILEWORK_DEVICE") or None
+    elif not isinstance(wanted, str):
+        raise DeviceError(f"device must be a Device or a string, not {wanted!r}")
+    if wanted == REFERENCE.id:
+        return REFERENCE
+    from tilework.backends.discovery import find_device
+
+    return find_device(wanted)

@@ -1,0 +1,145 @@
+"""Tensors that stay on a device between runs, and the pool that their memory comes from."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections import deque
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilework.backends.device import Buffer, Device, Driver, Region
+from tilework.core.capabilities import ALIGNMENT, Capabilities
+from tilework.core.errors import DeviceError, InputError
+from tilework.core.spec import Form
+from tilework.core.types import INT32, INT64, Array, Shape, extremes
+
+_SPARE_BYTES = 1 << 30
+_SPARE_BUFFERS = 64
+
+
+def padded(nbytes: int) -> int:
+    return max(-(-nbytes // ALIGNMENT), 1) * ALIGNMENT
+
+
+def check_fits(form: Form, capabilities: Capabilities) -> None:
+    """Refuses a tensor that one buffer cannot hold, or that 32-bit indices cannot reach."""
+    if padded(form.nbytes) > capabilities.max_buffer_bytes:
+        limit = capabilities.max_buffer_bytes
+        raise DeviceError(f"a tensor of {form} exceeds the device's largest buffer, {limit} bytes")
+    if form.size > 2**31 - 2**20:
+        raise DeviceError(f"a tensor of {form} has more elements than 32-bit indices can reach")
+
+
+def check_representable(array: Array, capabilities: Capabilities) -> None:
+    if array.dtype == INT64 and not capabilities.int64 and array.size:
+        lowest, highest = extremes(INT32)
+        if array.min() < lowest or array.max() > highest:
+            raise InputError("this device holds int64 in 32 bits, and a value does not fit")
+
+
+class Lease:
+    """Memory from a pool, which goes back to it when the last reference goes."""
+
+    __slots__ = ("__weakref__", "region")
+
+    def __init__(self, region: Region) -> None:
+        self.region = region
+
+
+class Pool:
+    """Keeps some freed buffers, because drivers allocate far more slowly than they launch.
+
+    The queue is in order, so a buffer can be lent again while work that reads it is queued.
+    """
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        # Finalizers run in any thread and at any moment, so they only append here.
+        self._returned: deque[Buffer] = deque()
+        self._spare: list[Buffer] = []
+        self._limit = min(_SPARE_BYTES, driver.capabilities.max_buffer_bytes // 4)
+
+    def lease(self, nbytes: int) -> Lease:
+        """The caller holds the device's lock."""
+        size = padded(nbytes)
+        while self._returned:
+            self._spare.append(self._returned.popleft())
+        buffer = next((spare for spare in reversed(self._spare) if spare.nbytes == size), None)
+        if buffer is not None:
+            self._spare.remove(buffer)
+        del self._spare[:-_SPARE_BUFFERS]
+        while sum(spare.nbytes for spare in self._spare) > self._limit:
+            del self._spare[0]
+        lease = Lease(Region(buffer or self._allocate(size), 0, size))
+        if size <= self._limit:
+            weakref.finalize(lease, self._returned.append, lease.region.buffer).atexit = False
+        return lease
+
+    def _allocate(self, size: int) -> Buffer:
+        try:
+            return self._driver.allocate(size)
+        except DeviceError:
+            self._spare.clear()
+            return self._driver.allocate(size)
+
+
+@functools.cache
+def pool_of(driver: Driver) -> Pool:
+    return Pool(driver)
+
+
+@dataclass(frozen=True, eq=False)
+class Resident:
+    """An immutable tensor on a device. On the reference device its memory is an array."""
+
+    device: Device
+    form: Form
+    memory: Lease | Array
+
+    @staticmethod
+    def upload(array: Array, device: Device) -> Resident:
+        """Copies an array that `plain_array` has passed."""
+        form = Form(array.shape, array.dtype)
+        if not isinstance(device, Driver):
+            return Resident(device, form, array.copy())
+        with device.lock():
+            check_fits(form, device.capabilities)
+            check_representable(array, device.capabilities)
+            lease = pool_of(device).lease(array.nbytes)
+            device.write(lease.region, array)
+        return Resident(device, form, lease)
+
+    @property
+    def shape(self) -> Shape:
+        return self.form.shape
+
+    @property
+    def region(self) -> Region:
+        assert isinstance(self.memory, Lease)
+        return self.memory.region
+
+    def download(self) -> Array:
+        if not isinstance(self.memory, Lease):
+            return self.memory.reshape(self.shape).copy()
+        assert isinstance(self.device, Driver)
+        array = np.empty(self.shape, self.form.dtype)
+        with self.device.lock():
+            self.device.read(self.region, array)
+        return array
+
+    def reshaped(self, shape: Shape) -> Resident:
+        """The same memory under another shape of the same size."""
+        return Resident(self.device, Form(shape, self.form.dtype), self.memory)
+
+
+Data = Array | Resident
+
+
+def form_of(data: Data) -> Form:
+    return data.form if isinstance(data, Resident) else Form(data.shape, data.dtype)
+
+
+def on_host(data: Data) -> Array:
+    return data.download() if isinstance(data, Resident) else data
