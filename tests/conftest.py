@@ -1,0 +1,53 @@
+"""Fixtures for devices, the shared files and a private cache.
+
+`TILEWORK_TEST_DEVICES` (comma-separated) replaces the devices that the tests run on.
+"""
+
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from support.environment import missing, open_device
+
+CHOSEN = [name for name in os.environ.get("TILEWORK_TEST_DEVICES", "").split(",") if name]
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=20,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Keeps the user's cache, and the choices tuned into it, out of the tests."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TILEWORK_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.delenv("TILEWORK_DEVICE", raising=False)
+        yield
+
+
+@pytest.fixture(scope="session", params=CHOSEN or ["opencl", "gles"])
+def device(request):
+    """The best device of each back end."""
+    return open_device(request.param)
+
+
+@pytest.fixture(scope="session", params=CHOSEN or ["opencl:0", "opencl:1", "gles:0"])
+def any_device(request):
+    """Both OpenCL drivers that CI installs, and GLES."""
+    return open_device(request.param)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = Path(__file__).resolve().parents[2] / "shared"
+    if not (folder / "models").is_dir():
+        missing("the published models are not in ../shared")
+    return folder
