@@ -1,0 +1,68 @@
+"""From a model file to a blueprint. The format is told from the content, never from the suffix."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tilework.core.errors import InputError, ModelError
+from tilework.graph.blueprint import Blueprint
+
+Source = str | os.PathLike[str] | bytes | bytearray | memoryview
+
+# A protocol buffer has no signature, but it starts with the tag of one of its fields. These are
+# the tags of `ModelProto`, by their first byte.
+_ONNX_TAGS = b"\x08\x12\x1a\x22\x28\x32\x3a\x42\x72\xa2\xca\xd2"
+
+_LOOK_ALIKES = {
+    b"version https://git-lfs": "a Git LFS pointer, not the model itself: run `git lfs pull`",
+    b"<": "a web page or other markup, not a model: download the raw file",
+    b"PK\x03\x04": "a zip archive, not a model: unpack it, or export it as ONNX or TFLite",
+    b"\x1f\x8b": "a gzip archive, not a model: unpack it",
+}
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    """A model's bytes, and the folder that its external data may come from."""
+
+    name: str
+    data: bytes = field(repr=False)
+    folder: Path | None
+
+    @staticmethod
+    def read(source: Source) -> ModelFile:
+        if isinstance(source, bytes | bytearray | memoryview):
+            return ModelFile("the source", bytes(source), None)
+        if not isinstance(source, str | os.PathLike):
+            raise InputError(f"source must be a path or bytes, not {type(source).__name__}")
+        path = Path(source)
+        try:
+            if path.exists() and not path.is_file():
+                raise ModelError(f"{path} is not a file")
+            return ModelFile(str(path), path.read_bytes(), path.absolute().parent)
+        except OSError as error:
+            raise ModelError(f"cannot read {path}: {error.strerror}") from None
+        except ValueError as error:
+            raise ModelError(f"cannot read {source!r}: {error}") from None
+
+    def blueprint(self) -> Blueprint:
+        if not self.data:
+            raise ModelError(f"{self.name} is empty")
+        if self.data[4:8] == b"TFL3":
+            from tilework.importers import tflite
+
+            return tflite.load(self.data)
+        start = self.data[:1024].removeprefix(b"\xef\xbb\xbf").lstrip()
+        if self.data[0] in _ONNX_TAGS:
+            from tilework.importers import onnx
+
+            return onnx.load(self.data, self.folder)
+        kinds = (kind for prefix, kind in _LOOK_ALIKES.items() if start.startswith(prefix))
+        raise ModelError(f"{self.name} is {next(kinds, 'neither an ONNX nor a TFLite model')}")
+
+
+def read_model(source: Source) -> Blueprint:
+    """The model at a path, or in some bytes."""
+    return ModelFile.read(source).blueprint()

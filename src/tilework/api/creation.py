@@ -1,0 +1,36 @@
+"""Devices, and putting tensors on them."""
+
+from tilework.api.runner import data_of, quant_of
+from tilework.api.tensors import Tensor, TensorLike
+from tilework.api.tracing import Term, current_tracer
+from tilework.backends.device import Device
+from tilework.core.spec import Quant, Spec
+from tilework.runtime.devices import select_device
+from tilework.runtime.resident import Resident, form_of, on_host
+
+
+def devices() -> list[Device]:
+    """The usable devices, best first."""
+    from tilework.backends import discovery
+
+    return list(discovery.devices())
+
+
+def tensor(
+    array: TensorLike, *, device: Device | str | None = None, quant: Quant | None = None
+) -> Tensor:
+    """A copy of `array` on a device. With `quant`, `array` holds the integer codes.
+
+    Given a tensor, it moves that to another device or gives its codes another meaning.
+    """
+    quant = quant_of(array) if quant is None else quant
+    tracer = current_tracer.get()
+    if tracer is not None:
+        value = tracer.term(array, "array").value
+        return tracer.tensor(Term(value, Spec(*value.form, quant).quant))
+    data = data_of(array, "array")
+    if quant is not None:
+        Spec(*form_of(data), quant)
+    if isinstance(data, Resident) and (device is None or select_device(device) is data.device):
+        return Tensor(data, quant)
+    return Tensor(Resident.upload(on_host(data), select_device(device)), quant)

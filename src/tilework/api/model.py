@@ -1,0 +1,275 @@
+"""A network or a function, planned for one device."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from numbers import Real
+from typing import Any
+
+from tilework.api.runner import Quants, Runner, common_device, data_of, output_names, quant_of
+from tilework.api.signature import ShapeRanges, check_inputs, check_names, forms_in
+from tilework.api.sources import FileSource, FunctionSource, ModelSource, Specs
+from tilework.api.tensors import Tensor, TensorLike
+from tilework.api.tracing import Term, Tracer, current_tracer
+from tilework.backends.device import Device
+from tilework.core.errors import InputError
+from tilework.core.spec import Form, Spec
+from tilework.core.types import FLOAT32, typed_scalar
+from tilework.importers import ModelFile, Source
+from tilework.runtime.devices import select_device
+from tilework.runtime.executor import MODES, PRECISIONS, Progress
+from tilework.runtime.reports import MemoryUse, StepProfile, Tuning, Verification
+from tilework.runtime.resident import Data, form_of
+
+Inputs = Mapping[str, TensorLike]
+
+_QUANTIZATIONS = 16
+
+
+class Model:
+    """Made by `tw.load` and `tw.compile`. Many threads may share one."""
+
+    def __init__(self, source: ModelSource, device: Device | str | None, precision: str) -> None:
+        if not isinstance(precision, str) or precision not in PRECISIONS:
+            raise InputError(f"precision must be one of {PRECISIONS}, not {precision!r}")
+        self.precision = precision
+        self._source = source
+        self._wanted = device
+        self._runners: dict[Quants, Runner] = {}
+        self._checked: tuple[Any, ...] | None = None
+        self._latest: tuple[Any, ...] = ((), (), (), (), None)
+
+    @functools.cached_property
+    def device(self) -> Device:
+        return select_device(self._wanted)
+
+    @property
+    def inputs(self) -> Specs:
+        """What `run` takes, in order. Without specs: what the latest call was given."""
+        return dict(self._specs()[0])
+
+    @property
+    def outputs(self) -> Specs:
+        """What `run` gives, in order. Without specs: what the latest call gave."""
+        return dict(self._specs()[1])
+
+    def run(self, inputs: Inputs) -> dict[str, Any]:
+        """Outputs by name: NumPy arrays, or tensors if some input is a `Tensor`."""
+        results = self._run(self._ordered(inputs))
+        specs = self._source.specs()
+        return dict(zip(specs[1] if specs else output_names(len(results)), results, strict=True))
+
+    def __call__(self, *arrays: TensorLike) -> Any:
+        """`run` with the inputs in order. Gives one result, or a tuple of several."""
+        names = self._source.input_names(len(arrays))
+        if len(arrays) != len(names):
+            raise InputError(f"expected {len(names)} inputs, {names}, not {len(arrays)}")
+        results = self._run(dict(zip(names, arrays, strict=True)))
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def prepare(self, shapes: ShapeRanges) -> None:
+        """Compiles ahead for inputs of these shapes, as in `{"ids": (1, range(1, 257))}`."""
+        specs = self._specs_to_prepare(shapes)
+        quants = tuple(spec.quant for spec in specs.values())
+        executor, declared = self._runner(quants).executor, self._source.specs()
+        refusal, prepared = None, False
+        for forms in forms_in(shapes, specs):
+            if declared:
+                check_inputs(specs, forms.values(), quants)
+            try:
+                executor.prepare(forms)
+                prepared = True
+            except InputError as error:
+                # A range may well include sizes that the model cannot take.
+                refusal = error
+        if refusal and not prepared:
+            raise refusal
+
+    def tune(
+        self,
+        inputs: Inputs,
+        *,
+        mode: str = "normal",
+        budget: float | None = None,
+        progress: Progress | None = None,
+    ) -> Tuning:
+        """Searches, checks and stores the fastest kernels, for at most `budget` seconds.
+
+        `progress` is called with the share of the search that is done.
+        """
+        if mode not in MODES:
+            raise InputError(f"mode must be one of {MODES}, not {mode!r}")
+        if budget is not None and not (isinstance(budget, Real) and 0 <= budget <= math.inf):
+            raise InputError(f"budget must be a number of seconds, not {budget!r}")
+        runner, data, _ = self._admit(self._ordered(inputs))
+        return runner.executor.tune(data, mode, budget, progress)
+
+    def profile(self, inputs: Inputs) -> list[StepProfile]:
+        """A row for each step of the plan, with the time that it took."""
+        runner, data, _ = self._admit(self._ordered(inputs))
+        return runner.executor.profile(data)
+
+    def verify(self, inputs: Inputs) -> Verification:
+        """Compares every step with the NumPy reference."""
+        runner, data, _ = self._admit(self._ordered(inputs))
+        return runner.executor.verify(data)
+
+    def memory(self, inputs: Inputs) -> MemoryUse:
+        """The device memory that the plan for these inputs holds."""
+        runner, data, _ = self._admit(self._ordered(inputs))
+        return runner.executor.memory(data)
+
+    def close(self) -> None:
+        """Frees device memory. Results stay valid, and a later call plans again."""
+        for runner in list(self._runners.values()):
+            runner.executor.close()
+
+    def __enter__(self) -> Model:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        device = self._wanted.id if isinstance(self._wanted, Device) else self._wanted
+        return Model, (self._source, device, self.precision)
+
+    def __repr__(self) -> str:
+        inputs, outputs = (
+            ", ".join(f"{name!r}: {spec}" for name, spec in specs.items())
+            for specs in self._specs()
+        )
+        return f"<Model ({inputs}) -> ({outputs})>"
+
+    def _ordered(self, inputs: Inputs) -> dict[str, TensorLike]:
+        if not isinstance(inputs, Mapping):
+            raise InputError(f"expected a dict of inputs by name, not {type(inputs).__name__}")
+        names = self._source.input_names(len(inputs))
+        if list(inputs) != names:
+            check_names(inputs, names)
+        return {name: inputs[name] for name in names}
+
+    def _run(self, inputs: dict[str, TensorLike]) -> Sequence[Any]:
+        tracer = current_tracer.get()
+        if tracer is not None:
+            return self._join(tracer, inputs)
+        runner, data, quants = self._admit(inputs)
+        resident = any(isinstance(operand, Tensor) for operand in inputs.values())
+        results: Sequence[Any] = runner.tensors(data) if resident else runner.arrays(data)
+        if self._source.specs() is None:
+            given = [form_of(item) for item in data.values()]
+            made = [(item.shape, item.dtype) for item in results]
+            self._latest = (list(data), given, quants, made, runner.output_quants(data))
+        return results
+
+    def _join(self, tracer: Tracer, inputs: dict[str, TensorLike]) -> list[Tensor]:
+        """Adds the model to the graph of the function that calls it."""
+        terms = [tracer.term(item, f"input {name!r}") for name, item in self._typed(inputs).items()]
+        values = [term.value for term in terms]
+        quants = self._check([value.form for value in values], tuple(term.quant for term in terms))
+        outputs = self._source.build([Term(*pair) for pair in zip(values, quants, strict=True)])
+        return [tracer.tensor(term) for term in outputs]
+
+    def _admit(self, inputs: dict[str, TensorLike]) -> tuple[Runner, dict[str, Data], Quants]:
+        data = {name: data_of(x, f"input {name!r}") for name, x in self._typed(inputs).items()}
+        common_device(data, self.device)
+        forms = [form_of(item) for item in data.values()]
+        quants = self._check(forms, tuple(map(quant_of, inputs.values())))
+        return self._runner(quants), data, quants
+
+    def _typed(self, inputs: dict[str, TensorLike]) -> dict[str, TensorLike]:
+        """A Python scalar takes the type of its input."""
+        specs = self._source.specs()
+        return {
+            name: typed_scalar(item, specs[0][name].dtype, f"input {name!r}")
+            if specs and type(item) in (bool, int, float)
+            else item
+            for name, item in inputs.items()
+        }
+
+    def _check(self, forms: list[Form], quants: Quants) -> Quants:
+        """How the model understands inputs that suit it."""
+        specs = self._source.specs()
+        if specs is None:
+            return quants
+        if self._checked != (forms, quants):
+            check_inputs(specs[0], forms, quants)
+            self._checked = (forms, quants)
+        return tuple([spec.quant for spec in specs[0].values()])
+
+    def _runner(self, quants: Quants) -> Runner:
+        runner = self._runners.get(quants)
+        if runner is None:
+            runner = Runner(self._source.build, quants, self.device, self.precision)
+            runner = self._runners.setdefault(quants, runner)
+            for oldest in list(self._runners)[:-_QUANTIZATIONS]:
+                self._runners.pop(oldest, None)
+        return runner
+
+    def _specs(self) -> tuple[Specs, Specs]:
+        names, given, quants, made, made_quants = self._latest
+        return self._source.specs() or (
+            _describe(names, given, quants),
+            _describe(output_names(len(made)), made, made_quants or [None] * len(made)),
+        )
+
+    def _specs_to_prepare(self, shapes: ShapeRanges) -> Specs:
+        if not isinstance(shapes, Mapping):
+            raise InputError(f"expected a dict of shapes by name, not {type(shapes).__name__}")
+        known = self.inputs
+        if self._source.specs():
+            check_names({**known, **shapes}, known)
+            return known
+        # With no specs to go by, the types are those of the latest call.
+        specs = {}
+        for name, shape in self._ordered(shapes).items():  # type: ignore[arg-type]
+            latest = known.get(name, Spec((), FLOAT32))
+            rank = len(shape) if isinstance(shape, Sequence) else 0
+            specs[name] = Spec([None] * rank, latest.dtype, latest.quant)
+        return specs
+
+
+def load(source: Source, *, device: Device | str | None = None, precision: str = "fp32") -> Model:
+    """The ONNX or TFLite model at a path or in some bytes.
+
+    `precision="fp16"` stores float tensors as halves; inputs and outputs keep the file's types.
+    """
+    return _opened(FileSource(ModelFile.read(source)), device, precision)
+
+
+def compile(
+    fn: Callable[..., Any],
+    *specs: Spec,
+    device: Device | str | None = None,
+    precision: str = "fp32",
+) -> Model:
+    """Traces a function of operators into a model: now if `specs` are given, else at each new
+    input signature. Arrays that the function closes over are copied as constants.
+    """
+    return _opened(FunctionSource(fn, specs), device, precision)
+
+
+def infer(fn: Callable[..., Any], *specs: Spec) -> Any:
+    """The spec of `fn`'s result, or a tuple of them; or the error that running it would raise.
+
+    Needs no device.
+    """
+    outputs = tuple(FunctionSource(fn, specs).inferred[1].values())
+    return outputs[0] if len(outputs) == 1 else outputs
+
+
+def _opened(source: ModelSource, device: Device | str | None, precision: str) -> Model:
+    """A model whose faults, and its device's, have come to light."""
+    model = Model(source, device, precision)
+    source.specs()
+    model.device = select_device(device)
+    return model
+
+
+def _describe(names: Sequence[str], forms: Sequence[Any], quants: Sequence[Any]) -> Specs:
+    return {
+        name: Spec(form[0], form[1], quant)
+        for name, form, quant in zip(names, forms, quants, strict=True)
+    }

@@ -1,0 +1,82 @@
+"""Between tensors and the runtime: models and single operators both run through here."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
+
+from tilework.api.tensors import Tensor, TensorLike
+from tilework.api.tracing import Build, Term
+from tilework.backends.device import Device
+from tilework.core.errors import InputError
+from tilework.core.spec import Quant
+from tilework.core.types import plain_array
+from tilework.graph.value import Value
+from tilework.runtime.executor import Executor
+from tilework.runtime.resident import Data, Resident, form_of
+
+Quants = tuple[Quant | None, ...]
+
+
+class Runner:
+    """An executor for inputs quantized in one way. It knows how the outputs are quantized."""
+
+    def __init__(self, build: Build, quants: Quants, device: Device, precision: str) -> None:
+        self._output_quants: dict[Hashable, Quants] = {}
+        # The trace does not refer to the runner, so dropping a runner frees its memory at once.
+        trace = partial(_trace, build, quants, self._output_quants)
+        self.executor = Executor(trace, device, precision)
+
+    def arrays(self, inputs: Mapping[str, Data]) -> list[Data]:
+        return list(self.executor.run(inputs).values())
+
+    def tensors(self, inputs: Mapping[str, Data]) -> list[Tensor]:
+        results = self.executor.run(inputs, resident=True).values()
+        quants = self.output_quants(inputs) or [None] * len(results)
+        return [Tensor(*pair) for pair in zip(results, quants, strict=True)]  # type: ignore[arg-type]
+
+    def output_quants(self, inputs: Mapping[str, Data]) -> Quants | None:
+        """For inputs that have run. `None` if no output is quantized."""
+        if not self._output_quants:
+            return None
+        return self._output_quants.get(tuple(map(form_of, inputs.values())))
+
+
+def data_of(operand: TensorLike, argument: str) -> Data:
+    """What the runtime takes for a tensor or an array."""
+    if not isinstance(operand, Tensor):
+        return plain_array(operand, argument)
+    if isinstance(operand._data, Resident):
+        return operand._data
+    if operand._tracer is not None:
+        raise InputError(f"{argument} is a traced tensor, and has no value outside its function")
+    return operand.numpy()
+
+
+def quant_of(operand: TensorLike) -> Quant | None:
+    return operand.quant if isinstance(operand, Tensor) else None
+
+
+def common_device(inputs: Mapping[str, Data], device: Device | None = None) -> Device | None:
+    """The device that all resident inputs are on, which must be `device` if one is given."""
+    for name, data in inputs.items():
+        if isinstance(data, Resident):
+            if device is not None and data.device is not device:
+                raise InputError(
+                    f"{name} is on the device {data.device.id}, but {device.id} was expected: "
+                    "move it with tw.tensor(x, device=...)"
+                )
+            device = data.device
+    return device
+
+
+def output_names(count: int) -> list[str]:
+    return [f"output_{index}" for index in range(count)]
+
+
+def _trace(
+    build: Build, quants: Quants, record: dict[Hashable, Quants], inputs: Mapping[str, Value]
+) -> dict[str, Value]:
+    values: Sequence[Value] = list(inputs.values())
+    outputs = build([Term(*pair) for pair in zip(values, quants, strict=True)])
+    if any(term.quant for term in outputs):
+        record[tuple(value.form for value in values)] = tuple(term.quant for term in outputs)
+    return dict(zip(output_names(len(outputs)), (term.value for term in outputs), strict=True))

@@ -1,0 +1,124 @@
+"""What a model is made from: a file or a Python function. Both pickle without their graphs."""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+from tilework.api.inference import Trial, output_specs, trace_trials
+from tilework.api.runner import output_names
+from tilework.api.tracing import Copies, Term, Tracer, current_tracer
+from tilework.core.errors import InputError
+from tilework.core.spec import Spec
+from tilework.graph.blueprint import Blueprint
+from tilework.graph.graph import Graph
+from tilework.graph.value import apply, layer
+from tilework.importers import ModelFile
+
+Specs = dict[str, Spec]
+
+
+class ModelSource(ABC):
+    @abstractmethod
+    def specs(self) -> tuple[Specs, Specs] | None:
+        """Those of the inputs and the outputs, or `None` if any inputs will do."""
+
+    @abstractmethod
+    def input_names(self, count: int) -> list[str]:
+        """The names that a call with `count` inputs must have."""
+
+    @abstractmethod
+    def build(self, inputs: Sequence[Term]) -> list[Term]: ...
+
+
+class FileSource(ModelSource):
+    def __init__(self, file: ModelFile) -> None:
+        self._file = file
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FileSource, (self._file,)
+
+    @cached_property
+    def _blueprint(self) -> Blueprint:
+        return self._file.blueprint()
+
+    def specs(self) -> tuple[Specs, Specs]:
+        return self._blueprint.inputs, self._blueprint.outputs
+
+    def input_names(self, count: int) -> list[str]:
+        return list(self._blueprint.inputs)
+
+    def build(self, inputs: Sequence[Term]) -> list[Term]:
+        blueprint = self._blueprint
+        values = (term.value for term in inputs)
+        outputs = blueprint.trace(dict(zip(blueprint.inputs, values, strict=True)))
+        return [Term(outputs[name], spec.quant) for name, spec in blueprint.outputs.items()]
+
+
+class FunctionSource(ModelSource):
+    def __init__(self, fn: Callable[..., Any], specs: Sequence[Spec]) -> None:
+        if not callable(fn):
+            raise InputError(f"fn must be a function, not {fn!r}")
+        if not all(isinstance(spec, Spec) for spec in specs):
+            raise InputError(f"specs must each be a tw.Spec, not {specs!r}")
+        self._fn = fn
+        self._given = specs
+        self._signature = inspect.signature(fn)
+        self._names: dict[int, list[str]] = {}
+        self._copies = Copies()
+        # Specs that leave nothing open need only one run of the function.
+        self._only_trace: Trial | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FunctionSource, (self._fn, self._given)
+
+    def specs(self) -> tuple[Specs, Specs] | None:
+        return self.inferred if self._given else None
+
+    @cached_property
+    def inferred(self) -> tuple[Specs, Specs]:
+        """The specs as given, and those of the outputs."""
+        inputs = dict(zip(self.input_names(0), self._given, strict=True))
+        trials = trace_trials(self._trace, self._given)
+        if not trials[0].sizes:
+            self._only_trace = trials[0]
+        outputs = output_specs(trials)
+        return inputs, dict(zip(output_names(len(outputs)), outputs, strict=True))
+
+    def input_names(self, count: int) -> list[str]:
+        count = len(self._given) or count
+        if count not in self._names:
+            self._names[count] = self._parameter_names(count)
+        return self._names[count]
+
+    def build(self, inputs: Sequence[Term]) -> list[Term]:
+        if self._only_trace is not None:
+            return _substitute(self._only_trace, inputs)
+        tracer = current_tracer.get()
+        # Within another trace the function may close over that one's tensors.
+        return tracer.call(self._fn, inputs) if tracer else self._trace(inputs)
+
+    def _trace(self, inputs: Sequence[Term]) -> list[Term]:
+        return Tracer(self._copies).run(self._fn, inputs)
+
+    def _parameter_names(self, count: int) -> list[str]:
+        try:
+            bound = self._signature.bind(*range(count))
+        except TypeError as error:
+            parameters = list(self._signature.parameters)
+            raise InputError(f"expected the inputs {parameters}, not {count}: {error}") from None
+        names = []
+        for name, position in bound.arguments.items():
+            gathers = isinstance(position, tuple)
+            names += [f"{name}_{index}" for index in range(len(position))] if gathers else [name]
+        return names
+
+
+def _substitute(trial: Trial, inputs: Sequence[Term]) -> list[Term]:
+    """The graph of a trial, built again on other inputs of the same forms."""
+    new = {old.value: term.value for old, term in zip(trial.inputs, inputs, strict=True)}
+    for node in Graph(tuple(new), tuple(term.value for term in trial.outputs)).nodes():
+        with layer(*node.layers):
+            new[node] = apply(node.op, *(new.get(source, source) for source in node.inputs))
+    return [Term(new.get(value, value), quant) for value, quant in trial.outputs]
