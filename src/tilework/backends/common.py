@@ -1,0 +1,104 @@
+"""What the back ends share: folding grids, reusing programs, and probing a device once."""
+
+import dataclasses
+from abc import abstractmethod
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tilework.backends.device import Driver, Program
+from tilework.core.cache import open_cache
+from tilework.core.capabilities import MAX_GRID_GROUPS, Capabilities
+from tilework.core.errors import DeviceError
+from tilework.core.kernel import KernelSource
+from tilework.core.types import Array
+
+MAX_GROUP_SIZE = 1024
+KEPT_PROGRAMS = 512
+
+
+def fold_grid(groups: int) -> tuple[int, int]:
+    """The columns and rows of a grid with at least this many groups."""
+    rows = max(-(-groups // MAX_GRID_GROUPS), 1)
+    return max(-(-groups // rows), 1), rows
+
+
+def bytes_of(array: Array, limit: int) -> Array:
+    """A flat view of a C-ordered array that fits in `limit` bytes."""
+    if not array.flags.c_contiguous or array.nbytes > limit:
+        raise DeviceError(f"a copy needs a C-ordered array of at most {limit} bytes")
+    return array.reshape(-1).view(np.uint8)
+
+
+class Built(NamedTuple):
+    program: Program | DeviceError
+    #: What to cache, if the program was compiled from source and the driver gives binaries.
+    binary: bytes | None = None
+
+
+class CachingDriver(Driver):
+    """A driver that builds each source once, and probes its features once."""
+
+    #: The least kernel that a working compiler builds.
+    trial: KernelSource
+
+    def __init__(self) -> None:
+        self._programs: OrderedDict[KernelSource, Program | DeviceError] = OrderedDict()
+        self._capabilities: Capabilities | None = None
+
+    @property
+    @abstractmethod
+    def limits(self) -> Capabilities:
+        """The capabilities that the driver reports, without the probed features."""
+
+    @abstractmethod
+    def build(self, jobs: Sequence[tuple[KernelSource, bytes | None]]) -> list[Built]:
+        """Builds each source from its cached binary, or from its text if that is refused."""
+
+    @property
+    def capabilities(self) -> Capabilities:
+        if self._capabilities is None:
+            from tilework.backends.features import probe
+
+            with self.lock():
+                if self._capabilities is None:
+                    features = probe(self, self.limits)
+                    self._capabilities = dataclasses.replace(self.limits, features=features)
+        return self._capabilities
+
+    def compile(self, sources: Sequence[KernelSource]) -> list[Program | DeviceError]:
+        missing = [source for source in dict.fromkeys(sources) if source not in self._programs]
+        if missing:
+            self._build_through_cache(missing)
+        programs = [self._programs[source] for source in sources]
+        for source, program in zip(sources, programs, strict=True):
+            if isinstance(program, DeviceError):
+                # The cause may pass, as a lack of memory does.
+                self._programs.pop(source, None)
+            else:
+                self._programs.move_to_end(source)
+        while len(self._programs) > KEPT_PROGRAMS:
+            self._programs.popitem(last=False)
+        return programs
+
+    def check_compiler(self) -> None:
+        """Raises unless the device builds a kernel: a listed device is not a working one.
+
+        Only success is remembered, so that a repaired installation is noticed at once.
+        """
+        cache = open_cache()
+        if cache.fact(self.identity, self.driver_version, "builds") is None:
+            with self.lock():
+                (built,) = self.build([(self.trial, None)])
+            if isinstance(built.program, DeviceError):
+                raise built.program
+            cache.store_fact(self.identity, self.driver_version, "builds", "true")
+
+    def _build_through_cache(self, sources: Sequence[KernelSource]) -> None:
+        cache, driver = open_cache(), (self.identity, self.driver_version)
+        results = self.build([(source, cache.binary(*driver, source.text)) for source in sources])
+        built = dict(zip(sources, results, strict=True))
+        cache.store_binaries(*driver, {s.text: b.binary for s, b in built.items() if b.binary})
+        self._programs.update((source, result.program) for source, result in built.items())

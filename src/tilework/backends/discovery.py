@@ -1,0 +1,121 @@
+"""Finding the devices that work, best first, while opening no more drivers than it takes."""
+
+import importlib
+import re
+import threading
+from collections.abc import Iterator
+
+from tilework.backends.common import CachingDriver
+from tilework.backends.device import Driver
+from tilework.backends.process import ForkGuard
+from tilework.core.errors import DeviceError
+
+KINDS = ("gpu", "cpu")
+_ADVICE = {
+    "opencl": "install your GPU's OpenCL driver, or a CPU one: pip install 'tilework[cpu]' on "
+    "x86-64, or apt install pocl-opencl-icd",
+    "gles": "install your GPU's EGL and OpenGL ES 3.1 driver; Mesa's is "
+    "apt install libegl1 libgles2 libgl1-mesa-dri",
+}
+
+
+class Backend:
+    """One back end's devices. Each is tried when it is first asked for, and numbered if it works.
+
+    Its `loader` module has `list_drivers(guard)`, which gives a driver or an error for each device.
+    """
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.faults: list[str] = []
+        self._guard = ForkGuard(name)
+        self._lock = threading.Lock()
+        self._untried: list[CachingDriver] | None = None
+        self._usable: list[Driver] = []
+
+    def devices(self, kind: str) -> Iterator[Driver]:
+        index = 0
+        while driver := self._device(index, kind):
+            if driver.kind == kind:
+                yield driver
+            index += 1
+
+    def _device(self, index: int, worst_kind: str) -> Driver | None:
+        self._guard.enter()
+        with self._lock:
+            if self._untried is None:
+                self._untried = sorted(self._list(), key=lambda driver: KINDS.index(driver.kind))
+            while index >= len(self._usable) and self._untried:
+                if KINDS.index(self._untried[0].kind) > KINDS.index(worst_kind):
+                    break
+                self._try(self._untried[0])
+                del self._untried[0]
+            return self._usable[index] if index < len(self._usable) else None
+
+    def _list(self) -> list[CachingDriver]:
+        try:
+            loader = importlib.import_module(f"tilework.backends.{self.name}.loader")
+            listed = loader.list_drivers(self._guard)
+        except Exception as error:  # A binding without its library fails in any way it likes.
+            listed = [error]
+        self.faults += [_one_line(item) for item in listed if isinstance(item, Exception)]
+        return [item for item in listed if not isinstance(item, Exception)]
+
+    def _try(self, driver: CachingDriver) -> None:
+        driver.id = f"{self.name}:{len(self._usable)}"
+        try:
+            driver.check_compiler()
+        except DeviceError as error:
+            self.faults.append(f"{driver.name} is listed but does not work: {_one_line(error)}")
+        else:
+            self._usable.append(driver)
+
+
+_BACKENDS = {name: Backend(name) for name in _ADVICE}
+
+
+def devices() -> list[Driver]:
+    """Usable devices: GPUs before CPUs, and OpenCL before GLES."""
+    return list(_search(*_BACKENDS))
+
+
+def find_device(wanted: str | None) -> Driver:
+    """The best device with this id, back end or kind, or with this in its name."""
+    text = (wanted or "").strip().casefold()
+    backend = text.partition(":")[0]
+    if backend in _BACKENDS:
+        searched = [backend]
+        found = (driver for driver in _search(backend) if text in (driver.id, backend))
+    else:
+        searched = list(_BACKENDS)
+        if text in KINDS:
+            found = (driver for name in searched for driver in _BACKENDS[name].devices(text))
+        else:
+            found = (driver for driver in _search(*searched) if text in driver.name.casefold())
+    if driver := next(found, None):
+        return driver
+    existing = ", ".join(f"{driver.id} ({driver.name})" for driver in devices())
+    reasons = [f"{name}: {why}" for name, why in problems().items() if name in searched]
+    if not existing:
+        raise DeviceError(". ".join(["no usable device was found", *reasons]))
+    mismatch = f"no device matches {wanted!r}; there are {existing}"
+    raise DeviceError(". ".join([mismatch, *reasons]))
+
+
+def problems() -> dict[str, str]:
+    """For each back end that is missing or has a broken device: why, and what to install."""
+    found = {}
+    for name, backend in _BACKENDS.items():
+        if not list(_search(name)) or backend.faults:
+            found[name] = "; ".join([*(backend.faults or ["no device is listed"]), _ADVICE[name]])
+    return found
+
+
+def _search(*backends: str) -> Iterator[Driver]:
+    for kind in KINDS:
+        for name in backends:
+            yield from _BACKENDS[name].devices(kind)
+
+
+def _one_line(error: Exception) -> str:
+    return re.sub(r"\s+", " ", str(error) or type(error).__name__).strip()[:300]

@@ -1,0 +1,135 @@
+"""The entry points of EGL and GLES as bare C functions.
+
+PyOpenGL's wrappers convert each argument and check each call, which costs more than a small kernel
+runs for. Its switches for that are global, and belong to the application.
+"""
+
+import ctypes
+from collections.abc import Callable
+from ctypes import c_char_p, c_int, c_ssize_t, c_uint, c_void_p
+from typing import Any
+
+from tilework.backends.process import environment
+from tilework.core.errors import DeviceError
+
+with environment({"PYOPENGL_PLATFORM": "egl"}):
+    try:
+        from OpenGL import EGL, GLES3
+        from OpenGL.platform import PLATFORM
+
+        _LIBRARY = PLATFORM.EGL
+        _address_of = ctypes.CFUNCTYPE(c_void_p, c_char_p)(("eglGetProcAddress", _LIBRARY))
+    except (ImportError, AttributeError, OSError) as error:
+        raise DeviceError("the EGL and GLES libraries cannot be loaded") from error
+
+__all__ = ["EGL", "GLES3", "egl", "gl"]
+
+# The result's type, then the arguments' types.
+_TYPES = {"v": None, "i": c_int, "u": c_uint, "z": c_ssize_t, "p": c_void_p, "s": c_char_p}
+_SIGNATURES = {
+    "eglBindAPI": "u u",
+    "eglChooseConfig": "u pppip",
+    "eglCreateContext": "p pppp",
+    "eglDestroyContext": "u pp",
+    "eglGetCurrentContext": "p ",
+    "eglGetCurrentDisplay": "p ",
+    "eglGetCurrentSurface": "p i",
+    "eglGetDisplay": "p p",
+    "eglGetError": "i ",
+    "eglGetPlatformDisplayEXT": "p upp",
+    "eglInitialize": "u ppp",
+    "eglMakeCurrent": "u pppp",
+    "eglQueryAPI": "u ",
+    "eglQueryDevicesEXT": "u ipp",
+    "eglQueryString": "s pi",
+    "glAttachShader": "v uu",
+    "glBeginQueryEXT": "v uu",
+    "glBindBuffer": "v uu",
+    "glBindBufferRange": "v uuuzz",
+    "glBufferData": "v uzpu",
+    "glBufferSubData": "v uzzp",
+    "glCompileShader": "v u",
+    "glCopyBufferSubData": "v uuzzz",
+    "glCreateProgram": "u ",
+    "glCreateShader": "u u",
+    "glDeleteBuffers": "v ip",
+    "glDeleteProgram": "v u",
+    "glDeleteQueriesEXT": "v ip",
+    "glDeleteShader": "v u",
+    "glDetachShader": "v uu",
+    "glDispatchCompute": "v uuu",
+    "glEndQueryEXT": "v u",
+    "glFinish": "v ",
+    "glFlush": "v ",
+    "glGenBuffers": "v ip",
+    "glGenQueriesEXT": "v ip",
+    "glGetError": "u ",
+    "glGetInteger64v": "v up",
+    "glGetIntegeri_v": "v uup",
+    "glGetProgramBinary": "v uippp",
+    "glGetProgramInfoLog": "v uipp",
+    "glGetProgramiv": "v uup",
+    "glGetQueryObjectui64vEXT": "v uup",
+    "glGetShaderInfoLog": "v uipp",
+    "glGetString": "s u",
+    "glGetUniformLocation": "i us",
+    "glLinkProgram": "v u",
+    "glMapBufferRange": "p uzzu",
+    "glMemoryBarrier": "v u",
+    "glProgramBinary": "v uupi",
+    "glProgramParameteri": "v uui",
+    "glShaderSource": "v uipp",
+    "glUniform4iv": "v iip",
+    "glUnmapBuffer": "u u",
+    "glUseProgram": "v u",
+}
+
+
+class _Functions:
+    """`gl.Finish` is `glFinish`, looked up at its first use."""
+
+    def __init__(self, prefix: str) -> None:
+        self._prefix = prefix
+
+    def __getattr__(self, short_name: str) -> Callable[..., Any]:
+        name = self._prefix + short_name
+        if name not in _SIGNATURES:
+            raise AttributeError(name)
+        result, arguments = _SIGNATURES[name].split(" ")
+        types: list[Any] = [_TYPES[letter] for letter in result + arguments]
+        prototype = ctypes.CFUNCTYPE(*types)
+        # Before EGL 1.5, only extensions are sure to have an address.
+        if address := _address_of(name.encode()):
+            function = prototype(address)
+        else:
+            function = prototype((name, _LIBRARY if self._prefix == "egl" else PLATFORM.GLES3))
+        setattr(self, short_name, function)
+        return function
+
+
+egl, gl = _Functions("egl"), _Functions("gl")
+
+
+def integer(name: int) -> int:
+    value = ctypes.c_int64()
+    gl.GetInteger64v(name, ctypes.byref(value))
+    return value.value
+
+
+def text(name: int) -> str:
+    return (gl.GetString(name) or b"").decode(errors="replace")
+
+
+def check_errors(action: str) -> None:
+    """Raises for whatever has gone wrong since the last check."""
+    if code := gl.GetError():
+        discard_errors()
+        cause = "out of memory" if code == GLES3.GL_OUT_OF_MEMORY else f"GL error {code:#06x}"
+        raise DeviceError(f"{action} failed: {cause}")
+
+
+def discard_errors() -> None:
+    # A driver keeps a flag for each of a few errors, and a lost context reports for ever.
+    for _ in range(8):
+        if not gl.GetError():
+            return

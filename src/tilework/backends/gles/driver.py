@@ -1,0 +1,95 @@
+"""An OpenGL ES 3.1 device as a `Driver`."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from functools import cached_property
+from typing import cast
+
+from tilework.backends.common import Built, CachingDriver, bytes_of
+from tilework.backends.device import Buffer, Launch, Program, Region
+from tilework.backends.gles.buffers import READBACK_BYTES, GLESBuffer
+from tilework.backends.gles.calls import GLES3, check_errors, gl, text
+from tilework.backends.gles.context import Context
+from tilework.backends.gles.dialect import GLESDialect
+from tilework.backends.gles.limits import family_of, query_limits
+from tilework.backends.gles.programs import GLESLaunch, GLESProgram, build_programs, dispatch
+from tilework.backends.gles.timing import TIMER_EXTENSION, time_by_queries, time_by_waiting
+from tilework.backends.process import ForkGuard
+from tilework.core.capabilities import Capabilities
+from tilework.core.kernel import Dialect, KernelSource
+from tilework.core.types import Array
+
+_TRIAL = """#version 310 es
+layout(local_size_x = 1) in;
+layout(std430, binding = 0) buffer Out { int result; };
+void main() { result = 1; }
+"""
+
+
+class GLESDriver(CachingDriver):
+    backend = "gles"
+    trial = KernelSource("trial", _TRIAL, 1)
+
+    def __init__(self, context: Context, guard: ForkGuard) -> None:
+        super().__init__()
+        self._context, self._guard = context, guard
+        with context:
+            self.name = text(GLES3.GL_RENDERER)
+            self.identity = f"gles | {text(GLES3.GL_VENDOR)} | {self.name}"
+            self.driver_version = text(GLES3.GL_VERSION)
+            family = family_of(self.name)
+            self.kind = family.kind
+            self._limits = query_limits(family)
+            # A software renderer's timer covers drawing only.
+            self._has_timer = self.kind == "gpu" and TIMER_EXTENSION in text(GLES3.GL_EXTENSIONS)
+
+    @property
+    def limits(self) -> Capabilities:
+        return self._limits
+
+    @cached_property
+    def dialect(self) -> Dialect:
+        return GLESDialect()
+
+    @cached_property
+    def _readback(self) -> GLESBuffer:
+        return GLESBuffer(self._context, READBACK_BYTES, GLES3.GL_STREAM_READ)
+
+    def lock(self) -> AbstractContextManager[object]:
+        self._guard.enter()
+        return self._context
+
+    def finish(self) -> None:
+        with self.lock():
+            gl.Finish()
+            check_errors("waiting")
+
+    def allocate(self, nbytes: int) -> Buffer:
+        self._context.collect()
+        return GLESBuffer(self._context, nbytes)
+
+    def write(self, region: Region, array: Array) -> None:
+        if array.size:
+            cast("GLESBuffer", region.buffer).write(region.offset, bytes_of(array, region.nbytes))
+
+    def read(self, region: Region, array: Array) -> None:
+        if not array.size:
+            return self.finish()
+        data = bytes_of(array, region.nbytes)
+        cast("GLESBuffer", region.buffer).read(region.offset, data, self._readback)
+
+    def build(self, jobs: Sequence[tuple[KernelSource, bytes | None]]) -> list[Built]:
+        self._context.collect()
+        return build_programs(self._context, jobs)
+
+    def prepare(self, program: Program, groups: int, arguments: Sequence[int]) -> Launch:
+        return GLESLaunch(cast("GLESProgram", program), groups, arguments)
+
+    def launch(self, launches: Sequence[Launch]) -> None:
+        dispatch(cast("Sequence[GLESLaunch]", launches))
+        gl.Flush()
+        check_errors("launching")
+
+    def time(self, launches: Sequence[Launch]) -> list[float]:
+        prepared = cast("Sequence[GLESLaunch]", launches)
+        return (self._has_timer and time_by_queries(prepared)) or time_by_waiting(prepared)

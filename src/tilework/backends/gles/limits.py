@@ -1,0 +1,53 @@
+"""What a GLES device can do: from queries where GLES has them, else from the renderer's name."""
+
+import ctypes
+import os
+import re
+from typing import NamedTuple
+
+from tilework.backends.common import MAX_GROUP_SIZE
+from tilework.backends.gles.calls import GLES3, discard_errors, gl, integer
+from tilework.core.capabilities import ALIGNMENT, Capabilities
+
+_SM_COUNT_NV = 0x933B
+
+
+class Family(NamedTuple):
+    kind: str
+    fast_local_memory: bool
+    compute_units: int
+
+
+_FAMILIES = {
+    "llvmpipe|softpipe|swiftshader|software": Family("cpu", False, os.cpu_count() or 1),
+    "mali|immortalis": Family("gpu", False, 4),
+    r"adreno|\bFD\d": Family("gpu", False, 2),
+    "v3d|videocore|powervr|vivante": Family("gpu", False, 1),
+    "nvidia|geforce|radeon|amd": Family("gpu", True, 32),
+    "intel|apple": Family("gpu", True, 8),
+}
+_UNKNOWN = Family("gpu", False, 4)
+
+
+def family_of(renderer: str) -> Family:
+    matches = (family for name, family in _FAMILIES.items() if re.search(name, renderer, re.I))
+    return next(matches, _UNKNOWN)
+
+
+def query_limits(family: Family) -> Capabilities:
+    """The limits of the current context."""
+    width = ctypes.c_int()
+    gl.GetIntegeri_v(GLES3.GL_MAX_COMPUTE_WORK_GROUP_SIZE, 0, ctypes.byref(width))
+    invocations = integer(GLES3.GL_MAX_COMPUTE_WORK_GROUP_INVOCATIONS)
+    # Some drivers hold the size of a block in a signed 32-bit integer.
+    block = min(integer(GLES3.GL_MAX_SHADER_STORAGE_BLOCK_SIZE) % 2**32 or 2**31, 2**31 - 1)
+    # Without NV_shader_thread_group this is an unknown name, and gives nothing.
+    multiprocessors = integer(_SM_COUNT_NV)
+    discard_errors()
+    return Capabilities(
+        max_group_size=min(width.value, invocations, MAX_GROUP_SIZE),
+        local_memory_bytes=integer(GLES3.GL_MAX_COMPUTE_SHARED_MEMORY_SIZE),
+        max_buffer_bytes=block // ALIGNMENT * ALIGNMENT,
+        compute_units=multiprocessors or family.compute_units,
+        fast_local_memory=family.fast_local_memory,
+    )

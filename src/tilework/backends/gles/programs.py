@@ -1,0 +1,138 @@
+"""Building compute programs, and dispatching them."""
+
+import ctypes
+import struct
+import weakref
+from collections.abc import Callable, Sequence
+
+from tilework.backends.common import Built, fold_grid
+from tilework.backends.device import Launch, Program, Region
+from tilework.backends.gles.buffers import GLESBuffer
+from tilework.backends.gles.calls import GLES3, discard_errors, gl, integer
+from tilework.backends.gles.context import Context
+from tilework.core.capabilities import MAX_BUFFERS
+from tilework.core.errors import DeviceError
+from tilework.core.kernel import KernelSource
+
+_STORAGE = int(GLES3.GL_SHADER_STORAGE_BUFFER)
+_STORAGE_BARRIER = int(GLES3.GL_SHADER_STORAGE_BARRIER_BIT)
+# A cached binary starts with the number of its format.
+_FORMAT = struct.Struct("<I")
+_LOG_BYTES = 4096
+
+
+class GLESProgram(Program):
+    def __init__(self, context: Context) -> None:
+        self.name: int = gl.CreateProgram()
+        #: False if the kernel has no integer arguments, or the compiler found no use for them.
+        self.takes_arguments = False
+        garbage = (gl.DeleteProgram, self.name)
+        weakref.finalize(self, context.garbage.append, garbage).atexit = False
+
+    def load(self, binary: bytes) -> bool:
+        if len(binary) <= _FORMAT.size:
+            return False
+        (binary_format,) = _FORMAT.unpack_from(binary)
+        body = binary[_FORMAT.size :]
+        gl.ProgramBinary(self.name, binary_format, body, len(body))
+        discard_errors()
+        return self._is_linked()
+
+    def start_compiling(self, text: str) -> int:
+        """Gives the shader. Asking nothing about it lets the driver work in the background."""
+        shader: int = gl.CreateShader(GLES3.GL_COMPUTE_SHADER)
+        gl.ShaderSource(shader, 1, ctypes.byref(ctypes.c_char_p(text.encode())), None)
+        gl.CompileShader(shader)
+        gl.AttachShader(self.name, shader)
+        gl.ProgramParameteri(self.name, GLES3.GL_PROGRAM_BINARY_RETRIEVABLE_HINT, 1)
+        gl.LinkProgram(self.name)
+        return shader
+
+    def finish_compiling(self, shader: int, source: KernelSource) -> Built:
+        if self._is_linked():
+            built = Built(self, self._binary())
+        else:
+            log = _log(gl.GetShaderInfoLog, shader) + _log(gl.GetProgramInfoLog, self.name)
+            built = Built(DeviceError(f"kernel {source.name} does not build: {log}"))
+        gl.DetachShader(self.name, shader)
+        gl.DeleteShader(shader)
+        discard_errors()
+        return built
+
+    def _is_linked(self) -> bool:
+        linked = bool(self._parameter(GLES3.GL_LINK_STATUS))
+        self.takes_arguments = linked and gl.GetUniformLocation(self.name, b"arguments") >= 0
+        return linked
+
+    def _binary(self) -> bytes | None:
+        if not integer(GLES3.GL_NUM_PROGRAM_BINARY_FORMATS):
+            return None
+        body = ctypes.create_string_buffer(self._parameter(GLES3.GL_PROGRAM_BINARY_LENGTH))
+        length, binary_format = ctypes.c_int(), ctypes.c_uint()
+        results = ctypes.byref(length), ctypes.byref(binary_format)
+        gl.GetProgramBinary(self.name, len(body), *results, body)
+        if not length.value:
+            return None
+        return _FORMAT.pack(binary_format.value) + body.raw[: length.value]
+
+    def _parameter(self, name: int) -> int:
+        value = ctypes.c_int()
+        gl.GetProgramiv(self.name, name, ctypes.byref(value))
+        return value.value
+
+
+def _log(get_log: Callable[..., None], name: int) -> str:
+    log = ctypes.create_string_buffer(_LOG_BYTES)
+    get_log(name, _LOG_BYTES, None, log)
+    return log.value.decode(errors="replace")
+
+
+def build_programs(
+    context: Context, jobs: Sequence[tuple[KernelSource, bytes | None]]
+) -> list[Built]:
+    started = []
+    for source, binary in jobs:
+        program = GLESProgram(context)
+        loaded = binary is not None and program.load(binary)
+        started.append((program, None if loaded else program.start_compiling(source.text), source))
+    return [
+        Built(program) if shader is None else program.finish_compiling(shader, source)
+        for program, shader, source in started
+    ]
+
+
+class GLESLaunch(Launch):
+    """The arguments of each call that a dispatch makes, ready to be passed."""
+
+    def __init__(self, program: GLESProgram, groups: int, arguments: Sequence[int]) -> None:
+        self.program = program
+        self.grid = (*fold_grid(groups), 1)
+        # Elements that the compiler has dropped from the array's end are ignored by GLES.
+        vectors = -(-len(arguments) // 4) if program.takes_arguments else 0
+        values = (ctypes.c_int * (4 * vectors))(*arguments[: 4 * vectors])
+        self.uniforms = (0, vectors, values) if vectors else None
+        self.bindings: dict[int, tuple[int, int, int, int, int]] = {}
+        self._regions: list[Region | None] = [None] * MAX_BUFFERS
+
+    def bind(self, index: int, region: Region | None) -> None:
+        self._regions[index] = region
+        if region is None:
+            self.bindings.pop(index, None)
+        else:
+            buffer, offset, nbytes = region
+            assert isinstance(buffer, GLESBuffer)
+            self.bindings[index] = (_STORAGE, index, buffer.name, offset, nbytes)
+
+
+def dispatch(launches: Sequence[GLESLaunch]) -> None:
+    use, bind, set_uniforms = gl.UseProgram, gl.BindBufferRange, gl.Uniform4iv
+    run, barrier = gl.DispatchCompute, gl.MemoryBarrier
+    for launch in launches:
+        use(launch.program.name)
+        for binding in launch.bindings.values():
+            bind(*binding)
+        # Launches share their programs, and uniforms belong to the program.
+        if launch.uniforms:
+            set_uniforms(*launch.uniforms)
+        run(*launch.grid)
+        barrier(_STORAGE_BARRIER)

@@ -1,0 +1,43 @@
+"""Timing dispatches, by the device's clock where it has one."""
+
+import ctypes
+import time
+from collections.abc import Sequence
+
+from tilework.backends.gles.calls import check_errors, gl, integer
+from tilework.backends.gles.programs import GLESLaunch, dispatch
+
+TIMER_EXTENSION = "GL_EXT_disjoint_timer_query"
+
+_TIME_ELAPSED, _QUERY_RESULT, _GPU_DISJOINT = 0x88BF, 0x8866, 0x8FBB
+
+
+def time_by_queries(launches: Sequence[GLESLaunch]) -> list[float] | None:
+    """Gives None if the clock was disturbed, or does not count compute work."""
+    queries = (ctypes.c_uint * len(launches))()
+    gl.GenQueriesEXT(len(queries), queries)
+    integer(_GPU_DISJOINT)  # Reading the flag clears it.
+    for query, launch in zip(queries, launches, strict=True):
+        gl.BeginQueryEXT(_TIME_ELAPSED, query)
+        dispatch([launch])
+        gl.EndQueryEXT(_TIME_ELAPSED)
+    seconds = []
+    for query in queries:
+        nanoseconds = ctypes.c_uint64()
+        gl.GetQueryObjectui64vEXT(query, _QUERY_RESULT, ctypes.byref(nanoseconds))
+        seconds.append(nanoseconds.value * 1e-9)
+    gl.DeleteQueriesEXT(len(queries), queries)
+    check_errors("timing")
+    return seconds if all(seconds) and not integer(_GPU_DISJOINT) else None
+
+
+def time_by_waiting(launches: Sequence[GLESLaunch]) -> list[float]:
+    seconds = []
+    gl.Finish()
+    for launch in launches:
+        start = time.perf_counter()
+        dispatch([launch])
+        gl.Finish()
+        seconds.append(time.perf_counter() - start)
+    check_errors("timing")
+    return seconds

@@ -1,0 +1,175 @@
+"""An OpenCL device as a `Driver`."""
+
+import os
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from functools import cached_property
+from typing import cast
+
+import numpy as np
+import pyopencl as cl
+
+from tilework.backends.common import MAX_GROUP_SIZE, Built, CachingDriver, bytes_of
+from tilework.backends.device import Buffer, Launch, Program, Region
+from tilework.backends.opencl.dialect import OpenCLDialect
+from tilework.backends.opencl.programs import (
+    OpenCLBuffer,
+    OpenCLLaunch,
+    OpenCLProgram,
+    build_program,
+)
+from tilework.backends.opencl.transfer import DirectTransfer, StagedTransfer
+from tilework.backends.process import ForkGuard, Handles
+from tilework.core.capabilities import ALIGNMENT, Capabilities
+from tilework.core.errors import DeviceError
+from tilework.core.kernel import Dialect, KernelSource
+from tilework.core.types import Array
+
+# An offset is a 32-bit count of words.
+_ADDRESSABLE_BYTES = 4 << 32
+
+
+class OpenCLDriver(CachingDriver, Handles):
+    backend = "opencl"
+    trial = KernelSource("trial", "kernel void trial(global int *out) { out[0] = 1; }", 1)
+
+    def __init__(self, device: cl.Device, guard: ForkGuard, intel_target: str) -> None:
+        super().__init__()
+        self.guard = guard
+        self._device = device
+        self._lock = threading.RLock()
+        platform = device.platform
+        self.name = device.name.strip()
+        self.kind = "gpu" if device.type & cl.device_type.GPU else "cpu"
+        self.identity = f"opencl | {platform.name} | {self.name}"
+        versions = [platform.version, device.version, device.driver_version]
+        if self.kind == "cpu" and "Intel" in platform.name:
+            # Equally named processors of a cloud differ in their instructions.
+            versions += [intel_target, f"{device.native_vector_width_float} lanes"]
+        self.driver_version = " | ".join(versions)
+
+    @cached_property
+    def limits(self) -> Capabilities:
+        device, on_cpu = self._device, self.kind == "cpu"
+        largest = min(device.max_mem_alloc_size, _ADDRESSABLE_BYTES)
+        return Capabilities(
+            max_group_size=min(
+                device.max_work_group_size, device.max_work_item_sizes[0], MAX_GROUP_SIZE
+            ),
+            local_memory_bytes=device.local_mem_size,
+            max_buffer_bytes=largest // ALIGNMENT * ALIGNMENT,
+            compute_units=device.max_compute_units,
+            serial_groups=on_cpu,
+            fast_local_memory=not on_cpu
+            and device.local_mem_type == cl.device_local_mem_type.LOCAL,
+            vector_lanes=min(max(device.native_vector_width_float, 4), 16) if on_cpu else 4,
+            int64=device.profile == "FULL_PROFILE" or "cles_khr_int64" in device.extensions,
+        )
+
+    @cached_property
+    def dialect(self) -> Dialect:
+        return OpenCLDialect(self.limits, frozenset(self._device.extensions.split()))
+
+    @cached_property
+    def _context(self) -> cl.Context:
+        try:
+            return cl.Context([self._device])
+        except cl.Error as error:
+            raise self._failure("opening the device", error) from None
+
+    @cached_property
+    def _queue(self) -> cl.CommandQueue:
+        return cl.CommandQueue(self._context)
+
+    @cached_property
+    def _timing_queue(self) -> cl.CommandQueue:
+        """Apart from the main queue, where time stamps would slow every launch."""
+        profiling = cl.command_queue_properties.PROFILING_ENABLE
+        return cl.CommandQueue(self._context, properties=profiling)
+
+    @cached_property
+    def _transfer(self) -> DirectTransfer | StagedTransfer:
+        shared = self._device.host_unified_memory
+        return DirectTransfer(self._queue) if shared else StagedTransfer(self._queue)
+
+    def lock(self) -> AbstractContextManager[object]:
+        self.guard.enter()
+        return self._lock
+
+    def finish(self) -> None:
+        with self.lock():
+            try:
+                self._queue.finish()
+            except cl.Error as error:
+                raise self._failure("waiting", error) from None
+
+    def allocate(self, nbytes: int) -> Buffer:
+        try:
+            memory = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, max(nbytes, 4))
+            if not self._device.host_unified_memory:
+                # A card's driver finds the memory at its first use, and would fail only then.
+                cl.enqueue_fill_buffer(self._queue, memory, np.zeros(1, np.uint32), 0, 4)
+        except cl.Error as error:
+            raise self._failure(f"allocating {nbytes} bytes of memory", error) from None
+        return OpenCLBuffer(self.guard, memory, nbytes)
+
+    def write(self, region: Region, array: Array) -> None:
+        if array.size:
+            memory = cast("OpenCLBuffer", region.buffer).memory
+            try:
+                self._transfer.write(memory, region.offset, bytes_of(array, region.nbytes))
+            except cl.Error as error:
+                raise self._failure("writing", error) from None
+
+    def read(self, region: Region, array: Array) -> None:
+        if not array.size:
+            return self.finish()
+        memory = cast("OpenCLBuffer", region.buffer).memory
+        try:
+            self._transfer.read(memory, region.offset, bytes_of(array, region.nbytes))
+        except cl.Error as error:
+            raise self._failure("reading", error) from None
+
+    def build(self, jobs: Sequence[tuple[KernelSource, bytes | None]]) -> list[Built]:
+        context = self._context
+        threads = ThreadPoolExecutor(os.cpu_count(), "tilework-build")
+        try:
+            return list(threads.map(lambda job: build_program(self.guard, context, *job), jobs))
+        finally:
+            threads.shutdown(cancel_futures=True)
+
+    def prepare(self, program: Program, groups: int, arguments: Sequence[int]) -> Launch:
+        try:
+            return OpenCLLaunch(cast("OpenCLProgram", program), groups, arguments)
+        except cl.Error as error:
+            raise self._failure("preparing a launch", error) from None
+
+    def launch(self, launches: Sequence[Launch]) -> None:
+        enqueue = cl.enqueue_nd_range_kernel
+        try:
+            queue = self._queue
+            for launch in cast("Sequence[OpenCLLaunch]", launches):
+                enqueue(queue, launch.kernel, launch.global_size, launch.local_size)
+            queue.flush()
+        except cl.Error as error:
+            raise self._failure("launching", error) from None
+
+    def time(self, launches: Sequence[Launch]) -> list[float]:
+        self.finish()
+        try:
+            queue = self._timing_queue
+            try:
+                events = [
+                    cl.enqueue_nd_range_kernel(queue, one.kernel, one.global_size, one.local_size)
+                    for one in cast("Sequence[OpenCLLaunch]", launches)
+                ]
+            finally:
+                queue.finish()
+            return [(event.profile.end - event.profile.start) * 1e-9 for event in events]
+        except cl.Error as error:
+            raise self._failure("timing", error) from None
+
+    def _failure(self, action: str, error: Exception) -> DeviceError:
+        return DeviceError(f"{action} failed on {self.name}: {error}")

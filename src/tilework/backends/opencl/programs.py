@@ -1,0 +1,92 @@
+"""Building OpenCL programs, and binding their arguments."""
+
+import struct
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import cast
+
+import pyopencl as cl
+
+# `cl.Program` adds a cache, an include path and a warning for any build log; none is wanted.
+from pyopencl._cl import _Program
+
+from tilework.backends.common import Built, fold_grid
+from tilework.backends.device import Buffer, Launch, Program, Region
+from tilework.backends.process import ForkGuard, Handles
+from tilework.core.errors import DeviceError
+from tilework.core.kernel import KernelSource
+
+_NO_WARNINGS = b"-w"
+_pack_int = struct.Struct("i").pack
+_pack_uint = struct.Struct("I").pack
+
+
+class OpenCLBuffer(Buffer, Handles):
+    def __init__(self, guard: ForkGuard, memory: cl.Buffer, nbytes: int) -> None:
+        self.guard, self.memory, self.nbytes = guard, memory, nbytes
+
+
+class OpenCLProgram(Program, Handles):
+    def __init__(self, guard: ForkGuard, handle: _Program, source: KernelSource) -> None:
+        self.guard, self.handle, self.source = guard, handle, source
+
+
+class OpenCLLaunch(Launch, Handles):
+    """A kernel object of its own, so that a replay sets no argument."""
+
+    def __init__(self, program: OpenCLProgram, groups: int, arguments: Sequence[int]) -> None:
+        self.guard = program.guard
+        self.kernel = cl.Kernel(program.handle, program.source.name)
+        columns, rows = fold_grid(groups)
+        self.local_size = (program.source.group_size, 1)
+        self.global_size = (columns * program.source.group_size, rows)
+        first = self.kernel.num_args - len(arguments)
+        for index, value in enumerate(arguments, first):
+            self.kernel.set_arg(index, _pack_int(value))
+        self._regions: list[Region | None] = [None] * (first // 2)
+
+    def bind(self, index: int, region: Region | None) -> None:
+        if region == self._regions[index]:
+            return
+        try:
+            if region is None:
+                # Some drivers keep an argument's memory until it is replaced.
+                self.kernel.set_arg(2 * index, None)
+            else:
+                assert isinstance(region.buffer, OpenCLBuffer)
+                self.kernel.set_arg(2 * index, region.buffer.memory)
+                self.kernel.set_arg(2 * index + 1, _pack_uint(region.offset // 4))
+        except cl.Error as error:
+            raise DeviceError(f"a buffer cannot be bound: {error}") from None
+        self._regions[index] = region
+
+
+def build_program(
+    guard: ForkGuard, context: cl.Context, source: KernelSource, binary: bytes | None
+) -> Built:
+    (device,) = context.devices
+    if binary is not None:
+        with suppress(cl.Error, DeviceError):
+            handle = _Program(context, [device], [binary])
+            _build(handle, device, source)
+            return Built(OpenCLProgram(guard, handle, source))
+    try:
+        handle = _Program(context, source.text)
+        _build(handle, device, source)
+        # Mali's binary is complete only once a kernel has been created, as `_build` does.
+        (binary,) = cast("list[bytes]", handle.get_info(cl.program_info.BINARIES))
+    except (cl.Error, DeviceError) as error:
+        return Built(DeviceError(f"kernel {source.name} does not build: {error}"))
+    return Built(OpenCLProgram(guard, handle, source), binary)
+
+
+def _build(handle: _Program, device: cl.Device, source: KernelSource) -> None:
+    try:
+        handle._build(options=_NO_WARNINGS, devices=[device])
+    except cl.Error as error:
+        log = handle.get_build_info(device, cl.program_build_info.LOG)
+        raise DeviceError(f"{error}\n{log}") from None
+    kernel = cl.Kernel(handle, source.name)
+    limit = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device)
+    if limit < source.group_size:
+        raise DeviceError(f"its groups can have {limit} work-items, not {source.group_size}")

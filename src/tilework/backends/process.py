@@ -1,0 +1,59 @@
+"""What drivers need from the process: variables while they start, and no use after a fork."""
+
+import ctypes
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from tilework.core.errors import DeviceError
+
+
+@contextmanager
+def environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Sets variables for a while, so that child processes do not inherit them."""
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+class ForkGuard:
+    """Refuses a back end in a forked child: its threads stayed in the parent, and calls hang."""
+
+    def __init__(self, backend: str) -> None:
+        self._backend = backend
+        self._opened = False
+        self.inherited = False
+        os.register_at_fork(after_in_child=self._after_fork)
+
+    def enter(self) -> None:
+        """Comes before any use of the back end, and before waiting for any of its locks."""
+        if self.inherited:
+            raise DeviceError(
+                f"{self._backend} was opened before this process was forked, and drivers do not "
+                "survive a fork: start workers with multiprocessing's 'spawn' method"
+            )
+        self._opened = True
+
+    def _after_fork(self) -> None:
+        self.inherited = self._opened
+
+
+class Handles:
+    """Holds driver objects whose destructors call the driver, which a forked child must not do."""
+
+    guard: ForkGuard
+    _leak = ctypes.pythonapi.Py_IncRef
+    _reference = ctypes.py_object
+
+    def __del__(self) -> None:
+        # This may run while the interpreter shuts down, when globals are gone.
+        if self.guard.inherited:
+            for held in self.__dict__.values():
+                self._leak(self._reference(held))

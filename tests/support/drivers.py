@@ -1,0 +1,69 @@
+"""A tiny kernel in each back end's own language, and short ways to move arrays."""
+
+import numpy as np
+
+from tilework.backends.device import Region
+from tilework.core.kernel import KernelSource
+from tilework.runtime.resident import padded
+
+_OPENCL = """
+kernel void affine(global const int *x, uint x_at, global int *y, uint y_at,
+                   int count, int scale, int unused_1, int unused_2, int shift) {
+    int group = get_group_id(1) * get_num_groups(0) + get_group_id(0);
+    int i = group * GROUP + get_local_id(0);
+    if (i < count) y[y_at + i] = EXPRESSION;
+}
+"""
+_GLES = """#version 310 es
+layout(local_size_x = GROUP) in;
+layout(std430, binding = 0) readonly buffer X { int x[]; };
+layout(std430, binding = 1) writeonly buffer Y { int y[]; };
+layout(location = 0) uniform ivec4 arguments[2];
+void main() {
+    int count = arguments[0].x, scale = arguments[0].y, shift = arguments[1].x, x_at = 0;
+    int group = int(gl_WorkGroupID.y * gl_NumWorkGroups.x + gl_WorkGroupID.x);
+    int i = group * GROUP + int(gl_LocalInvocationID.x);
+    if (i < count) y[i] = EXPRESSION;
+}
+"""
+
+
+def affine_source(device, expression="x[x_at + i] * scale + shift", group_size=4):
+    text = _OPENCL if device.backend == "opencl" else _GLES
+    text = text.replace("GROUP", str(group_size)).replace("EXPRESSION", expression)
+    return KernelSource("affine", text, group_size)
+
+
+def affine_launch(device, x, y, count, scale, shift, source=None):
+    source = source or affine_source(device)
+    (program,) = device.compile([source])
+    if isinstance(program, Exception):
+        raise program
+    launch = device.prepare(program, -(-count // source.group_size), [count, scale, 0, 0, shift])
+    launch.bind(0, x)
+    launch.bind(1, y)
+    return launch
+
+
+def run_affine(device, values, scale, shift, source=None):
+    values = np.asarray(values, np.int32)
+    with device.lock():
+        x, y = upload(device, values), new_region(device, values.nbytes)
+        device.launch([affine_launch(device, x, y, values.size, scale, shift, source)])
+        return download(device, y, values.size).tolist()
+
+
+def new_region(device, nbytes):
+    return Region(device.allocate(padded(nbytes)), 0, padded(nbytes))
+
+
+def upload(device, array):
+    region = new_region(device, array.nbytes)
+    device.write(region, array)
+    return region
+
+
+def download(device, region, shape, dtype=np.int32):
+    array = np.empty(shape, dtype)
+    device.read(region, array)
+    return array
