@@ -1,0 +1,57 @@
+"""Shapes, axes and windows, as TFLite's operands and options give them."""
+
+from collections.abc import Sequence
+
+from tilework.core.errors import InputError, UnsupportedError
+from tilework.core.types import Shape
+from tilework.graph import build as g
+from tilework.graph.build import Value
+from tilework.importers.common import check_limit, check_shape
+
+SAME, VALID = 0, 1
+
+_MAX_LISTED = 100_000
+
+
+def integers(operand: Value) -> list[int]:
+    """The content of an operand that gives sizes, axes or offsets."""
+    if operand.dtype.kind not in "iu":
+        raise InputError(f"sizes and axes must be integers, not {operand.dtype}")
+    check_limit(operand.size, _MAX_LISTED, "sizes or axes")
+    return g.known(operand).ravel().tolist()
+
+
+def integer(operand: Value) -> int:
+    if operand.size != 1:
+        raise InputError(f"one integer is needed, not {operand.form}")
+    return integers(operand)[0]
+
+
+def shape_of(operand: Value) -> Shape:
+    """The shape that an operand lists, within the limits."""
+    shape = tuple(integers(operand))
+    if min(shape, default=0) < 0:
+        raise InputError(f"the shape {list(shape)} has a negative size")
+    check_shape(shape)
+    return shape
+
+
+def window(
+    padding: int, x: Value, size: Sequence[int], stride: Shape, dilation: Shape | None = None
+) -> g.Window:
+    """A window over the image of `x`, with the schema's `padding`."""
+    dilation = dilation or (1,) * len(stride)
+    if x.ndim != len(stride) + 2 or min(*size, *stride, *dilation) < 1:
+        raise InputError(
+            f"a window of {tuple(size)} with the stride {stride} and the dilation {dilation} "
+            f"does not suit the shape {x.shape}"
+        )
+    if padding == VALID:
+        return g.Window(tuple(size), stride, ((0, 0),) * len(stride), dilation)
+    if padding != SAME:
+        raise UnsupportedError(f"the padding number {padding}")
+    image = x.shape[1:-1]
+    widths = g.same_padding(image, size, stride, dilation)
+    padded = (length + sum(pair) for length, pair in zip(image, widths, strict=True))
+    check_shape((x.shape[0], *padded, x.shape[-1]))
+    return g.Window(tuple(size), stride, widths, dilation)

@@ -1,0 +1,51 @@
+"""Pooling. Codes keep their input's quantization."""
+
+import math
+
+import numpy as np
+
+from tilework.core.types import FLOAT32
+from tilework.graph import build as g
+from tilework.graph.build import Value
+from tilework.importers.common import check_shape
+from tilework.importers.tflite import rounding
+from tilework.importers.tflite.geometry import window
+from tilework.importers.tflite.model import Node
+from tilework.importers.tflite.registry import CODES, FLOAT, operator
+
+
+@operator("MAX_POOL_2D", (*FLOAT, *CODES, "int16"))
+def max_pool_2d(node: Node, x: Value) -> Value:
+    return _activate(node, g.max_pool(x, _window(node, x)))
+
+
+@operator("AVERAGE_POOL_2D", (*FLOAT, *CODES, "int16"))
+def average_pool_2d(node: Node, x: Value) -> Value:
+    geometry = _window(node, x)
+    if x.dtype == FLOAT32:
+        return _activate(node, g.average_pool(x, geometry))
+    is_padded = np.any(geometry.padding)
+    cells = geometry.overlap(x.shape[1:3]) if is_padded else math.prod(geometry.size)
+    total = g.sum_pool(x, geometry)
+    half = g.as_value(cells // 2, total.dtype)
+    return _activate(node, g.convert((total + g.where(total > 0, half, -half)) / cells, x.dtype))
+
+
+@operator("L2_POOL_2D", FLOAT)
+def l2_pool_2d(node: Node, x: Value) -> Value:
+    return _activate(node, g.elementwise("sqrt", g.average_pool(x * x, _window(node, x))))
+
+
+def _window(node: Node, x: Value) -> g.Window:
+    options = node.options
+    size = options.filter_height, options.filter_width
+    geometry = window(options.padding, x, size, (options.stride_h, options.stride_w))
+    check_shape(g.windows(x, geometry).shape)
+    return geometry
+
+
+def _activate(node: Node, x: Value) -> Value:
+    bounds = rounding.fused_bounds(node)
+    if x.dtype == FLOAT32 or bounds == rounding.UNBOUNDED:
+        return g.clip(x, *bounds)
+    return g.clip(x, *rounding.code_limits(node.output, bounds))

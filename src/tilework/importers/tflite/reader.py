@@ -1,0 +1,205 @@
+"""From a file's bytes to its subgraphs. Nothing later touches the flatbuffer."""
+
+import re
+import struct
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import numpy as np
+import tflite
+
+from tilework.core.errors import ModelError, UnsupportedError
+from tilework.core.types import Array
+from tilework.importers.common import INCONSISTENCIES, MAX_LAYERS, check_limit, check_shape
+from tilework.importers.tflite.model import Node, Options, Subgraph, Tensor
+from tilework.importers.tflite.storage import READABLE, Level, Sparsity, decode
+
+_SCHEMA_VERSION = 3
+_ABSENT = -1
+# Tables may share their vectors, so without a bound a small file could take hours to read.
+_READS_PER_BYTE = 4
+
+
+def read(data: bytes) -> tuple[Subgraph, ...]:
+    """The first subgraph is the model; the others are the bodies of its control flow."""
+    try:
+        return _Reader(data).subgraphs()
+    except (struct.error, *INCONSISTENCIES) as error:
+        raise ModelError(f"the TFLite file is truncated or damaged: {error}") from error
+
+
+class _Reader:
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        self._allowance = _READS_PER_BYTE * len(data)
+        if not tflite.Model.ModelBufferHasIdentifier(data, 0):
+            raise ModelError("this is not a TFLite file")
+        self._model = tflite.Model.GetRootAs(data, 0)
+        if self._model.Version() != _SCHEMA_VERSION:
+            raise UnsupportedError(f"version {self._model.Version()} of the TFLite schema")
+        self._buffers = list(map(self._buffer, self._tables(self._model, "Buffers")))
+        self._operators = list(map(self._operator, self._tables(self._model, "OperatorCodes")))
+        self._contents: dict[tuple[Any, ...], Array] = {}
+
+    def subgraphs(self) -> tuple[Subgraph, ...]:
+        subgraphs = tuple(map(self._subgraph, self._tables(self._model, "Subgraphs")))
+        if not subgraphs or not subgraphs[0].outputs:
+            raise ModelError("the TFLite file has no graph with an output")
+        return subgraphs
+
+    def _subgraph(self, table: Any) -> Subgraph:
+        check_limit(table.OperatorsLength(), MAX_LAYERS, "layers")
+        tensors = dict(enumerate(map(self._tensor, self._tables(table, "Tensors"))))
+        nodes = tuple(self._node(node, tensors) for node in self._tables(table, "Operators"))
+        inputs, outputs = (self._listed(table, name, tensors) for name in ("Inputs", "Outputs"))
+        return Subgraph(inputs, outputs, nodes)
+
+    def _node(self, table: Any, tensors: dict[int, Tensor]) -> Node:
+        operator = self._operators[table.OpcodeIndex()]
+        outputs = self._listed(table, "Outputs", tensors)
+        custom = self._vector(table, "CustomOptions").tobytes()
+        return Node(
+            operator,
+            name=outputs[0].name if outputs and outputs[0].name else operator,
+            inputs=self._listed(table, "Inputs", tensors, optional=True),
+            outputs=outputs,
+            intermediates=self._listed(table, "Intermediates", tensors),
+            options=self._options(table),
+            custom_options=custom,
+        )
+
+    def _listed(
+        self, table: Any, name: str, tensors: dict[int, Tensor], optional: bool = False
+    ) -> tuple[Any, ...]:
+        indices = self._vector(table, name).tolist()
+        for index in indices:
+            if index not in tensors and not (optional and index == _ABSENT):
+                raise ModelError(f"the tensor {index} is used but never defined")
+        return tuple(map(tensors.get, indices))
+
+    def _options(self, node: Any) -> Options:
+        for union in ("BuiltinOptions", "BuiltinOptions2"):
+            kind = _names(getattr(tflite, union)).get(getattr(node, f"{union}Type")(), "NONE")
+            place = getattr(node, union)()
+            if kind != "NONE" and place is not None:
+                table = getattr(tflite, kind)()
+                table.Init(place.Bytes, place.Pos)
+                fields = _fields(type(table)).items()
+                return Options({key: self._field(table, name) for key, name in fields})
+        return Options(None)
+
+    def _field(self, table: Any, name: str) -> Any:
+        if hasattr(table, f"{name}AsNumpy"):
+            return tuple(self._vector(table, name).tolist())
+        value = getattr(table, name)()
+        return self._text(value) if isinstance(value, bytes) else value
+
+    def _tensor(self, table: Any) -> Tensor:
+        name = self._text(table.Name())
+        kind = _names(tflite.TensorType).get(table.Type(), f"number {table.Type()}").lower()
+        shape = tuple(self._vector(table, "Shape").tolist())
+        signature = tuple(self._vector(table, "ShapeSignature").tolist())
+        check_shape(shape)
+        scales, zeros, axis, needs = np.empty(0, np.float32), np.empty(0, np.int64), 0, None
+        if (quantization := table.Quantization()) is not None:
+            scales, zeros = (self._vector(quantization, part) for part in ("Scale", "ZeroPoint"))
+            axis = quantization.QuantizedDimension()
+            if quantization.DetailsType():
+                needs = "blockwise or custom quantization"
+        if kind not in READABLE:
+            needs = f"the type {kind}"
+        return Tensor(
+            name,
+            kind,
+            shape,
+            signature if len(signature) == len(shape) else shape,
+            scales,
+            zeros,
+            axis,
+            is_variable=table.IsVariable(),
+            content=None if needs else self._content(table, name, kind, shape),
+            needs=needs,
+        )
+
+    def _content(self, table: Any, name: str, kind: str, shape: tuple[int, ...]) -> Array | None:
+        index = table.Buffer()
+        if not index or not self._buffers[index].size:
+            return None
+        sparsity = None if table.Sparsity() is None else self._sparsity(table.Sparsity())
+        key = index, kind, shape, sparsity
+        if key not in self._contents:
+            self._spend(self._buffers[index].size)
+            try:
+                self._contents[key] = decode(self._buffers[index], kind, shape, sparsity)
+            except ModelError as error:
+                raise ModelError(f"the tensor {name!r} {error}") from None
+        return self._contents[key]
+
+    def _sparsity(self, table: Any) -> Sparsity:
+        def indices(level: Any, name: str) -> Array:
+            vector = getattr(
+                tflite, _names(tflite.SparseIndexVector)[getattr(level, f"{name}Type")()]
+            )()
+            place = getattr(level, name)()
+            vector.Init(place.Bytes, place.Pos)
+            return self._vector(vector, "Values").astype(np.int64)
+
+        levels = tuple(
+            level.DenseSize()
+            if level.Format() == tflite.DimensionType.DENSE
+            else Level(indices(level, "ArraySegments"), indices(level, "ArrayIndices"))
+            for level in self._tables(table, "DimMetadata")
+        )
+        return Sparsity(
+            self._field(table, "TraversalOrder"), self._field(table, "BlockMap"), levels
+        )
+
+    def _buffer(self, table: Any) -> Array:
+        # Large models keep their weights behind the flatbuffer; 0 and 1 mean that this one doesn't.
+        if table.Offset() > 1:
+            return np.frombuffer(self._data, np.uint8, table.Size(), table.Offset())
+        return self._vector(table, "Data")
+
+    def _operator(self, table: Any) -> str:
+        code = max(table.BuiltinCode(), table.DeprecatedBuiltinCode())
+        if code == tflite.BuiltinOperator.CUSTOM:
+            return self._text(table.CustomCode())
+        return _names(tflite.BuiltinOperator).get(code, f"number {code}")
+
+    def _tables(self, table: Any, name: str) -> Iterator[Any]:
+        count = getattr(table, f"{name}Length")()
+        self._spend(4 * count)
+        return map(getattr(table, name), range(count))
+
+    def _vector(self, table: Any, name: str) -> Array:
+        vector = getattr(table, f"{name}AsNumpy")()
+        if isinstance(vector, int):
+            return np.empty(0, np.int32)
+        self._spend(vector.nbytes)
+        return vector
+
+    def _text(self, text: bytes | None) -> str:
+        self._spend(len(text or b""))
+        return (text or b"").decode(errors="replace")
+
+    def _spend(self, size: int) -> None:
+        self._allowance -= size
+        if self._allowance < 0:
+            raise ModelError("the TFLite file is damaged: its tables hold more than its bytes can")
+
+
+@cache
+def _names(enumeration: type) -> dict[int, str]:
+    return {code: name for name, code in vars(enumeration).items() if not name.startswith("_")}
+
+
+@cache
+def _fields(table: type) -> dict[str, str]:
+    """The accessors of a generated class, by the names that the schema gives their fields."""
+    helpers = re.compile(r"_.*|Init|GetRootAs.*|.*(BufferHasIdentifier|AsNumpy|IsNone)")
+    names = [name for name in vars(table) if not helpers.fullmatch(name)]
+    lengths = {f"{name}Length" for name in names}
+    return {
+        re.sub(r"(?<!^)(?=[A-Z])", "_", name).lower(): name for name in names if name not in lengths
+    }

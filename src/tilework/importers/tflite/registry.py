@@ -1,0 +1,99 @@
+"""The table of operators, and what happens around every call of one."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from tilework.core.errors import ModelError, UnsupportedError
+from tilework.graph.build import Value
+from tilework.importers.tflite.model import Node, Tensor
+
+Types = tuple[str, ...]
+
+FLOAT: Types = ("float32",)
+CODES: Types = ("int8", "uint8")
+INDICES: Types = ("int32", "int64")
+BOOLEAN: Types = ("bool",)
+COMPLEX: Types = ("complex64",)
+REAL: Types = (*FLOAT, "float16", *CODES, "int16", "uint16", *INDICES, "uint32", *BOOLEAN)
+ANY: Types = REAL + COMPLEX
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Complex:
+    """A complex64 tensor, which the graph holds as two of float32."""
+
+    real: Value
+    imaginary: Value
+
+
+@dataclass(frozen=True)
+class Operator:
+    """`build(node, *inputs)` gives a value, or a tuple of them.
+
+    `types` are those that the input at `typed_by` may have. An operator that `moves` only
+    rearranges elements, so it is applied to each part of a complex tensor.
+    """
+
+    build: Callable[..., Any]
+    types: Types
+    typed_by: int
+    moves: bool
+
+
+OPERATORS: dict[str, Operator] = {}
+
+
+def operator(
+    name: str, types: Types, *, typed_by: int = 0, moves: bool = False
+) -> Callable[[Function], Function]:
+    def register(build: Function) -> Function:
+        OPERATORS[name] = Operator(build, types, typed_by, moves)
+        return build
+
+    return register
+
+
+def movement(name: str, *, typed_by: int = 0) -> Callable[[Function], Function]:
+    return operator(name, ANY, typed_by=typed_by, moves=True)
+
+
+def find(node: Node) -> Operator:
+    """The node's operator, if Tilework has it for these tensors."""
+    if node.operator not in OPERATORS:
+        raise UnsupportedError("no such operator")
+    found = OPERATORS[node.operator]
+    for tensor in filter(None, node.inputs + node.outputs):
+        if tensor.needs:
+            raise UnsupportedError(tensor.needs)
+    if node.inputs and node.input(found.typed_by).type not in found.types:
+        raise UnsupportedError(f"the type {node.input(found.typed_by).type}")
+    return found
+
+
+def build(node: Node, *inputs: Any) -> tuple[Any, ...]:
+    found = find(node)
+    if found.moves and any(isinstance(x, Complex) for x in inputs):
+        real = _results(found, node, [x.real if isinstance(x, Complex) else x for x in inputs])
+        imaginary = [x.imaginary if isinstance(x, Complex) else x for x in inputs]
+        results = tuple(map(Complex, real, _results(found, node, imaginary)))
+    else:
+        results = _results(found, node, inputs)
+    if len(results) != len(node.outputs):
+        raise ModelError(f"it has {len(results)} outputs, not {len(node.outputs)}")
+    for result, tensor in zip(results, node.outputs, strict=True):
+        _check_type(result, tensor)
+    return results
+
+
+def _results(found: Operator, node: Node, inputs: Sequence[Any]) -> tuple[Any, ...]:
+    built = found.build(node, *inputs)
+    return built if isinstance(built, tuple) else (built,)
+
+
+def _check_type(result: Value | Complex, tensor: Tensor) -> None:
+    made = "complex64" if isinstance(result, Complex) else result.dtype.name
+    if made != tensor.type and (made, tensor.type) != ("int8", "int4"):
+        raise UnsupportedError(f"an output of type {tensor.type}, where {made} is the rule")
