@@ -20,8 +20,9 @@ from tilework.backends.opencl.programs import (
     OpenCLProgram,
     build_program,
 )
+from tilework.backends.opencl.runtimes import INTEL_TARGET
 from tilework.backends.opencl.transfer import DirectTransfer, StagedTransfer
-from tilework.backends.process import ForkGuard, Handles
+from tilework.backends.process import ForkGuard, Handles, environment
 from tilework.core.capabilities import ALIGNMENT, Capabilities
 from tilework.core.errors import DeviceError
 from tilework.core.kernel import Dialect, KernelSource
@@ -39,6 +40,7 @@ class OpenCLDriver(CachingDriver, Handles):
         super().__init__()
         self.guard = guard
         self._device = device
+        self._intel_target = intel_target
         self._lock = threading.RLock()
         platform = device.platform
         self.name = device.name.strip()
@@ -75,7 +77,9 @@ class OpenCLDriver(CachingDriver, Handles):
     @cached_property
     def _context(self) -> cl.Context:
         try:
-            return cl.Context([self._device])
+            # Intel's runtime reads its target when the first context opens.
+            with environment({INTEL_TARGET: self._intel_target} if self._intel_target else {}):
+                return cl.Context([self._device])
         except cl.Error as error:
             raise self._failure("opening the device", error) from None
 

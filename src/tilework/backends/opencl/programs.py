@@ -1,11 +1,13 @@
 """Building OpenCL programs, and binding their arguments."""
 
+import functools
 import struct
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import cast
 
 import pyopencl as cl
+from pyopencl import invoker
 
 # `cl.Program` adds a cache, an include path and a warning for any build log; none is wanted.
 from pyopencl._cl import _Program
@@ -19,6 +21,11 @@ from tilework.core.kernel import KernelSource
 _NO_WARNINGS = b"-w"
 _pack_int = struct.Struct("i").pack
 _pack_uint = struct.Struct("I").pack
+
+# With its disk cache off, pyopencl generates and compiles Python for every kernel object, which
+# takes longer than all the rest of preparing a launch.
+if _generate := getattr(invoker, "_generate_enqueue_and_set_args_module", None):
+    invoker._generate_enqueue_and_set_args_module = functools.lru_cache(1024)(_generate)
 
 
 class OpenCLBuffer(Buffer, Handles):

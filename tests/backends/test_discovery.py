@@ -1,0 +1,152 @@
+"""Finding devices. What a process opens is tested in a new one."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from types import SimpleNamespace
+
+import pytest
+
+from support.environment import missing, open_device
+from tilework.backends import discovery
+from tilework.backends.discovery import Backend, devices, find_device, problems
+from tilework.backends.opencl.runtimes import unregistered_libraries
+from tilework.core.errors import DeviceError
+
+
+def run_python(code, **variables):
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **variables}
+    preamble = "import os, sys\nfrom tilework.backends.discovery import *\n"
+    command = [sys.executable, "-c", preamble + textwrap.dedent(code)]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
+    assert (result.returncode, result.stderr) == (0, "")
+    return result.stdout.strip()
+
+
+class Listed(SimpleNamespace):
+    def check_compiler(self):
+        if "broken" in self.name:
+            raise DeviceError("unknown\ntarget CPU")
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """Replaces the loaders; gives the list of those that have been opened."""
+
+    def install(**listings):
+        opened = []
+
+        def list_drivers(backend):
+            opened.append(backend.name)
+            return [Listed(name=name, kind=name[-3:].lower()) for name in listings[backend.name]]
+
+        monkeypatch.setattr(Backend, "_list", list_drivers)
+        monkeypatch.setattr(discovery, "_BACKENDS", {name: Backend(name) for name in listings})
+        return opened
+
+    return install
+
+
+def test_order_and_ids_skip_a_device_that_cannot_build(machine):
+    machine(opencl=["Host CPU", "broken GPU", "Big GPU"], gles=["Soft CPU", "Small GPU"])
+    assert [(device.id, device.name) for device in devices()] == [
+        ("opencl:0", "Big GPU"),
+        ("gles:0", "Small GPU"),
+        ("opencl:1", "Host CPU"),
+        ("gles:1", "Soft CPU"),
+    ]
+    assert list(problems()) == ["opencl"]
+    assert "broken GPU is listed but does not work: unknown target CPU" in problems()["opencl"]
+
+
+@pytest.mark.parametrize(
+    ("wanted", "found", "opened"),
+    [
+        (None, "opencl:0", ["opencl"]),
+        ("opencl:1", "opencl:1", ["opencl"]),
+        ("cpu", "opencl:1", ["opencl"]),
+        ("GLES", "gles:0", ["gles"]),
+        ("sMALL", "gles:0", ["opencl", "gles"]),
+    ],
+)
+def test_a_search_opens_only_what_it_must(machine, wanted, found, opened):
+    seen = machine(opencl=["Big GPU", "Host CPU"], gles=["Small GPU"])
+    assert (find_device(wanted).id, seen) == (found, opened)
+
+
+def test_a_gles_gpu_is_better_than_an_opencl_cpu(machine):
+    machine(opencl=["Host CPU"], gles=["Small GPU"])
+    assert find_device(None).id == "gles:0"
+
+
+@pytest.mark.parametrize("wanted", ["opencl:7", "gpu", "cuda"])
+def test_no_match_lists_the_ids(machine, wanted):
+    machine(opencl=["Host CPU"], gles=["Soft CPU"])
+    with pytest.raises(DeviceError, match=f"'{wanted}'.*opencl:0.*gles:0"):
+        find_device(wanted)
+
+
+def test_with_no_device_the_error_says_what_to_install(machine):
+    machine(opencl=[], gles=[])
+    with pytest.raises(DeviceError, match=r"tilework\[cpu\].*libegl1"):
+        find_device(None)
+
+
+def test_importing_opens_no_driver():
+    assert run_python("print({'pyopencl', 'OpenGL'} & set(sys.modules))") == "set()"
+
+
+def test_the_embedded_runtime_needs_no_icd_file_no_egl_and_no_writable_home(tmp_path):
+    if not any("intel" in library for library in unregistered_libraries()):
+        missing("the cpu extra is not installed")
+    code = """
+        from support.drivers import run_affine
+        before = dict(os.environ)
+        (device,) = devices()
+        changed = {name for name, _ in set(os.environ.items()) ^ set(before.items())}
+        print(device.id, run_affine(device, [2], 3, 1), list(problems()), changed)
+    """
+    output = run_python(
+        code,
+        OCL_ICD_VENDORS=str(tmp_path),
+        __EGL_VENDOR_LIBRARY_DIRS=str(tmp_path),
+        HOME=os.devnull,
+        XDG_CACHE_HOME="",
+    )
+    assert output == "opencl:0 [7] ['gles'] {'PYOPENCL_HOME'}"
+
+
+def test_pocl_starts_without_a_writable_home():
+    open_device("opencl:1")
+    code = """
+        from support.drivers import run_affine
+        print(run_affine(find_device("opencl:1"), [2], 3, 1))
+    """
+    assert run_python(code, HOME=os.devnull, XDG_CACHE_HOME="") == "[7]"
+
+
+def test_a_forked_child_is_told_to_spawn_and_exits(any_device):
+    if any_device.id == "reference":
+        pytest.skip("the reference has no driver")
+    code = f"""
+        import gc, signal, warnings
+        from support.drivers import *
+        warnings.simplefilter("ignore", DeprecationWarning)
+        device = find_device("{any_device.id}")
+        with device.lock():
+            launch = affine_launch(device, new_region(device, 4), new_region(device, 4), 1, 1, 1)
+            device.launch([launch])
+        if os.fork() == 0:
+            signal.alarm(60)
+            del launch
+            gc.collect()
+            for use in (device.finish, lambda: find_device(device.id)):
+                try:
+                    use()
+                except DeviceError as error:
+                    print("spawn" in str(error))
+            sys.exit()
+        print(os.wait()[1], run_affine(device, [2], 3, 1))
+    """
+    assert run_python(code).splitlines() == ["True", "True", "0 [7]"]

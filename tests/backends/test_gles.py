@@ -1,0 +1,74 @@
+"""What only GLES has: a context to borrow, and names to delete."""
+
+import ctypes
+import threading
+
+import pytest
+
+from support.drivers import affine_launch, new_region, run_affine
+from support.environment import open_device
+from tilework.core.errors import DeviceError
+
+
+@pytest.fixture
+def gles():
+    return open_device("gles")
+
+
+def test_the_lock_puts_back_the_context_of_the_application(gles):
+    from tilework.backends.gles.calls import egl
+    from tilework.backends.gles.context import Context
+
+    with gles.lock():
+        display, ours = egl.GetCurrentDisplay(), egl.GetCurrentContext()
+        with gles.lock():
+            pass
+        assert egl.GetCurrentContext() == ours
+    assert egl.GetCurrentContext() is None
+    application = Context(display)
+    with application:
+        theirs = egl.GetCurrentContext()
+        assert run_affine(gles, [1], 2, 3) == [5]
+        assert egl.GetCurrentContext() == theirs != ours
+    application.destroy()
+
+
+def test_a_buffer_dropped_in_another_thread_is_deleted_at_the_next_lock(gles):
+    from tilework.backends.gles.calls import PLATFORM
+
+    is_buffer = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_uint)(("glIsBuffer", PLATFORM.GLES3))
+    with gles.lock():
+        held = [gles.allocate(256)]
+        name = held[0].name
+        assert is_buffer(name)
+    thread = threading.Thread(target=held.clear)
+    thread.start()
+    thread.join()
+    with gles.lock():
+        assert not is_buffer(name)
+
+
+def test_a_refused_call_is_reported_by_its_launch(gles):
+    with gles.lock():
+        region = new_region(gles, 512)
+        unaligned = region._replace(offset=1, nbytes=256)
+        with pytest.raises(DeviceError, match="launching failed"):
+            gles.launch([affine_launch(gles, unaligned, region, 1, 1, 1)])
+    assert run_affine(gles, [1], 2, 3) == [5]
+
+
+@pytest.mark.parametrize(
+    ("renderer", "kind", "fast_local_memory"),
+    [
+        ("llvmpipe (LLVM 15.0.6, 256 bits)", "cpu", False),
+        ("Mali-G610 (Panfrost)", "gpu", False),
+        ("Adreno (TM) 740", "gpu", False),
+        ("V3D 7.1", "gpu", False),
+        ("NVIDIA H200/PCIe/SSE2", "gpu", True),
+        ("Mesa Intel(R) UHD Graphics 620", "gpu", True),
+    ],
+)
+def test_renderer_families(gles, renderer, kind, fast_local_memory):
+    from tilework.backends.gles.limits import family_of
+
+    assert family_of(renderer)[:2] == (kind, fast_local_memory)

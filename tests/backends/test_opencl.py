@@ -1,0 +1,88 @@
+"""What only OpenCL has: staged copies, ICD entries and the start of its runtimes."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from support.environment import open_device
+from tilework.backends.opencl.loader import distinct_devices
+from tilework.backends.opencl.runtimes import intel_target, unregistered_libraries
+
+AVX2 = "avx2 fma f16c bmi1 bmi2 movbe"
+AVX512 = f"{AVX2} avx512f avx512cd avx512bw avx512dq avx512vl"
+
+
+@pytest.fixture
+def cl():
+    open_device("opencl")
+    import pyopencl
+
+    return pyopencl
+
+
+@pytest.fixture
+def staged(cl):
+    """A transfer with little room, and a buffer. A CPU driver stands in for a card."""
+    from tilework.backends.opencl.transfer import StagedTransfer
+
+    context = cl.Context(cl.get_platforms()[0].get_devices()[:1])
+    queue = cl.CommandQueue(context)
+    memory = cl.Buffer(context, cl.mem_flags.READ_WRITE, 1 << 18)
+    yield StagedTransfer(queue, capacity=8192, chunk=1024), memory, queue
+
+
+@pytest.mark.parametrize("size", [1, 1023, 1024, 1025, 8192, 8193, 50_001])
+def test_staged_copies_around_each_boundary(cl, staged, size):
+    transfer, memory, queue = staged
+    data = np.random.default_rng(size).integers(0, 256, size, dtype=np.uint8)
+    direct, through_staging = np.empty_like(data), np.empty_like(data)
+    transfer.write(memory, 256, data)
+    cl.enqueue_copy(queue, direct, memory, src_offset=256)
+    transfer.read(memory, 256, through_staging)
+    np.testing.assert_array_equal(direct, data)
+    np.testing.assert_array_equal(through_staging, data)
+
+
+def test_staged_writes_neither_wait_nor_overwrite_each_other(cl, staged):
+    transfer, memory, queue = staged
+    gate = cl.UserEvent(queue.context)
+    cl.enqueue_barrier(queue, wait_for=[gate])
+    row, result = np.empty(1500, np.uint8), np.empty((40, 1500), np.uint8)
+    for index in range(40):
+        if index == 5:  # The staging buffer is full, so the next write has to wait.
+            gate.set_status(cl.command_execution_status.COMPLETE)
+        row[:] = index
+        transfer.write(memory, index * row.size, row)
+    transfer.read(memory, 0, result.reshape(-1))
+    assert (result == np.arange(40)[:, None]).all()
+
+
+def test_a_driver_listed_twice_counts_once_and_twin_cards_twice(cl):
+    def platform(name, *cards):
+        listed = [SimpleNamespace(name=card, type=cl.device_type.GPU) for card in cards]
+        return SimpleNamespace(name=name, get_devices=lambda: listed)
+
+    platforms = [platform("A", "twin", "twin"), platform("A", "twin", "twin"), platform("B", "b")]
+    found, faults = distinct_devices(platforms)
+    assert ([device.name for device in found], faults) == (["twin", "twin", "b"], [])
+
+
+@pytest.mark.parametrize(
+    ("description", "target"),
+    [
+        (f"AuthenticAMD {AVX512} avx512_vnni", "cascadelake"),
+        (f"AuthenticAMD {AVX512}", "skx"),
+        (f"AuthenticAMD {AVX2} avx512f", "core-avx2"),
+        ("AuthenticAMD avx sse4_2", None),
+        (f"GenuineIntel {AVX512}", None),
+    ],
+)
+def test_the_intel_target_needs_every_instruction_that_it_uses(description, target):
+    assert intel_target(description) == target
+
+
+def test_a_mali_library_is_found_without_an_icd_file(monkeypatch, tmp_path):
+    (tmp_path / "libmali.so").touch()
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
+    assert str(tmp_path / "libmali.so") in unregistered_libraries()
