@@ -1,5 +1,6 @@
 """A kernel as the back ends see it, and the dialect that turns it into source."""
 
+import re
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -19,9 +20,21 @@ class KernelText:
     local_memory: str
     body: str
 
+    def widths(self, buffer: str) -> list[int]:
+        """The sizes, in 32-bit words, of the accesses to a buffer.
+
+        `x_read4(i)` is the i-th group of four words of `x`, and `y_write(i, word)` sets one.
+        """
+        found = re.findall(rf"\b{buffer}_(?:read|write)(\d*)\(", self.body)
+        return sorted({int(width or 1) for width in found})
+
 
 class Dialect(Protocol):
     """The spellings of one driver's language."""
+
+    #: Features that the language guarantees, and those that must be tried on each device.
+    guaranteed: frozenset[str]
+    optional: tuple[str, ...]
 
     def source(self, kernel: KernelText) -> str:
         """The complete program, ready for the driver's compiler."""

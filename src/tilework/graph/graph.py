@@ -1,10 +1,11 @@
 """A graph, and the one loop that every pass uses to rewrite it."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from tilework.graph.value import Value, ancestry, apply, layer
+from tilework.ops.base import Input
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,7 @@ class Graph:
     def nodes(self) -> list[Value]:
         """The values that are computed when the graph runs, inputs first."""
         order = ancestry(self.outputs, lambda value: value.is_constant)
-        return [value for value in order if value.inputs and not value.is_constant]
+        return [value for value in order if not (value.is_constant or isinstance(value.op, Input))]
 
     def readers(self) -> dict[Value, list[Value | None]]:
         """Who reads each value, once for every use; `None` is the caller."""
@@ -34,7 +35,7 @@ Rule = Callable[[Value, tuple[Value, ...]], Value | None]
 
 
 def rewrite(graph: Graph, rule: Rule) -> Graph:
-    """Rebuilds a graph. `rule(node, new_inputs)` gives a node's replacement, or `None` to keep it."""
+    """`rule(node, new_inputs)` gives each node's replacement, or `None` to keep its operator."""
     replaced: dict[Value, Value] = {}
     for node in graph.nodes():
         inputs = tuple(replaced.get(source, source) for source in node.inputs)
@@ -44,3 +45,13 @@ def rewrite(graph: Graph, rule: Rule) -> Graph:
                 new = node if inputs == node.inputs else apply(node.op, *inputs)
         replaced[node] = new
     return Graph(graph.inputs, tuple(replaced.get(value, value) for value in graph.outputs))
+
+
+def substitute(root: Value, replacements: Mapping[Value, Value]) -> Value:
+    """`root` computed from other values in place of some that it depends on."""
+    replaced = dict(replacements)
+    for node in ancestry([root], lambda value: value in replacements or value.is_constant):
+        inputs = tuple(replaced.get(source, source) for source in node.inputs)
+        if node not in replacements and inputs != node.inputs:
+            replaced[node] = Value(node.op, inputs, node.form)
+    return replaced.get(root, root)

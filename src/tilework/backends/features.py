@@ -1,0 +1,82 @@
+"""Finds which optional words work on a device, by compiling and checking a small kernel."""
+
+import hashlib
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from tilework.backends.device import Driver, Region
+from tilework.core.cache import open_cache
+from tilework.core.capabilities import Capabilities
+from tilework.core.errors import DeviceError
+from tilework.core.kernel import KernelSource, KernelText
+from tilework.core.types import Array
+
+_ITEMS = 32
+_BYTES = 512
+
+
+class _Trial(NamedTuple):
+    """Each of 32 work-items reads `x` and writes four words, which `expected` gives from `x`."""
+
+    body: str
+    expected: Callable[[Array], Array]
+    local_memory: str = ""
+
+
+def _dots(x: Array) -> Array:
+    signs = [x.view(dtype).reshape(_ITEMS, 4, 4).astype(np.int32) for dtype in (np.int8, np.uint8)]
+    return np.stack([(a[:, 0] * b[:, 1]).sum(1) + 7 for a in signs for b in signs], 1)
+
+
+_TRIALS = {
+    "dot": _Trial(
+        """uint4 w = x_read4(item_index());
+        y_write4(item_index(), to_uint4(make_int4(dot_ss(w.x, w.y, 7), dot_su(w.x, w.y, 7),
+            dot_us(w.x, w.y, 7), dot_uu(w.x, w.y, 7))));""",
+        _dots,
+    ),
+}
+
+
+def probe(driver: Driver, capabilities: Capabilities) -> frozenset[str]:
+    """The dialect's features that the device has. The caller holds its lock."""
+    dialect = driver.dialect
+    # The optional words speed up one work-item's scalars; a CPU's work-items use vectors instead.
+    candidates = () if capabilities.serial_groups else dialect.optional
+    return dialect.guaranteed | {name for name in candidates if _works(driver, name)}
+
+
+def _works(driver: Driver, feature: str) -> bool:
+    trial = _TRIALS[feature]
+    kernel = KernelText(
+        f"try_{feature}", ("x", "y"), (), _ITEMS, "", trial.local_memory, trial.body
+    )
+    source = KernelSource(kernel.name, driver.dialect.source(kernel), _ITEMS)
+    fact = f"{feature}:{hashlib.sha256(source.text.encode()).hexdigest()[:16]}"
+    cache = open_cache()
+    answer = cache.fact(driver.identity, driver.driver_version, fact)
+    if answer is None:
+        answer = "yes" if _passes(driver, source, trial) else "no"
+        cache.store_fact(driver.identity, driver.driver_version, fact, answer)
+    return answer == "yes"
+
+
+def _passes(driver: Driver, source: KernelSource, trial: _Trial) -> bool:
+    (program,) = driver.compile([source])
+    if isinstance(program, DeviceError):
+        return False
+    x = np.random.default_rng(0).integers(0, 256, _BYTES, np.uint8)
+    y = np.empty((_ITEMS, 4), np.int32)
+    try:
+        regions = [Region(driver.allocate(_BYTES), 0, _BYTES) for _ in "xy"]
+        driver.write(regions[0], x)
+        launch = driver.prepare(program, 1, ())
+        for index, region in enumerate(regions):
+            launch.bind(index, region)
+        driver.launch([launch])
+        driver.read(regions[1], y)
+    except DeviceError:
+        return False
+    return np.array_equal(y, trial.expected(x))

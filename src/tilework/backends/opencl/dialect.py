@@ -1,0 +1,23 @@
+"""The shared kernel language in OpenCL C 1.2."""
+
+from tilework.core.capabilities import Capabilities
+from tilework.core.kernel import KernelText
+from tilework.core.templates import Vocabulary, template, tidy
+
+
+class OpenCLDialect:
+    optional: tuple[str, ...] = ("dot",)
+    guaranteed = frozenset({"accurate_math"})
+
+    def __init__(self, capabilities: Capabilities, extensions: frozenset[str]) -> None:
+        self._capabilities = capabilities
+        self._words = Vocabulary(
+            "backends/opencl/words.cl.jinja",
+            "backends/opencl/instructions.cl.jinja",
+            extensions=extensions,
+        )
+
+    def source(self, kernel: KernelText) -> str:
+        words = self._words.definitions(kernel.functions + kernel.local_memory + kernel.body)
+        frame = template("backends/opencl/kernel.cl.jinja")
+        return tidy(frame.render(kernel=kernel, words=words, capabilities=self._capabilities))
