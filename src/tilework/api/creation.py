@@ -1,10 +1,19 @@
 """Devices, and putting tensors on them."""
 
+from collections.abc import Sequence
+
+from numpy.typing import DTypeLike
+
+from tilework.api.arguments import integers
+from tilework.api.dispatch import call_many
+from tilework.api.quantization import encode_scalar
 from tilework.api.runner import data_of, quant_of
 from tilework.api.tensors import Tensor, TensorLike
 from tilework.api.tracing import Term, current_tracer
 from tilework.backends.device import Device
 from tilework.core.spec import Quant, Spec
+from tilework.core.types import Shape
+from tilework.graph import build as g
 from tilework.runtime.devices import select_device
 from tilework.runtime.resident import Resident, form_of, on_host
 
@@ -34,3 +43,22 @@ def tensor(
     if isinstance(data, Resident) and (device is None or select_device(device) is data.device):
         return Tensor(data, quant)
     return Tensor(Resident.upload(on_host(data), select_device(device)), quant)
+
+
+def full(
+    shape: int | Sequence[int],
+    value: float,
+    dtype: DTypeLike,
+    *,
+    device: Device | str | None = None,
+    quant: Quant | None = None,
+) -> Tensor:
+    """A tensor filled with the real number `value`, which must fit the type."""
+    sizes = integers(shape, "shape")
+    element = encode_scalar(value, Spec(sizes, dtype, quant).dtype, quant, len(sizes), "value")
+    place = None if current_tracer.get() else select_device(device)
+    return call_many("full", _full, {"value": element}, {"shape": sizes, "quant": quant}, place)[0]
+
+
+def _full(element: Term, *, shape: Shape, quant: Quant | None) -> Term:
+    return Term(g.broadcast_to(element.value, shape), quant)

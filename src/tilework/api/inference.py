@@ -6,14 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilework.api.tracing import Build, Term
-from tilework.core.errors import InputError
+from tilework.core.errors import Error
 from tilework.core.spec import Dimension, Form, Spec
 from tilework.core.types import Array
 from tilework.graph.evaluate import answering
 from tilework.graph.value import Value, placeholder
 
 # Sizes with many divisors, far apart: few functions refuse them all or treat them all alike.
-_TRIAL_SIZES = (96, 1680, 1)
+_SMALL, _MEDIUM, _LARGE = 96, 160, 1680
+_DATA = object()
 
 
 @dataclass(frozen=True)
@@ -25,9 +26,6 @@ class Trial:
     outputs: list[Term]
 
 
-_DATA = object()
-
-
 def trace_trials(build: Build, specs: Sequence[Spec]) -> list[Trial]:
     """The trials that traced; a single one without sizes if nothing is unknown."""
     keys = [
@@ -35,13 +33,8 @@ def trace_trials(build: Build, specs: Sequence[Spec]) -> list[Trial]:
         for index, spec in enumerate(specs)
     ]
     unknowns = list(dict.fromkeys(key for row in keys for key in row if not isinstance(key, int)))
-    assignments: list[dict[Hashable, int]] = [dict.fromkeys(unknowns, n) for n in _TRIAL_SIZES]
-    if len(unknowns) > 1:
-        assignments += [
-            {**assignments[0], unknown: 2 * _TRIAL_SIZES[0]} for unknown in unknowns[:-1]
-        ]
     trials, errors = [], []
-    for number, sizes in enumerate(assignments):
+    for number, sizes in enumerate(_assignments(unknowns)):
         shapes = (tuple(k if isinstance(k, int) else sizes[k] for k in row) for row in keys)
         inputs = [
             Term(placeholder(Form(shape, spec.dtype)), spec.quant)
@@ -49,7 +42,11 @@ def trace_trials(build: Build, specs: Sequence[Spec]) -> list[Trial]:
         ]
         try:
             trials.append(_trial(build, inputs, sizes, guess=(number + 1) % 3))
-        except InputError as error:
+        except Error as error:
+            if unknowns:
+                error.add_note(
+                    f"It was tried with the shapes {[term.value.shape for term in inputs]}."
+                )
             errors.append(error)
         if not sizes:
             break
@@ -79,6 +76,14 @@ def output_specs(trials: Sequence[Trial]) -> list[Spec]:
         shape = [dimension(list(sizes)) for sizes in zip(*shapes, strict=True)]
         specs.append(Spec(shape, value.dtype, quant))
     return specs
+
+
+def _assignments(unknowns: Sequence[Hashable]) -> list[dict[Hashable, int]]:
+    """All the unknowns at one size, and then each apart from the others."""
+    # A function may make arrays as large as its inputs.
+    largest = _LARGE if len(unknowns) <= 2 else _MEDIUM
+    together = [dict.fromkeys(unknowns, size) for size in (_SMALL, largest, 1)]
+    return together + [together[0] | {unknown: 2 * _SMALL} for unknown in unknowns[:-1]]
 
 
 def _trial(build: Build, inputs: list[Term], sizes: dict[Hashable, int], guess: int) -> Trial:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -19,8 +19,6 @@ from tilework.runtime.resident import Resident
 
 if TYPE_CHECKING:
     from tilework.api.tracing import Tracer
-
-TensorLike: TypeAlias = "Tensor | ArrayLike"
 
 
 def _operator(name: str, *, swapped: bool = False) -> Callable[[Tensor, TensorLike], Tensor]:
@@ -182,6 +180,9 @@ class Tensor:
     __le__, __ge__ = _operators("less_equal")
     __eq__ = _operator("equal")  # type: ignore[assignment]
     __ne__ = _operator("not_equal")  # type: ignore[assignment]
+
+
+TensorLike = Tensor | ArrayLike
 
 
 def _gathered(arguments: tuple[Any, ...]) -> Any:
