@@ -19,9 +19,10 @@ from tilework.core.spec import Form, Spec
 from tilework.core.types import FLOAT32, typed_scalar
 from tilework.importers import ModelFile, Source
 from tilework.runtime.devices import select_device
-from tilework.runtime.executor import MODES, PRECISIONS, Progress
+from tilework.runtime.executor import MODES, PRECISIONS
 from tilework.runtime.reports import MemoryUse, StepProfile, Tuning, Verification
 from tilework.runtime.resident import Data, form_of
+from tilework.runtime.tuning.search import Progress
 
 Inputs = Mapping[str, TensorLike]
 

@@ -122,6 +122,13 @@ def apply(op: Op, *inputs: Value) -> Value:
     return Value(op, inputs, form)
 
 
+def at_run_time(op: Op, *inputs: Value) -> Value:
+    """A result that the device computes, even if it follows from constants alone."""
+    value = Value(op, inputs, op.infer(*(source.form for source in inputs)))
+    value.digest = b""
+    return value
+
+
 def placeholder(form: Form) -> Value:
     return apply(Input(form))
 

@@ -1,0 +1,1 @@
+"""How operators are computed: a folder for each family of kernels. No driver calls."""

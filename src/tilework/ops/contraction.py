@@ -18,17 +18,11 @@ class Contraction(Op):
 
 @dataclass(frozen=True)
 class MatMul(Contraction):
-    """`[..., M, K]` by `[..., K, N]`, or by `[..., N, K]` if `transposed`. Batches broadcast."""
-
-    transposed: bool = False
-
-    @property
-    def traits(self) -> object:
-        return self.transposed
+    """`[..., M, K]` by `[..., K, N]`. Batches broadcast."""
 
     def infer(self, *inputs: Form) -> Form:
         a, b = inputs
-        depth, columns = b.shape[-2:][:: -1 if self.transposed else 1]
+        depth, columns = b.shape[-2:]
         if a.shape[-1] != depth:
             raise InputError(
                 f"a and b do not multiply: a {a.shape} has {a.shape[-1]} columns, "
@@ -38,8 +32,7 @@ class MatMul(Contraction):
         return Form((*batch, a.shape[-2], columns), _accumulator(a.dtype, b.dtype, BYTES))
 
     def reference(self, *inputs: Array) -> Array:
-        a, b = inputs
-        return _product(a, b.swapaxes(-1, -2) if self.transposed else b)
+        return _product(*inputs)
 
 
 @dataclass(frozen=True)

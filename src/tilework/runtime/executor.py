@@ -2,30 +2,35 @@
 
 from __future__ import annotations
 
+import math
 import threading
+import time
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from tilework.backends.device import Device
+from tilework.backends.device import Device, Driver
 from tilework.core.spec import Form
 from tilework.core.types import Array
 from tilework.graph.blueprint import Trace
 from tilework.graph.evaluate import answering
 from tilework.graph.graph import Graph
+from tilework.graph.passes import lower
 from tilework.graph.value import Value, ancestry, placeholder
+from tilework.runtime import inspection
+from tilework.runtime.plan import Plan, make_plan
 from tilework.runtime.reference import ReferencePlan
 from tilework.runtime.reports import MemoryUse, StepProfile, Tuning, Verification
 from tilework.runtime.resident import Data, form_of, on_host
+from tilework.runtime.tuning.search import CANDIDATES, Progress, search
+from tilework.runtime.workspace import Workspace
 
-MODES = ("rapid", "normal", "exhaustive")
+MODES = tuple(CANDIDATES)
 PRECISIONS = ("fp32", "fp16")
 
 Inputs = Mapping[str, Data]
-Progress = Callable[[float], None]
 
 _PLANS = 64
 _SHAPE_ARITHMETIC_ELEMENTS = 64
@@ -35,13 +40,13 @@ _SHAPE_ARITHMETIC_ELEMENTS = 64
 class _Question:
     """A value that the trace asked for, and so the next part of the plan's key."""
 
-    plan: Any
+    plan: Plan | ReferencePlan
 
 
 @dataclass(frozen=True)
 class _Planned:
     names: tuple[str, ...]
-    plan: Any
+    plan: Plan | ReferencePlan
 
 
 class Executor:
@@ -52,6 +57,7 @@ class Executor:
         self._trace = trace
         self._precision = precision
         self._entries: OrderedDict[Hashable, _Question | _Planned] = OrderedDict()
+        self._workspace: Workspace | None = None
         self._lock = threading.RLock()
 
     def run(self, inputs: Inputs, *, resident: bool = False) -> dict[str, Data]:
@@ -65,24 +71,38 @@ class Executor:
         self._find({name: np.zeros(*form) for name, form in forms.items()})
 
     def profile(self, inputs: Inputs) -> list[StepProfile]:
-        return self._find(inputs).plan.profile(list(inputs.values()))
+        plan, data = self._find(inputs).plan, list(inputs.values())
+        return inspection.profile(plan, data) if isinstance(plan, Plan) else plan.profile(data)
 
     def verify(self, inputs: Inputs) -> Verification:
-        return self._find(inputs).plan.verify(list(inputs.values()))
+        """The reference device has no step that could differ from the reference."""
+        plan, data = self._find(inputs).plan, list(inputs.values())
+        return inspection.verify(plan, data) if isinstance(plan, Plan) else Verification(())
 
     def memory(self, inputs: Inputs) -> MemoryUse:
-        return self._find(inputs).plan.memory()
+        plan = self._find(inputs).plan
+        return inspection.memory(plan) if isinstance(plan, Plan) else MemoryUse(0, 0, 0, 0)
 
     def tune(
         self, inputs: Inputs, mode: str, budget: float | None, progress: Progress | None = None
     ) -> Tuning:
         """`progress` hears what share of the search is done. An interrupt keeps what was found."""
-        return Tuning(0, 0, 0, 0.0, 0.0)
+        deadline = time.monotonic() + (math.inf if budget is None else budget)
+        plan = self._find(inputs).plan
+        if not isinstance(plan, Plan):
+            return Tuning(0, 0, 0, 0.0, 0.0)
+        try:
+            report = search(plan, mode, deadline, progress)
+        finally:
+            self.close()
+        self._find(inputs)
+        return report
 
     def close(self) -> None:
         """Frees the plans and their memory. A later run makes them again."""
         with self._lock:
             self._entries.clear()
+            self._workspace = None
 
     def _find(self, inputs: Inputs) -> _Planned:
         data = list(inputs.values())
@@ -119,14 +139,17 @@ class Executor:
         self._remember(key, planned)
         return planned
 
-    def _plan_question(self, graph: Graph) -> Any:
+    def _plan_question(self, graph: Graph) -> Plan | ReferencePlan:
         sizes = (value.size for value in ancestry(graph.outputs, lambda value: value.is_constant))
         if not graph.nodes() or max(sizes) <= _SHAPE_ARITHMETIC_ELEMENTS:
             return ReferencePlan(graph)
         return self._plan(graph)
 
-    def _plan(self, graph: Graph) -> Any:
-        return ReferencePlan(graph)
+    def _plan(self, graph: Graph) -> Plan | ReferencePlan:
+        if not isinstance(self.device, Driver):
+            return ReferencePlan(graph)
+        self._workspace = self._workspace or Workspace(self.device)
+        return make_plan(self._workspace, lower(graph, self.device.capabilities, self._precision))
 
     def _remember(self, key: Hashable, entry: _Question | _Planned) -> None:
         self._entries[key] = entry

@@ -51,6 +51,10 @@ def matmul_integer(a: Value, b: Value, a_zero: Operand = 0, b_zero: Operand = 0)
         return squeeze(matmul_integer(expand_dims(a, 0), b, a_zero, b_zero), -2)
     total = matmul(a, b)
     za, zb = _zero_point(a_zero), _zero_point(b_zero)
+    if za is not None and a.shape[-2] == 1 and not b.is_constant:
+        # The column sums would read `b` a second time, and reading it is all the work.
+        right = convert(b, INT32) if zb is None else convert(b, INT32) - zb
+        return reduce("sum", move_axis(convert(a, INT32) - za, -1, -2) * right, -2, keepdims=True)
     if za is not None:
         column_sums = reduce("sum", b, -2, keepdims=True)
         total = total - za * (column_sums if zb is None else column_sums - zb * a.shape[-1])

@@ -1,1 +1,39 @@
-"""Rewrites from graph to graph."""
+"""From a traced graph to one of steps. Each pass is a pure function from graph to graph."""
+
+from typing import NamedTuple
+
+from tilework.core.capabilities import Capabilities
+from tilework.graph.graph import Graph
+from tilework.graph.passes.checks import guard_narrow_integers, hoist_checks
+from tilework.graph.passes.folding import fold_into_contractions, share_common
+from tilework.graph.passes.fusion import fuse, split_wide_concats
+from tilework.graph.passes.halves import store_halves
+from tilework.graph.passes.layout import sink_transposes
+from tilework.graph.passes.products import shape_products
+
+
+class Lowered(NamedTuple):
+    """`graph` holds `Fused` and `Host` steps, and the reshapes between them.
+
+    Its last outputs are conditions, one for each of the `refusals` that a false one raises.
+    """
+
+    graph: Graph
+    refusals: tuple[str, ...] = ()
+
+
+def lower(graph: Graph, capabilities: Capabilities, precision: str = "fp32") -> Lowered:
+    if not capabilities.int64:
+        graph = guard_narrow_integers(graph)
+    graph, refusals = hoist_checks(graph)
+    for transform in (
+        sink_transposes,
+        share_common,
+        fold_into_contractions,
+        shape_products,
+        sink_transposes,
+        split_wide_concats,
+        fuse,
+    ):
+        graph = transform(graph)
+    return Lowered(store_halves(graph) if precision == "fp16" else graph, refusals)

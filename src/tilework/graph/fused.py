@@ -1,0 +1,53 @@
+"""Several operators that one step computes together."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from tilework.core.spec import Form
+from tilework.core.types import FLOAT16, FLOAT32, Array
+from tilework.graph.evaluate import evaluate
+from tilework.graph.graph import Graph
+from tilework.graph.value import Value
+from tilework.ops.base import Op
+from tilework.ops.contraction import Contraction
+from tilework.ops.elementwise import Convert
+from tilework.ops.movement import Reshape
+from tilework.ops.reduction import Reduce
+
+
+def is_anchor(value: Value) -> bool:
+    """Whether an operator needs a loop of its own, around which the others are fused."""
+    return isinstance(value.op, Contraction | Reduce) and not value.is_constant
+
+
+def behind_reshapes(value: Value) -> Value:
+    """The tensor whose memory `value` shares."""
+    while isinstance(value.op, Reshape):
+        value = value.inputs[0]
+    return value
+
+
+def widens_halves(value: Value) -> bool:
+    return value.op == Convert(FLOAT32) and value.inputs[0].dtype == FLOAT16
+
+
+@dataclass(frozen=True, eq=False)
+class Fused(Op):
+    """`root` as a function of `parameters`, with its constants inside it."""
+
+    parameters: tuple[Value, ...]
+    root: Value
+
+    @cached_property
+    def nodes(self) -> list[Value]:
+        return Graph(self.parameters, (self.root,)).nodes()
+
+    @cached_property
+    def anchors(self) -> list[Value]:
+        return [node for node in self.nodes if is_anchor(node)]
+
+    def infer(self, *inputs: Form) -> Form:
+        return self.root.form
+
+    def reference(self, *inputs: Array) -> Array:
+        return evaluate([self.root], dict(zip(self.parameters, inputs, strict=True)))[0]

@@ -1,0 +1,97 @@
+"""Work that need not be done when the graph runs."""
+
+from collections.abc import Hashable
+from dataclasses import replace
+
+import numpy as np
+
+from tilework.core.types import FLOAT32, INT32
+from tilework.graph import build as g
+from tilework.graph.graph import Graph, rewrite
+from tilework.graph.value import Value, apply, layer
+from tilework.ops.contraction import Contraction, Conv
+from tilework.ops.elementwise import Elementwise
+from tilework.ops.movement import Pad
+
+
+def share_common(graph: Graph) -> Graph:
+    """Computes each distinct value once."""
+    seen: dict[Hashable, Value] = {}
+
+    def rule(node: Value, inputs: tuple[Value, ...]) -> Value:
+        key = (node.op, *(x.digest or x for x in inputs))
+        if key not in seen:
+            seen[key] = node if inputs == node.inputs else apply(node.op, *inputs)
+        return seen[key]
+
+    return rewrite(graph, rule)
+
+
+def fold_into_contractions(graph: Graph) -> Graph:
+    """Folds padding into convolutions, and batch norm into weights and one bias."""
+    readers = graph.readers()
+    # The new values that have one reader, and so may be changed to suit it.
+    private: set[Value] = set()
+
+    def rule(node: Value, inputs: tuple[Value, ...]) -> Value | None:
+        pairs = zip(node.inputs, inputs, strict=True)
+        private.update(new for old, new in pairs if len(readers[old]) == 1)
+        if isinstance(node.op, Conv):
+            return _with_padding(node.op, *inputs)
+        if not isinstance(node.op, Elementwise) or len(inputs) != 2:
+            return None
+        side = int(inputs[0].is_constant and node.op.function in ("add", "multiply"))
+        x, amount = inputs[side], inputs[1 - side]
+        if x.shape != node.shape or not amount.is_constant or x not in private:
+            return None
+        if node.op.function in ("add", "subtract"):
+            return _shifted(x, amount if node.op.function == "add" else -amount)
+        if node.op.function == "multiply" and x.dtype == FLOAT32:
+            return _scaled(x, amount, private)
+        return None
+
+    return rewrite(graph, rule)
+
+
+def _with_padding(op: Conv, x: Value, weights: Value) -> Value | None:
+    if not isinstance(x.op, Pad) or x.is_constant or not x.inputs[1].is_constant:
+        return None
+    batch, *image, channels = x.op.widths
+    fill = g.known(x.inputs[1]).item()
+    fills_alike = fill == op.fill or (x.dtype.kind != "f" and not np.any(op.padding))
+    if any(batch + channels) or not fills_alike:
+        return None
+    padding = tuple((a + c, b + d) for (a, b), (c, d) in zip(image, op.padding, strict=True))
+    return apply(replace(op, padding=padding, fill=int(fill)), x.inputs[0], weights)
+
+
+def _biased(x: Value) -> tuple[Value, Value] | None:
+    if x.op == Elementwise("add") and x.inputs[1].is_constant and x.inputs[0].shape == x.shape:
+        return x.inputs[0], x.inputs[1]
+    return None
+
+
+def _shifted(x: Value, amount: Value) -> Value | None:
+    parts = _biased(x)
+    # Int32 sums may be regrouped freely; of floats, only the bias of a sum that is rounded anyway.
+    if parts and (x.dtype == INT32 or isinstance(parts[0].op, Contraction)):
+        bias = parts[1] + amount
+        if bias.size <= max(parts[1].size, amount.size):
+            return parts[0] + bias
+    return x + amount if x.dtype in (FLOAT32, INT32) else None
+
+
+def _scaled(x: Value, factor: Value, private: set[Value]) -> Value | None:
+    product, bias = _biased(x) or (x, None)
+    if not isinstance(product.op, Conv) or product not in private:
+        return None
+    images, weights = product.inputs
+    per_filter = factor.size == 1 or factor.size == factor.shape[-1]
+    if not (weights.is_constant and weights.dtype == FLOAT32 and per_filter):
+        return None
+    if not np.isfinite(g.known(factor)).all():
+        return None
+    with layer(*product.layers):
+        folded = apply(product.op, images, weights * g.reshape(factor, (-1, 1, 1, 1)))
+    private.add(folded)
+    return folded if bias is None else folded + bias * factor

@@ -1,0 +1,177 @@
+"""Decides which values are stored. All the others are computed inside the steps that read them."""
+
+from collections import defaultdict
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from tilework.graph import build as g
+from tilework.graph.fused import Fused, behind_reshapes, widens_halves
+from tilework.graph.graph import Graph, rewrite, substitute
+from tilework.graph.passes.regions import (
+    MAX_OPERATORS,
+    MAX_SOURCES,
+    Sources,
+    behind_free,
+    find_regions,
+    is_free,
+    keeps_position,
+    sources_of,
+)
+from tilework.graph.value import Value, ancestry, apply, layer, placeholder
+from tilework.ops.base import Host
+from tilework.ops.contraction import Contraction
+from tilework.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
+
+
+class _Use(NamedTuple):
+    """How a step reads a value."""
+
+    #: Equal for reads of the same elements at the same moment of the same step.
+    path: int
+    #: Elements are read more than once, so computing them in place would repeat the work.
+    repeats: bool = False
+    #: By a contraction, whose loaders read only memory.
+    multiplied: bool = False
+
+
+def split_wide_concats(graph: Graph) -> Graph:
+    """Joins no more parts at once than a launch has buffers for."""
+
+    def joined(parts: list[Value], axis: int) -> Value:
+        if len(sources_of(parts)) <= MAX_SOURCES and len(parts) <= 2 * MAX_SOURCES:
+            return g.concat(parts, axis)
+        share = -(-len(parts) // MAX_SOURCES)
+        return g.concat([joined(parts[i : i + share], axis) for i in range(0, len(parts), share)], axis)
+
+    def rule(node: Value, inputs: tuple[Value, ...]) -> Value | None:
+        return joined(list(inputs), node.op.axis) if isinstance(node.op, Concat) else None
+
+    return rewrite(graph, rule)
+
+
+def fuse(graph: Graph) -> Graph:
+    nodes = graph.nodes()
+    hosts = [node for node in nodes if isinstance(node.op, Host)]
+    seen_by_host = [*graph.outputs, *hosts, *(x for node in hosts for x in node.inputs)]
+    kept = set(map(behind_reshapes, seen_by_host))
+    regions = find_regions(graph, kept)
+    kept |= {region[-1] for region in regions}
+    bound = {node for region in regions for node in region}
+    shared = {value for value, readers in graph.readers().items() if len(readers) > 1}
+    while True:
+        stored = _stored(nodes, kept, bound, shared) | set(graph.inputs)
+        cuts = {cut for root in nodes if root in stored for cut in _cuts(root, stored, bound)}
+        if not cuts:
+            return _steps(graph, stored)
+        kept |= cuts
+
+
+def _stored(nodes: list[Value], kept: set[Value], bound: set[Value], shared: set[Value]) -> set[Value]:
+    uses: dict[Value, set[_Use]] = defaultdict(set)
+    paths: dict[Hashable, int] = {}
+    stored = set()
+
+    def stays_inside(node: Value) -> bool:
+        if node in bound or isinstance(node.op, Reshape):
+            return True
+        if any(use.multiplied for use in uses[node]):
+            base = _behind_views(node)
+            return base is not node and (base in kept or base in shared or not base.inputs)
+        return is_free(node) or (len(uses[node]) == 1 and not next(iter(uses[node])).repeats)
+
+    for node in reversed(nodes):
+        if node in kept or not stays_inside(node):
+            stored.add(node)
+            uses[node] = {_Use(paths.setdefault(node, len(paths)))}
+        for source in node.inputs:
+            for use in uses[node]:
+                if not keeps_position(node, source):
+                    grows = source.size < node.size and not isinstance(node.op, Pad | Concat)
+                    use = _Use(
+                        paths.setdefault((use.path, node, source), len(paths)),
+                        use.repeats or grows,
+                        use.multiplied or isinstance(node.op, Contraction),
+                    )
+                uses[source].add(use)
+    return stored
+
+
+def _behind_views(value: Value) -> Value:
+    """The tensor that `value` is a strided view of."""
+    while not value.is_constant and (
+        isinstance(value.op, Reshape | Transpose | Slice | Broadcast)
+        or widens_halves(value)
+    ):
+        value = value.inputs[0]
+    return value
+
+
+def _body(root: Value, stored: set[Value]) -> tuple[list[Value], list[Value]]:
+    """The operators of the step that makes `root`, and the stored values that they read."""
+
+    def is_leaf(value: Value) -> bool:
+        return value.is_constant or (value in stored and value is not root)
+
+    order = ancestry([root], is_leaf)
+    leaves = [value for value in order if is_leaf(value) and not value.is_constant]
+    return [value for value in order if not is_leaf(value)], leaves
+
+
+def _cuts(root: Value, stored: set[Value], bound: set[Value]) -> set[Value]:
+    """Further values to store, so that a step keeps within its buffers and its length."""
+    if isinstance(root.op, Host):
+        return set()
+    cuts: set[Value] = set()
+    needs: dict[Value, tuple[Sources, frozenset[Value]]] = {}
+
+    def measure(node: Value) -> None:
+        sources: Sources = frozenset()
+        operators = frozenset([node])
+        for x in node.inputs:
+            if x in needs and x not in cuts:
+                sources, operators = sources | needs[x][0], operators | needs[x][1]
+            else:
+                sources |= sources_of([x]) if x.is_constant else {x}
+        needs[node] = sources, operators
+
+    def fits(node: Value) -> bool:
+        return len(needs[node][0]) <= MAX_SOURCES and len(needs[node][1]) <= MAX_OPERATORS
+
+    body = _body(root, stored)[0]
+    for position, node in enumerate(body):
+        measure(node)
+        while not fits(node):
+            inside = [x for x in body[: position + 1] if x in needs[node][1]]
+            edges = (behind_free(x) for y in inside if y is node or y in bound for x in y.inputs)
+            options = [x for x in edges if x in needs[node][1] and x not in bound]
+            if not options:
+                break
+            cuts.add(max(options, key=lambda x: (len(needs[x][0]) > 1, -x.size, len(needs[x][1]))))
+            for changed in inside:
+                measure(changed)
+    return cuts
+
+
+def _steps(graph: Graph, stored: set[Value]) -> Graph:
+    made: dict[Value, Value] = {value: value for value in graph.inputs}
+
+    def result(value: Value) -> Value:
+        return value if value.is_constant else g.reshape(made[behind_reshapes(value)], value.shape)
+
+    for root in graph.nodes():
+        if root not in stored:
+            continue
+        if isinstance(root.op, Host):
+            with layer(*root.layers):
+                made[root] = apply(root.op, *map(result, root.inputs))
+            continue
+        body, leaves = _body(root, stored)
+        parameters = {leaf: placeholder(leaf.form) for leaf in leaves}
+        step = Fused(tuple(parameters.values()), substitute(root, parameters))
+        with layer(*dict.fromkeys(name for node in body for name in node.layers)):
+            made[root] = apply(step, *(made[leaf] for leaf in leaves))
+    # A constant output is written by a step of its own, so that it too can stay on the device.
+    outputs = (
+        apply(Fused((), value)) if value.is_constant else result(value) for value in graph.outputs
+    )
+    return Graph(graph.inputs, tuple(outputs))

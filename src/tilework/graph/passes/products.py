@@ -1,0 +1,65 @@
+"""Gives each matrix product and convolution the form that a kernel computes fastest."""
+
+from dataclasses import replace
+
+from tilework.core.types import FLOAT32, INT32
+from tilework.graph import build as g
+from tilework.graph.graph import Graph, rewrite
+from tilework.graph.value import Value, apply, at_run_time
+from tilework.ops.contraction import Conv, MatMul
+from tilework.ops.elementwise import Convert
+
+# The depthwise kernel unrolls its window.
+_UNROLLED_TAPS = 81
+_BYTES_PER_WORD = 4
+
+
+def shape_products(graph: Graph) -> Graph:
+    def rule(node: Value, inputs: tuple[Value, ...]) -> Value | None:
+        if isinstance(node.op, MatMul):
+            return _matmul(*inputs)
+        return _conv(node, node.op, *inputs) if isinstance(node.op, Conv) else None
+
+    return rewrite(graph, rule)
+
+
+def _matmul(a: Value, b: Value) -> Value:
+    one_row = a.shape[-2] == 1 and (b.ndim > 2 or a.size == a.shape[-1])
+    if not one_row and b.shape[-1] > 1:
+        return apply(MatMul(), _in_words(a, -1), _in_words(b, -2))
+    # With a vector on one side nothing is reused: it is a reduction, at the speed of memory.
+    left = g.expand_dims(_widened(a), -2)
+    right = g.expand_dims(_widened(g.move_axis(b, -1, -2)), -3)
+    return g.reduce("sum", left * right, -1)
+
+
+def _conv(node: Value, op: Conv, x: Value, weights: Value) -> Value:
+    filters, height, width, depth = weights.shape
+    if op.groups == 1 and x.shape == (1, height, width, depth) and not any(map(any, op.padding)):
+        columns = g.transpose(g.reshape(weights, (filters, -1)))
+        return g.reshape(_matmul(g.reshape(x, (1, -1)), columns), node.shape)
+    if depth == 1 and 1 < op.groups < filters:
+        copies = g.broadcast_to(g.expand_dims(x, -1), (*x.shape, filters // op.groups))
+        x, op = g.reshape(copies, (*x.shape[:3], filters)), replace(op, groups=filters)
+    if not op.is_depthwise(weights.form):
+        if depth % _BYTES_PER_WORD:
+            grouped = _in_words(g.reshape(x, (*x.shape[:3], op.groups, depth)), -1)
+            x = g.reshape(grouped, (*x.shape[:3], -1))
+        return apply(op, x, _in_words(weights, -1))
+    if height * width <= _UNROLLED_TAPS:
+        return apply(op, x, weights)
+    window = g.Window((height, width), op.stride, op.padding, op.dilation)
+    taps = _widened(g.transpose(g.squeeze(weights, 3), (1, 2, 0)))
+    return g.reduce("sum", _widened(g.windows(x, window, op.fill)) * taps, window.axes)
+
+
+def _in_words(x: Value, axis: int) -> Value:
+    """Bytes are multiplied four at a time, so their contracted axis is padded with zeros."""
+    missing = -x.shape[axis] % _BYTES_PER_WORD if x.dtype.itemsize == 1 else 0
+    return g.pad_axis(x, axis, 0, missing)
+
+
+def _widened(x: Value) -> Value:
+    """In the accumulator's type. Weights stay narrow in memory."""
+    dtype = FLOAT32 if x.dtype.kind == "f" else INT32
+    return x if x.dtype == dtype else at_run_time(Convert(dtype), x)

@@ -1,0 +1,195 @@
+"""A run of statements that computes indices, loads and stores, each distinct one only once."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import ChainMap
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, Self
+
+from tilework.core.types import DType
+from tilework.kernels.codegen.index import Atom, Index, Variable, variable
+from tilework.kernels.codegen.signature import Signature, Storage
+from tilework.kernels.codegen.vector import Vector, arithmetic_type, join, suffix, zero
+
+_UNBOUNDED = 1 << 31
+_STORED_AS = {
+    "bool": "uchar",
+    "int8": "char",
+    "uint8": "uchar",
+    "int16": "short",
+    "uint16": "ushort",
+    "int64": "long",
+    "float16": "half",
+}
+
+
+class Block:
+    """Templates call its methods, and then `flush` to place the statements that those needed."""
+
+    def __init__(self, signature: Signature) -> None:
+        self.signature = signature
+        #: How many consecutive elements the work-item reads, so one wide access can serve several.
+        self.span = 1
+        #: Some lanes may lie past the end of the tensor, so single elements are clamped into it.
+        self.ragged = False
+        self._widest = max(signature.capabilities.vector_lanes, 4)
+        self._lines: list[str] = []
+        self._known: ChainMap[Hashable, Any] = ChainMap()
+        self._numbers: Iterator[int] = itertools.count()
+
+    def nested(self, span: int = 1, ragged: bool = False) -> Self:
+        """A block inside braces: it sees what this one has computed, and not the other way."""
+        inner = type(self)(self.signature)
+        inner.span, inner.ragged = span, ragged
+        inner._known, inner._numbers = self._known.new_child(), self._numbers
+        return inner
+
+    def flush(self) -> str:
+        text, self._lines = "\n".join(self._lines), []
+        return text
+
+    def flush_loads(self) -> str:
+        """Only the indices and the reads, so that other work can go on while the words arrive."""
+        early = [line for line in self._lines if not line.split()[1].startswith("v")]
+        self._lines = [line for line in self._lines if line.split()[1].startswith("v")]
+        return "\n".join(early)
+
+    def pinned(self, index: Index, extent: int = _UNBOUNDED, unit: int = 1) -> Index:
+        """A multiple of `unit`, below `extent`, as one variable that later indices build on."""
+        if not index.terms:
+            return index
+        name = self.ahead(self.integer(index // unit), 0)
+        return variable(self.integer(name), -(-extent // unit)) * unit
+
+    def ahead(self, expression: str, distance: int) -> Index:
+        """An `int` of the template plus a literal, as an index with no known bound."""
+        text = f"{expression} + {distance}" if distance else expression
+        return variable(text if text.isidentifier() else self.let("int", 1, text, "i").text, _UNBOUNDED)
+
+    def clamped(self, index: Index, extent: int, unit: int = 1) -> Index:
+        """As `pinned`, for an index that may be past the end: that reads the last again."""
+        last = self.signature.argument("last", extent // unit - 1)
+        name = self.let("int", 1, f"min({self.integer(index // unit)}, {last})", "i").text
+        return variable(name, extent // unit) * unit
+
+    def let(self, base: str, lanes: int, expression: str, hint: str = "v") -> Vector:
+        key = (base, lanes, expression)
+        if key not in self._known:
+            self._known[key] = Vector(f"{hint}{next(self._numbers)}", base, lanes)
+            self._lines.append(f"{base}{suffix(lanes)} {self._known[key]} = {expression};")
+        return self._known[key]
+
+    def named(self, vector: Vector) -> Vector:
+        simple = vector.text.isidentifier()
+        return vector if simple else self.let(vector.base, vector.lanes, vector.text)
+
+    def integer(self, index: Index) -> str:
+        """An `int` that holds an index which is the same in every lane."""
+        number = self.signature.number
+        terms = [
+            self._atom(atom) if factor == 1 else f"{self._atom(atom)} * {number('stride', factor)}"
+            for atom, factor in index.terms.items()
+        ]
+        text = terms[0] if len(terms) == 1 else " + ".join(terms)
+        if terms and not text.isidentifier():
+            text = self.let("int", 1, text, "i").text
+        if not index.constant:
+            return text or "0"
+        offset = number("offset", index.constant)
+        return f"({text} + {offset})" if text else f"({offset})"
+
+    def load(self, storage: Storage, address: Index, lanes: int, guard: str = "") -> Vector:
+        """The element at `address` in each lane. Nothing is read unless `guard` holds."""
+        if not address.has_lane:
+            return self.load_run(storage, address, 1, guard)
+        start = address.run_start(lanes)
+        if start is not None:
+            return self.load_run(storage, start, lanes, guard)
+        parts = [self.load_run(storage, address.at_lane(lane), 1, guard) for lane in range(lanes)]
+        return self.named(join(parts))
+
+    def load_run(self, storage: Storage, start: Index, lanes: int, guard: str = "") -> Vector:
+        """Consecutive elements, in the widest accesses that their alignment allows."""
+        size = storage.dtype.itemsize
+        if start.alignment(lanes) < lanes or lanes * size > 4 * self._widest:
+            piece = 1 if self.ragged and start.alignment(lanes) < lanes else lanes // 2
+            offsets = range(0, lanes, piece)
+            return self.named(join([self.load_run(storage, start + i, piece, guard) for i in offsets]))
+        if self.ragged and lanes == 1 and not start.within(storage.size):
+            last = self.signature.argument("last_element", storage.size - 1)
+            clamped = self.let("int", 1, f"clamp({self.integer(start)}, 0, {last})", "i")
+            start = variable(clamped.text, storage.size)
+        start += storage.offset
+        access = max(lanes, math.gcd(self.span, max(16 // size, 1), *start.terms.values()))
+        if access * size < 4:
+            per_word = 4 // size
+            at = self.integer(start)
+            word = self.words(storage.buffer, f"{at} >> {per_word // 2}", 1, guard)
+            words = f"{word} >> to_uint(({at} & {per_word - 1}) * {8 * size})"
+        else:
+            whole = self.words(storage.buffer, self.integer(start // access), access * size // 4, guard)
+            first, spare = divmod(start.constant % access * size, 4)
+            words = whole.part(first, max(lanes * size // 4, 1)).text
+            words += f" >> {8 * spare}u" if spare else ""
+        base = arithmetic_type(storage.dtype, self.signature.capabilities)
+        return self.let(base, lanes, unpack(words, storage.dtype, lanes))
+
+    def words(self, buffer: str, position: str, count: int, guard: str = "") -> Vector:
+        """The `position`-th group of `count` words in a buffer."""
+        read = f"{buffer}_read{suffix(count)}({position})"
+        return self.let("uint", count, f"{guard} ? {read} : {zero('uint', count)}" if guard else read, "w")
+
+    def store(self, storage: Storage, start: Index, vectors: Sequence[Vector]) -> str:
+        """The statements that write consecutive vectors, which fill whole, aligned words.
+
+        They are returned rather than kept, so that a template can put them under a condition.
+        """
+        size = storage.dtype.itemsize
+        per_access = 4 * self._widest // size
+        packed = [
+            pack(self.named(vector).part(first, min(vector.lanes, per_access)), storage.dtype)
+            for vector in vectors
+            for first in range(0, vector.lanes, per_access)
+        ]
+        each = packed[0].lanes
+        count = max(each, math.gcd(each * len(packed), start.alignment(16) * size // 4, 4))
+        elements, together = count * 4 // size, count // each
+        return "\n".join(
+            f"{storage.buffer}_write{suffix(count)}"
+            f"({self.integer(start // elements + i)}, {join(packed[i * together :][:together])});"
+            for i in range(len(packed) // together)
+        )
+
+    def inside(self, index: Index, limit: int, guard: str = "") -> str:
+        """A `bool` for `guard` and `0 <= index < limit`; empty if that is sure to hold."""
+        if index.within(limit):
+            return guard
+        bound = self.signature.argument("limit", limit)
+        test = f"to_uint({self.integer(index)}) < to_uint({bound})"
+        return self.let("bool", 1, f"{guard} && {test}" if guard else test, "inside").text
+
+    def _atom(self, atom: Atom) -> str:
+        if isinstance(atom, Variable):
+            return atom.name
+        if atom not in self._known:
+            text = self.signature.quotient(self.integer(atom.dividend), atom.divisor)
+            self._known[atom] = self.let("int", 1, text, "q").text
+        return self._known[atom]
+
+
+def unpack(words: str, dtype: DType, lanes: int) -> str:
+    n = suffix(lanes)
+    if dtype.itemsize != 4:
+        return f"unpack_{_STORED_AS[dtype.name]}{n}({words})"
+    return {"f": f"from_bits{n}({words})", "i": f"to_int{n}({words})", "u": words}[dtype.kind]
+
+
+def pack(vector: Vector, dtype: DType) -> Vector:
+    n = suffix(vector.lanes)
+    if dtype.itemsize != 4:
+        word = "pack_" + _STORED_AS[dtype.name].removeprefix("u")
+    else:
+        word = "to_bits" if dtype.kind == "f" else "to_uint"
+    return Vector(f"{word}{n}({vector})", "uint", vector.lanes * dtype.itemsize // 4)

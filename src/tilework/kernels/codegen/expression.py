@@ -1,0 +1,175 @@
+"""Statements that compute a fused value at given coordinates.
+
+Movement operators cost nothing: each only changes the coordinates at which its input is read.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tilework.core.types import DType
+from tilework.graph.evaluate import known
+from tilework.graph.value import Value
+from tilework.kernels.codegen import operators
+from tilework.kernels.codegen.block import Block, pack, unpack
+from tilework.kernels.codegen.index import (
+    Coordinates,
+    Index,
+    broadcast_from,
+    flatten,
+    lane_index,
+    unflatten,
+    variable,
+)
+from tilework.kernels.codegen.vector import Vector, arithmetic_type, join
+from tilework.kernels.codegen.views import source_coordinates
+from tilework.ops import elementwise, movement
+
+
+class Place(NamedTuple):
+    """Which elements are wanted. Memory is read only where `guard` holds."""
+
+    coordinates: Coordinates
+    lanes: int
+    guard: str = ""
+
+    def moved(self, coordinates: Sequence[Index]) -> Place:
+        return Place(tuple(coordinates), self.lanes, self.guard)
+
+    def lane(self, lane: int) -> Place:
+        return Place(tuple(at.at_lane(lane) for at in self.coordinates), 1, self.guard)
+
+
+class Expression(Block):
+    _given: Mapping[Value, Vector] = {}
+
+    def run(
+        self, value: Value, start: Index, lanes: int, given: Mapping[Value, Vector] | None = None
+    ) -> Vector:
+        """Consecutive elements of `value`. `given` holds those that the template has computed."""
+        return self.at(value, unflatten(start + lane_index(lanes), value.shape), lanes, given)
+
+    def at(
+        self,
+        value: Value,
+        coordinates: Coordinates,
+        lanes: int,
+        given: Mapping[Value, Vector] | None = None,
+    ) -> Vector:
+        self._given = given or {}
+        return self._value(value, Place(coordinates, lanes)).spread(lanes)
+
+    def combine(self, function: str, dtype: DType, *operands: Vector) -> Vector:
+        """One of the element-wise functions, on operands that hold values of `dtype`."""
+        spread = _same_width(operands)
+        opaque = operators.needs_opaque_zero(function)
+        zero = self.signature.argument("opaque_zero", 0) if opaque else ""
+        base = "int" if elementwise.FUNCTIONS[function].is_test else spread[0].base
+        return self.let(base, spread[0].lanes, operators.expression(function, spread, dtype, zero))
+
+    def choose(self, test: Vector, yes: Vector, no: Vector) -> Vector:
+        test, yes, no = _same_width((test, yes, no))
+        return self.let(yes.base, yes.lanes, operators.choice(test, yes, no))
+
+    def _value(self, value: Value, place: Place) -> Vector:
+        if value in self._given:
+            return self._given[value]
+        key = (value, place)
+        if key not in self._known:
+            self._known[key] = self._compute(value, place)
+        return self._known[key]
+
+    def _compute(self, value: Value, place: Place) -> Vector:
+        op, at = value.op, place.coordinates
+        if value.is_constant and value.size == 1:
+            return self.signature.scalar(known(value))
+        if isinstance(op, movement.Broadcast):
+            return self._broadcast(value.inputs[0], place)
+        if value.is_constant or not isinstance(op, movement.Movement | elementwise.Pointwise):
+            storage = self.signature.storage(value)
+            return self.load(storage, flatten(at, value.shape), place.lanes, place.guard)
+        source = value.inputs[0]
+        match op:
+            case movement.Reshape() | movement.Transpose() | movement.Slice() | movement.Windows():
+                return self._value(source, place.moved(source_coordinates(value, at)))
+            case movement.Pad(widths):
+                corner = [before for before, _ in widths]
+                return self._mosaic(value, [(source, corner)], value.inputs[1], place)
+            case movement.Concat(axis):
+                ends = np.cumsum([0] + [part.shape[axis] for part in value.inputs]).tolist()
+                corners = [[end * (i == axis) for i in range(value.ndim)] for end in ends]
+                return self._mosaic(value, list(zip(value.inputs, corners, strict=False)), None, place)
+            case movement.Take(axis):
+                return self._take(source, value.inputs[1], axis, place)
+        return self._pointwise(value, [self._broadcast(x, place) for x in value.inputs])
+
+    def _broadcast(self, value: Value, place: Place) -> Vector:
+        return self._value(value, place.moved(broadcast_from(place.coordinates, value.shape)))
+
+    def _pointwise(self, value: Value, operands: list[Vector]) -> Vector:
+        op, source, first = value.op, value.inputs[0].dtype, operands[0]
+        base = arithmetic_type(value.dtype, self.signature.capabilities)
+        if isinstance(op, elementwise.Elementwise):
+            return self.combine(op.function, source, *operands)
+        if isinstance(op, elementwise.Where):
+            return self.choose(*operands)
+        if isinstance(op, elementwise.Bitcast):
+            text = unpack(pack(first, source).text, value.dtype, first.lanes)
+        else:
+            text = operators.conversion(first, source, value.dtype, base)
+        return first if text == first.text else self.let(base, first.lanes, text)
+
+    def _mosaic(
+        self, whole: Value, pieces: list[tuple[Value, list[int]]], fill: Value | None, place: Place
+    ) -> Vector:
+        """Reads whichever piece, set down at its corner, covers the place; else `fill`."""
+        result = None if fill is None else self._value(fill, place.moved(()))
+        for piece, corner in pieces:
+            at = [i - start for i, start in zip(place.coordinates, corner, strict=True)]
+            covered = ""
+            for index, size, outer in zip(at, piece.shape, whole.shape, strict=True):
+                if size == outer:
+                    continue
+                if index.has_lane:
+                    start = index.run_start(place.lanes)
+                    if start is None or math.gcd(start.alignment(place.lanes), size) < place.lanes:
+                        lanes = [self._value(whole, place.lane(i)) for i in range(place.lanes)]
+                        return self.named(join(lanes))
+                    index = start
+                covered = self.inside(index, size, covered)
+            guard = " && ".join(filter(None, (place.guard, covered)))
+            inner = self._value(piece, Place(tuple(at), place.lanes, guard))
+            if result is not None and covered:
+                inner, result = _same_width((inner, result))
+                inner = self.let(inner.base, inner.lanes, f"{covered} ? {inner} : {result}")
+            result = inner
+            if not covered:
+                break
+        assert result is not None
+        return result
+
+    def _take(self, source: Value, indices: Value, axis: int, place: Place) -> Vector:
+        end, length = axis + indices.ndim, source.shape[axis]
+        wanted = self._value(indices, place.moved(place.coordinates[axis:end]))
+        last = self.signature.argument("last_index", length - 1)
+        low, high = (f"make_{wanted.type}({bound})" for bound in ("0", last))
+        text = f"to_{wanted._replace(base='int').type}(clamp({wanted}, {low}, {high}))"
+        clamped = self.let("int", wanted.lanes, text)
+
+        def read(where: Place, index: Vector) -> Vector:
+            at = where.coordinates
+            chosen = variable(self.named(index).text, length)
+            return self._value(source, where.moved([*at[:axis], chosen, *at[end:]]))
+
+        if clamped.lanes == 1:
+            return read(place, clamped)
+        return self.named(join([read(place.lane(i), clamped.part(i)) for i in range(place.lanes)]))
+
+
+def _same_width(vectors: Sequence[Vector]) -> list[Vector]:
+    lanes = max(vector.lanes for vector in vectors)
+    return [vector.spread(lanes) for vector in vectors]

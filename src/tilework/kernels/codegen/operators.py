@@ -1,0 +1,116 @@
+"""The kernel expression of each element-wise operator.
+
+In a pattern, `{0}` and `{1}` are the operands, `#` is their vector width and `@` their type.
+The functions come from the dialect or from `kernels/prelude`.
+"""
+
+from collections.abc import Sequence
+
+from tilework.core.types import BOOL, DType
+from tilework.kernels.codegen.vector import Vector, suffix
+
+_ANY = {
+    "equal": "is_equal#({0}, {1})",
+    "less": "is_less#({0}, {1})",
+    "less_equal": "is_at_most#({0}, {1})",
+}
+
+_FLOAT = {
+    **_ANY,
+    "negative": "-{0}",
+    "abs": "absolute#({0})",
+    "add": "{0} + {1}",
+    "subtract": "{0} - {1}",
+    "multiply": "{0} * {1}",
+    "divide": "{0} / {1}",
+    "fmod": "float_remainder#({0}, {1})",
+    "power": "float_power#({0}, {1})",
+    "maximum": "float_maximum#({0}, {1})",
+    "minimum": "float_minimum#({0}, {1})",
+    "add_exactly": "opaque#(opaque#({0}, {zero}) + opaque#({1}, {zero}), {zero})",
+    "multiply_exactly": "opaque#({0} * {1}, {zero})",
+    "divide_exactly": "divide_exactly#({0}, {1})",
+    "isnan": "is_nan#({0})",
+    **{
+        name: name + "#({0})"
+        for name in ("round_even", "round_away", "round_to_half", "sqrt_exactly", "sigmoid")
+    },
+    **{name: name + "({0})" for name in ("floor", "ceil", "trunc", "sqrt", "exp")},
+    **{
+        name: f"math_{name.replace('1p', '_above_one').replace('m1', '_less_one')}" + "#({0})"
+        for name in (
+            *("erf", "expm1", "log", "log1p", "sin", "cos", "tan", "asin", "acos", "atan"),
+            *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+        )
+    },
+}
+
+# Signed overflow is undefined in OpenCL C, so arithmetic that may wrap is unsigned: `$` converts.
+_INTEGER = {
+    **_ANY,
+    "negative": "to_@#(-$({0}))",
+    "abs": "max({0}, to_@#(-$({0})))",
+    "add": "to_@#($({0}) + $({1}))",
+    "subtract": "to_@#($({0}) - $({1}))",
+    "multiply": "to_@#($({0}) * $({1}))",
+    "divide": "divide_@#({0}, {1})",
+    "fmod": "remainder_@#({0}, {1})",
+    "power": "power_@#({0}, {1})",
+    "maximum": "max({0}, {1})",
+    "minimum": "min({0}, {1})",
+    "and": "{0} & {1}",
+    "or": "{0} | {1}",
+    "xor": "{0} ^ {1}",
+    "shift_left": "shift_left_@#({0}, {1})",
+    "shift_right": "shift_right_@#({0}, {1})",
+    "leading_zeros": "leading_zeros#({0})",
+    "multiply_high": "high_word#({0}, {1})",
+    **{
+        name: name + "#({0}, {1})"
+        for name in ("multiply_fixed", "saturating_shift_left", "rounding_shift_right")
+    },
+}
+
+_OVERRIDES = {("abs", "uint"): "{0}"}
+_MAY_WRAP = {"negative", "abs", "add", "subtract", "multiply", "divide", "power", "shift_left"}
+
+
+def needs_opaque_zero(function: str) -> bool:
+    return "{zero}" in _FLOAT.get(function, "")
+
+
+def expression(function: str, operands: Sequence[Vector], dtype: DType, zero: str = "") -> str:
+    """`operands` have one width, and hold values of `dtype`."""
+    base, lanes = operands[0].base, operands[0].lanes
+    table = _FLOAT if base == "float" else _INTEGER
+    pattern = _OVERRIDES.get((function, base), table[function])
+    pattern = pattern.replace("$", "to_ulong#" if base == "long" else "to_uint#")
+    text = pattern.replace("@", base).replace("#", suffix(lanes)).format(*operands, zero=zero)
+    return wrapped(text, dtype) if function in _MAY_WRAP else text
+
+
+def choice(test: Vector, yes: Vector, no: Vector) -> str:
+    n = suffix(yes.lanes)
+    return f"choose{n}({f'to_long{n}({test})' if yes.base == 'long' else test}, {yes}, {no})"
+
+
+def conversion(x: Vector, source: DType, target: DType, base: str) -> str:
+    """`base` is the arithmetic type of `target`."""
+    n = suffix(x.lanes)
+    if target == BOOL:
+        return f"1 - is_equal{n}({x}, make_{x.base}{n}(0))"
+    if x.base == "float" and base != "float":
+        return wrapped(f"saturate_{base}{n}({x})", target)
+    text = x.text if x.base == base else f"to_{base}{n}({x})"
+    widens = source.itemsize < target.itemsize and (source.kind != "i" or target.kind == "i")
+    return text if widens or source == BOOL else wrapped(text, target)
+
+
+def wrapped(text: str, dtype: DType) -> str:
+    """Brings an `int` into the range of a narrow type, modulo its size."""
+    if dtype.kind not in "iu" or dtype.itemsize >= 4:
+        return text
+    mask, sign = 256**dtype.itemsize - 1, 256**dtype.itemsize // 2
+    if dtype.kind == "u":
+        return f"({text}) & {mask}"
+    return f"((({text}) & {mask}) ^ {sign}) - {sign}"

@@ -1,0 +1,59 @@
+"""Values in registers, and the types that they are computed in."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tilework.core.capabilities import Capabilities
+from tilework.core.types import INT64, UINT32, DType
+
+
+def suffix(lanes: int) -> str:
+    return str(lanes) if lanes > 1 else ""
+
+
+def arithmetic_type(dtype: DType, capabilities: Capabilities) -> str:
+    """Halves compute as floats, and bools and narrow integers as ints."""
+    if dtype.kind == "f":
+        return "float"
+    if dtype == INT64 and capabilities.int64:
+        return "long"
+    return "uint" if dtype == UINT32 else "int"
+
+
+class Vector(NamedTuple):
+    """An expression that is free to repeat. With one lane it may stand for all of them."""
+
+    text: str
+    base: str
+    lanes: int
+
+    def __str__(self) -> str:
+        return self.text
+
+    @property
+    def type(self) -> str:
+        return self.base + suffix(self.lanes)
+
+    def part(self, first: int, lanes: int = 1) -> "Vector":
+        if self.lanes in (1, lanes):
+            return self
+        if self.lanes <= 4:
+            return Vector(f"{self.text}.{'xyzw'[first : first + lanes]}", self.base, lanes)
+        return Vector(f"{self.text}.s{'0123456789abcdef'[first : first + lanes]}", self.base, lanes)
+
+    def spread(self, lanes: int) -> "Vector":
+        if self.lanes == lanes:
+            return self
+        return Vector(f"make_{self.base}{lanes}({self.text})", self.base, lanes)
+
+
+def join(parts: Sequence[Vector]) -> Vector:
+    if len(parts) == 1:
+        return parts[0]
+    base, lanes = parts[0].base, sum(part.lanes for part in parts)
+    return Vector(f"(make_{base}{lanes}({', '.join(map(str, parts))}))", base, lanes)
+
+
+def zero(base: str, lanes: int = 1) -> Vector:
+    literal = {"float": "0.0f", "int": "0", "uint": "0u", "long": "0L"}[base]
+    return Vector(literal, base, 1).spread(lanes)

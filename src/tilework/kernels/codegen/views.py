@@ -1,0 +1,87 @@
+"""Where a movement operator reads its input, and chains of them that are only strides."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tilework.core.types import Shape
+from tilework.graph.fused import widens_halves
+from tilework.graph.value import Value
+from tilework.kernels.codegen.index import (
+    ZERO,
+    Coordinates,
+    Index,
+    Variable,
+    broadcast_from,
+    flatten,
+    unflatten,
+    variable,
+)
+from tilework.ops import movement
+from tilework.ops.elementwise import Pointwise
+
+_STRIDED = movement.Reshape | movement.Transpose | movement.Slice | movement.Broadcast
+
+
+class View(NamedTuple):
+    """Elements of a tensor in memory. An axis of length 1 has stride 0."""
+
+    source: Value
+    offset: int
+    strides: Shape
+
+    def distance(self, coordinates: Sequence[Index]) -> Index:
+        """From the first element. Missing coordinates at the end are 0."""
+        return sum((at * step for at, step in zip(coordinates, self.strides, strict=False)), ZERO)
+
+    def run(self, length: int, most: int) -> int:
+        """How many neighbours on the last axis, of `length`, one aligned access reads."""
+        return math.gcd(most, length, self.offset, *self.strides[:-1]) if self.strides[-1] == 1 else 1
+
+
+def view_of(value: Value) -> View | None:
+    """`None` if `value` must be computed, or copied, to be read by strides."""
+    names = [Variable(f"axis{axis}", size) for axis, size in enumerate(value.shape)]
+    at: Coordinates = tuple(variable(*name) for name in names)
+    while not value.is_constant and isinstance(value.op, movement.Movement | Pointwise):
+        if not (isinstance(value.op, _STRIDED) or widens_halves(value)):
+            return None
+        at, value = source_coordinates(value, at), value.inputs[0]
+    address = flatten(at, value.shape)
+    if not set(address.terms) <= set(names):
+        return None
+    return View(value, address.constant, tuple(address.terms.get(name, 0) for name in names))
+
+
+def source_coordinates(value: Value, at: Coordinates) -> Coordinates:
+    """Where `value` reads its first input for its element `at`."""
+    source = value.inputs[0]
+    match value.op:
+        case movement.Reshape():
+            return _reshaped(at, value.shape, source.shape)
+        case movement.Transpose(axes):
+            return tuple(at[i] for i in np.argsort(axes))
+        case movement.Slice(ranges):
+            return tuple(i * kept.step + kept.start for i, kept in zip(at, ranges, strict=True))
+        case movement.Windows(size, stride, dilation):
+            rank = len(size)
+            cells = (at[1 + i] * stride[i] + at[1 + rank + i] * dilation[i] for i in range(rank))
+            return (at[0], *cells, at[-1])
+    return broadcast_from(at, source.shape)
+
+
+def _reshaped(coordinates: Coordinates, shape: Shape, source: Shape) -> Coordinates:
+    """Works on each run of axes that merges or splits, so that the others keep simple indices."""
+    result: list[Index] = []
+    first = 0
+    for end in range(1, len(shape) + 1):
+        size, done = math.prod(shape[first:end]), len(result)
+        stops = range(done, len(source) + 1)
+        stop = next((i for i in stops if math.prod(source[done:i]) >= size), done)
+        if math.prod(source[done:stop]) == size:
+            flat = flatten(coordinates[first:end], shape[first:end])
+            result += unflatten(flat, source[done:stop])
+            first = end
+    return (*result, *[ZERO] * (len(source) - len(result)))

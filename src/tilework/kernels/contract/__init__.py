@@ -1,0 +1,1 @@
+"""Matrix products and convolutions: loaders, schedules of the multiplying core, an epilogue."""

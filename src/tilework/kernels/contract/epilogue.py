@@ -1,0 +1,80 @@
+"""From accumulators to a step's result: in the same kernel where possible, else in a second."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from tilework.core.spec import Form
+from tilework.core.types import Shape
+from tilework.graph import build as g
+from tilework.graph.fused import Fused
+from tilework.graph.graph import substitute
+from tilework.graph.value import Value, ancestry
+from tilework.kernels.codegen.expression import Expression
+from tilework.kernels.codegen.index import Index
+from tilework.kernels.codegen.signature import Storage, stored
+from tilework.kernels.codegen.vector import Vector
+from tilework.kernels.family import Family, per_word
+from tilework.kernels.map.family import MapFamily
+from tilework.kernels.reduce.family import ReduceFamily
+
+
+class Epilogue:
+    """Takes vectors of `lanes` accumulators, on rows of `columns`.
+
+    Sums that are split, and rows that end inside a word, are written raw and padded to whole
+    vectors. `finish` then adds the launch that merges them and applies the rest of the step.
+    """
+
+    def __init__(
+        self, family: Family, shape: Shape, lanes: int, splits: int = 1, narrowest: int = 1
+    ) -> None:
+        """`shape` is the anchor's, with the columns last. No store is below `narrowest` lanes."""
+        self._family, self._shape, self._splits = family, shape, splits
+        self._anchor, self._root = family.step.anchors[0], family.step.root
+        self.piece = math.gcd(shape[-1], lanes)
+        self.is_raw = splits > 1 or self.piece < max(per_word(self._root.dtype), narrowest)
+        if self.is_raw:
+            self.piece = lanes
+        #: The length of a row as it is written.
+        self.columns = -(-shape[-1] // self.piece) * self.piece
+
+    @property
+    def form(self) -> Form:
+        if not self.is_raw:
+            return self._root.form
+        return Form((self._splits, *self._shape[:-1], self.columns), self._anchor.dtype)
+
+    @property
+    def constants(self) -> list[Value]:
+        """What the operators after the anchor read, beyond scalars."""
+        found = ancestry([self._root], lambda x: x.is_constant or x is self._anchor)
+        return [stored(x) for x in found if x.is_constant and x.size > 1 and x.op.name != "broadcast"]
+
+    def store(
+        self, code: Expression, result: Storage, start: Index, totals: Sequence[Vector], split: Index
+    ) -> str:
+        """Consecutive accumulators from `start`, which counts through rows of `columns`."""
+        if self.is_raw:
+            return code.store(result, start + split * (self.form.size // self._splits), totals)
+        values, offset = [], 0
+        for total in totals:
+            values.append(code.run(self._root, start + offset, total.lanes, {self._anchor: total}))
+            offset += total.lanes
+        return code.store(result, start, values)
+
+    def finish(self, launch: Value, constants: Sequence[Value]) -> Value:
+        if not self.is_raw:
+            return launch
+        family, sums = self._family, g.slice_axis(launch, -1, 0, self._shape[-1])
+        total = g.reduce("sum", sums, 0) if self._splits > 1 else sums
+        root = substitute(self._root, {self._anchor: g.reshape(total, self._anchor.shape)})
+        stage = ReduceFamily if self._splits > 1 else MapFamily
+        step = Fused(family.step.parameters, root)
+        return stage(step, family.capabilities, constants).build_default()
+
+
+def copier(family: Family) -> Callable[[Value], Value]:
+    def copy(value: Value) -> Value:
+        return MapFamily(Fused(family.step.parameters, value), family.capabilities).build_default()
+
+    return copy

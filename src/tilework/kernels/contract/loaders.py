@@ -1,0 +1,192 @@
+"""Reading a product's operands in cells: matrices, implicit im2col, and packed weights."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tilework.graph import build as g
+from tilework.graph.value import Value
+from tilework.kernels.codegen.block import Block
+from tilework.kernels.codegen.index import ZERO, Index, broadcast_from, unflatten, variable
+from tilework.kernels.codegen.vector import Vector, join, suffix, zero
+from tilework.kernels.codegen.views import View, view_of
+from tilework.kernels.contract.problem import Product
+
+#: Gives a contiguous copy of a value, made by a launch of its own.
+Copy = Callable[[Value], Value]
+
+# Below this many channels, as in an NCHW photo, gathering them costs less than a copy.
+_GATHERED_CHANNELS = 4
+
+
+class Spot(NamedTuple):
+    """A row of `a`, or a place along its depth: an element lies at the sum of one of each."""
+
+    address: Index
+    #: In the image, for each axis that is padded.
+    pixel: tuple[str, ...] = ()
+
+
+def viewed(value: Value, copy: Copy, suits: Callable[[View], bool]) -> View:
+    view = view_of(value)
+    if view is None or not suits(view):
+        view = view_of(copy(value))
+    assert view is not None
+    return view
+
+
+class RowLoader:
+    """Reads `a`. A convolution's rows are its windows, and its border is a bounds check."""
+
+    def __init__(self, product: Product, copy: Copy, most_cells: int) -> None:
+        self._product, self._conv = product, product.conv
+        channels, cell = product.channels, product.cell_depth
+
+        def suits(view: View) -> bool:
+            gathers = cell == 1 and channels <= _GATHERED_CHANNELS
+            return gathers or view.run(channels, 4) == math.gcd(channels, 4) and view.strides[-1] == 1
+
+        self.view = viewed(product.a, copy, suits)
+        #: Cells in one access.
+        self.piece = self.view.run(channels, most_cells * cell) // cell
+        self._unit = self.piece * cell
+        padding = self._conv.padding if self._conv else ()
+        self._padded = [axis for axis, widths in enumerate(padding) if any(widths)]
+
+    @property
+    def is_padded(self) -> bool:
+        return bool(self._padded)
+
+    def row(self, code: Block, batch: Index, row: Index) -> Spot:
+        """A row past the end reads the last again."""
+        product = self._product
+        at = list(unflatten(code.clamped(row, product.rows), product.row_shape))
+        if self._conv is None:
+            at = [*unflatten(batch, product.batch_shape), *at]
+        else:
+            for axis in (0, 1):
+                at[1 + axis] = at[1 + axis] * self._conv.stride[axis] - self._conv.padding[axis][0]
+            at.append(batch)
+        address = code.pinned(self.view.distance(at) + self.view.offset, unit=self._unit)
+        return Spot(address, tuple(code.integer(at[1 + axis]) for axis in self._padded))
+
+    def tap(self, code: Block, tap: Index) -> Spot:
+        """The first channel of one cell of the window."""
+        if self._conv is None or self._product.taps == 1:
+            return Spot(ZERO, ("0",) * len(self._padded))
+        cells = unflatten(tap, self._product.window)
+        at = [cell * gap for cell, gap in zip(cells, self._conv.dilation, strict=True)]
+        address = code.pinned(self.view.distance([ZERO, *at]), unit=self._unit)
+        return Spot(address, tuple(code.integer(at[axis]) for axis in self._padded))
+
+    def deeper(self, tap: Spot, cell: Index) -> Spot:
+        step = self._product.cell_depth * self.view.strides[-1]
+        return tap._replace(address=tap.address + cell * step)
+
+    def place(self, code: Block, cell: Index) -> Spot:
+        """The place of a cell, counted through the whole depth."""
+        if self._product.taps == 1:
+            return self.deeper(self.tap(code, ZERO), cell)
+        pieces = self._product.channels // self._unit
+        position = code.integer(cell // self.piece)
+        tap = code.let("int", 1, code.signature.any_quotient(position, pieces, "tap"), "q").text
+        rest = code.let("int", 1, f"{position} - {tap} * {code.signature.argument('pieces', pieces)}", "i")
+        first = self.tap(code, variable(tap, self._product.taps))
+        return self.deeper(first, variable(rest.text, pieces) * self.piece)
+
+    def inside(self, code: Block, row: Spot, place: Spot, guard: str = "") -> str:
+        """A `bool` for `guard` and the element being in the image; empty if that is sure."""
+        tests = [guard] if guard else []
+        for axis, corner, cell in zip(self._padded, row.pixel, place.pixel, strict=True):
+            limit = code.signature.argument(("height", "width")[axis], self._product.a.shape[1 + axis])
+            tests.append(f"to_uint({corner} + {cell}) < to_uint({limit})")
+        return code.let("bool", 1, " && ".join(tests), "inside").text if tests else ""
+
+    def load(self, code: Block, row: Spot, place: Spot, guard: str) -> Vector:
+        """One piece. Outside `guard` it is the border's value."""
+        cells = _load(code, self._product, self.view, row.address + place.address, self.piece, guard)
+        if not (guard and self.is_padded and self._conv and self._conv.fill):
+            return cells
+        border = self.border(code).spread(self.piece)
+        return code.let(cells.base, cells.lanes, f"{guard} ? {cells} : {border}")
+
+    def border(self, code: Block) -> Vector:
+        fill = self._conv.fill if self._conv and self.is_padded else 0
+        if not fill:
+            return zero(self._product.cell)
+        if self._product.cell == "int":
+            return Vector(code.signature.argument("border", fill), "int", 1)
+        return Vector(f"to_uint({code.signature.argument('border', fill % 256 * 0x01010101)})", "uint", 1)
+
+    def chunk(self, code: Block, row: Spot, cell: Index, count: int, end: str) -> Vector:
+        """`count` cells from `cell`; nothing is read from `end` on."""
+        pieces = []
+        for first in range(0, count, self.piece):
+            place = self.place(code, cell + first)
+            guard = self.inside(code, row, place, f"{code.integer(cell + first)} < {end}")
+            pieces.append(self.load(code, row, place, guard))
+        return code.named(join(pieces))
+
+
+class ColumnLoader:
+    """Reads `b` as `[*batch, panels, cells, panel, cell_depth]`, which is how weights are packed.
+
+    A CPU streams one narrow panel through its cache. A GPU has one panel, whatever its tiles.
+    """
+
+    def __init__(self, product: Product, copy: Copy, lanes: int, panel: int | None) -> None:
+        self._product, self._lanes = product, lanes
+        self.columns = -(-product.columns // (panel or lanes)) * (panel or lanes)
+        self._panel, self._has_panels = panel or self.columns, panel is not None
+        *batch, _, _ = product.b.shape
+        padded = g.pad_axis(product.b, -1, 0, self.columns - product.columns)
+        split = g.reshape(padded, (*batch, product.cells, product.cell_depth, -1, self._panel))
+        rank = len(batch)
+        self.packed = g.transpose(split, [*range(rank), rank + 2, rank, rank + 3, rank + 1])
+
+        def suits(view: View) -> bool:
+            unit = lanes * product.cell_depth
+            inner = view.strides[-2:] == (product.cell_depth * (self._panel > 1), product.cell_depth // 4)
+            streams = panel is None or view.strides[-3] <= 4 * panel or self.packed.is_constant
+            return inner and streams and math.gcd(unit, view.offset, *view.strides[:-2]) == unit
+
+        self.view = viewed(self.packed, copy, suits)
+
+    def column(self, code: Block, batch: Index, column: Index, panel: Index = ZERO) -> Index:
+        """The address of a vector's first cells. A column past the end reads the last again."""
+        if column.terms:
+            column = code.clamped(column, self.columns, self._lanes)
+        batches = unflatten(batch, self._product.batch_shape)
+        at = (*broadcast_from(batches, self.packed.shape[:-4]), panel, ZERO, column)
+        unit = self._lanes * self._product.cell_depth
+        return code.pinned(self.view.distance(at) + self.view.offset, unit=unit)
+
+    def columns_of_item(self, code: Block, batch: Index, count: int, gap: int) -> list[Index]:
+        """The addresses of `count` vectors, `gap` apart, from the template's `column`."""
+        if not self._has_panels:
+            vectors = (code.ahead("column", i * gap) for i in range(count))
+            return [self.column(code, batch, vector * self._lanes) for vector in vectors]
+        first = self.column(code, batch, ZERO, variable("column_tile", self.columns // self._panel))
+        return [first + i * self._lanes for i in range(count)]
+
+    def address(self, column: Index, cell: Index) -> Index:
+        return column + cell * self.view.strides[-3]
+
+    def load(self, code: Block, column: Index, cell: Index, guard: str = "") -> Vector:
+        return _load(code, self._product, self.view, self.address(column, cell), self._lanes, guard)
+
+
+def _load(code: Block, product: Product, view: View, at: Index, cells: int, guard: str) -> Vector:
+    storage = code.signature.storage(view.source)
+    if product.cell != "uint":
+        return code.load_run(storage, at, cells, guard)
+    return code.words(storage.buffer, code.integer((at + storage.offset) // (4 * cells)), cells, guard)
+
+
+def multiply_add(product: Product, total: str, a: Vector, b: Vector) -> str:
+    """The statement that adds one cell of `a` times each cell of `b` to `total`."""
+    if product.cell != "uint":
+        return f"{total} += {a} * {b};"
+    sums = Vector(total, "int", b.lanes)
+    parts = (f"dot_{product.signs}({a}, {b.part(i)}, {sums.part(i)})" for i in range(b.lanes))
+    return f"{total} = make_int{suffix(b.lanes)}({', '.join(parts)});"

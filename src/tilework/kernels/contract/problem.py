@@ -1,0 +1,55 @@
+"""A matrix product or a convolution as `batches` of `[rows, depth]` by `[depth, columns]`."""
+
+import math
+from typing import Literal
+
+from tilework.core.capabilities import Capabilities
+from tilework.core.types import Shape
+from tilework.graph import build as g
+from tilework.graph.fused import widens_halves
+from tilework.graph.value import Value
+from tilework.ops.contraction import Conv
+
+#: What one multiplication takes: floats, bytes widened to ints, or words of four bytes.
+Cell = Literal["float", "int", "uint"]
+
+
+class Product:
+    """`a` keeps its own shape, with a convolution's groups on an axis before its channels."""
+
+    def __init__(self, anchor: Value, capabilities: Capabilities) -> None:
+        self.anchor = anchor
+        self.conv = anchor.op if isinstance(anchor.op, Conv) else None
+        a, b = (x.inputs[0] if widens_halves(x) else x for x in anchor.inputs)
+        self.window: Shape = (1, 1)
+        if self.conv is not None:
+            groups = self.conv.groups
+            self.window = b.shape[1:3]
+            self.batch_shape: Shape = (groups,)
+            self.row_shape = anchor.shape[:3]
+            self.a = g.reshape(a, (*a.shape[:3], groups, -1))
+            self.b = g.transpose(g.reshape(b, (groups, b.shape[0] // groups, -1)), (0, 2, 1))
+        elif b.size == math.prod(b.shape[-2:]):
+            self.batch_shape, self.row_shape = (), a.shape[:-1]
+            self.a, self.b = a, g.reshape(b, b.shape[-2:])
+        else:
+            self.batch_shape, self.row_shape = anchor.shape[:-2], a.shape[-2:-1]
+            self.a, self.b = g.broadcast_to(a, self.batch_shape + a.shape[-2:]), b
+        self.batches, self.rows = math.prod(self.batch_shape), math.prod(self.row_shape)
+        self.depth, self.columns = self.b.shape[-2:]
+        self.channels = self.a.shape[-1]
+        self.taps = math.prod(self.window)
+        has_dot = "dot" in capabilities.features
+        self.cell: Cell = "float" if a.dtype.kind == "f" else "uint" if has_dot else "int"
+        #: Elements of the contracted axis in one cell.
+        self.cell_depth = 4 if self.cell == "uint" else 1
+        self.cells = self.depth // self.cell_depth
+
+    @property
+    def accumulator(self) -> str:
+        return "float" if self.cell == "float" else "int"
+
+    @property
+    def signs(self) -> str:
+        """Of the two operands' bytes, as the dialect's dot products spell them."""
+        return "".join("s" if x.dtype.kind == "i" else "u" for x in (self.a, self.b))

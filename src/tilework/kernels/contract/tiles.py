@@ -1,0 +1,144 @@
+"""How a product is cut among groups and work-items, and what its template is given."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tilework.graph.value import Value
+from tilework.kernels.codegen.expression import Expression
+from tilework.kernels.codegen.index import Index, variable
+from tilework.kernels.codegen.signature import Signature, Storage
+from tilework.kernels.codegen.vector import Vector
+from tilework.kernels.contract.epilogue import Epilogue, copier
+from tilework.kernels.contract.loaders import ColumnLoader, RowLoader, multiply_add
+from tilework.kernels.contract.problem import Product
+from tilework.kernels.family import Family, ceil_div, type_tag
+
+# More separate stores than this in one work-item compile slowly.
+_MOST_STORES = 48
+
+
+class Tiling(NamedTuple):
+    #: "registers" reads operands straight from memory; "staged" shares them through local memory.
+    schedule: str
+    #: A work-item's accumulators: `rows` by `vectors` of `lanes`.
+    rows: int
+    vectors: int
+    lanes: int
+    #: A group is `slices` layers of `row_items` by `column_items`. Each takes part of the depth.
+    row_items: int
+    column_items: int
+    slices: int
+    #: Cells of the depth that a slice takes in one turn of the loop.
+    turn: int
+    #: Tiles that local memory holds at once.
+    stages: int
+    #: Parts of the depth that go to different groups.
+    splits: int
+    #: Neighbouring groups share their columns rather than their rows.
+    rows_first: bool = False
+
+    @property
+    def height(self) -> int:
+        return self.rows * self.row_items
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.lanes * self.column_items
+
+    @property
+    def group_size(self) -> int:
+        return self.row_items * self.column_items * self.slices
+
+    @property
+    def depth(self) -> int:
+        return self.turn * self.slices
+
+    @property
+    def pitch(self) -> int:
+        """Vectors from one row of a staged tile to the next: neighbours get different banks."""
+        chunks = self.depth // 4
+        return chunks + (chunks % 2 == 0 and (chunks >= 8 or self.column_items < 8))
+
+    @property
+    def stage_vectors(self) -> int:
+        return self.height * self.pitch + self.depth * self.width // 4
+
+    @property
+    def local_vectors(self) -> int:
+        merged = (self.slices - 1) * self.height * self.width // self.lanes
+        return max(self.stages * self.stage_vectors, merged)
+
+
+class Tiles:
+    """One tiling of one product."""
+
+    def __init__(self, family: Family, product: Product, tiling: Tiling) -> None:
+        self._family, self.product, self.tiling = family, product, tiling
+        self.share = ceil_div(ceil_div(product.cells, tiling.splits), tiling.depth) * tiling.depth
+        self.splits = ceil_div(product.cells, self.share)
+        self.row_tiles = ceil_div(product.rows, tiling.height)
+        self.column_tiles = ceil_div(product.columns, tiling.width)
+        outer = (product.rows, product.batches) if product.conv else (product.batches, product.rows)
+        narrowest = ceil_div(tiling.rows * tiling.vectors * tiling.lanes, _MOST_STORES)
+        self.epilogue = Epilogue(
+            family, (*outer, product.columns), tiling.lanes, self.splits, min(narrowest, tiling.lanes)
+        )
+        self.batch, self.split = variable("batch", product.batches), variable("split", self.splits)
+
+    def launch(self) -> Value:
+        family, product, tiling = self._family, self.product, self.tiling
+        serial = family.capabilities.serial_groups
+        # A CPU spreads a float over a vector as it loads it, which a wider load would prevent.
+        most_cells = 1 if serial and product.a.dtype.itemsize == 4 else min(tiling.turn, 4)
+        a = RowLoader(product, copier(family), most_cells)
+        b = ColumnLoader(product, copier(family), tiling.lanes, tiling.width if serial else None)
+        return self.render(a=a, b=b, weights=b.view.source, multiply_add=multiply_add)
+
+    def whole_turn(self, piece: int) -> int:
+        """The longest turn, up to the tiling's, that never runs from one tap into the next."""
+        return max(math.gcd(self.tiling.turn, self.product.cells // self.product.taps), piece)
+
+    def render(self, weights: Value, **fields: object) -> Value:
+        product, tiling = self.product, self.tiling
+        constants = [weights] * weights.is_constant + self.epilogue.constants
+        signature = Signature(self._family.capabilities, constants)
+        kind = "matmul" if product.conv is None else "conv"
+        launch = signature.launch(
+            f"contract/{tiling.schedule}.jinja",
+            f"{kind}_{type_tag(product.b.dtype)}_{tiling.schedule}_{tiling.height}x{tiling.width}",
+            self.epilogue.form,
+            self.row_tiles * self.column_tiles * product.batches * self.splits,
+            tiling.group_size,
+            code=Expression(signature),
+            product=product,
+            tiling=tiling,
+            tiles=self,
+            variable=variable,
+            Vector=Vector,
+            **fields,
+        )
+        return self.epilogue.finish(launch, constants)
+
+    def store(
+        self, code: Expression, result: Storage, row: Index, column: Index, totals: Sequence[Vector]
+    ) -> str:
+        """Statements for consecutive accumulators. Those past an edge are computed, not stored."""
+        product, epilogue = self.product, self.epilogue
+        rows = code.signature.argument("rows", product.rows)
+        columns = code.signature.argument("columns", epilogue.columns)
+        line = code.clamped(row, product.rows)
+        if product.conv is None:
+            line += self.batch * product.rows
+        else:
+            line = line * product.batches + self.batch
+        lanes = min(epilogue.piece, totals[0].lanes)
+        parts = [x.part(first, lanes) for x in totals for first in range(0, x.lanes, lanes)]
+        together, stores = epilogue.piece // lanes, []
+        for first in range(0, len(parts), together):
+            at = column + first * lanes
+            start = line * epilogue.columns + code.clamped(at, epilogue.columns, epilogue.piece)
+            writes = epilogue.store(code, result, start, parts[first:][:together], self.split)
+            wanted = f"{code.integer(row)} < {rows} && {code.integer(at)} < {columns}"
+            stores.append(f"if (writes && {wanted}) {{\n{writes}\n}}")
+        return "\n".join(stores)

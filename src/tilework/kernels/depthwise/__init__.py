@@ -1,0 +1,1 @@
+"""Convolutions that filter each channel by itself."""

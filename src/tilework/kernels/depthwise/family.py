@@ -1,0 +1,103 @@
+"""The depthwise family's parameter space."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tilework.graph import build as g
+from tilework.graph.fused import widens_halves
+from tilework.graph.value import Value
+from tilework.kernels.codegen.expression import Expression
+from tilework.kernels.codegen.index import variable
+from tilework.kernels.codegen.signature import Signature
+from tilework.kernels.codegen.vector import Vector
+from tilework.kernels.contract.epilogue import Epilogue, copier
+from tilework.kernels.contract.loaders import viewed
+from tilework.kernels.family import Family, ceil_div, powers_of_two, type_tag
+from tilework.ops.contraction import Conv
+
+_MOST_PRODUCTS = 200
+
+
+class DepthwiseChoice(NamedTuple):
+    """A work-item makes `height` by `width` pixels of `lanes` channels."""
+
+    height: int
+    width: int
+    lanes: int
+    group_size: int
+
+
+class DepthwiseFamily(Family):
+    def space(self) -> Iterator[DepthwiseChoice]:
+        anchor, device = self.step.anchors[0], self.capabilities
+        taps = math.prod(anchor.inputs[1].shape[1:3])
+        lanes = math.gcd(anchor.shape[3], device.vector_lanes)
+        sizes = [16] if device.serial_groups else powers_of_two(64, min(device.max_group_size, 256))
+        for height, width in itertools.product((1, 2, 4), (1, 2, 4, 7)):
+            fits = height <= anchor.shape[1] and width <= anchor.shape[2]
+            if height * width == 1 or (fits and height * width * taps <= _MOST_PRODUCTS):
+                yield from (DepthwiseChoice(height, width, lanes, size) for size in sizes)
+
+    def cost(self, choice: DepthwiseChoice) -> float:
+        anchor, device = self.step.anchors[0], self.capabilities
+        assert isinstance(anchor.op, Conv)
+        window, pixels = anchor.inputs[1].shape[1:3], choice.height * choice.width
+        patch = zip(choice[:2], anchor.op.stride, window, strict=True)
+        reads = math.prod(min((n - 1) * step + size, n * size) for n, step, size in patch)
+        work = 3 * (reads + math.prod(window)) + pixels * (math.prod(window) + 4) + 20
+        items = math.prod(self._grid(choice))
+        if device.serial_groups:
+            return items * work * (1 + 0.02 * pixels)
+        crowding = 1 + pixels / 16 + 0.01 * abs(math.log2(choice.group_size / 128))
+        return max(items, 1024 * device.compute_units) * work * crowding
+
+    def build(self, choice: DepthwiseChoice) -> Value:
+        anchor, lanes = self.step.anchors[0], choice.lanes
+        conv = anchor.op
+        assert isinstance(conv, Conv)
+        x, weights = (x.inputs[0] if widens_halves(x) else x for x in anchor.inputs)
+        image, taps = (
+            viewed(value, copier(self), lambda view: view.run(lanes, lanes) == lanes and view.strides[-1] <= 1)
+            for value in (x, g.transpose(g.reshape(weights, (weights.shape[0], -1))))
+        )
+        epilogue = Epilogue(self, anchor.shape, lanes)
+        constants = [taps.source] * taps.source.is_constant + epilogue.constants
+        signature = Signature(self.capabilities, constants)
+        grid = self._grid(choice)
+        launch = signature.launch(
+            "depthwise/depthwise.jinja",
+            f"depthwise_{type_tag(x.dtype)}_{choice.height}x{choice.width}x{lanes}",
+            epilogue.form,
+            ceil_div(math.prod(grid), choice.group_size),
+            choice.group_size,
+            code=Expression(signature),
+            choice=choice,
+            conv=conv,
+            shape=anchor.shape,
+            image_shape=x.shape,
+            window=weights.shape[1:3],
+            base="float" if anchor.dtype.kind == "f" else "int",
+            image=image,
+            taps=taps,
+            readers=list(map(_readers, choice, weights.shape[1:3], conv.stride, conv.dilation)),
+            grid=grid,
+            tasks=math.prod(grid),
+            epilogue=epilogue,
+            variable=variable,
+            Vector=Vector,
+        )
+        return epilogue.finish(launch, constants)
+
+    def _grid(self, choice: DepthwiseChoice) -> list[int]:
+        return list(map(ceil_div, self.step.anchors[0].shape, (1, *choice[:3])))
+
+
+def _readers(outputs: int, taps: int, stride: int, dilation: int) -> dict[int, list[tuple[int, int]]]:
+    """Along one axis: for each pixel of a patch, the outputs that read it and with which tap."""
+    readers = defaultdict(list)
+    for output, tap in itertools.product(range(outputs), range(taps)):
+        readers[output * stride + tap * dilation].append((output, tap))
+    return dict(sorted(readers.items()))

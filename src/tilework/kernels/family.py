@@ -1,0 +1,73 @@
+"""What every family of kernels offers to the planner and the tuner."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
+
+from tilework.core.capabilities import Capabilities
+from tilework.core.types import DType
+from tilework.graph.fused import Fused
+from tilework.graph.value import Value
+
+
+class Choice(Protocol):
+    """A point in a family's parameter space: a named tuple of numbers and words."""
+
+    @property
+    def group_size(self) -> int: ...
+
+    def __iter__(self) -> Iterator[object]: ...
+
+    def _asdict(self) -> dict[str, Any]: ...
+
+
+class Family(ABC):
+    """The ways to compute one fused step on one kind of device."""
+
+    def __init__(
+        self, step: Fused, capabilities: Capabilities, constants: Sequence[Value] = ()
+    ) -> None:
+        """`constants` are those of a larger step, whose launches all bind one buffer of them."""
+        self.step = step
+        self.capabilities = capabilities
+        self.constants = constants
+
+    @abstractmethod
+    def space(self) -> Iterator[Any]:
+        """Every choice that is legal for this step and device."""
+
+    @abstractmethod
+    def cost(self, choice: Any) -> float:
+        """A rough guess at a choice's time. Only the order that it gives matters."""
+
+    @abstractmethod
+    def build(self, choice: Any) -> Value:
+        """The launches that compute the step from its parameters, as a graph of `Kernel`s."""
+
+    def choices(self) -> list[Choice]:
+        """The space, most promising first."""
+        return sorted(dict.fromkeys(self.space()), key=self.cost)
+
+    def default(self) -> Choice:
+        return min(self.space(), key=self.cost)
+
+    def build_default(self) -> Value:
+        return self.build(self.default())
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def powers_of_two(lowest: int, highest: int) -> list[int]:
+    return [1 << bits for bits in range(highest.bit_length()) if 1 << bits >= lowest]
+
+
+def per_word(dtype: DType) -> int:
+    """The fewest elements that one work-item may write."""
+    return max(4 // dtype.itemsize, 1)
+
+
+def type_tag(dtype: DType) -> str:
+    """A type as kernel names spell it, such as f16 or u8."""
+    return f"{dtype.kind}{8 * dtype.itemsize}"

@@ -1,0 +1,1 @@
+"""Reductions over any axes, and normalisations of whole rows."""

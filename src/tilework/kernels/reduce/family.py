@@ -1,0 +1,151 @@
+"""The reduce family's parameter space, and the stages of a split reduction."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from functools import cached_property
+
+from tilework.core.types import FLOAT32, INT32
+from tilework.graph import build as g
+from tilework.graph.fused import Fused
+from tilework.graph.graph import substitute
+from tilework.graph.value import Value
+from tilework.kernels.codegen.expression import Expression
+from tilework.kernels.codegen.signature import Signature
+from tilework.kernels.family import Family, ceil_div, per_word, powers_of_two, type_tag
+from tilework.kernels.reduce.monoids import KEYED_POSITIONS, Keyed, Located
+from tilework.kernels.reduce.problem import Reduction
+from tilework.kernels.reduce.walk import ReduceChoice, Walk
+
+# A running float sum loses accuracy with each step; beyond this many, the splits form a tree.
+_FLOAT_STEPS = 256
+_STEPS = 8192
+_UNROLLED_VECTORS = 64
+_SCRATCH_SHARE = 0.015
+
+
+class ReduceFamily(Family):
+    #: In the second stage of an argmax: the index that each split found.
+    positions: Value | None = None
+
+    @cached_property
+    def _problem(self) -> Reduction:
+        return Reduction(self.step.anchors[0])
+
+    def space(self) -> Iterator[ReduceChoice]:
+        problem, device = self._problem, self.capabilities
+        sizes = [1, 64] if device.serial_groups else powers_of_two(128, min(device.max_group_size, 256))
+        for along_rows, run, outputs in self._shapes():
+            places = problem.length // run
+            vectors = ceil_div(run * outputs, device.vector_lanes)
+            if places * vectors * max(len(problem.prologue) // 4, 1) <= _UNROLLED_VECTORS:
+                yield from (ReduceChoice(along_rows, run, outputs, 0, 1, size, 1) for size in sizes)
+            state_bytes = outputs * (8 if problem.source.dtype.itemsize == 8 else 4)
+            state_bytes += outputs * 4 * isinstance(problem.monoid, Located)
+            for size, team in itertools.product(sizes, powers_of_two(1, sizes[-1])):
+                fits = size * state_bytes <= device.local_memory_bytes and not device.serial_groups
+                if team > 1 and not (fits and team <= min(size, places)):
+                    continue
+                for unroll in (1, 2, 4, 8):
+                    wasted = unroll * team > places or unroll * vectors > 32
+                    if unroll == 1 and places >= 4 * team and vectors <= 8 or unroll > 1 and wasted:
+                        continue
+                    choice = ReduceChoice(along_rows, run, outputs, unroll, team, size, 1)
+                    yield from (choice._replace(splits=splits) for splits in self._splits(choice))
+
+    def _shapes(self) -> Iterator[tuple[bool, int, int]]:
+        """The direction of the vectors, and the elements and outputs that a work-item spans."""
+        problem, device = self._problem, self.capabilities
+        least = per_word(self.step.root.dtype)
+        widest = max(16 // problem.itemsize, device.vector_lanes)
+        if problem.along_rows:
+            run = 1 << min(widest, problem.length).bit_length() - 1
+            aligned = math.gcd(problem.neighbours, run)
+            if problem.neighbours < problem.length or problem.outputs > 1:
+                runs = {aligned, run if device.serial_groups and problem.neighbours == problem.length else aligned}
+            else:
+                runs = {run}
+            many = {least, 4} if problem.outputs >= 256 else {least}
+            yield from ((True, run, outputs) for run in runs for outputs in many)
+        else:
+            widest *= 16 if device.serial_groups else 1
+            best = max(math.gcd(problem.neighbours, widest), least)
+            yield from ((False, 1, max(best // part, least)) for part in (1, 2, 4))
+
+    def _splits(self, choice: ReduceChoice) -> set[int]:
+        problem = self._problem
+        steps = problem.length // choice.run // (choice.team * choice.unroll)
+        is_float_sum = problem.source.dtype.kind == "f" and problem.op.monoid == "sum"
+        fewest = max(
+            ceil_div(steps, _FLOAT_STEPS if is_float_sum else _STEPS),
+            ceil_div(problem.length, KEYED_POSITIONS // 2) if isinstance(problem.monoid, Keyed) else 1,
+            1,
+        )
+        partial_bytes = problem.outputs * 4 * (1 + problem.op.gives_index)
+        affordable = int(_SCRATCH_SHARE * problem.source.size * problem.itemsize / partial_bytes)
+        groups = ceil_div(ceil_div(problem.outputs, choice.outputs) * choice.team, choice.group_size)
+        wanted = (ceil_div(self.capabilities.compute_units * waves, groups) for waves in (2, 8, 32))
+        if self.positions is not None:
+            return {1} if steps <= _STEPS else set()
+        return {fewest, *(max(min(count, steps // 2, affordable), fewest) for count in wanted)}
+
+    def cost(self, choice: ReduceChoice) -> float:
+        """Roughly microseconds."""
+        problem, device = self._problem, self.capabilities
+        tasks = ceil_div(problem.outputs, choice.outputs)
+        places = problem.length // choice.run
+        steps = ceil_div(places, choice.team * choice.splits * (choice.unroll or places))
+        span = choice.run if choice.along_rows else choice.outputs
+        access = math.gcd(span, problem.neighbours) if problem.outputs > 1 else span
+        groups = ceil_div(tasks * choice.team, choice.group_size) * choice.splits
+        nbytes = problem.source.size * problem.itemsize
+        if device.serial_groups:
+            vectors = problem.source.size / min(span, device.vector_lanes)
+            work = vectors * (1 + 2 / (choice.unroll or 8) + 16 / (span * (not choice.along_rows) or 1e9))
+            work += 8 * tasks * choice.splits * choice.outputs + 100 * groups
+            busy = min(groups / (4 * device.compute_units), 1)
+            return work / busy / 4000 + 20 * (choice.splits > 1)
+        neighbours = choice.team if choice.along_rows else choice.group_size // choice.team
+        stretch = neighbours * span * (choice.unroll == 0 and choice.along_rows and places or 1)
+        coalesced = 1.0 if stretch >= problem.neighbours else min(stretch * problem.itemsize / 512, 1)
+        share = min(access * problem.itemsize / 16, 1) ** 0.3 * coalesced**0.3
+        streaming = nbytes / (22e3 * device.compute_units * share)
+        waves = ceil_div(groups * choice.group_size, 1536 * device.compute_units)
+        loads = (choice.unroll or places) * (choice.outputs if choice.along_rows else 1)
+        waiting = waves * (steps * (0.5 + 0.03 * loads) + 0.06 * math.log2(choice.team) + 0.2)
+        return max(streaming, waiting) + 0.3 * min(streaming, waiting) + 5 * (choice.splits > 1)
+
+    def build(self, choice: ReduceChoice) -> Value:
+        problem, root = self._problem, self.step.root
+        walk = Walk(problem, choice, self.capabilities, root, self.positions)
+        tiles = ceil_div(walk.tasks * choice.team, choice.group_size)
+        signature = Signature(self.capabilities, self.constants)
+        direction = "rows" if choice.along_rows else "columns"
+        launch = signature.launch(
+            "reduce/reduce.jinja",
+            f"{problem.op.monoid}_{type_tag(problem.source.dtype)}_{direction}_by{choice.team}",
+            walk.partials if choice.splits > 1 else root.form,
+            tiles * walk.splits,
+            choice.group_size,
+            code=Expression(signature),
+            problem=problem,
+            choice=choice,
+            walk=walk,
+            tiles=tiles,
+        )
+        return launch if choice.splits == 1 else self._merged(problem, launch)
+
+    def _merged(self, problem: Reduction, partials: Value) -> Value:
+        """The second stage, which also takes the epilogue."""
+        anchor = problem.anchor
+        planes = [
+            g.squeeze(g.strided_slice(partials, [slice(i, i + 1), slice(None), slice(anchor.size)]), 0)
+            for i in range(partials.shape[0])
+        ]
+        total = g.reshape(g.reduce(problem.op.monoid, planes[0], 0), anchor.shape)
+        root = substitute(self.step.root, {anchor: g.convert(total, anchor.dtype)})
+        stage = ReduceFamily(Fused(self.step.parameters, root), self.capabilities, self.constants)
+        if problem.op.gives_index:
+            as_integers = g.bitcast if partials.dtype == FLOAT32 else g.convert
+            stage.positions = as_integers(planes[1], INT32)
+        return stage.build_default()

@@ -1,0 +1,134 @@
+"""What a reduction carries from element to element, and how two such states become one."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tilework.core.types import INT32, INT64, DType, extremes
+from tilework.kernels.codegen.expression import Expression
+from tilework.kernels.codegen.vector import Vector, join, zero
+from tilework.ops.reduction import Reduce
+
+State = tuple[Vector, ...]
+#: Elements, each vector with its distance along the reduced axis from a common position.
+Items = Sequence[tuple[Vector, int]]
+
+#: A byte and its position share one `int` if the position is below this.
+KEYED_POSITIONS = 1 << 23
+_FUNCTIONS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
+
+
+class Monoid:
+    """A sum, product or extremum: the state is the result so far."""
+
+    def __init__(self, kind: str, dtype: DType) -> None:
+        self.kind, self.dtype = kind, dtype
+
+    def identity(self, code: Expression, lanes: int) -> State:
+        narrow = self.dtype == INT64 and not code.signature.capabilities.int64
+        lowest, highest = extremes(INT32 if narrow else self.dtype)
+        value = {"sum": 0, "prod": 1, "max": lowest, "min": highest}[self.kind]
+        return (code.signature.scalar(np.array(value, self.dtype)).spread(lanes),)
+
+    def absorb(self, code: Expression, state: State, items: Items, position: str) -> State:
+        return self.merge(code, state, self._tree(code, [(vector,) for vector, _ in items]))
+
+    def merge(self, code: Expression, a: State, b: State) -> State:
+        return (code.combine(_FUNCTIONS[self.kind], self.dtype, a[0], b[0]),)
+
+    def fold(self, code: Expression, state: State) -> State:
+        """Merges lanes that ran through neighbouring elements of one row."""
+        while (half := state[0].lanes // 2) > 0:
+            named = [code.named(vector) for vector in state]
+            low, high = (tuple(x.part(first, half) for x in named) for first in (0, half))
+            state = self.merge(code, low, high)
+        return state
+
+    def finish(self, code: Expression, state: State, first: str) -> State:
+        """The value and, if one is wanted, its index. Positions were counted from `first`."""
+        return state
+
+    def _tree(self, code: Expression, states: Sequence[State]) -> State:
+        if len(states) == 1:
+            return states[0]
+        half = len(states) // 2
+        return self.merge(code, self._tree(code, states[:half]), self._tree(code, states[half:]))
+
+
+class Located(Monoid):
+    """An extremum with its position. If nothing beats the identity, position 0 is right."""
+
+    def identity(self, code: Expression, lanes: int) -> State:
+        return (*super().identity(code, lanes), zero("int", lanes))
+
+    def absorb(self, code: Expression, state: State, items: Items, position: str) -> State:
+        for vector, distance in items:
+            index = code.let("int", 1, f"{position} + {distance}", "i")
+            state = self._chosen(code, self._beats(code, vector, state[0]), (vector, index), state)
+        return state
+
+    def merge(self, code: Expression, a: State, b: State) -> State:
+        wins, loses = self._beats(code, b[0], a[0]), self._beats(code, a[0], b[0])
+        earlier = code.combine("less", INT32, b[1], a[1])
+        return self._chosen(code, code.let("int", wins.lanes, f"{wins} | ({earlier} & ~{loses})"), b, a)
+
+    def fold(self, code: Expression, state: State) -> State:
+        value, index = state
+        return super().fold(code, (value, code.let("int", index.lanes, f"{index} + {_ramp(index)}")))
+
+    def finish(self, code: Expression, state: State, first: str) -> State:
+        return state[0], code.let("int", state[1].lanes, f"{state[1]} + {first}")
+
+    def _beats(self, code: Expression, challenger: Vector, best: Vector) -> Vector:
+        pair = (best, challenger) if self.kind == "max" else (challenger, best)
+        better = code.combine("less", self.dtype, *pair)
+        if self.dtype.kind != "f":
+            return better
+        new, old = (code.combine("isnan", self.dtype, x) for x in (challenger, best))
+        return code.let("int", better.lanes, f"({better} | {new}) & ({old} ^ 1)")
+
+    def _chosen(self, code: Expression, test: Vector, yes: State, no: State) -> State:
+        return tuple(code.choose(test, *pair) for pair in zip(yes, no, strict=True))
+
+
+class Keyed(Monoid):
+    """An extremum of bytes with its position in the low bits, so one comparison finds both."""
+
+    def __init__(self, kind: str) -> None:
+        super().__init__(kind, INT32)
+        # For a maximum the positions count down, so that the first of equals has the best key.
+        self._sign, self._origin = (-1, KEYED_POSITIONS - 1) if kind == "max" else (1, 0)
+
+    def absorb(self, code: Expression, state: State, items: Items, position: str) -> State:
+        keys = [
+            (code.let("int", x.lanes, f"{x} * {KEYED_POSITIONS} + {self._origin + self._sign * gap}"),)
+            for x, gap in items
+        ]
+        (best,) = self._tree(code, keys)
+        return self.merge(code, state, (self._moved(code, best, position),))
+
+    def fold(self, code: Expression, state: State) -> State:
+        # A lane that saw nothing must not wrap round from the worst key to the best.
+        bound, limit = ("max", -(2**31) + 16) if self._sign < 0 else ("min", 2**31 - 17)
+        keys = code.let("int", state[0].lanes, f"{bound}({state[0]}, {limit})")
+        return super().fold(code, (self._moved(code, keys, _ramp(keys)),))
+
+    def finish(self, code: Expression, state: State, first: str) -> State:
+        (key,) = state
+        position = f"({key} & {KEYED_POSITIONS - 1}) ^ {self._origin}"
+        value = code.let("int", key.lanes, f"{key} >> {KEYED_POSITIONS.bit_length() - 1}")
+        return value, code.let("int", key.lanes, f"({position}) + {first}")
+
+    def _moved(self, code: Expression, keys: Vector, distance: object) -> Vector:
+        return code.let("int", keys.lanes, f"{keys} {'-' if self._sign < 0 else '+'} {distance}")
+
+
+def monoid_of(op: Reduce, dtype: DType) -> Monoid:
+    if not op.gives_index:
+        return Monoid(op.monoid, dtype)
+    kind = op.monoid.removeprefix("arg")
+    return Keyed(kind) if dtype.itemsize == 1 else Located(kind, dtype)
+
+
+def _ramp(like: Vector) -> Vector:
+    return join([Vector(str(lane), "int", 1) for lane in range(like.lanes)])

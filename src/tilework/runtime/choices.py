@@ -1,0 +1,47 @@
+"""The key that a step's tuned choice is stored under, and finding that choice again."""
+
+import hashlib
+import json
+import math
+from collections.abc import Hashable
+
+from tilework.backends.device import Driver
+from tilework.core.cache import open_cache
+from tilework.graph.fused import Fused
+from tilework.graph.value import Value, ancestry
+from tilework.kernels.family import Choice, Family
+
+
+def tuning_key(step: Fused) -> str:
+    """A digest of a step's operators, types and weights' shapes, with other sizes made coarse."""
+    order = ancestry([step.root], lambda value: value.is_constant)
+    numbers = {value: number for number, value in enumerate(order)}
+
+    def described(value: Value) -> Hashable:
+        if value.is_constant:
+            return value.dtype.name, value.shape
+        sizes = [size.bit_length() for size in value.shape]
+        alignment = math.gcd(16, *value.shape[-1:])
+        wiring = [numbers[source] for source in value.inputs]
+        return value.op.name, value.op.traits, value.dtype.name, *sizes, alignment, tuple(wiring)
+
+    return hashlib.sha256(repr([described(value) for value in order]).encode()).hexdigest()[:32]
+
+
+def spelled(choice: Choice) -> str:
+    return json.dumps(choice._asdict(), sort_keys=True)
+
+
+def store_choice(driver: Driver, step: Fused, choice: Choice) -> None:
+    open_cache().store_choice(driver.identity, tuning_key(step), spelled(choice))
+
+
+def chosen(driver: Driver, family: Family) -> Choice:
+    """The tuned choice, if there is one and it suits this very step; else the default."""
+    stored = open_cache().choice(driver.identity, tuning_key(family.step))
+    if stored is not None:
+        fields = json.loads(stored)
+        for choice in family.space():
+            if choice._asdict() == fields:
+                return choice
+    return family.default()

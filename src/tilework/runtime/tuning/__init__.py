@@ -1,0 +1,1 @@
+"""Searching each kernel's parameter space on the user's device."""

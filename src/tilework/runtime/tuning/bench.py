@@ -1,0 +1,104 @@
+"""Scratch tensors on which candidates are timed and checked."""
+
+import math
+
+import numpy as np
+
+from tilework.backends.device import Region
+from tilework.core.capabilities import ALIGNMENT
+from tilework.core.spec import Form
+from tilework.core.types import BOOL, FLOAT16, FLOAT32, Array
+from tilework.graph import build as g
+from tilework.graph.graph import Graph
+from tilework.graph.passes import Lowered, lower
+from tilework.graph.value import Value, placeholder
+from tilework.runtime.plan import Plan, make_plan
+from tilework.runtime.reference import ReferencePlan
+from tilework.runtime.resident import Resident, on_host, pool_of
+from tilework.runtime.routines import Routine
+from tilework.runtime.workspace import Workspace
+
+# A prime number of blocks, so that the pattern that fills a large tensor lines up with no row.
+_PATTERN_BYTES = 8191 * ALIGNMENT
+_COMPARED_ON_HOST = 1 << 18
+_TOLERANCE, _HALF_TOLERANCE = 2e-5, 2e-3
+_TIMINGS = 5
+_ENOUGH_SECONDS = 0.02
+# What a launch costs beyond its time on the device.
+_LAUNCH_SECONDS = 3e-6
+
+
+class Bench:
+    """The caller holds the device's lock."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace, self._driver = workspace, workspace.driver
+        self._rng = np.random.default_rng(0)
+        self._operands: dict[tuple[Form, int], Resident] = {}
+        self._comparisons: dict[Form, Plan | ReferencePlan] = {}
+        self._poison = np.full(_PATTERN_BYTES, 0x7B, np.uint8)
+
+    def operand(self, form: Form, position: int) -> Resident:
+        """Random values, which tell right from wrong far better than a user's zeros might."""
+        if (form, position) not in self._operands:
+            count = min(form.size, _PATTERN_BYTES // form.dtype.itemsize)
+            if form.dtype.kind == "f":
+                pattern = self._rng.random(count, FLOAT32) * 2 - 0.75
+            else:
+                pattern = self._rng.integers(0, 2 if form.dtype == BOOL else 256, count, np.uint8)
+            self._operands[form, position] = self._filled(self.empty(form), pattern.astype(form.dtype))
+        return self._operands[form, position]
+
+    def empty(self, form: Form) -> Resident:
+        return Resident(self._driver, form, pool_of(self._driver).lease(form.nbytes))
+
+    def plan(self, routine: Routine) -> Plan:
+        """For a compiled routine whose step reads placeholders."""
+        graph = Graph(routine.step.inputs, (routine.step,))
+        return Plan(self._workspace, Lowered(graph), [routine])
+
+    def seconds(self, plan: Plan, inputs: list[Resident], result: Resident, best: float) -> float:
+        """The least of several timings; of only two if the plan is far behind `best`."""
+        (step,) = plan.steps
+        with plan.loaded(inputs, into=[result]):
+            times = [sum(self._driver.time(step.launches)) for _ in range(2)]
+            if min(times) < 1.3 * best:
+                more = min(_TIMINGS, int(_ENOUGH_SECONDS / max(min(times), 1e-9)) + 1)
+                each = np.reshape(self._driver.time(step.launches * more), (more, -1))
+                times += each.sum(1).tolist()
+        return min(times) + _LAUNCH_SECONDS * len(step.launches)
+
+    def run(self, plan: Plan, inputs: list[Resident], result: Resident) -> None:
+        """Spoils the result first, so that an earlier candidate's cannot pass for this one's."""
+        with plan.loaded(inputs, into=[self._filled(result, self._poison)]):
+            self._driver.launch(plan.steps[0].launches)
+
+    def agree(self, got: Resident, want: Resident) -> bool:
+        form = want.form
+        if form not in self._comparisons:
+            pair = placeholder(form), placeholder(form)
+            graph = Graph(pair, _gap_and_size(*pair))
+            self._comparisons[form] = (
+                ReferencePlan(graph)
+                if form.size <= _COMPARED_ON_HOST
+                else make_plan(self._workspace, lower(graph, self._driver.capabilities))
+            )
+        gap, size = (float(on_host(x)) for x in self._comparisons[form].run([got, want], False))
+        return gap <= size * (_HALF_TOLERANCE if form.dtype == FLOAT16 else _TOLERANCE)
+
+    def _filled(self, tensor: Resident, pattern: Array) -> Resident:
+        buffer, _, nbytes = tensor.region
+        data = pattern.view(np.uint8)
+        for offset in range(0, tensor.form.nbytes, _PATTERN_BYTES):
+            self._driver.write(Region(buffer, offset, nbytes - offset), data[: nbytes - offset])
+        return tensor
+
+
+def _gap_and_size(got: Value, want: Value) -> tuple[Value, Value]:
+    """The largest difference, and the size that it is measured against: 0 for integers."""
+    got, want = g.reshape(got, (-1,)), g.reshape(want, (-1,))
+    if want.dtype.kind != "f":
+        return g.reduce("max", ~g.equal(got, want)), g.constant(0.0, FLOAT32)
+    same = g.equal(got, want) | (g.elementwise("isnan", got) & g.elementwise("isnan", want))
+    gap, size = (g.elementwise("abs", x) for x in (g.widen(got) - g.widen(want), g.widen(want)))
+    return g.reduce("max", g.where(same, 0, gap)), g.reduce("max", g.where(size < math.inf, size, 0))

@@ -1,0 +1,104 @@
+"""The search for one kernel: which candidate comes next, and which has won so far."""
+
+import math
+from collections import defaultdict
+
+import numpy as np
+
+from tilework.core.errors import DeviceError
+from tilework.graph.value import apply
+from tilework.kernels.family import Choice
+from tilework.runtime.choices import store_choice
+from tilework.runtime.plan import Plan
+from tilework.runtime.resident import Resident
+from tilework.runtime.routines import Routine, operations
+from tilework.runtime.tuning.bench import Bench
+
+# Timings are noisy, so a candidate must win clearly.
+_MARGIN = 0.985
+_REFERENCE_OPERATIONS = 1 << 31
+_REFERENCE_BYTES = 1 << 26
+
+
+class Subject:
+    """Stands for `count` steps of a plan that have one key."""
+
+    def __init__(self, current: Routine, count: int, limit: int | None) -> None:
+        self.family, self.count = current.family, count
+        self.step = apply(self.family.step, *self.family.step.parameters)
+        self.best = current.choice
+        self.seconds = self.seconds_before = math.inf
+        self.tried = self.discarded = 0
+        self._guesses = {x: math.log(self.family.cost(x) + 1) for x in self.family.choices()}
+        self._untried = [choice for choice in self._guesses if choice != self.best]
+        self.left = len(self._untried) if limit is None else min(limit, len(self._untried))
+        self._surprises: dict[Choice, float] = {}
+        self._inputs: list[Resident] = []
+        self._expected: Resident | None = None
+        self._is_referee_asked = False
+        self._kept: Plan | None = None
+
+    def routine(self, choice: Choice) -> Routine:
+        return Routine(self.step, self.family, choice)
+
+    def next_candidate(self) -> Choice:
+        """The best guess, corrected by how each parameter's values have fared against theirs."""
+        lessons: dict[tuple[int, object], list[float]] = defaultdict(list)
+        usual = float(np.mean(list(self._surprises.values()))) if self._surprises else 0.0
+        for choice, surprise in self._surprises.items():
+            for field in enumerate(choice):
+                lessons[field].append(surprise - usual)
+        effects = {field: sum(found) / (len(found) + 2) for field, found in lessons.items()}
+
+        def promise(choice: Choice) -> float:
+            # A value that has not been tried gets the benefit of the doubt.
+            correction = sum(effects.get(field, -0.1) for field in enumerate(choice))
+            return self._guesses[choice] + 0.5 * correction
+
+        choice = min(self._untried, key=promise)
+        self._untried.remove(choice)
+        self.left -= 1
+        return choice
+
+    def start(self, bench: Bench, routine: Routine) -> None:
+        """Measures the current choice, whose output the candidates must match."""
+        self._inputs = [bench.operand(x.form, i) for i, x in enumerate(self.step.inputs)]
+        self._expected, self._kept = bench.empty(self.step.form), bench.plan(routine)
+        self.seconds = bench.seconds(self._kept, self._inputs, self._expected, math.inf)
+        self.seconds_before = self.seconds
+        self._surprises[self.best] = math.log(self.seconds) - self._guesses[self.best]
+
+    def examine(self, bench: Bench, routine: Routine | None) -> None:
+        """Times a candidate, and checks it if it would win. `None` is one that did not build."""
+        self.tried += 1
+        try:
+            if routine is None or not self._passes(bench, routine):
+                self.discarded += 1
+        except DeviceError:
+            self.discarded += 1
+
+    def _passes(self, bench: Bench, routine: Routine) -> bool:
+        plan, result = bench.plan(routine), bench.empty(self.step.form)
+        seconds = bench.seconds(plan, self._inputs, result, self.seconds)
+        self._surprises[routine.choice] = math.log(seconds) - self._guesses[routine.choice]
+        if seconds < _MARGIN * self.seconds:
+            bench.run(plan, self._inputs, result)
+            if not self._is_right(bench, result):
+                return False
+            self.best, self.seconds, self._kept = routine.choice, seconds, plan
+            store_choice(plan.driver, self.family.step, self.best)
+        return True
+
+    def _is_right(self, bench: Bench, result: Resident) -> bool:
+        assert self._expected is not None
+        if bench.agree(result, self._expected):
+            return True
+        nbytes = sum(value.form.nbytes for value in (self.step, *self.step.inputs))
+        too_slow = nbytes > _REFERENCE_BYTES or operations(self.family.step) > _REFERENCE_OPERATIONS
+        if self._is_referee_asked or too_slow:
+            return False
+        # Either may be the wrong one, so NumPy decides.
+        self._is_referee_asked = True
+        want = self.family.step.reference(*(tensor.download() for tensor in self._inputs))
+        self._expected = Resident.upload(np.array(want, order="C"), result.device)
+        return bench.agree(result, self._expected)
