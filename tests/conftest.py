@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
-
 from support.environment import missing, open_device
 
 CHOSEN = [name for name in os.environ.get("TILEWORK_TEST_DEVICES", "").split(",") if name]

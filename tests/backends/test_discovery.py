@@ -7,8 +7,8 @@ import textwrap
 from types import SimpleNamespace
 
 import pytest
-
 from support.environment import missing, open_device
+
 from tilework.backends import discovery
 from tilework.backends.discovery import Backend, devices, find_device, problems
 from tilework.backends.opencl.runtimes import unregistered_libraries

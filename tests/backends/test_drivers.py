@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-
 from support.drivers import affine_launch, affine_source, download, new_region, run_affine, upload
+
 from tilework.backends import common
 from tilework.backends.common import fold_grid
 from tilework.backends.device import Driver, Region

@@ -4,9 +4,9 @@ import ctypes
 import threading
 
 import pytest
-
 from support.drivers import affine_launch, new_region, run_affine
 from support.environment import open_device
+
 from tilework.core.errors import DeviceError
 
 

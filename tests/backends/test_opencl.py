@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-
 from support.environment import open_device
+
 from tilework.backends.opencl.loader import distinct_devices
 from tilework.backends.opencl.runtimes import intel_target, unregistered_libraries
 

@@ -1,0 +1,27 @@
+"""The `tilework` command."""
+
+import io
+import sys
+
+import typer
+
+from tilework.cli.app import app
+from tilework.cli.output import complain
+from tilework.core.errors import Error
+
+_MISUSE = 2
+
+
+def main() -> None:
+    """Runs a command. A mistake is one line on standard error, and a non-zero exit."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
+    try:
+        status = app(sys.argv[1:] or ["--help"], prog_name="tilework", standalone_mode=False)
+    except typer.TyperException as error:
+        complain(error.format_message())
+        status = _MISUSE
+    except (Error, OSError, MemoryError) as error:
+        complain(error)
+        status = 1
+    sys.exit(status)

@@ -36,6 +36,8 @@ class Dialect(Protocol):
     guaranteed: frozenset[str]
     optional: tuple[str, ...]
 
+    def __hash__(self) -> int: ...
+
     def source(self, kernel: KernelText) -> str:
         """The complete program, ready for the driver's compiler."""
 

@@ -40,7 +40,9 @@ class Arena(Generic[T]):
                 for other in placed[epoch]
                 if lives[other].first <= life.last and life.first <= lives[other].last
             }
-            block, offset = self.places[tensor] = _lowest_gap(sorted(taken), life.nbytes, block_limit)
+            block, offset = self.places[tensor] = _lowest_gap(
+                sorted(taken), life.nbytes, block_limit
+            )
             self.blocks += [0] * (block + 1 - len(self.blocks))
             self.blocks[block] = max(self.blocks[block], offset + life.nbytes)
             for epoch in epochs:

@@ -109,7 +109,10 @@ class Plan:
         Resident results get memory of their own, or that of `into`; the caller gets the leases.
         """
         driver, leases = self.driver, {}
-        given = [*zip(self._graph.inputs, inputs, strict=True), *zip(self._results, into, strict=False)]
+        given = [
+            *zip(self._graph.inputs, inputs, strict=True),
+            *zip(self._results, into, strict=False),
+        ]
         for value, data in given:
             if isinstance(data, Resident) and isinstance(data.memory, Lease):
                 leases[value] = data.memory

@@ -58,7 +58,7 @@ def compile_routines(driver: Driver, routines: Sequence[Routine]) -> list[Device
 
 
 def working_routines(driver: Driver, routines: Sequence[Routine]) -> list[Routine]:
-    """Compiled. A driver may refuse a kernel that needs many registers, so smaller groups follow."""
+    """Compiled. Where a driver refuses a kernel, as for its registers, smaller groups follow."""
     return [
         routine if failure is None else _substitute(driver, routine, failure)
         for routine, failure in zip(routines, compile_routines(driver, routines), strict=True)

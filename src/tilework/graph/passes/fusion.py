@@ -41,7 +41,9 @@ def split_wide_concats(graph: Graph) -> Graph:
         if len(sources_of(parts)) <= MAX_SOURCES and len(parts) <= 2 * MAX_SOURCES:
             return g.concat(parts, axis)
         share = -(-len(parts) // MAX_SOURCES)
-        return g.concat([joined(parts[i : i + share], axis) for i in range(0, len(parts), share)], axis)
+        return g.concat(
+            [joined(parts[i : i + share], axis) for i in range(0, len(parts), share)], axis
+        )
 
     def rule(node: Value, inputs: tuple[Value, ...]) -> Value | None:
         return joined(list(inputs), node.op.axis) if isinstance(node.op, Concat) else None
@@ -66,7 +68,9 @@ def fuse(graph: Graph) -> Graph:
         kept |= cuts
 
 
-def _stored(nodes: list[Value], kept: set[Value], bound: set[Value], shared: set[Value]) -> set[Value]:
+def _stored(
+    nodes: list[Value], kept: set[Value], bound: set[Value], shared: set[Value]
+) -> set[Value]:
     uses: dict[Value, set[_Use]] = defaultdict(set)
     paths: dict[Hashable, int] = {}
     stored = set()
@@ -99,8 +103,7 @@ def _stored(nodes: list[Value], kept: set[Value], bound: set[Value], shared: set
 def _behind_views(value: Value) -> Value:
     """The tensor that `value` is a strided view of."""
     while not value.is_constant and (
-        isinstance(value.op, Reshape | Transpose | Slice | Broadcast)
-        or widens_halves(value)
+        isinstance(value.op, Reshape | Transpose | Slice | Broadcast) or widens_halves(value)
     ):
         value = value.inputs[0]
     return value

@@ -57,7 +57,7 @@ def _weights(step: Fused) -> list[Value]:
 
 def _is_huge(constant: Value) -> bool:
     array = g.known(constant)
-    if -_LARGEST <= array.min() and array.max() <= _LARGEST:
+    if array.min() >= -_LARGEST and array.max() <= _LARGEST:
         return False
     return bool(np.any(np.isfinite(array) & (np.abs(array) > _LARGEST)))
 

@@ -66,7 +66,9 @@ class Block:
     def ahead(self, expression: str, distance: int) -> Index:
         """An `int` of the template plus a literal, as an index with no known bound."""
         text = f"{expression} + {distance}" if distance else expression
-        return variable(text if text.isidentifier() else self.let("int", 1, text, "i").text, _UNBOUNDED)
+        return variable(
+            text if text.isidentifier() else self.let("int", 1, text, "i").text, _UNBOUNDED
+        )
 
     def clamped(self, index: Index, extent: int, unit: int = 1) -> Index:
         """As `pinned`, for an index that may be past the end: that reads the last again."""
@@ -116,7 +118,9 @@ class Block:
         if start.alignment(lanes) < lanes or lanes * size > 4 * self._widest:
             piece = 1 if self.ragged and start.alignment(lanes) < lanes else lanes // 2
             offsets = range(0, lanes, piece)
-            return self.named(join([self.load_run(storage, start + i, piece, guard) for i in offsets]))
+            return self.named(
+                join([self.load_run(storage, start + i, piece, guard) for i in offsets])
+            )
         if self.ragged and lanes == 1 and not start.within(storage.size):
             last = self.signature.argument("last_element", storage.size - 1)
             clamped = self.let("int", 1, f"clamp({self.integer(start)}, 0, {last})", "i")
@@ -129,7 +133,9 @@ class Block:
             word = self.words(storage.buffer, f"{at} >> {per_word // 2}", 1, guard)
             words = f"{word} >> to_uint(({at} & {per_word - 1}) * {8 * size})"
         else:
-            whole = self.words(storage.buffer, self.integer(start // access), access * size // 4, guard)
+            whole = self.words(
+                storage.buffer, self.integer(start // access), access * size // 4, guard
+            )
             first, spare = divmod(start.constant % access * size, 4)
             words = whole.part(first, max(lanes * size // 4, 1)).text
             words += f" >> {8 * spare}u" if spare else ""
@@ -139,7 +145,9 @@ class Block:
     def words(self, buffer: str, position: str, count: int, guard: str = "") -> Vector:
         """The `position`-th group of `count` words in a buffer."""
         read = f"{buffer}_read{suffix(count)}({position})"
-        return self.let("uint", count, f"{guard} ? {read} : {zero('uint', count)}" if guard else read, "w")
+        return self.let(
+            "uint", count, f"{guard} ? {read} : {zero('uint', count)}" if guard else read, "w"
+        )
 
     def store(self, storage: Storage, start: Index, vectors: Sequence[Vector]) -> str:
         """The statements that write consecutive vectors, which fill whole, aligned words.

@@ -102,7 +102,9 @@ class Expression(Block):
             case movement.Concat(axis):
                 ends = np.cumsum([0] + [part.shape[axis] for part in value.inputs]).tolist()
                 corners = [[end * (i == axis) for i in range(value.ndim)] for end in ends]
-                return self._mosaic(value, list(zip(value.inputs, corners, strict=False)), None, place)
+                return self._mosaic(
+                    value, list(zip(value.inputs, corners, strict=False)), None, place
+                )
             case movement.Take(axis):
                 return self._take(source, value.inputs[1], axis, place)
         return self._pointwise(value, [self._broadcast(x, place) for x in value.inputs])

@@ -146,7 +146,9 @@ class Signature:
         """Binds a constant, a step's parameter or an earlier launch's result."""
         value = stored(value)
         if not value.is_constant:
-            name = self._buffers.setdefault(value, f"source{'abcdefgh'[len(self._buffers)].upper()}")
+            name = self._buffers.setdefault(
+                value, f"source{'abcdefgh'[len(self._buffers)].upper()}"
+            )
             return Storage(name, value.dtype, value.size)
         if value.digest not in self._constants:
             self._constants[value.digest] = value, self._packed_bytes
@@ -170,7 +172,8 @@ class Signature:
         buffers = dict(self._buffers)
         if f"{_CONSTANTS}_" in body or f"{_CONSTANTS}," in body:
             buffers[apply(Packed(), *(part for part, _ in self._constants.values()))] = _CONSTANTS
-        names, values = (tuple(pair[i] for pair in self._arguments.values()) for i in (0, 1))
+        arguments = dict(self._arguments.values())
+        names, values = tuple(arguments), tuple(arguments.values())
         functions = _prelude("accurate_math" in self.capabilities.features).definitions(body)
         text = KernelText(
             name, (*buffers.values(), _OUTPUT), names, group_size, functions, local_memory, body
@@ -199,5 +202,7 @@ def _representable(array: Array, capabilities: Capabilities) -> Array:
     if array.dtype == INT64 and not capabilities.int64 and array.size:
         lowest, highest = extremes(INT32)
         if array.min() < lowest or array.max() > highest:
-            raise UnsupportedError("this device holds int64 in 32 bits, and a constant does not fit")
+            raise UnsupportedError(
+                "this device holds int64 in 32 bits, and a constant does not fit"
+            )
     return array

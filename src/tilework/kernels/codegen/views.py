@@ -38,7 +38,9 @@ class View(NamedTuple):
 
     def run(self, length: int, most: int) -> int:
         """How many neighbours on the last axis, of `length`, one aligned access reads."""
-        return math.gcd(most, length, self.offset, *self.strides[:-1]) if self.strides[-1] == 1 else 1
+        return (
+            math.gcd(most, length, self.offset, *self.strides[:-1]) if self.strides[-1] == 1 else 1
+        )
 
 
 def view_of(value: Value) -> View | None:

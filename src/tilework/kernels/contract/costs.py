@@ -41,5 +41,9 @@ def parallel_cost(product: Product, tiling: Tiling, device: Capabilities) -> flo
     resident = max(min(groups, 65536 // (registers * tiling.group_size), by_memory, 16), 1)
     issuing = groups * work * tiling.group_size / 128
     waiting = ceil_div(groups, int(resident)) * (turns * max(600, 1.5 * per_turn) + 1500)
-    merging = 6000 + product.anchor.size * tiling.splits / device.compute_units if tiling.splits > 1 else 0
+    merging = (
+        6000 + product.anchor.size * tiling.splits / device.compute_units
+        if tiling.splits > 1
+        else 0
+    )
     return max(issuing, waiting) + 0.3 * min(issuing, waiting) + merging

@@ -48,10 +48,17 @@ class Epilogue:
     def constants(self) -> list[Value]:
         """What the operators after the anchor read, beyond scalars."""
         found = ancestry([self._root], lambda x: x.is_constant or x is self._anchor)
-        return [stored(x) for x in found if x.is_constant and x.size > 1 and x.op.name != "broadcast"]
+        return [
+            stored(x) for x in found if x.is_constant and x.size > 1 and x.op.name != "broadcast"
+        ]
 
     def store(
-        self, code: Expression, result: Storage, start: Index, totals: Sequence[Vector], split: Index
+        self,
+        code: Expression,
+        result: Storage,
+        start: Index,
+        totals: Sequence[Vector],
+        split: Index,
     ) -> str:
         """Consecutive accumulators from `start`, which counts through rows of `columns`."""
         if self.is_raw:

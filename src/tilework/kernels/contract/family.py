@@ -15,9 +15,15 @@ MAX_DEPTH = 16384
 
 # Rows and vectors of a work-item, then of a group's items, and its slices.
 _STAGED = [
-    *((8, 2, *items) for items in [(16, 16, 1), (16, 8, 1), (8, 16, 1), (32, 8, 1), (8, 8, 2), (32, 4, 1)]),
+    *(
+        (8, 2, *items)
+        for items in [(16, 16, 1), (16, 8, 1), (8, 16, 1), (32, 8, 1), (8, 8, 2), (32, 4, 1)]
+    ),
     *((7, 2, *items) for items in [(16, 16, 1), (16, 8, 1), (8, 16, 1)]),
-    *((8, 1, *items) for items in [(8, 16, 1), (16, 8, 1), (8, 16, 2), (8, 8, 2), (8, 8, 4), (4, 8, 4)]),
+    *(
+        (8, 1, *items)
+        for items in [(8, 16, 1), (16, 8, 1), (8, 16, 2), (8, 8, 2), (8, 8, 4), (4, 8, 4)]
+    ),
     *((4, 2, *items) for items in [(32, 4, 1), (16, 8, 1)]),
     *((4, 3, *items) for items in [(16, 8, 1), (32, 4, 1), (64, 2, 1)]),
     *((4, 1, *items) for items in [(16, 16, 1), (16, 8, 1), (32, 4, 1), (8, 16, 2), (16, 8, 2)]),
@@ -27,7 +33,10 @@ _STAGED = [
 _IN_REGISTERS = [
     *((8, 1, *items) for items in [(8, 8, 1), (16, 8, 1)]),
     *((4, 2, *items) for items in [(16, 4, 1), (8, 8, 1)]),
-    *((4, 1, *items) for items in [(16, 4, 1), (8, 8, 1), (8, 16, 1), (64, 1, 1), (4, 8, 4), (2, 8, 8)]),
+    *(
+        (4, 1, *items)
+        for items in [(16, 4, 1), (8, 8, 1), (8, 16, 1), (64, 1, 1), (4, 8, 4), (2, 8, 8)]
+    ),
     *((2, 1, *items) for items in [(16, 8, 1), (32, 4, 1), (4, 8, 4), (2, 8, 8), (2, 4, 16)]),
     *((1, 1, *items) for items in [(16, 8, 1), (4, 8, 4), (2, 4, 16)]),
 ]
@@ -52,14 +61,19 @@ class ContractFamily(Family):
             groups = ceil_div(product.rows, tiling.height) * ceil_div(product.columns, tiling.width)
             room = 4 * device.compute_units // (groups * product.batches)
             most = min(room, product.cells // (2 * tiling.depth))
-            for splits in (fewest, *(n for n in (2, 3, 4, 6, 8, 12, 16, 32, 64) if fewest < n <= most)):
+            for splits in (
+                fewest,
+                *(n for n in (2, 3, 4, 6, 8, 12, 16, 32, 64) if fewest < n <= most),
+            ):
                 yield tiling._replace(splits=splits)
 
     def _parallel_tilings(self) -> Iterator[Tiling]:
         for rows, vectors, *items in _IN_REGISTERS:
             yield Tiling("registers", rows, vectors, 4, items[0], items[1], items[2], 4, 0, 1)
         for (rows, vectors, *items), turn, stages in itertools.product(_STAGED, (8, 16), (1, 2)):
-            tiling = Tiling("staged", rows, vectors, 4, items[0], items[1], items[2], turn, stages, 1)
+            tiling = Tiling(
+                "staged", rows, vectors, 4, items[0], items[1], items[2], turn, stages, 1
+            )
             if tiling.depth < 2 * self.product.cells or tiling.depth == 8:
                 yield tiling
 

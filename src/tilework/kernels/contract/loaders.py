@@ -43,8 +43,9 @@ class RowLoader:
         channels, cell = product.channels, product.cell_depth
 
         def suits(view: View) -> bool:
-            gathers = cell == 1 and channels <= _GATHERED_CHANNELS
-            return gathers or view.run(channels, 4) == math.gcd(channels, 4) and view.strides[-1] == 1
+            if cell == 1 and channels <= _GATHERED_CHANNELS:
+                return True
+            return view.strides[-1] == 1 and view.run(channels, 4) == math.gcd(channels, 4)
 
         self.view = viewed(product.a, copy, suits)
         #: Cells in one access.
@@ -90,7 +91,9 @@ class RowLoader:
         pieces = self._product.channels // self._unit
         position = code.integer(cell // self.piece)
         tap = code.let("int", 1, code.signature.any_quotient(position, pieces, "tap"), "q").text
-        rest = code.let("int", 1, f"{position} - {tap} * {code.signature.argument('pieces', pieces)}", "i")
+        rest = code.let(
+            "int", 1, f"{position} - {tap} * {code.signature.argument('pieces', pieces)}", "i"
+        )
         first = self.tap(code, variable(tap, self._product.taps))
         return self.deeper(first, variable(rest.text, pieces) * self.piece)
 
@@ -98,13 +101,17 @@ class RowLoader:
         """A `bool` for `guard` and the element being in the image; empty if that is sure."""
         tests = [guard] if guard else []
         for axis, corner, cell in zip(self._padded, row.pixel, place.pixel, strict=True):
-            limit = code.signature.argument(("height", "width")[axis], self._product.a.shape[1 + axis])
+            limit = code.signature.argument(
+                ("height", "width")[axis], self._product.a.shape[1 + axis]
+            )
             tests.append(f"to_uint({corner} + {cell}) < to_uint({limit})")
         return code.let("bool", 1, " && ".join(tests), "inside").text if tests else ""
 
     def load(self, code: Block, row: Spot, place: Spot, guard: str) -> Vector:
         """One piece. Outside `guard` it is the border's value."""
-        cells = _load(code, self._product, self.view, row.address + place.address, self.piece, guard)
+        cells = _load(
+            code, self._product, self.view, row.address + place.address, self.piece, guard
+        )
         if not (guard and self.is_padded and self._conv and self._conv.fill):
             return cells
         border = self.border(code).spread(self.piece)
@@ -116,7 +123,9 @@ class RowLoader:
             return zero(self._product.cell)
         if self._product.cell == "int":
             return Vector(code.signature.argument("border", fill), "int", 1)
-        return Vector(f"to_uint({code.signature.argument('border', fill % 256 * 0x01010101)})", "uint", 1)
+        return Vector(
+            f"to_uint({code.signature.argument('border', fill % 256 * 0x01010101)})", "uint", 1
+        )
 
     def chunk(self, code: Block, row: Spot, cell: Index, count: int, end: str) -> Vector:
         """`count` cells from `cell`; nothing is read from `end` on."""
@@ -146,7 +155,10 @@ class ColumnLoader:
 
         def suits(view: View) -> bool:
             unit = lanes * product.cell_depth
-            inner = view.strides[-2:] == (product.cell_depth * (self._panel > 1), product.cell_depth // 4)
+            inner = view.strides[-2:] == (
+                product.cell_depth * (self._panel > 1),
+                product.cell_depth // 4,
+            )
             streams = panel is None or view.strides[-3] <= 4 * panel or self.packed.is_constant
             return inner and streams and math.gcd(unit, view.offset, *view.strides[:-2]) == unit
 
@@ -180,7 +192,9 @@ def _load(code: Block, product: Product, view: View, at: Index, cells: int, guar
     storage = code.signature.storage(view.source)
     if product.cell != "uint":
         return code.load_run(storage, at, cells, guard)
-    return code.words(storage.buffer, code.integer((at + storage.offset) // (4 * cells)), cells, guard)
+    return code.words(
+        storage.buffer, code.integer((at + storage.offset) // (4 * cells)), cells, guard
+    )
 
 
 def multiply_add(product: Product, total: str, a: Vector, b: Vector) -> str:

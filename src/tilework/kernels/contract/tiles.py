@@ -82,7 +82,11 @@ class Tiles:
         outer = (product.rows, product.batches) if product.conv else (product.batches, product.rows)
         narrowest = ceil_div(tiling.rows * tiling.vectors * tiling.lanes, _MOST_STORES)
         self.epilogue = Epilogue(
-            family, (*outer, product.columns), tiling.lanes, self.splits, min(narrowest, tiling.lanes)
+            family,
+            (*outer, product.columns),
+            tiling.lanes,
+            self.splits,
+            min(narrowest, tiling.lanes),
         )
         self.batch, self.split = variable("batch", product.batches), variable("split", self.splits)
 

@@ -60,7 +60,11 @@ class DepthwiseFamily(Family):
         assert isinstance(conv, Conv)
         x, weights = (x.inputs[0] if widens_halves(x) else x for x in anchor.inputs)
         image, taps = (
-            viewed(value, copier(self), lambda view: view.run(lanes, lanes) == lanes and view.strides[-1] <= 1)
+            viewed(
+                value,
+                copier(self),
+                lambda view: view.run(lanes, lanes) == lanes and view.strides[-1] <= 1,
+            )
             for value in (x, g.transpose(g.reshape(weights, (weights.shape[0], -1))))
         )
         epilogue = Epilogue(self, anchor.shape, lanes)
@@ -95,7 +99,9 @@ class DepthwiseFamily(Family):
         return list(map(ceil_div, self.step.anchors[0].shape, (1, *choice[:3])))
 
 
-def _readers(outputs: int, taps: int, stride: int, dilation: int) -> dict[int, list[tuple[int, int]]]:
+def _readers(
+    outputs: int, taps: int, stride: int, dilation: int
+) -> dict[int, list[tuple[int, int]]]:
     """Along one axis: for each pixel of a patch, the outputs that read it and with which tap."""
     readers = defaultdict(list)
     for output, tap in itertools.product(range(outputs), range(taps)):

@@ -34,7 +34,9 @@ class ReduceFamily(Family):
 
     def space(self) -> Iterator[ReduceChoice]:
         problem, device = self._problem, self.capabilities
-        sizes = [1, 64] if device.serial_groups else powers_of_two(128, min(device.max_group_size, 256))
+        sizes = (
+            [1, 64] if device.serial_groups else powers_of_two(128, min(device.max_group_size, 256))
+        )
         for along_rows, run, outputs in self._shapes():
             places = problem.length // run
             vectors = ceil_div(run * outputs, device.vector_lanes)
@@ -47,8 +49,9 @@ class ReduceFamily(Family):
                 if team > 1 and not (fits and team <= min(size, places)):
                     continue
                 for unroll in (1, 2, 4, 8):
-                    wasted = unroll * team > places or unroll * vectors > 32
-                    if unroll == 1 and places >= 4 * team and vectors <= 8 or unroll > 1 and wasted:
+                    too_short = unroll == 1 and places >= 4 * team and vectors <= 8
+                    too_long = unroll > 1 and (unroll * team > places or unroll * vectors > 32)
+                    if too_short or too_long:
                         continue
                     choice = ReduceChoice(along_rows, run, outputs, unroll, team, size, 1)
                     yield from (choice._replace(splits=splits) for splits in self._splits(choice))
@@ -62,7 +65,12 @@ class ReduceFamily(Family):
             run = 1 << min(widest, problem.length).bit_length() - 1
             aligned = math.gcd(problem.neighbours, run)
             if problem.neighbours < problem.length or problem.outputs > 1:
-                runs = {aligned, run if device.serial_groups and problem.neighbours == problem.length else aligned}
+                runs = {
+                    aligned,
+                    run
+                    if device.serial_groups and problem.neighbours == problem.length
+                    else aligned,
+                }
             else:
                 runs = {run}
             many = {least, 4} if problem.outputs >= 256 else {least}
@@ -78,12 +86,16 @@ class ReduceFamily(Family):
         is_float_sum = problem.source.dtype.kind == "f" and problem.op.monoid == "sum"
         fewest = max(
             ceil_div(steps, _FLOAT_STEPS if is_float_sum else _STEPS),
-            ceil_div(problem.length, KEYED_POSITIONS // 2) if isinstance(problem.monoid, Keyed) else 1,
+            ceil_div(problem.length, KEYED_POSITIONS // 2)
+            if isinstance(problem.monoid, Keyed)
+            else 1,
             1,
         )
         partial_bytes = problem.outputs * 4 * (1 + problem.op.gives_index)
         affordable = int(_SCRATCH_SHARE * problem.source.size * problem.itemsize / partial_bytes)
-        groups = ceil_div(ceil_div(problem.outputs, choice.outputs) * choice.team, choice.group_size)
+        groups = ceil_div(
+            ceil_div(problem.outputs, choice.outputs) * choice.team, choice.group_size
+        )
         wanted = (ceil_div(self.capabilities.compute_units * waves, groups) for waves in (2, 8, 32))
         if self.positions is not None:
             return {1} if steps <= _STEPS else set()
@@ -101,13 +113,17 @@ class ReduceFamily(Family):
         nbytes = problem.source.size * problem.itemsize
         if device.serial_groups:
             vectors = problem.source.size / min(span, device.vector_lanes)
-            work = vectors * (1 + 2 / (choice.unroll or 8) + 16 / (span * (not choice.along_rows) or 1e9))
+            work = vectors * (
+                1 + 2 / (choice.unroll or 8) + 16 / (span * (not choice.along_rows) or 1e9)
+            )
             work += 8 * tasks * choice.splits * choice.outputs + 100 * groups
             busy = min(groups / (4 * device.compute_units), 1)
             return work / busy / 4000 + 20 * (choice.splits > 1)
         neighbours = choice.team if choice.along_rows else choice.group_size // choice.team
-        stretch = neighbours * span * (choice.unroll == 0 and choice.along_rows and places or 1)
-        coalesced = 1.0 if stretch >= problem.neighbours else min(stretch * problem.itemsize / 512, 1)
+        stretch = neighbours * span * ((choice.unroll == 0 and choice.along_rows and places) or 1)
+        coalesced = (
+            1.0 if stretch >= problem.neighbours else min(stretch * problem.itemsize / 512, 1)
+        )
         share = min(access * problem.itemsize / 16, 1) ** 0.3 * coalesced**0.3
         streaming = nbytes / (22e3 * device.compute_units * share)
         waves = ceil_div(groups * choice.group_size, 1536 * device.compute_units)
@@ -139,7 +155,9 @@ class ReduceFamily(Family):
         """The second stage, which also takes the epilogue."""
         anchor = problem.anchor
         planes = [
-            g.squeeze(g.strided_slice(partials, [slice(i, i + 1), slice(None), slice(anchor.size)]), 0)
+            g.squeeze(
+                g.strided_slice(partials, [slice(i, i + 1), slice(None), slice(anchor.size)]), 0
+            )
             for i in range(partials.shape[0])
         ]
         total = g.reshape(g.reduce(problem.op.monoid, planes[0], 0), anchor.shape)

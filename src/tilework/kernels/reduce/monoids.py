@@ -70,11 +70,15 @@ class Located(Monoid):
     def merge(self, code: Expression, a: State, b: State) -> State:
         wins, loses = self._beats(code, b[0], a[0]), self._beats(code, a[0], b[0])
         earlier = code.combine("less", INT32, b[1], a[1])
-        return self._chosen(code, code.let("int", wins.lanes, f"{wins} | ({earlier} & ~{loses})"), b, a)
+        return self._chosen(
+            code, code.let("int", wins.lanes, f"{wins} | ({earlier} & ~{loses})"), b, a
+        )
 
     def fold(self, code: Expression, state: State) -> State:
         value, index = state
-        return super().fold(code, (value, code.let("int", index.lanes, f"{index} + {_ramp(index)}")))
+        return super().fold(
+            code, (value, code.let("int", index.lanes, f"{index} + {_ramp(index)}"))
+        )
 
     def finish(self, code: Expression, state: State, first: str) -> State:
         return state[0], code.let("int", state[1].lanes, f"{state[1]} + {first}")
@@ -101,7 +105,11 @@ class Keyed(Monoid):
 
     def absorb(self, code: Expression, state: State, items: Items, position: str) -> State:
         keys = [
-            (code.let("int", x.lanes, f"{x} * {KEYED_POSITIONS} + {self._origin + self._sign * gap}"),)
+            (
+                code.let(
+                    "int", x.lanes, f"{x} * {KEYED_POSITIONS} + {self._origin + self._sign * gap}"
+                ),
+            )
             for x, gap in items
         ]
         (best,) = self._tree(code, keys)

@@ -67,7 +67,9 @@ class Walk:
 
     def variables(self, name: str, lanes: int, count: int) -> list[State]:
         base = arithmetic_type(self._problem.source.dtype, self._capabilities)
-        parts = [(name, base), (f"{name}_at", "int")][: 1 + isinstance(self._problem.monoid, Located)]
+        parts = [(name, base), (f"{name}_at", "int")][
+            : 1 + isinstance(self._problem.monoid, Located)
+        ]
         return [tuple(Vector(f"{x}_{i}_", kind, lanes) for x, kind in parts) for i in range(count)]
 
     def start(self, code: Expression) -> list[State]:
@@ -104,7 +106,9 @@ class Walk:
 
     def absorb_leftover(self, code: Expression, states: Sequence[State]) -> list[State]:
         problem, position = self._problem, f"(tail - first * {self._choice.run})"
-        reads = (problem.along(code, row, variable("tail", problem.length), 1) for row in self._rows)
+        reads = (
+            problem.along(code, row, variable("tail", problem.length), 1) for row in self._rows
+        )
         pairs = zip(states, reads, strict=True)
         return [problem.monoid.absorb(code, state, [(x, 0)], position) for state, x in pairs]
 
@@ -132,7 +136,9 @@ class Walk:
         for indices in planes[1:]:
             if result.dtype.itemsize == 8:
                 wide = arithmetic_type(result.dtype, self._capabilities)
-                indices = tuple(Vector(f"to_{x._replace(base=wide).type}({x})", wide, x.lanes) for x in indices)
+                indices = tuple(
+                    Vector(f"to_{x._replace(base=wide).type}({x})", wide, x.lanes) for x in indices
+                )
             stored_as = result.retyped(INT32) if result.dtype.itemsize == 4 else result
             stores.append(code.store(stored_as, start + splits * pitch, indices))
         return "\n".join(stores)

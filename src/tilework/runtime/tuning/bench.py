@@ -46,7 +46,9 @@ class Bench:
                 pattern = self._rng.random(count, FLOAT32) * 2 - 0.75
             else:
                 pattern = self._rng.integers(0, 2 if form.dtype == BOOL else 256, count, np.uint8)
-            self._operands[form, position] = self._filled(self.empty(form), pattern.astype(form.dtype))
+            self._operands[form, position] = self._filled(
+                self.empty(form), pattern.astype(form.dtype)
+            )
         return self._operands[form, position]
 
     def empty(self, form: Form) -> Resident:
@@ -101,4 +103,6 @@ def _gap_and_size(got: Value, want: Value) -> tuple[Value, Value]:
         return g.reduce("max", ~g.equal(got, want)), g.constant(0.0, FLOAT32)
     same = g.equal(got, want) | (g.elementwise("isnan", got) & g.elementwise("isnan", want))
     gap, size = (g.elementwise("abs", x) for x in (g.widen(got) - g.widen(want), g.widen(want)))
-    return g.reduce("max", g.where(same, 0, gap)), g.reduce("max", g.where(size < math.inf, size, 0))
+    return g.reduce("max", g.where(same, 0, gap)), g.reduce(
+        "max", g.where(size < math.inf, size, 0)
+    )

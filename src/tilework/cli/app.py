@@ -1,0 +1,194 @@
+"""The commands and their options. Each imports its work when it runs, so that help is quick."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Context, Option, Typer
+
+Precision = StrEnum("Precision", ["fp32", "fp16"])
+Mode = StrEnum("Mode", ["rapid", "normal", "exhaustive"])
+Resize = StrEnum("Resize", ["stretch", "crop", "letterbox"])
+
+ModelPath = Annotated[Path, Argument(metavar="MODEL", help="An ONNX or TFLite file.")]
+Sample = Annotated[
+    Path | None, Argument(metavar="[INPUT]", help="A photo, .npy or .npz. Made up if absent.")
+]
+DeviceName = Annotated[
+    str | None, Option(help="An id, a back end, 'gpu', 'cpu' or part of a name. Default: the best.")
+]
+Storage = Annotated[Precision, Option(help="How float tensors are stored.")]
+Shapes = Annotated[
+    list[str] | None,
+    Option(metavar="[NAME=]1,3,224,224", help="Sizes that the model leaves open. Repeatable."),
+]
+AsJson = Annotated[bool, Option("--json", help="Print JSON, one line for each result.")]
+
+app = Typer(
+    help="Run neural networks on any OpenCL or OpenGL ES GPU.",
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+cache_app = Typer(help="Show, clear, export or import the cache.", rich_markup_mode=None)
+app.add_typer(cache_app, name="cache")
+
+
+@app.command()
+def devices() -> None:
+    """List the devices, and say why a driver is missing."""
+    from tilework.cli.devices import list_devices
+
+    list_devices()
+
+
+@app.command()
+def inspect(model: ModelPath, shape: Shapes = None) -> None:
+    """Describe a model. Needs no device."""
+    from tilework.cli.inspection import describe_model
+
+    describe_model(model, shape or [])
+
+
+@app.command()
+def run(
+    model: ModelPath,
+    inputs: Annotated[
+        list[Path], Argument(metavar="INPUT...", help="Photos, folders, .npy and .npz files.")
+    ],
+    labels: Annotated[Path | None, Option(help="A text file with a label on each line.")] = None,
+    top: Annotated[int, Option(min=1, help="How many of the best labels to print.")] = 5,
+    output: Annotated[Path | None, Option(help="Save the outputs in this .npz file.")] = None,
+    as_json: AsJson = False,
+    resize: Annotated[Resize, Option(help="How a photo gets the model's size.")] = Resize.stretch,
+    bgr: Annotated[bool, Option("--bgr", help="The model wants blue first.")] = False,
+    mean: Annotated[
+        str | None, Option(help="Subtracted from pixels of 0-255: one number, or one a channel.")
+    ] = None,
+    std: Annotated[str | None, Option(help="Divides the pixels after that.")] = None,
+    device: DeviceName = None,
+    precision: Storage = Precision.fp32,
+    shape: Shapes = None,
+) -> int:
+    """Run a model on photos or arrays."""
+    from tilework.cli.job import Job
+    from tilework.cli.photos import PhotoOptions
+    from tilework.cli.running import run_files
+
+    job = Job(model, device, precision, shape, PhotoOptions(resize, bgr, mean, std))
+    return run_files(job, inputs, labels, top, output, as_json)
+
+
+@app.command()
+def bench(
+    model: ModelPath,
+    sample: Sample = None,
+    runs: Annotated[
+        int | None, Option(min=1, help="How many runs to time. Default: two seconds' worth.")
+    ] = None,
+    as_json: AsJson = False,
+    device: DeviceName = None,
+    precision: Storage = Precision.fp32,
+    shape: Shapes = None,
+) -> None:
+    """Measure latency, throughput, first-result time and memory."""
+    from tilework.cli import measuring
+    from tilework.cli.job import Job
+
+    measuring.bench(Job(model, device, precision, shape), sample, runs, as_json)
+
+
+@app.command()
+def profile(
+    model: ModelPath,
+    sample: Sample = None,
+    trace: Annotated[Path | None, Option(help="Write a trace that Perfetto opens.")] = None,
+    device: DeviceName = None,
+    precision: Storage = Precision.fp32,
+    shape: Shapes = None,
+) -> None:
+    """Show where the time goes, step by step."""
+    from tilework.cli import measuring
+    from tilework.cli.job import Job
+
+    measuring.profile(Job(model, device, precision, shape), sample, trace)
+
+
+@app.command()
+def tune(
+    model: ModelPath,
+    sample: Sample = None,
+    mode: Annotated[Mode, Option(help="How widely to search.")] = Mode.normal,
+    budget: Annotated[float | None, Option(min=0, help="Stop after this many seconds.")] = None,
+    device: DeviceName = None,
+    precision: Storage = Precision.fp32,
+    shape: Shapes = None,
+) -> None:
+    """Find and store the fastest kernels for this device."""
+    from tilework.cli import measuring
+    from tilework.cli.job import Job
+
+    measuring.tune(Job(model, device, precision, shape), sample, mode.value, budget)
+
+
+@app.command()
+def verify(
+    model: ModelPath,
+    sample: Sample = None,
+    device: DeviceName = None,
+    precision: Storage = Precision.fp32,
+    shape: Shapes = None,
+) -> int:
+    """Compare this device with the reference, step by step."""
+    from tilework.cli import measuring
+    from tilework.cli.job import Job
+
+    return measuring.verify(Job(model, device, precision, shape), sample)
+
+
+@cache_app.callback(invoke_without_command=True)
+def cache(context: Context) -> None:
+    if context.invoked_subcommand is None:
+        show_cache()
+
+
+@cache_app.command("show")
+def show_cache() -> None:
+    """Show where the cache is and what it holds."""
+    from tilework.cli import caching
+
+    caching.describe()
+
+
+@cache_app.command("clear")
+def clear_cache() -> None:
+    """Remove every tuned choice and binary."""
+    from tilework.cli import caching
+
+    caching.clear()
+
+
+@cache_app.command("export")
+def export_cache(
+    file: Annotated[Path, Argument(metavar="FILE", help="The file to write.")],
+    models: Annotated[
+        list[Path] | None, Argument(metavar="[MODEL]...", help="Only what these models need.")
+    ] = None,
+    device: DeviceName = None,
+    precision: Storage = Precision.fp32,
+    shape: Shapes = None,
+) -> None:
+    """Write the cache to one file that other boards can use."""
+    from tilework.cli import caching
+    from tilework.cli.job import Job
+
+    caching.export(file, [Job(model, device, precision, shape) for model in models or []])
+
+
+@cache_app.command("import")
+def import_cache(file: Annotated[Path, Argument(metavar="FILE", help="An export.")]) -> None:
+    """Add an exported file to the cache."""
+    from tilework.cli import caching
+
+    caching.merge(file)

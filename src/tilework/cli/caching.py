@@ -1,0 +1,51 @@
+"""`tilework cache`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tilework.cli.output import scaled, show, show_table
+from tilework.core.cache import open_cache
+from tilework.core.errors import InputError
+
+if TYPE_CHECKING:
+    from tilework.cli.job import Job
+
+_SQLITE_HEADER = b"SQLite format 3"
+
+
+def describe() -> None:
+    cache = open_cache()
+    show(cache.path)
+    rows = [(*holding[:3], scaled(holding.nbytes, "B")) for holding in cache.holdings()]
+    if rows:
+        show_table(["device", "kind", ">entries", ">size"], rows)
+    else:
+        show("The cache is empty.")
+
+
+def clear() -> None:
+    cache = open_cache()
+    cache.clear()
+    show(f"Cleared {cache.path}")
+
+
+def export(path: Path, jobs: list[Job]) -> None:
+    """Running each model once shows which entries it needs, and makes those that are missing."""
+    if path.is_file():
+        with path.open("rb") as existing:
+            if existing.read(len(_SQLITE_HEADER)) not in (b"", _SQLITE_HEADER):
+                raise InputError(f"{path} exists and is not an export; name the export first")
+    for job in jobs:
+        with job.model:
+            job.model.run(job.sample(None))
+    cache = open_cache()
+    count = cache.export(path, cache.used if jobs else None)
+    show(f"Exported {count} entries, {scaled(path.stat().st_size, 'B')}, to {path}")
+
+
+def merge(path: Path) -> None:
+    path.stat()  # Names a missing file as missing.
+    cache = open_cache()
+    show(f"Imported {cache.merge(path)} entries into {cache.path}")

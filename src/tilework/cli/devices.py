@@ -1,0 +1,30 @@
+"""`tilework devices`."""
+
+from tilework.backends import discovery
+from tilework.backends.device import Driver
+from tilework.cli.output import show, show_fields
+from tilework.core.errors import DeviceError
+
+
+def list_devices() -> None:
+    drivers = discovery.devices()
+    for driver in drivers:
+        show(f"{driver.id}  {driver.name} ({driver.kind})")
+        show_fields({f"  {name}": value for name, value in facts_of(driver).items()})
+    for backend, problem in discovery.problems().items():
+        show(f"{backend}: {problem}")
+    if not drivers:
+        raise DeviceError("no usable device was found")
+
+
+def facts_of(driver: Driver) -> dict[str, object]:
+    can = driver.capabilities
+    speed = "fast" if can.fast_local_memory else "no faster than global memory"
+    return {
+        "driver": driver.driver_version,
+        "compute units": f"{can.compute_units}, with vectors of {can.vector_lanes} floats",
+        "largest group": f"{can.max_group_size} work-items",
+        "local memory": f"{can.local_memory_bytes >> 10} KiB, {speed}",
+        "largest buffer": f"{can.max_buffer_bytes >> 20} MiB",
+        "features": ", ".join(sorted({*can.features, *["int64"] * can.int64})) or "none",
+    }

@@ -1,0 +1,89 @@
+"""A model's inputs from `--shape`, from array files, or from nothing."""
+
+import re
+import zipfile
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from tokenize import TokenError
+
+import numpy as np
+
+from tilework.cli.output import note
+from tilework.core.errors import InputError
+from tilework.core.spec import Dimension, Spec
+from tilework.core.types import BYTES, Array, extremes
+from tilework.importers.common import check_shape
+
+ARRAY_SUFFIXES = (".npy", ".npz")
+
+_IMAGE_SIDE, _SEQUENCE_LENGTH = 224, 128
+
+
+def with_shapes(specs: Mapping[str, Spec], shapes: Sequence[str]) -> dict[str, Spec]:
+    """Applies each `[NAME=]1,3,224,224`. A size given to a named dimension holds everywhere."""
+    result = dict(specs)
+    named: dict[Dimension, int] = {}
+    for text in shapes:
+        name, _, sizes = text.rpartition("=")
+        if not re.fullmatch(r"[1-9][0-9]{0,9}([,x] ?[1-9][0-9]{0,9})*", sizes):
+            raise InputError(f"--shape must look like 1,3,224,224 or NAME=1,128, not {text!r}")
+        name = name or (next(iter(specs)) if len(specs) == 1 else "")
+        if name not in specs:
+            raise InputError(f"--shape {text} must name one of the inputs {list(specs)}")
+        spec, shape = specs[name], [int(size) for size in re.split("[,x]", sizes)]
+        pairs = list(zip(spec.shape, shape, strict=False))
+        if len(shape) != len(spec.shape) or any(isinstance(a, int) and a != b for a, b in pairs):
+            raise InputError(f"--shape {text} does not fit the input {name!r}, which is {spec}")
+        check_shape(shape)
+        named |= {old: new for old, new in pairs if isinstance(old, str)}
+        result[name] = Spec(shape, spec.dtype, spec.quant)
+    return {
+        name: Spec([named.get(size, size) for size in spec.shape], spec.dtype, spec.quant)
+        for name, spec in result.items()
+    }
+
+
+def made_up(specs: Mapping[str, Spec]) -> dict[str, Array]:
+    """Seeded noise for floats and bytes. Other types get ones: a safe index, mask and divisor."""
+    random = np.random.default_rng(0)
+    named: dict[str, int] = {}
+    inputs: dict[str, Array] = {}
+    for name, spec in specs.items():
+        shape = [_size(spec, axis, named) for axis in range(len(spec.shape))]
+        if not spec.is_static:
+            note(f"Using {shape} for {name!r}, which is {spec}; --shape sets another.")
+        if spec.dtype.kind == "f":
+            inputs[name] = random.random(shape, np.float32).astype(spec.dtype)
+        elif spec.dtype in BYTES:
+            inputs[name] = random.integers(*extremes(spec.dtype), shape, spec.dtype, endpoint=True)
+        else:
+            inputs[name] = np.ones(shape, spec.dtype)
+    return inputs
+
+
+def _size(spec: Spec, axis: int, named: dict[str, int]) -> int:
+    size = spec.shape[axis]
+    if isinstance(size, int):
+        return size
+    if axis == 0 or "batch" in str(size).lower():
+        guess = 1
+    else:
+        guess = _IMAGE_SIDE if len(spec.shape) == 4 else _SEQUENCE_LENGTH
+    return guess if size is None else named.setdefault(size, guess)
+
+
+def read_arrays(path: Path, specs: Mapping[str, Spec]) -> dict[str, Array]:
+    """A `.npz` has the inputs by name. A lone array needs no name, nor its batch axis."""
+    with path.open("rb") as file:
+        try:
+            loaded = np.load(file, allow_pickle=False)
+            arrays = {"": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+        except (ValueError, EOFError, TokenError, zipfile.BadZipFile, zlib.error):
+            raise InputError("it is damaged, or is not a NumPy file of numbers") from None
+    if len(arrays) == len(specs) == 1:
+        ((name, spec),), (array,) = specs.items(), arrays.values()
+        return {name: array[None] if np.ndim(array) == len(spec.shape) - 1 else array}
+    if "" in arrays:
+        raise InputError(f"the model has the inputs {list(specs)}; give them in a .npz file")
+    return arrays

@@ -1,0 +1,62 @@
+"""A model as the command line names it, with the ways to feed it."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from tilework.api.model import Model, load
+from tilework.cli.inputs import ARRAY_SUFFIXES, made_up, read_arrays, with_shapes
+from tilework.cli.metadata import Metadata, read_metadata
+from tilework.cli.photos import PhotoOptions, PhotoReader
+from tilework.core.errors import InputError
+from tilework.core.spec import Spec
+from tilework.core.types import Array
+
+
+@dataclass
+class Job:
+    path: Path
+    device: str | None
+    precision: str
+    shapes: list[str] | None
+    photo_options: PhotoOptions = field(default_factory=PhotoOptions)
+
+    @cached_property
+    def model(self) -> Model:
+        return load(self.path, device=self.device, precision=str(self.precision))
+
+    @cached_property
+    def specs(self) -> dict[str, Spec]:
+        return with_shapes(self.model.inputs, self.shapes or [])
+
+    @cached_property
+    def metadata(self) -> Metadata:
+        return read_metadata(self.path.read_bytes())
+
+    @cached_property
+    def photo_reader(self) -> PhotoReader:
+        if len(self.specs) != 1:
+            raise InputError(
+                f"the model has the inputs {list(self.specs)}; give them in a .npz file"
+            )
+        (spec,) = self.specs.values()
+        return PhotoReader(spec, self.photo_options, self.metadata.normalisation)
+
+    def read(self, path: Path) -> dict[str, Array]:
+        """The inputs that a file holds."""
+        if holds_arrays(path):
+            return read_arrays(path, self.specs)
+        return dict.fromkeys(self.specs, self.photo_reader.read(path))
+
+    def sample(self, path: Path | None) -> dict[str, Array]:
+        """The inputs that a file holds, or made-up ones."""
+        if path is None:
+            return made_up(self.specs)
+        try:
+            return self.read(path)
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
+
+
+def holds_arrays(path: Path) -> bool:
+    return path.suffix.lower() in ARRAY_SUFFIXES

@@ -1,0 +1,108 @@
+"""What a TFLite file's metadata says about its pixels and labels.
+
+The metadata is a flatbuffer of its own, and the files that it names are a zip archive at the end
+of the model. Its schema has no small reader, so the few fields needed are read by number.
+"""
+
+import io
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+from flatbuffers.number_types import Float32Flags, Uint8Flags
+from flatbuffers.table import Table
+
+from tilework.cli.labels import parse_labels
+from tilework.cli.output import note
+from tilework.core.types import Array
+from tilework.importers.common import INCONSISTENCIES
+
+_MODEL_SUBGRAPHS = 3
+_SUBGRAPH_INPUTS, _SUBGRAPH_OUTPUTS = 2, 3
+_TENSOR_PROCESS_UNITS, _TENSOR_FILES = 4, 6
+_UNIT_TYPE, _UNIT_OPTIONS, _NORMALIZATION = 0, 1, 1
+_NORMALIZATION_MEAN, _NORMALIZATION_STD = 0, 1
+_FILE_NAME, _FILE_TYPE, _LABEL_TYPES = 0, 2, (2, 3)
+
+_MAX_ENTRIES = 64
+_MAX_LABEL_BYTES = 16 << 20
+_DAMAGE = (struct.error, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, *INCONSISTENCIES)
+
+
+@dataclass(frozen=True)
+class Metadata:
+    #: The mean and the standard deviation for the first input.
+    normalisation: tuple[Array, Array] | None = None
+    labels: list[str] | None = None
+
+
+def read_metadata(data: bytes) -> Metadata:
+    """Empty for other formats. Damaged metadata is reported, and the model still runs."""
+    if data[4:8] != b"TFL3":
+        return Metadata()
+    try:
+        subgraph = next(_subgraphs(data), None)
+        if subgraph is None:
+            return Metadata()
+        return Metadata(_normalisation(subgraph), _labels(subgraph, data))
+    except _DAMAGE as error:
+        note(f"The model's metadata is damaged, and is not used: {error}")
+        return Metadata()
+
+
+def _subgraphs(data: bytes) -> Iterator[Table]:
+    import tflite
+
+    model = tflite.Model.GetRootAs(data, 0)
+    for entry in map(model.Metadata, range(min(model.MetadataLength(), _MAX_ENTRIES))):
+        if entry.Name() == b"TFLITE_METADATA":
+            buffer = model.Buffers(entry.Buffer())
+            if buffer.Offset() > 1:
+                content = data[buffer.Offset() : buffer.Offset() + buffer.Size()]
+            else:
+                content = bytes(buffer.DataAsNumpy())
+            yield from _tables(Table(content, *struct.unpack_from("<I", content)), _MODEL_SUBGRAPHS)
+
+
+def _normalisation(subgraph: Table) -> tuple[Array, Array] | None:
+    for tensor in islice(_tables(subgraph, _SUBGRAPH_INPUTS), 1):
+        for unit in _tables(tensor, _TENSOR_PROCESS_UNITS):
+            if _byte(unit, _UNIT_TYPE) == _NORMALIZATION:
+                options = Table(unit.Bytes, unit.Indirect(unit.Pos + _place(unit, _UNIT_OPTIONS)))
+                return _floats(options, _NORMALIZATION_MEAN), _floats(options, _NORMALIZATION_STD)
+    return None
+
+
+def _labels(subgraph: Table, data: bytes) -> list[str] | None:
+    for tensor in _tables(subgraph, _SUBGRAPH_OUTPUTS):
+        for file in _tables(tensor, _TENSOR_FILES):
+            if _byte(file, _FILE_TYPE) in _LABEL_TYPES:
+                name = file.String(file.Pos + _place(file, _FILE_NAME)).decode()
+                with zipfile.ZipFile(io.BytesIO(data)) as archive, archive.open(name) as packed:
+                    return parse_labels(packed.read(_MAX_LABEL_BYTES), name)
+    return None
+
+
+def _place(table: Table, field: int) -> int:
+    """Where a field lies in its table; 0 if it is absent."""
+    return int(table.Offset(4 + 2 * field))
+
+
+def _tables(table: Table, field: int) -> Iterator[Table]:
+    if place := _place(table, field):
+        for index in range(min(table.VectorLen(place), _MAX_ENTRIES)):
+            yield Table(table.Bytes, table.Indirect(table.Vector(place) + 4 * index))
+
+
+def _byte(table: Table, field: int) -> int:
+    return int(table.GetSlot(4 + 2 * field, 0, Uint8Flags))
+
+
+def _floats(table: Table, field: int) -> Array:
+    if not (place := _place(table, field)):
+        raise ValueError("a normalisation lacks its mean or its standard deviation")
+    return np.array(table.GetVectorAsNumpy(Float32Flags, place))

@@ -1,0 +1,51 @@
+"""The kinds of attribute that operators declare, and readers of inputs that decide a shape."""
+
+from tilework.core.errors import InputError
+from tilework.graph import build as g
+from tilework.graph.value import Value
+from tilework.importers.common import MAX_LAYERS, check_limit, check_shape
+
+Ints = tuple[int, ...]
+Floats = tuple[float, ...]
+Strings = tuple[str, ...]
+
+
+def ints(value: Value | None) -> Ints:
+    """The content of an input such as `axes` or `pads`; none if it is absent."""
+    return tuple(int(number) for number in _numbers(value))
+
+
+def floats(value: Value | None) -> Floats:
+    return tuple(float(number) for number in _numbers(value))
+
+
+def one_int(value: Value) -> int:
+    return ints(scalar(value))[0]
+
+
+def shape_of(value: Value) -> Ints:
+    """The content of an input that is the shape of a tensor yet to be made."""
+    shape = ints(value)
+    if min(shape, default=0) < 0:
+        raise InputError(f"the shape {list(shape)} has a negative size")
+    check_shape(shape)
+    return shape
+
+
+def scalar(value: Value) -> Value:
+    """Files write a scalar with no axes, or with one element."""
+    return g.reshape(value, ())
+
+
+def along(vector: Value, axis: int, rank: int) -> Value:
+    """Shapes a scalar, or a value for each index of `axis`, to broadcast against a tensor."""
+    if vector.size == 1:
+        return scalar(vector)
+    return g.reshape(vector, (vector.size, *[1] * (rank - 1 - g.axis_index(axis, rank))))
+
+
+def _numbers(value: Value | None) -> list[float]:
+    if value is None:
+        return []
+    check_limit(value.size, MAX_LAYERS, "values that decide a shape")
+    return g.known(value).ravel().tolist()

@@ -1,0 +1,113 @@
+"""A whole ONNX model: its interface, and the blueprint that traces it."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from google.protobuf.message import DecodeError
+from onnx import ModelProto, ValueInfoProto
+
+from tilework.core.errors import ModelError, UnsupportedError
+from tilework.core.spec import Dimension, Spec
+from tilework.core.types import FLOAT32
+from tilework.graph.blueprint import Blueprint
+from tilework.graph.value import Value
+from tilework.importers.common import INCONSISTENCIES, Unsupported, checked
+from tilework.importers.onnx import operators  # noqa: F401  (fills the registry)
+from tilework.importers.onnx.body import Body
+from tilework.importers.onnx.functions import opset_versions
+from tilework.importers.onnx.parser import parse
+from tilework.importers.onnx.registry import NEWEST_OPSET, OLDEST_OPSET
+from tilework.importers.onnx.tensors import boundary_type
+
+
+def load(data: bytes, folder: Path | None) -> Blueprint:
+    """`folder` is where external data may be read from."""
+    model = _decode(data)
+    unsupported = Unsupported()
+    try:
+        body = parse(model, folder, unsupported)
+        declared = {value.name: value for value in model.graph.input}
+        inputs = _specs([declared[name] for name in body.inputs], unsupported)
+        outputs = _specs(list(model.graph.output), unsupported)
+    except INCONSISTENCIES as error:
+        raise ModelError(f"the ONNX file is damaged: {error}") from error
+    for name in inputs:
+        if _is_typed(declared[name]) and not declared[name].type.tensor_type.HasField("shape"):
+            unsupported.add("an input of unknown rank", name)
+    if not all(_is_typed(declared[name]) for name in body.inputs):
+        unsupported.raise_if_any()
+        raise ModelError("an input of the model has no type")
+    if len(inputs) < len(body.inputs):
+        unsupported.raise_if_any()
+
+    typed = {value.name for value in model.graph.output if _is_typed(value)}
+    types = {name: spec.dtype for name, spec in outputs.items() if name in typed}
+
+    def trace(values: Mapping[str, Value]) -> dict[str, Value]:
+        return _results(body, values, types)
+
+    blueprint, tried = checked(Blueprint(inputs, outputs, trace), unsupported)
+    static = all(spec.is_static for spec in inputs.values())
+    found = {name: _completed(outputs[name], value, static) for name, value in tried.items()}
+    return replace(blueprint, outputs=outputs | found)
+
+
+def _decode(data: bytes) -> ModelProto:
+    try:
+        model = ModelProto.FromString(data)
+    except DecodeError:
+        raise ModelError("the file is not an ONNX model, or it is damaged") from None
+    if not model.graph.output or not model.opset_import:
+        raise ModelError("the file is not an ONNX model: it has no outputs or no operator set")
+    opset = opset_versions(model.opset_import).get("", OLDEST_OPSET)
+    if not OLDEST_OPSET <= opset <= NEWEST_OPSET:
+        raise UnsupportedError(
+            f"the model uses operator set {opset}; {OLDEST_OPSET} to {NEWEST_OPSET} are supported"
+        )
+    return model
+
+
+def _is_typed(value: ValueInfoProto) -> bool:
+    kind = value.type.WhichOneof("value")
+    return bool(value.type.tensor_type.elem_type if kind == "tensor_type" else kind)
+
+
+def _specs(values: list[ValueInfoProto], unsupported: Unsupported) -> dict[str, Spec]:
+    specs = {}
+    for value in values:
+        if not isinstance(value.name, str):
+            raise ModelError(f"the name {value.name!r} is not UTF-8")
+        with unsupported.collecting(value.name):
+            specs[value.name] = _spec(value)
+    return specs
+
+
+def _spec(value: ValueInfoProto) -> Spec:
+    if value.type.WhichOneof("value") not in ("tensor_type", None):
+        raise UnsupportedError("an input or output that is not a tensor")
+    tensor = value.type.tensor_type
+    shape: list[Dimension] = [
+        max(size.dim_value, -1) if size.HasField("dim_value") else size.dim_param
+        for size in tensor.shape.dim
+    ]
+    dtype = boundary_type(tensor.elem_type) if tensor.elem_type else FLOAT32
+    return Spec(shape if tensor.HasField("shape") else [None], dtype)
+
+
+def _results(
+    body: Body, inputs: Mapping[str, Value], types: Mapping[str, object]
+) -> dict[str, Value]:
+    values = body.trace(tuple(inputs[name] for name in body.inputs), {})
+    results = dict(zip(body.outputs, values, strict=True))
+    for name, value in results.items():
+        if not isinstance(value, Value) or value.dtype != types.get(name, value.dtype):
+            raise ModelError(f"the output {name!r} does not have the type that the file declares")
+    return results
+
+
+def _completed(declared: Spec, value: Value, static: bool) -> Spec:
+    """Files often leave an output's shape out, or keep one from before the graph was edited."""
+    if len(declared.shape) != value.ndim:
+        return Spec(value.shape if static else [None] * value.ndim, value.dtype)
+    return Spec(value.shape if static else declared.shape, value.dtype)

@@ -1,0 +1,163 @@
+"""Element-wise arithmetic, comparisons, logic and casts."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Literal
+
+from tilework.core.errors import InputError, UnsupportedError
+from tilework.core.types import FLOAT32, INT32, DType
+from tilework.graph import build as g
+from tilework.graph.value import Value
+from tilework.importers.onnx.arguments import scalar
+from tilework.importers.onnx.registry import operator
+
+_UNARY = {
+    **{
+        name: name.lower()
+        for name in (
+            *("Abs", "Ceil", "Floor", "Sqrt", "Exp", "Expm1", "Log", "Log1p", "Erf", "IsNaN"),
+            *("Sin", "Cos", "Tan", "Asin", "Acos", "Atan"),
+            *("Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh", "Sigmoid"),
+        )
+    },
+    "Neg": "negative",
+    "Round": "round_even",
+}
+_BINARY = {
+    "Add": "add",
+    "Sub": "subtract",
+    "Mul": "multiply",
+    "Div": "divide",
+    "Equal": "equal",
+    "Less": "less",
+    "LessOrEqual": "less_equal",
+    **{prefix + name: name.lower() for prefix in ("", "Bitwise") for name in ("And", "Or", "Xor")},
+}
+_VARIADIC = {"Sum": "add", "Max": "maximum", "Min": "minimum"}
+
+
+def _unary(function: str) -> Callable[..., Value]:
+    def build(x: Value) -> Value:
+        return g.elementwise(function, x)
+
+    return build
+
+
+def _binary(function: str) -> Callable[..., Value]:
+    def build(a: Value, b: Value) -> Value:
+        return g.elementwise(function, a, b)
+
+    return build
+
+
+def _variadic(function: str) -> Callable[..., Value]:
+    def build(first: Value, *others: Value) -> Value:
+        return functools.reduce(_binary(function), others, first)
+
+    return build
+
+
+for _make, _functions in ((_unary, _UNARY), (_binary, _BINARY), (_variadic, _VARIADIC)):
+    for _name, _function in _functions.items():
+        operator(_name)(_make(_function))
+
+
+@operator("Greater")
+def greater(a: Value, b: Value) -> Value:
+    return a > b
+
+
+@operator("GreaterOrEqual")
+def greater_or_equal(a: Value, b: Value) -> Value:
+    return a >= b
+
+
+@operator("Not")
+@operator("BitwiseNot")
+def invert(x: Value) -> Value:
+    return ~x
+
+
+@operator("BitShift")
+def bit_shift(x: Value, y: Value, *, direction: Literal["LEFT", "RIGHT"]) -> Value:
+    return x << y if direction == "LEFT" else x >> y
+
+
+@operator("Reciprocal")
+def reciprocal(x: Value) -> Value:
+    return 1 / x
+
+
+@operator("Sign")
+def sign(x: Value) -> Value:
+    positive = g.where(x > 0, 1, x)
+    return positive if x.dtype.kind == "u" else g.where(x < 0, -1, positive)
+
+
+@operator("IsInf")
+def is_inf(x: Value, *, detect_negative: bool = True, detect_positive: bool = True) -> Value:
+    return (g.equal(x, -math.inf) & detect_negative) | (g.equal(x, math.inf) & detect_positive)
+
+
+@operator("Mean")
+def mean(first: Value, *others: Value) -> Value:
+    total = sum(map(g.widen, others), g.widen(first))
+    return g.convert(total / (1 + len(others)), first.dtype)
+
+
+@operator("Mod")
+def mod(a: Value, b: Value, *, fmod: bool = False) -> Value:
+    return g.elementwise("fmod", a, b) if fmod else g.remainder(a, b)
+
+
+@operator("Pow")
+def power(x: Value, y: Value) -> Value:
+    if x.dtype.kind == "f":
+        return g.convert(g.power(g.widen(x), g.convert(y, FLOAT32)), x.dtype)
+    whole = g.power(x, g.convert(y, x.dtype))
+    if y.dtype.kind != "f":
+        return whole
+    # A float power that is a hair short of a whole result would be truncated to the one below.
+    real = g.convert(g.power(g.convert(x, FLOAT32), g.widen(y)), x.dtype)
+    return g.where(g.equal(g.elementwise("floor", y), y), whole, real)
+
+
+@operator("Where")
+def where(condition: Value, x: Value, y: Value) -> Value:
+    return g.where(condition, x, y)
+
+
+@operator("Clip", since=6)
+def clip_6(x: Value, *, min: float = -3.4028234e38, max: float = 3.4028234e38) -> Value:
+    return g.convert(g.clip(g.widen(x), min, max), x.dtype)
+
+
+@operator("Clip", since=11)
+def clip(x: Value, min: Value | None = None, max: Value | None = None) -> Value:
+    lowest, highest = (None if bound is None else scalar(bound) for bound in (min, max))
+    return g.clip(x, lowest, highest)
+
+
+# `saturate` and `round_mode` only concern the 8-bit floats, which are refused as types.
+@operator("Cast", since=6)
+def cast(x: Value, *, to: DType, saturate: bool = True, round_mode: str = "up") -> Value:
+    return g.cast(x, to)
+
+
+@operator("CastLike")
+def cast_like(x: Value, target: Value, *, saturate: bool = True, round_mode: str = "up") -> Value:
+    return g.cast(x, target.dtype)
+
+
+@operator("BitCast")
+def bit_cast(x: Value, *, to: DType) -> Value:
+    if x.dtype.itemsize != to.itemsize:
+        raise InputError(f"{x.dtype} and {to} differ in width")
+    if x.dtype == to:
+        return x
+    if to.itemsize == INT32.itemsize:
+        return g.bitcast(x, to)
+    if "f" in (x.dtype.kind, to.kind):
+        raise UnsupportedError(f"from {x.dtype} to {to}")
+    return g.convert(x, to)

@@ -1,0 +1,210 @@
+"""Operators that make a tensor from attributes and sizes alone."""
+
+import math
+import zlib
+
+import numpy as np
+
+from tilework.core.errors import InputError, ModelError, UnsupportedError
+from tilework.core.types import BOOL, FLOAT32, INT32, INT64, DType, Shape
+from tilework.graph import build as g
+from tilework.graph.value import Value
+from tilework.importers.common import check_limit, check_shape
+from tilework.importers.onnx.arguments import Floats, Ints, floats, one_int, scalar, shape_of
+from tilework.importers.onnx.registry import operator
+
+# These tensors are computed as the model is traced, so a few bytes of a file must not ask for
+# gigabytes.
+_MAX_GENERATED = 2**26
+
+
+@operator("Constant")
+def constant(
+    *,
+    value: Value | None = None,
+    sparse_value: Value | None = None,
+    value_float: float | None = None,
+    value_floats: Floats | None = None,
+    value_int: int | None = None,
+    value_ints: Ints | None = None,
+) -> Value:
+    given = [
+        *(tensor for tensor in (value, sparse_value) if tensor is not None),
+        *(g.constant(real, FLOAT32) for real in (value_float, value_floats) if real is not None),
+        *(g.constant(whole, INT64) for whole in (value_int, value_ints) if whole is not None),
+    ]
+    if len(given) != 1:
+        raise ModelError(f"it has {len(given)} values")
+    return given[0]
+
+
+@operator("ConstantOfShape")
+def constant_of_shape(shape: Value, *, value: Value | None = None) -> Value:
+    fill = g.constant(0, FLOAT32) if value is None else scalar(value)
+    return g.broadcast_to(fill, shape_of(shape))
+
+
+@operator("Range")
+def range_(start: Value, limit: Value, delta: Value, *, stash_type: DType = FLOAT32) -> Value:
+    first, step = g.widen(scalar(start)), g.widen(scalar(delta))
+    # Only the length is a shape: a start that moves from run to run needs no new plan.
+    span, stride = g.known(g.widen(scalar(limit)) - first).item(), g.known(step).item()
+    if not stride or not math.isfinite(span / stride):
+        raise InputError(f"a range over {span} in steps of {stride} has no length")
+    count = math.ceil(span / stride) if start.dtype.kind == "f" else -(-span // stride)
+    return g.convert(first + g.convert(counting(max(count, 0)), step.dtype) * step, start.dtype)
+
+
+def counting(length: int, trailing: int = 0) -> Value:
+    """Int32 numbers from 0 along an axis that has `trailing` axes after it."""
+    check_limit(length, _MAX_GENERATED, "generated elements")
+    return g.constant(np.arange(length, dtype=INT32).reshape(length, *[1] * trailing))
+
+
+@operator("EyeLike")
+def eye_like(x: Value, *, dtype: DType | None = None, k: int = 0) -> Value:
+    rows, columns = x.shape
+    diagonal = g.equal(counting(columns) - counting(rows, 1), max(min(k, columns), -rows))
+    return g.convert(diagonal, dtype or x.dtype)
+
+
+@operator("HannWindow")
+def hann_window(size: Value, *, output_datatype: DType = FLOAT32, periodic: bool = True) -> Value:
+    return _cosine_window(size, (0.5, -0.5), periodic, output_datatype)
+
+
+@operator("BlackmanWindow")
+def blackman_window(
+    size: Value, *, output_datatype: DType = FLOAT32, periodic: bool = True
+) -> Value:
+    return _cosine_window(size, (0.42, -0.5, 0.08), periodic, output_datatype)
+
+
+@operator("HammingWindow", since=17)
+def hamming_window_17(
+    size: Value, *, output_datatype: DType = FLOAT32, periodic: bool = True
+) -> Value:
+    return _cosine_window(size, (25 / 46, -21 / 46), periodic, output_datatype)
+
+
+@operator("HammingWindow", since=29)
+def hamming_window(
+    size: Value,
+    *,
+    alpha: float = 0.54,
+    beta: float = 0.46,
+    output_datatype: DType = FLOAT32,
+    periodic: bool = True,
+) -> Value:
+    return _cosine_window(size, (alpha, -beta), periodic, output_datatype)
+
+
+def _cosine_window(size: Value, terms: Floats, periodic: bool, dtype: DType) -> Value:
+    length = one_int(size)
+    angles = g.known(counting(length)) * (2 * np.pi / max(length if periodic else length - 1, 1))
+    return g.constant(sum(term * np.cos(k * angles) for k, term in enumerate(terms)), dtype)
+
+
+@operator("MelWeightMatrix")
+def mel_weight_matrix(
+    num_mel_bins: Value,
+    dft_length: Value,
+    sample_rate: Value,
+    lower_edge_hertz: Value,
+    upper_edge_hertz: Value,
+    *,
+    output_datatype: DType = FLOAT32,
+) -> Value:
+    bands, length = one_int(num_mel_bins), one_int(dft_length)
+    check_limit((abs(bands) + 2) * (abs(length) + 1), _MAX_GENERATED, "generated elements")
+    low, high = 2595 * np.log10(
+        1 + np.array(floats(lower_edge_hertz) + floats(upper_edge_hertz)) / 700
+    )
+    hertz = 700 * (10 ** (np.linspace(low, high, bands + 2, endpoint=False) / 2595) - 1)
+    edges = (length + 1) * hertz // one_int(sample_rate)
+    left, peak, right = edges[:-2], edges[1:-1], edges[2:]
+    bins = np.arange(length // 2 + 1)[:, None]
+    rising = (bins - left) / np.maximum(peak - left, 1)
+    falling = (right - bins) / np.maximum(right - peak, 1)
+    triangles = np.where(bins == peak, 1, np.maximum(np.where(bins < peak, rising, falling), 0))
+    return g.constant(triangles, output_datatype)
+
+
+@operator("RandomNormal")
+def random_normal(
+    *,
+    shape: Ints,
+    dtype: DType = FLOAT32,
+    mean: float = 0.0,
+    scale: float = 1.0,
+    seed: float | None = None,
+    output_name: str,
+) -> Value:
+    return g.constant(_generator(shape, seed, output_name).normal(mean, scale, shape), dtype)
+
+
+@operator("RandomNormalLike")
+def random_normal_like(
+    x: Value,
+    *,
+    dtype: DType | None = None,
+    mean: float = 0.0,
+    scale: float = 1.0,
+    seed: float | None = None,
+    output_name: str,
+) -> Value:
+    draws = _generator(x.shape, seed, output_name).normal(mean, scale, x.shape)
+    return g.constant(draws, dtype or x.dtype)
+
+
+@operator("RandomUniform")
+def random_uniform(
+    *,
+    shape: Ints,
+    dtype: DType = FLOAT32,
+    high: float = 1.0,
+    low: float = 0.0,
+    seed: float | None = None,
+    output_name: str,
+) -> Value:
+    return g.constant(_generator(shape, seed, output_name).uniform(low, high, shape), dtype)
+
+
+@operator("RandomUniformLike")
+def random_uniform_like(
+    x: Value,
+    *,
+    dtype: DType | None = None,
+    high: float = 1.0,
+    low: float = 0.0,
+    seed: float | None = None,
+    output_name: str,
+) -> Value:
+    draws = _generator(x.shape, seed, output_name).uniform(low, high, x.shape)
+    return g.constant(draws, dtype or x.dtype)
+
+
+def _generator(shape: Shape, seed: float | None, name: str) -> np.random.Generator:
+    """Every trace must draw the same numbers, because a shape may follow from them."""
+    check_shape(shape)
+    check_limit(math.prod(shape), _MAX_GENERATED, "generated elements")
+    return np.random.default_rng(zlib.crc32(repr(name if seed is None else seed).encode()))
+
+
+@operator("Dropout", since=7)
+def dropout_7(data: Value, *, ratio: float = 0.5) -> tuple[Value, Value]:
+    return data, g.full(data.shape, 1, data.dtype)
+
+
+@operator("Dropout", since=10)
+def dropout_10(data: Value, *, ratio: float = 0.5) -> tuple[Value, Value]:
+    return dropout(data)
+
+
+@operator("Dropout", since=12)
+def dropout(
+    data: Value, ratio: Value | None = None, training_mode: Value | None = None, *, seed: int = 0
+) -> tuple[Value, Value]:
+    if training_mode is not None and one_int(training_mode) and floats(ratio) != (0,):
+        raise UnsupportedError("training mode")
+    return data, g.full(data.shape, True, BOOL)

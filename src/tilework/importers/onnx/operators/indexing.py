@@ -1,0 +1,113 @@
+"""Gathers, scatters and masks. Every index that comes from a model's data is checked."""
+
+from typing import Literal
+
+from tilework.core.errors import InputError
+from tilework.core.types import INT32, INT64
+from tilework.graph import build as g
+from tilework.graph.build import scatter
+from tilework.graph.value import Value
+from tilework.importers.onnx.arguments import along, one_int, scalar
+from tilework.importers.onnx.operators.generators import counting
+from tilework.importers.onnx.registry import operator
+
+
+@operator("Gather")
+def gather(data: Value, indices: Value, *, axis: int = 0) -> Value:
+    if indices.is_constant and indices.size == 1:
+        # A slice needs no table of indices, and the passes can see through it.
+        axis = g.axis_index(axis, data.ndim)
+        start = one_int(g.checked_indices(indices, data.shape[axis]))
+        shape = (*data.shape[:axis], *indices.shape, *data.shape[axis + 1 :])
+        return g.reshape(g.slice_axis(data, axis, start, start + 1), shape)
+    return g.take(data, indices, axis)
+
+
+@operator("GatherElements")
+def gather_elements(data: Value, indices: Value, *, axis: int = 0) -> Value:
+    return g.take_along_axis(data, indices, axis)
+
+
+@operator("GatherND")
+def gather_nd(data: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+    return scatter.gather_nd(data, indices, batch_dims)
+
+
+@operator("Scatter")
+@operator("ScatterElements")
+def scatter_elements(
+    data: Value,
+    indices: Value,
+    updates: Value,
+    *,
+    axis: int = 0,
+    reduction: scatter.Reduction = "none",
+) -> Value:
+    return scatter.scatter_elements(data, indices, updates, axis, reduction)
+
+
+@operator("ScatterND")
+def scatter_nd(
+    data: Value, indices: Value, updates: Value, *, reduction: scatter.Reduction = "none"
+) -> Value:
+    return scatter.scatter_nd(data, indices, updates, reduction)
+
+
+@operator("TensorScatter")
+def tensor_scatter(
+    past_cache: Value,
+    update: Value,
+    write_indices: Value | None = None,
+    *,
+    axis: int = -2,
+    mode: Literal["linear", "circular"] = "linear",
+) -> Value:
+    axis = g.axis_index(axis, past_cache.ndim)
+    capacity, length = past_cache.shape[axis], update.shape[axis]
+    starts = g.constant(0, INT64) if write_indices is None else write_indices
+    if mode == "linear":
+        fits = (starts >= 0) & (starts <= capacity - length)
+        starts = g.require(starts, fits, "write_indices: the update does not fit the cache")
+    first = along(g.convert(g.remainder(starts, capacity), INT32), 0, past_cache.ndim)
+    source = g.remainder(counting(capacity, past_cache.ndim - 1 - axis) - first, capacity)
+    rows = g.broadcast_to(g.minimum(source, length - 1), past_cache.shape)
+    return g.where(source < length, g.take_along_axis(update, rows, axis), past_cache)
+
+
+@operator("OneHot")
+def one_hot_9(indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
+    places = g.expand_dims(g.convert(indices, INT64), axis)
+    classes = counting(one_int(depth), places.ndim - 1 - g.axis_index(axis, places.ndim))
+    off, on = (scalar(g.slice_axis(values, 0, index, index + 1)) for index in (0, 1))
+    return g.where(g.equal(places, g.convert(classes, INT64)), on, off)
+
+
+@operator("OneHot", since=11)
+def one_hot(indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
+    places = g.convert(indices, INT64)
+    return one_hot_9(g.where(places < 0, places + one_int(depth), places), depth, values, axis=axis)
+
+
+@operator("Trilu")
+def trilu(x: Value, k: Value | None = None, *, upper: bool = True) -> Value:
+    rows, columns = x.shape[-2:]
+    offset = 0 if k is None else g.convert(g.clip(scalar(k), -rows, columns), INT32)
+    diagonal = counting(columns) - counting(rows, 1)
+    return g.where(diagonal >= offset if upper else diagonal <= offset, x, 0)
+
+
+@operator("ReverseSequence")
+def reverse_sequence(
+    x: Value, sequence_lens: Value, *, batch_axis: Literal[0, 1] = 1, time_axis: Literal[0, 1] = 0
+) -> Value:
+    if batch_axis == time_axis or sequence_lens.shape != (x.shape[batch_axis],):
+        raise InputError(f"sequence_lens {sequence_lens.shape} do not suit the shape {x.shape}")
+    lengths = along(checked_lengths(sequence_lens, x.shape[time_axis]), batch_axis, x.ndim)
+    time = counting(x.shape[time_axis], x.ndim - 1 - time_axis)
+    source = g.where(time < lengths, lengths - 1 - time, time)
+    return g.take_along_axis(x, g.broadcast_to(source, x.shape), time_axis)
+
+
+def checked_lengths(lengths: Value, steps: int) -> Value:
+    fits = (lengths >= 0) & (lengths <= steps)
+    return g.convert(g.require(lengths, fits, f"a sequence length is not from 0 to {steps}"), INT32)

@@ -1,0 +1,146 @@
+"""Normalisations. They compute in float32, whatever `stash_type` asks for."""
+
+from typing import Literal
+
+from tilework.core.errors import UnsupportedError
+from tilework.core.types import FLOAT32, DType
+from tilework.graph import build as g
+from tilework.graph.value import Value
+from tilework.importers.onnx.arguments import Ints, along
+from tilework.importers.onnx.operators.reductions import norm_1, norm_2
+from tilework.importers.onnx.registry import operator
+
+
+@operator("BatchNormalization", since=7)
+def batch_normalization(
+    x: Value,
+    scale: Value,
+    bias: Value,
+    mean: Value,
+    variance: Value,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    spatial: bool = True,
+    training_mode: bool = False,
+    output_count: int,
+) -> tuple[Value, ...]:
+    if output_count > 1 and not training_mode:
+        raise UnsupportedError("the statistics of training before operator set 14")
+    running: tuple[Value, ...] = ()
+    if training_mode:
+        measured = _moments(g.widen(x), (0, *range(2, x.ndim)))
+        old, (mean, variance) = (mean, variance), (g.reshape(m, mean.shape) for m in measured)
+        running = tuple(
+            g.convert(g.widen(before) * momentum + now * (1 - momentum), before.dtype)
+            for before, now in zip(old, (mean, variance), strict=True)
+        )
+    factor = g.widen(scale) / g.elementwise("sqrt", g.widen(variance) + epsilon)
+    shift = g.widen(bias) - g.widen(mean) * factor
+    if spatial:
+        factor, shift = _by_channel(factor, x), _by_channel(shift, x)
+    return g.convert(g.widen(x) * factor + shift, x.dtype), *running
+
+
+@operator("InstanceNormalization", since=6)
+def instance_normalization(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
+    normal = g.standardize(x, range(2, x.ndim), epsilon)
+    return affine(normal, _by_channel(scale, x), _by_channel(bias, x), x.dtype)
+
+
+@operator("GroupNormalization", since=18)
+def group_normalization_18(
+    x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5, num_groups: int
+) -> Value:
+    groups = g.reshape(x, (x.shape[0], num_groups, -1))
+    return g.reshape(instance_normalization(groups, scale, bias, epsilon=epsilon), x.shape)
+
+
+@operator("GroupNormalization", since=21)
+def group_normalization(
+    x: Value,
+    scale: Value,
+    bias: Value,
+    *,
+    epsilon: float = 1e-5,
+    num_groups: int,
+    stash_type: DType = FLOAT32,
+) -> Value:
+    groups = g.reshape(x, (x.shape[0], num_groups, -1))
+    normal = g.reshape(g.standardize(groups, -1, epsilon), x.shape)
+    return affine(normal, _by_channel(scale, x), _by_channel(bias, x), x.dtype)
+
+
+# ONNX Runtime's optimiser writes this operator into files of any operator set.
+@operator("LayerNormalization")
+def layer_normalization(
+    x: Value,
+    scale: Value,
+    bias: Value | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: DType = FLOAT32,
+    output_count: int,
+) -> tuple[Value, ...]:
+    axes = _axes_from(axis, x)
+    y = affine(g.standardize(x, axes, epsilon), scale, bias, x.dtype)
+    if output_count == 1:
+        return (y,)
+    mean, variance = _moments(g.widen(x), axes)
+    statistics = (mean, 1 / g.elementwise("sqrt", variance + epsilon))
+    return y, *(g.convert(value, stash_type) for value in statistics)
+
+
+@operator("RMSNormalization")
+@operator("SimplifiedLayerNormalization")
+def rms_normalization(
+    x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: DType = FLOAT32
+) -> Value:
+    wide = g.widen(x)
+    power = g.mean(wide * wide, _axes_from(axis, x), keepdims=True)
+    return affine(wide / g.elementwise("sqrt", power + epsilon), scale, None, scale.dtype)
+
+
+@operator("MeanVarianceNormalization")
+def mean_variance_normalization(
+    x: Value, *, axes: Ints = (0, 2, 3), epsilon: float = 1e-9
+) -> Value:
+    mean, variance = _moments(g.widen(x), axes or tuple(range(x.ndim)))
+    return g.convert((g.widen(x) - mean) / (g.elementwise("sqrt", variance) + epsilon), x.dtype)
+
+
+@operator("LpNormalization")
+def lp_normalization(x: Value, *, axis: int = -1, p: Literal[1, 2] = 2) -> Value:
+    norm = (norm_1 if p == 1 else norm_2)(x, (axis,))
+    return g.convert(g.where(g.equal(norm, 0), 0, g.widen(x) / norm), x.dtype)
+
+
+@operator("LRN")
+def local_response_normalization(
+    x: Value, *, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0, size: int
+) -> Value:
+    wide = g.channels_last(g.widen(x))
+    window = g.Window((size,), (1,), (((size - 1) // 2, size // 2),), (1,))
+    sums = g.sum_pool(g.reshape(wide * wide, (-1, x.shape[1], 1)), window)
+    divisor = g.power(g.reshape(sums, wide.shape) * (alpha / size) + bias, beta)
+    return g.channels_first(g.convert(wide / divisor, x.dtype))
+
+
+def affine(normal: Value, scale: Value, bias: Value | None, dtype: DType) -> Value:
+    scaled = normal * g.widen(scale)
+    return g.convert(scaled if bias is None else scaled + g.widen(bias), dtype)
+
+
+def _by_channel(vector: Value, x: Value) -> Value:
+    return along(vector, 1, x.ndim)
+
+
+def _axes_from(axis: int, x: Value) -> Ints:
+    return tuple(range(g.axis_index(axis, x.ndim), x.ndim))
+
+
+def _moments(x: Value, axes: Ints) -> tuple[Value, Value]:
+    mean = g.mean(x, axes, keepdims=True)
+    centred = x - mean
+    return mean, g.mean(centred * centred, axes, keepdims=True)

@@ -1,0 +1,149 @@
+"""ONNX's own operators on quantized tensors."""
+
+from tilework.core.errors import InputError, UnsupportedError
+from tilework.core.types import FLOAT16, FLOAT32, UINT8, DType
+from tilework.graph import build as g
+from tilework.graph.value import Value
+from tilework.importers.onnx.arguments import Ints, along
+from tilework.importers.onnx.operators import coded
+from tilework.importers.onnx.operators.convolution import kernel_of
+from tilework.importers.onnx.operators.generators import counting
+from tilework.importers.onnx.operators.geometry import AutoPad, window_of
+from tilework.importers.onnx.registry import MICROSOFT, operator
+
+
+@operator("QuantizeLinear")
+@operator("QuantizeLinear", domain=MICROSOFT)
+def quantize_linear(
+    x: Value,
+    y_scale: Value,
+    y_zero_point: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: DType | None = None,
+    precision: DType | None = None,
+    saturate: bool = True,
+) -> Value:
+    dtype = (output_dtype or UINT8) if y_zero_point is None else y_zero_point.dtype
+    if dtype.kind not in "iu":
+        raise UnsupportedError(f"codes of type {dtype}")
+    scale, zero = _parameters(x, y_scale, y_zero_point, axis, block_size)
+    if (precision or y_scale.dtype) == FLOAT16:
+        dividend, divisor = (g.widen(g.cast(part, FLOAT16)) for part in (x, scale))
+        steps = g.cast(coded.exactly("divide", dividend, divisor), FLOAT16)
+        return g.saturate(g.elementwise("round_even", steps), zero, dtype)
+    return g.quantize(x, scale, zero, dtype)
+
+
+@operator("DequantizeLinear")
+@operator("DequantizeLinear", domain=MICROSOFT)
+def dequantize_linear(
+    x: Value,
+    x_scale: Value,
+    x_zero_point: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: DType | None = None,
+) -> Value:
+    if x.dtype.kind not in "iu":
+        raise InputError(f"codes must be integers, not {x.dtype}")
+    real = g.dequantize(x, *_parameters(x, x_scale, x_zero_point, axis, block_size))
+    return g.convert(real, output_dtype or x_scale.dtype)
+
+
+def _parameters(
+    x: Value, scale: Value, zero: Value | None, axis: int, block_size: int
+) -> tuple[Value, g.Operand]:
+    def spread(part: Value) -> Value:
+        if part.size == 1:
+            return along(part, axis, x.ndim)
+        length = x.shape[g.axis_index(axis, x.ndim)]
+        if block_size > 0 and part.ndim == x.ndim and part.shape[axis] == -(-length // block_size):
+            return g.broadcast_to(
+                g.take_clamped(part, counting(length) / block_size, axis), x.shape
+            )
+        if block_size or part.shape != (length,):
+            raise InputError(f"parameters {part.shape} do not suit axis {axis} of {x.shape}")
+        return along(part, axis, x.ndim)
+
+    return spread(scale), 0 if zero is None else spread(zero)
+
+
+@operator("DynamicQuantizeLinear")
+def dynamic_quantize_linear(x: Value) -> tuple[Value, Value, Value]:
+    real = g.convert(x, FLOAT32) if x.size else g.constant(0, FLOAT32)
+    lowest, highest = g.minimum(g.reduce("min", real), 0), g.maximum(g.reduce("max", real), 0)
+    span = highest - lowest
+    scale = g.where(g.equal(span, 0), 1, coded.exactly("divide", span, 255))
+    zero = g.quantize(-lowest, scale, 0, UINT8)
+    return g.quantize(x, scale, zero, UINT8), scale, zero
+
+
+@operator("MatMulInteger")
+def matmul_integer(
+    a: Value, b: Value, a_zero_point: Value | None = None, b_zero_point: Value | None = None
+) -> Value:
+    left, right = coded.coded(a, None, a_zero_point, -2), coded.coded(b, None, b_zero_point)
+    return coded.product(left, right)[0]
+
+
+@operator("QLinearMatMul")
+def qlinear_matmul(
+    a: Value,
+    a_scale: Value,
+    a_zero_point: Value,
+    b: Value,
+    b_scale: Value,
+    b_zero_point: Value,
+    y_scale: Value,
+    y_zero_point: Value,
+) -> Value:
+    left, right = coded.coded(a, a_scale, a_zero_point, -2), coded.coded(b, b_scale, b_zero_point)
+    return coded.requantize(*coded.product(left, right), y_scale, y_zero_point)
+
+
+@operator("ConvInteger")
+def conv_integer(
+    x: Value,
+    w: Value,
+    x_zero_point: Value | None = None,
+    w_zero_point: Value | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    window = window_of(x.shape[2:], kernel_of(w, kernel_shape), auto_pad, pads, strides, dilations)
+    image, weights = coded.coded(x, None, x_zero_point), coded.coded(w, None, w_zero_point, 0)
+    return g.channels_first(coded.convolution(image, weights, window, group)[0])
+
+
+@operator("QLinearConv")
+def qlinear_conv(
+    x: Value,
+    x_scale: Value,
+    x_zero_point: Value,
+    w: Value,
+    w_scale: Value,
+    w_zero_point: Value,
+    y_scale: Value,
+    y_zero_point: Value,
+    b: Value | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    window = window_of(x.shape[2:], kernel_of(w, kernel_shape), auto_pad, pads, strides, dilations)
+    image, weights = coded.coded(x, x_scale, x_zero_point), coded.coded(w, w_scale, w_zero_point, 0)
+    total, scale = coded.convolution(image, weights, window, group)
+    total = total if b is None else total + b
+    return g.channels_first(coded.requantize(total, scale, y_scale, y_zero_point))

@@ -1,0 +1,214 @@
+"""Operators that read an image at coordinates that are themselves data."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+
+from tilework.core.errors import InputError
+from tilework.core.types import FLOAT32, INT32
+from tilework.graph import build as g
+from tilework.graph.value import Value
+from tilework.importers.common import check_shape
+from tilework.importers.onnx.arguments import Ints, one_int
+from tilework.importers.onnx.operators.control import at
+from tilework.importers.onnx.operators.convolution import finish, kernel_of
+from tilework.importers.onnx.operators.generators import counting
+from tilework.importers.onnx.operators.geometry import window_of
+from tilework.importers.onnx.registry import operator
+from tilework.ops.movement import window_count
+
+Mode = Literal["linear", "nearest", "cubic", "bilinear", "bicubic"]
+Border = Literal["zeros", "border", "reflection"]
+#: Along one axis: a whole float coordinate, and its weight.
+Tap = tuple[Value, Value]
+
+_CUBIC_A = -0.75
+_MAX_GRID_RANK = 3
+
+
+@operator("GridSample")
+def grid_sample(
+    x: Value,
+    grid: Value,
+    *,
+    align_corners: bool = False,
+    mode: Mode = "linear",
+    padding_mode: Border = "zeros",
+) -> Value:
+    rank = x.ndim - 2
+    if not 1 <= rank <= _MAX_GRID_RANK or (grid.shape[0], grid.shape[-1]) != (x.shape[0], rank):
+        raise InputError(f"the grid {grid.shape} does not suit the image {x.shape}")
+    taps = []
+    for axis, length in enumerate(x.shape[2:]):
+        unit = g.widen(at(grid, -1, rank - 1 - axis)) + 1
+        place = unit / 2 * (length - 1) if align_corners else (unit * length - 1) / 2
+        if not mode.endswith("cubic"):
+            place = _brought_inside(place, length, padding_mode, align_corners)
+        taps.append(
+            [
+                (_brought_inside(cell, length, padding_mode, align_corners), weight)
+                for cell, weight in _taps(place, mode)
+            ]
+        )
+    batch = counting(x.shape[0], grid.ndim - 2)
+    return finish(_add(_samples(g.channels_last(x), batch, taps)), None, x)
+
+
+@operator("RoiAlign", since=10)
+def roi_align_10(
+    x: Value,
+    rois: Value,
+    batch_indices: Value,
+    *,
+    mode: Literal["avg", "max"] = "avg",
+    output_height: int = 1,
+    output_width: int = 1,
+    sampling_ratio: int = 0,
+    spatial_scale: float = 1.0,
+) -> Value:
+    corners = g.widen(rois) * spatial_scale
+    return _pool_regions(
+        x, corners, batch_indices, mode, (output_height, output_width), sampling_ratio, 1
+    )
+
+
+@operator("RoiAlign", since=16)
+def roi_align(
+    x: Value,
+    rois: Value,
+    batch_indices: Value,
+    *,
+    coordinate_transformation_mode: Literal["half_pixel", "output_half_pixel"] = "half_pixel",
+    mode: Literal["avg", "max"] = "avg",
+    output_height: int = 1,
+    output_width: int = 1,
+    sampling_ratio: int = 0,
+    spatial_scale: float = 1.0,
+) -> Value:
+    shift, least = (0.5, None) if coordinate_transformation_mode == "half_pixel" else (0, 1)
+    corners = g.widen(rois) * spatial_scale - shift
+    return _pool_regions(
+        x, corners, batch_indices, mode, (output_height, output_width), sampling_ratio, least
+    )
+
+
+def _pool_regions(
+    x: Value, corners: Value, batch: Value, mode: str, bins: Ints, ratio: int, least: int | None
+) -> Value:
+    """The samples are laid out as `[region, bin row, bin column, row, column, channel]`."""
+    regions = corners.shape[0]
+    if not regions:
+        return g.full((0, x.shape[1], *bins), 0, x.dtype)
+    taps, cells, used = [], g.constant(1, FLOAT32), g.constant(True)
+    for axis, (length, count) in enumerate(zip(x.shape[2:], bins, strict=True)):
+        start, end = (g.reshape(at(corners, 1, i - axis), (regions, 1, 1, 1, 1)) for i in (1, 3))
+        step = g.elementwise("divide_exactly", g.clip(end - start, least, None), count)
+        samples = g.constant(ratio, FLOAT32) if ratio > 0 else g.elementwise("ceil", step)
+        # Each region may have its own number of samples; the most that any has is a shape.
+        most = max(one_int(g.reduce("max", samples)), 1)
+        bin_, sample = (
+            g.convert(counting(n, t - axis), FLOAT32) for n, t in ((count, 3), (most, 1))
+        )
+        place = start + bin_ * step + (sample + 0.5) * step / g.maximum(samples, 1)
+        counted = (sample < samples) & (place >= -1) & (place <= length)
+        linear = _taps(g.clip(place, 0, length - 1), "linear")
+        taps.append([(g.where(counted, cell, -1), weight) for cell, weight in linear])
+        cells, used = cells * g.maximum(samples, 1), used & (sample < g.maximum(samples, 1))
+    batch = g.reshape(g.checked_indices(batch, x.shape[0]), (regions, 1, 1, 1, 1))
+    terms = _samples(g.channels_last(x), batch, taps)
+    if mode == "avg":
+        return finish(g.reduce("sum", _add(terms) / g.expand_dims(cells, -1), (3, 4)), None, x)
+    peaks = g.maximum(g.maximum(*terms[:2]), g.maximum(*terms[2:]))
+    return finish(
+        g.reduce("max", g.where(g.expand_dims(used, -1), peaks, -math.inf), (3, 4)), None, x
+    )
+
+
+@operator("DeformConv")
+def deform_conv(
+    x: Value,
+    w: Value,
+    offset: Value,
+    b: Value | None = None,
+    mask: Value | None = None,
+    *,
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    offset_group: int = 1,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    window = window_of(x.shape[2:], kernel_of(w, kernel_shape), "NOTSET", pads, strides, dilations)
+    batch, channels, *image = x.shape
+    rank, cells = len(image), math.prod(window.size)
+    padded = (length + sum(pair) for length, pair in zip(image, window.padding, strict=True))
+    places = tuple(map(window_count, padded, window.size, window.stride, window.dilation))
+    planes, area = batch * offset_group, math.prod(places)
+    offsets = g.reshape(g.widen(offset), (planes, cells, rank, area))
+    starts = np.indices(places).reshape(rank, 1, -1).T * window.stride
+    steps = np.indices(window.size).reshape(rank, -1).T * window.dilation
+    regular = (starts + steps - [before for before, _ in window.padding]).T
+    taps = [_taps(at(offsets, 2, axis) + regular[axis], "linear") for axis in range(rank)]
+    images = g.channels_last(g.reshape(x, (planes, channels // offset_group, *image)))
+    patches = _add(_samples(images, counting(planes, 2), taps))
+    if mask is not None:
+        patches = patches * g.reshape(g.widen(mask), (planes, cells, area, 1))
+
+    by_place = g.transpose(
+        g.reshape(patches, (batch, offset_group, cells, area, -1)), (0, 3, 1, 4, 2)
+    )
+    rows = g.reshape(by_place, (batch, area, 1, channels * cells))
+    point = g.Window((1, 1), (1, 1), ((0, 0), (0, 0)), (1, 1))
+    total = g.conv(rows, g.reshape(w, (w.shape[0], 1, 1, -1)), point, group)
+    return finish(g.reshape(total, (batch, *places, w.shape[0])), b, x)
+
+
+def _taps(place: Value, mode: Mode) -> list[Tap]:
+    if mode == "nearest":
+        return [(g.elementwise("round_even", place), g.constant(1, FLOAT32))]
+    below = g.elementwise("floor", place)
+    t = place - below
+    if mode.endswith("linear"):
+        return [(below, 1 - t), (below + 1, t)]
+
+    def near(d: Value) -> Value:
+        return ((_CUBIC_A + 2) * d - (_CUBIC_A + 3)) * d * d + 1
+
+    def far(d: Value) -> Value:
+        return (((d - 5) * d + 8) * d - 4) * _CUBIC_A
+
+    weights = (far(t + 1), near(t), near(1 - t), far(2 - t))
+    return [(below + step, weight) for step, weight in enumerate(weights, -1)]
+
+
+def _brought_inside(place: Value, length: int, border: Border, align_corners: bool) -> Value:
+    if border == "zeros":
+        return place
+    low, span = (0, length - 1) if align_corners else (-0.5, length)
+    if border == "reflection" and span:
+        phase = g.elementwise("fmod", g.elementwise("abs", place - low), 2 * span)
+        place = g.minimum(phase, 2 * span - phase) + low
+    return g.clip(place, 0, length - 1)
+
+
+def _samples(images: Value, batch: Value, taps: Sequence[Sequence[Tap]]) -> list[Value]:
+    """The weighted pixels at every combination of the axes' taps; zero outside the image."""
+    pixels = g.reshape(images, (-1, images.shape[-1]))
+    terms = []
+    for corner in itertools.product(*taps):
+        index, weight, inside = batch, g.constant(1, FLOAT32), g.constant(True)
+        for (cell, factor), length in zip(corner, images.shape[1:-1], strict=True):
+            index = index * length + g.clip(g.convert(cell, INT32), 0, length - 1)
+            weight, inside = weight * factor, inside & (cell >= 0) & (cell < length)
+        term = g.convert(g.take_clamped(pixels, index), FLOAT32) * g.expand_dims(weight, -1)
+        check_shape(term.shape)
+        terms.append(g.where(g.expand_dims(inside, -1), term, 0))
+    return terms
+
+
+def _add(terms: list[Value]) -> Value:
+    return sum(terms[1:], terms[0])

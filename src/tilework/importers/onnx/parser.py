@@ -1,0 +1,216 @@
+"""Turns ONNX's graphs into layers, once, so that a trace touches no protobuf."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any, NoReturn
+
+from onnx import (
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    SparseTensorProto,
+    TensorProto,
+    defs,
+)
+
+from tilework.core.errors import Error, ModelError, UnsupportedError
+from tilework.core.spec import Form
+from tilework.graph import build as g
+from tilework.graph.evaluate import DependsOnDataError
+from tilework.graph.value import Value
+from tilework.importers.common import (
+    INCONSISTENCIES,
+    MAX_LAYERS,
+    MAX_NESTING,
+    Layer,
+    Unsupported,
+    check_limit,
+    ordered,
+)
+from tilework.importers.onnx import functions
+from tilework.importers.onnx.attributes import read_attribute
+from tilework.importers.onnx.body import Body, Subgraph
+from tilework.importers.onnx.registry import Handler, find_handler
+from tilework.importers.onnx.tensors import is_packed, read_tensor
+
+Build = Callable[..., Any]
+
+# Bytes stand in for 4-bit weights, which only these operators can read without a difference.
+_READS_PACKED = ("DequantizeLinear", "Cast")
+_EXPANSIONS_KEPT = 8
+
+
+@dataclass(frozen=True)
+class Scope:
+    """Where in the file a graph stands."""
+
+    opsets: Mapping[str, int]
+    depth: int = 0
+
+
+class Parser:
+    """Notes all that is unsupported in `unsupported` and goes on; an inconsistency stops it."""
+
+    def __init__(
+        self,
+        local: Mapping[tuple[str, str, str], FunctionProto],
+        folder: Path | None,
+        unsupported: Unsupported,
+    ) -> None:
+        self._local = local
+        self._folder = folder
+        self._unsupported = unsupported
+        self._packed: set[str] = set()
+        self._nodes = 0
+
+    def graph(self, graph: GraphProto, scope: Scope, *, nested: bool = False) -> Body:
+        """Only a `nested` graph may read tensors that it does not define."""
+        check_limit(scope.depth, MAX_NESTING, "levels of nesting")
+        self._nodes += len(graph.node)
+        check_limit(self._nodes, MAX_LAYERS, "layers")
+        constants: dict[str, Value] = {}
+        layers: list[Layer] = []
+        stored = [(tensor.name, tensor) for tensor in graph.initializer]
+        for name, tensor in [*stored, *((t.values.name, t) for t in graph.sparse_initializer)]:
+            try:
+                constants[name] = self._constant(name, tensor)
+            except UnsupportedError as error:
+                self._unsupported.add(str(error), name)
+                layers.append(Layer(name, "initializer", (), (name,), _skipped))
+        initialized = {*constants, *(layer.name for layer in layers)}
+        inputs = tuple(value.name for value in graph.input if value.name not in initialized)
+        outputs = tuple(value.name for value in graph.output)
+        layers.extend(self._layer(node, scope) for node in graph.node)
+
+        defined = {None, *inputs, *constants, *(key for layer in layers for key in layer.outputs)}
+        read = dict.fromkeys([*(key for layer in layers for key in layer.inputs), *outputs])
+        captures = tuple(str(key) for key in read if nested and key not in defined)
+        layers = ordered(layers, (*inputs, *constants, *captures), outputs)
+        return Body(inputs, outputs, constants, layers, captures)
+
+    def _constant(self, name: str, tensor: TensorProto | SparseTensorProto) -> Value:
+        if is_packed(tensor):
+            self._packed.add(name)
+        return g.constant(read_tensor(tensor, self._folder))
+
+    def _layer(self, node: NodeProto, scope: Scope) -> Layer:
+        name = node.name or next(filter(None, node.output), node.op_type)
+        domain = functions.domain_name(node.domain)
+        label = f"{domain}.{node.op_type}" if domain else node.op_type
+        inputs, outputs = (tuple(n or None for n in names) for names in (node.input, node.output))
+        layer = Layer(
+            name, label if label.isprintable() else repr(label), inputs, outputs, _skipped
+        )
+        try:
+            return self._resolve(layer, node, domain, scope)
+        except UnsupportedError as error:
+            if self._nodes > MAX_LAYERS:
+                raise
+            self._unsupported.add(f"{layer.operator}: {error}", name)
+            return layer
+        except (Error, *INCONSISTENCIES) as error:
+            raise ModelError(f"{layer}: {error}") from error
+
+    def _resolve(self, layer: Layer, node: NodeProto, domain: str, scope: Scope) -> Layer:
+        if (function := self._local.get((domain, node.op_type, node.overload))) is not None:
+            return replace(layer, build=self._call(function, node, layer.name, scope))
+        if domain not in scope.opsets and not domain:
+            raise ModelError("the model does not say which operator set it uses")
+        opset = scope.opsets.get(domain, 1)
+        if node.op_type not in _READS_PACKED and not self._packed.isdisjoint(node.input):
+            raise UnsupportedError("a 4-bit input")
+        if handler := find_handler(domain, node.op_type, opset):
+            return self._bind(layer, handler, node, scope)
+        if schema := functions.find_schema(node, opset):
+            return replace(layer, build=_expanding(schema, _copy(node), layer.name, scope))
+        raise UnsupportedError("the operator is not implemented")
+
+    def _call(self, function: FunctionProto, node: NodeProto, name: str, scope: Scope) -> Build:
+        opsets = {**scope.opsets, **functions.opset_versions(function.opset_import)}
+        graph = functions.instantiate(function, node, name)
+        body = self.graph(graph, Scope(opsets, scope.depth + 1))
+        used = [bool(output) for output in node.output]
+
+        def build(*inputs: Any) -> tuple[Any, ...]:
+            results = iter(body.trace(inputs + (None,) * (len(body.inputs) - len(inputs)), {}))
+            return tuple(next(results) if present else None for present in used)
+
+        return build
+
+    def _bind(self, layer: Layer, handler: Handler, node: NodeProto, scope: Scope) -> Layer:
+        context = {"output_count": len(layer.outputs), "output_name": node.output[0]}
+        keywords: dict[str, Any] = {k: v for k, v in context.items() if k in handler.keywords}
+        complete = True
+        for attribute in node.attribute:
+            try:
+                if attribute.name not in handler.keywords or attribute.name in context:
+                    raise UnsupportedError(f"the attribute {attribute.name!r}")
+                content = read_attribute(attribute, handler.keywords[attribute.name].annotation)
+                if isinstance(content, GraphProto):
+                    content = self.graph(
+                        content, replace(scope, depth=scope.depth + 1), nested=True
+                    )
+                elif isinstance(content, TensorProto | SparseTensorProto):
+                    content = self._constant(node.output[0], content)
+                keywords[attribute.name] = content
+            except UnsupportedError as error:
+                self._unsupported.add(f"{layer.operator}: {error}", layer.name)
+                complete = False
+        if not complete:
+            return layer
+        inputs = layer.inputs
+        while inputs and inputs[-1] is None:
+            inputs = inputs[:-1]
+        for name, key in handler.signature.bind(*inputs, **keywords).arguments.items():
+            parameter = handler.signature.parameters[name]
+            if key is None and parameter.annotation is Value:
+                raise ModelError(f"the input {name!r} is missing")
+        return _with_subgraphs(replace(layer, inputs=inputs), handler.build, keywords)
+
+
+def parse(model: ModelProto, folder: Path | None, unsupported: Unsupported) -> Body:
+    local = {(functions.domain_name(f.domain), f.name, f.overload): f for f in model.functions}
+    scope = Scope(functions.opset_versions(model.opset_import))
+    return Parser(local, folder, unsupported).graph(model.graph, scope)
+
+
+def _with_subgraphs(layer: Layer, build: Build, keywords: dict[str, Any]) -> Layer:
+    """What a layer's subgraphs read from outside them becomes further inputs of the layer."""
+    bodies = {name: item for name, item in keywords.items() if isinstance(item, Body)}
+    if not bodies:
+        return replace(layer, build=partial(build, **keywords))
+    captures = tuple(dict.fromkeys(name for body in bodies.values() for name in body.captures))
+    count = len(layer.inputs)
+
+    def build_nested(*values: Any) -> Any:
+        outer = dict(zip(captures, values[count:], strict=True))
+        subgraphs = {name: Subgraph(body, outer) for name, body in bodies.items()}
+        return build(*values[:count], **keywords | subgraphs)
+
+    return replace(layer, inputs=layer.inputs + captures, build=build_nested)
+
+
+def _expanding(schema: defs.OpSchema, node: NodeProto, name: str, scope: Scope) -> Build:
+    """ONNX's definitions depend on the inputs' types, so they are parsed when those are known."""
+
+    @lru_cache(maxsize=_EXPANSIONS_KEPT)
+    def expand(*forms: Form | None) -> Build:
+        unsupported = Unsupported()
+        function = functions.standard_function(schema, node, forms)
+        build = Parser({}, None, unsupported)._call(function, node, name, scope)
+        unsupported.raise_if_any()
+        return build
+
+    return lambda *inputs: expand(*(None if x is None else x.form for x in inputs))(*inputs)
+
+
+def _copy(node: NodeProto) -> NodeProto:
+    """A part of a protobuf keeps the whole alive, weights and all."""
+    return NodeProto.FromString(node.SerializeToString())
+
+
+def _skipped(*inputs: Any) -> NoReturn:
+    raise DependsOnDataError("the layer is not supported")

@@ -1,0 +1,88 @@
+"""ONNX's element types and stored tensors, external data included."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
+
+from tilework.core.errors import ModelError, UnsupportedError
+from tilework.core.types import FLOAT32, INT8, SUPPORTED, UINT8, Array, DType
+from tilework.importers.common import check_limit, check_shape
+
+_TYPES = {helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in SUPPORTED}
+#: Weights of these types are held as bytes.
+NIBBLES: dict[int, DType] = {TensorProto.INT4: INT8, TensorProto.UINT4: UINT8}
+
+_MAX_SPARSE_ELEMENTS = 2**27
+
+
+def boundary_type(code: int) -> DType:
+    """The type of a model's input or output, which is kept exactly."""
+    if code not in _TYPES:
+        known = code in TensorProto.DataType.values()
+        raise UnsupportedError(f"the type {TensorProto.DataType.Name(code) if known else code}")
+    return _TYPES[code]
+
+
+def inner_type(code: int) -> DType:
+    """The type of a tensor inside a model, where a double is a float32."""
+    return FLOAT32 if code == TensorProto.DOUBLE else boundary_type(code)
+
+
+def read_tensor(tensor: TensorProto | SparseTensorProto, folder: Path | None) -> Array:
+    check_shape(tensor.dims)
+    if isinstance(tensor, SparseTensorProto):
+        return _read_sparse(tensor, folder)
+    dtype = NIBBLES[tensor.data_type] if is_packed(tensor) else inner_type(tensor.data_type)
+    if tensor.data_location == TensorProto.EXTERNAL:
+        raw = _read_external(tensor, folder)
+        tensor = TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=raw)
+    try:
+        array = numpy_helper.to_array(tensor)
+    except (TypeError, ValueError) as error:
+        raise ModelError(f"the data of {tensor.name!r} do not fill its shape: {error}") from None
+    with np.errstate(all="ignore"):
+        return array.view(UINT8) != 0 if dtype.kind == "b" else array.astype(dtype, copy=False)
+
+
+def is_packed(tensor: TensorProto | SparseTensorProto) -> bool:
+    return isinstance(tensor, TensorProto) and tensor.data_type in NIBBLES
+
+
+def _read_sparse(tensor: SparseTensorProto, folder: Path | None) -> Array:
+    check_limit(math.prod(tensor.dims), _MAX_SPARSE_ELEMENTS, "elements in a sparse tensor")
+    values, indices = read_tensor(tensor.values, folder), read_tensor(tensor.indices, folder)
+    dense = np.zeros(tuple(tensor.dims), values.dtype)
+    np.put(
+        dense,
+        indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape),
+        values,
+    )
+    return dense
+
+
+def _read_external(tensor: TensorProto, folder: Path | None) -> bytes:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    location = entries.get("location", "")
+    if folder is None:
+        raise ModelError(f"the weights are in {location!r}: load the model by its path")
+    size = math.prod(tensor.dims) * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+    size = -(-size // 2) if is_packed(tensor) else size
+    offset = int(entries.get("offset", 0))
+    try:
+        path = (folder / location).resolve()
+        if Path(location).is_absolute() or not path.is_relative_to(folder.resolve()):
+            raise ModelError(f"the external data {location!r} are outside the model's folder")
+        if not path.is_file():
+            raise ModelError(f"the external data {location!r} are missing")
+        if (
+            int(entries.get("length", size)) != size
+            or not 0 <= offset <= path.stat().st_size - size
+        ):
+            raise ModelError(f"the external data {location!r} do not fill {tensor.name!r}")
+        with path.open("rb") as file:
+            file.seek(offset)
+            return file.read(size)
+    except (OSError, RuntimeError) as error:
+        raise ModelError(f"cannot read the external data {location!r}: {error}") from None
