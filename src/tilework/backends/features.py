@@ -30,12 +30,30 @@ def _dots(x: Array) -> Array:
     return np.stack([(a[:, 0] * b[:, 1]).sum(1) + 7 for a in signs for b in signs], 1)
 
 
+def _tile_product(x: Array) -> Array:
+    """16 rows of 32 signed bytes by their first 8 as unsigned ones, as a warp holds the result."""
+    rows = np.where(np.arange(_BYTES) // 16 == 5, 0, x).reshape(16, 32)
+    product = rows.view(np.int8).astype(np.int32) @ rows[:8].T + 7
+    return product.reshape(2, 8, 4, 2).transpose(1, 2, 0, 3).reshape(_ITEMS, 4)
+
+
 _TRIALS = {
     "dot": _Trial(
         """uint4 w = x_read4(item_index());
         y_write4(item_index(), to_uint4(make_int4(dot_ss(w.x, w.y, 7), dot_su(w.x, w.y, 7),
             dot_us(w.x, w.y, 7), dot_uu(w.x, w.y, 7))));""",
         _dots,
+    ),
+    "matrix": _Trial(
+        """int seat = item_index();
+        copy_async(tile[seat], x, seat, seat != 5);
+        commit_copies();
+        await_copies(0);
+        group_barrier();
+        uint4 a = load_matrices(&tile[(seat & 15) * 2 + (seat >> 4)]);
+        y_write4(seat, to_uint4(matrices_su(a, a.xz, make_int4(7))));""",
+        _tile_product,
+        "GROUP_SHARED uint4 tile[32];",
     ),
 }
 

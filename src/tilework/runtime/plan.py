@@ -132,12 +132,15 @@ class Plan:
                 for value in leases:
                     self._regions.pop(value, None)
 
+    def region(self, value: Value) -> Region:
+        return self._regions[behind_reshapes(value)]
+
     def read(self, value: Value) -> Array:
         """A tensor of the graph, while the plan is `loaded` and the tensor alive."""
         if value.is_constant:
             return known(value)
         array = np.empty(value.shape, value.dtype)
-        self.driver.read(self._regions[behind_reshapes(value)], array)
+        self.driver.read(self.region(value), array)
         return array
 
     def run_on_host(self, node: Value) -> None:

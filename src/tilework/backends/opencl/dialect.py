@@ -6,7 +6,7 @@ from tilework.core.templates import Vocabulary, template, tidy
 
 
 class OpenCLDialect:
-    optional: tuple[str, ...] = ("dot",)
+    optional: tuple[str, ...] = ("dot", "matrix")
     guaranteed = frozenset({"accurate_math"})
 
     def __init__(self, capabilities: Capabilities, extensions: frozenset[str]) -> None:

@@ -27,7 +27,11 @@ def parallel_cost(product: Product, tiling: Tiling, device: Capabilities) -> flo
     turns = ceil_div(product.cells, tiling.depth * tiling.splits)
     sums = tiling.rows * tiling.vectors * 4
     loads = tiling.rows / 4 + tiling.vectors
-    if tiling.stages:
+    if tiling.schedule == "matrix":
+        steps = tiling.turn / (2 * tiling.lanes)
+        copies = tiling.stage_vectors / tiling.group_size
+        per_turn = steps * (2 * sums + 16 * (tiling.rows + tiling.vectors / 2)) + 30 * copies + 30
+    elif tiling.stages:
         copies = (tiling.height + tiling.width) * tiling.depth / (4 * tiling.group_size)
         per_turn = tiling.turn * (sums + 4 * loads) + 24 * copies + 40 / tiling.stages
         per_turn *= 1 if device.fast_local_memory else 3
@@ -40,7 +44,9 @@ def parallel_cost(product: Product, tiling: Tiling, device: Capabilities) -> flo
     by_memory = 4 * device.local_memory_bytes // max(16 * tiling.local_vectors, 1)
     resident = max(min(groups, 65536 // (registers * tiling.group_size), by_memory, 16), 1)
     issuing = groups * work * tiling.group_size / 128
-    waiting = ceil_div(groups, int(resident)) * (turns * max(600, 1.5 * per_turn) + 1500)
+    waiting = ceil_div(groups, int(resident)) * (
+        turns * max(600 / max(tiling.stages - 1, 1), 1.5 * per_turn) + 1500
+    )
     merging = (
         6000 + product.anchor.size * tiling.splits / device.compute_units
         if tiling.splits > 1

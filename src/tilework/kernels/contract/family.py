@@ -6,6 +6,7 @@ from functools import cached_property
 
 from tilework.graph.value import Value
 from tilework.kernels.contract.costs import parallel_cost, serial_cost
+from tilework.kernels.contract.matrix import MatrixTiles, MatrixTiling, chunk_cells
 from tilework.kernels.contract.problem import Product
 from tilework.kernels.contract.tiles import Tiles, Tiling
 from tilework.kernels.family import Family, ceil_div
@@ -40,6 +41,18 @@ _IN_REGISTERS = [
     *((2, 1, *items) for items in [(16, 8, 1), (32, 4, 1), (4, 8, 4), (2, 8, 8), (2, 4, 16)]),
     *((1, 1, *items) for items in [(16, 8, 1), (4, 8, 4), (2, 4, 16)]),
 ]
+_ON_UNITS = [
+    *((4, 8, *warps) for warps in [(2, 2, 1), (4, 2, 1), (2, 4, 1)]),
+    *((4, 4, *warps) for warps in [(2, 4, 1), (2, 2, 1), (1, 4, 1)]),
+    *(
+        (2, 4, *warps)
+        for warps in [(2, 2, 1), (4, 2, 1), (4, 1, 1), (2, 2, 2), (1, 2, 2), (1, 1, 4)]
+    ),
+    *((1, 4, *warps) for warps in [(4, 1, 1), (4, 3, 1), (2, 1, 2), (1, 1, 4)]),
+    *((1, 2, *warps) for warps in [(4, 1, 1), (2, 2, 1), (1, 1, 4)]),
+]
+# Instructions that a warp's tile takes in a turn, and stages.
+_PIPELINES = [(1, 2), (1, 4), (2, 2), (2, 3), (2, 4), (4, 3)]
 
 
 class ContractFamily(Family):
@@ -70,12 +83,25 @@ class ContractFamily(Family):
     def _parallel_tilings(self) -> Iterator[Tiling]:
         for rows, vectors, *items in _IN_REGISTERS:
             yield Tiling("registers", rows, vectors, 4, items[0], items[1], items[2], 4, 0, 1)
-        for (rows, vectors, *items), turn, stages in itertools.product(_STAGED, (8, 16), (1, 2)):
+        product, has_units = self.product, "matrix" in self.capabilities.features
+        as_stored = product.cell == "uint" or product.b.dtype.itemsize == 4
+        depths = (2, 3) if has_units and as_stored else (1, 2)
+        for (rows, vectors, *items), turn, stages in itertools.product(_STAGED, (8, 16), depths):
             tiling = Tiling(
                 "staged", rows, vectors, 4, items[0], items[1], items[2], turn, stages, 1
             )
-            if tiling.depth < 2 * self.product.cells or tiling.depth == 8:
+            if tiling.depth < 2 * product.cells or tiling.depth == 8:
                 yield tiling
+        if has_units and (cells := chunk_cells(product)):
+            for (rows, vectors, *items), (steps, stages) in itertools.product(
+                _ON_UNITS, _PIPELINES
+            ):
+                turn = 2 * steps * cells
+                tiling = MatrixTiling(
+                    "matrix", rows, vectors, cells, items[0], items[1], items[2], turn, stages, 1
+                )
+                if tiling.depth < 2 * product.cells or tiling.depth == 2 * cells:
+                    yield tiling
 
     def _serial_tilings(self) -> Iterator[Tiling]:
         widest = self.capabilities.vector_lanes
@@ -92,4 +118,5 @@ class ContractFamily(Family):
         return estimate(self.product, choice, self.capabilities)
 
     def build(self, choice: Tiling) -> Value:
-        return Tiles(self, self.product, choice).launch()
+        cut = MatrixTiles if isinstance(choice, MatrixTiling) else Tiles
+        return cut(self, self.product, choice).launch()

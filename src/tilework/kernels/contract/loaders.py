@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+from tilework.core.types import DType
 from tilework.graph import build as g
 from tilework.graph.value import Value
 from tilework.kernels.codegen.block import Block
@@ -136,6 +137,20 @@ class RowLoader:
             pieces.append(self.load(code, row, place, guard))
         return code.named(join(pieces))
 
+    def is_whole_chunk(self, dtype: DType) -> bool:
+        """Whether one access is 16 bytes that local memory can take as they are."""
+        stored = self.view.source.dtype
+        return stored.itemsize == dtype.itemsize and self._unit * stored.itemsize == 16
+
+    def copy(self, code: Block, row: Spot, cell: Index, target: str) -> str:
+        """Statements that start such a chunk on its way."""
+        place = self.place(code, cell)
+        guard = self.inside(code, row, place, f"{code.integer(cell)} < end")
+        copy = _copy(code, self.view, row.address + place.address, target, guard)
+        if not (self.is_padded and self._conv and self._conv.fill):
+            return copy
+        return f"if ({guard}) {{\n{copy}\n}}\nelse {target} = {self.border(code).spread(4)};"
+
 
 class ColumnLoader:
     """Reads `b` as `[*batch, panels, cells, panel, cell_depth]`, which is how weights are packed.
@@ -186,6 +201,16 @@ class ColumnLoader:
 
     def load(self, code: Block, column: Index, cell: Index, guard: str = "") -> Vector:
         return _load(code, self._product, self.view, self.address(column, cell), self._lanes, guard)
+
+    def copy(self, code: Block, column: Index, cell: Index, target: str) -> str:
+        guard = f"{code.integer(cell)} < end"
+        return _copy(code, self.view, self.address(column, cell), target, guard)
+
+
+def _copy(code: Block, view: View, at: Index, target: str, guard: str) -> str:
+    storage = code.signature.storage(view.source)
+    position = code.integer((at + storage.offset) // (16 // storage.dtype.itemsize))
+    return f"copy_async({target}, {storage.buffer}, {position}, {guard});"
 
 
 def _load(code: Block, product: Product, view: View, at: Index, cells: int, guard: str) -> Vector:

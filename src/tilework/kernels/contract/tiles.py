@@ -8,7 +8,7 @@ from tilework.graph.value import Value
 from tilework.kernels.codegen.expression import Expression
 from tilework.kernels.codegen.index import Index, variable
 from tilework.kernels.codegen.signature import Signature, Storage
-from tilework.kernels.codegen.vector import Vector
+from tilework.kernels.codegen.vector import Vector, join
 from tilework.kernels.contract.epilogue import Epilogue, copier
 from tilework.kernels.contract.loaders import ColumnLoader, RowLoader, multiply_add
 from tilework.kernels.contract.problem import Product
@@ -19,7 +19,8 @@ _MOST_STORES = 48
 
 
 class Tiling(NamedTuple):
-    #: "registers" reads operands straight from memory; "staged" shares them through local memory.
+    #: "registers" reads operands straight from memory; "staged" shares them through local memory,
+    #: and "matrix" does that for the matrix units.
     schedule: str
     #: A work-item's accumulators: `rows` by `vectors` of `lanes`.
     rows: int
@@ -31,7 +32,7 @@ class Tiling(NamedTuple):
     slices: int
     #: Cells of the depth that a slice takes in one turn of the loop.
     turn: int
-    #: Tiles that local memory holds at once.
+    #: Tiles that local memory holds at once. More than two need asynchronous copies.
     stages: int
     #: Parts of the depth that go to different groups.
     splits: int
@@ -74,24 +75,21 @@ class Tiles:
     """One tiling of one product."""
 
     def __init__(self, family: Family, product: Product, tiling: Tiling) -> None:
-        self._family, self.product, self.tiling = family, product, tiling
+        self.family, self.product, self.tiling = family, product, tiling
         self.share = ceil_div(ceil_div(product.cells, tiling.splits), tiling.depth) * tiling.depth
         self.splits = ceil_div(product.cells, self.share)
         self.row_tiles = ceil_div(product.rows, tiling.height)
         self.column_tiles = ceil_div(product.columns, tiling.width)
         outer = (product.rows, product.batches) if product.conv else (product.batches, product.rows)
+        self.shape = (*outer, product.columns)
         narrowest = ceil_div(tiling.rows * tiling.vectors * tiling.lanes, _MOST_STORES)
         self.epilogue = Epilogue(
-            family,
-            (*outer, product.columns),
-            tiling.lanes,
-            self.splits,
-            min(narrowest, tiling.lanes),
+            family, self.shape, tiling.lanes, self.splits, min(narrowest, tiling.lanes)
         )
         self.batch, self.split = variable("batch", product.batches), variable("split", self.splits)
 
     def launch(self) -> Value:
-        family, product, tiling = self._family, self.product, self.tiling
+        family, product, tiling = self.family, self.product, self.tiling
         serial = family.capabilities.serial_groups
         # A CPU spreads a float over a vector as it loads it, which a wider load would prevent.
         most_cells = 1 if serial and product.a.dtype.itemsize == 4 else min(tiling.turn, 4)
@@ -106,7 +104,7 @@ class Tiles:
     def render(self, weights: Value, **fields: object) -> Value:
         product, tiling = self.product, self.tiling
         constants = [weights] * weights.is_constant + self.epilogue.constants
-        signature = Signature(self._family.capabilities, constants)
+        signature = Signature(self.family.capabilities, constants)
         kind = "matmul" if product.conv is None else "conv"
         launch = signature.launch(
             f"contract/{tiling.schedule}.jinja",
@@ -120,6 +118,7 @@ class Tiles:
             tiles=self,
             variable=variable,
             Vector=Vector,
+            join=join,
             **fields,
         )
         return self.epilogue.finish(launch, constants)

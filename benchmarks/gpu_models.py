@@ -1,0 +1,94 @@
+"""Whole models on an NVIDIA GPU, from a host array to a host array, beside PyTorch."""
+
+import itertools
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import networks
+import numpy as np
+import torch_peer
+from harness import Row, check, empty_cache, faster, median_seconds, untuned_and_tuned
+
+import tilework as tw
+
+BUDGET = 30
+_PEER = "PyTorch, CUDA graph"
+_TOLERANCES = {"fp32": 1e-3, "fp16": 0.1}
+_FIRST_RESULT = """
+import sys, time, numpy, tilework as tw
+tw.devices()
+start = time.perf_counter()
+tw.load(sys.argv[1], device=sys.argv[2])(numpy.zeros((1, 3, 224, 224), "float32"))
+print(time.perf_counter() - start)
+"""
+
+
+def fp32(options):
+    yield from _networks(options, "fp32")
+
+
+def fp16(options):
+    yield from _networks(options, "fp16")
+
+
+def int8(options):
+    """The published quantized MobileNetV2, beside the float network. Its bits must not change."""
+    path, image = options.models / "tflite/mobilenet_v2_int8.tflite", networks.images(1)
+    peer = torch_peer.as_cuda_graph(
+        torch_peer.convolutional(networks.mobilenet_v2(), "fp32"), image
+    )
+    photo = np.random.default_rng(0).integers(0, 256, (1, 224, 224, 3), np.uint8)
+    want = tw.load(path, device="reference")(photo)
+    with empty_cache(), tw.load(path, device=options.device) as model:
+        untuned, tuned = _times(model, photo, want, 0)
+    theirs = median_seconds(lambda: peer(image))
+    yield faster("MobileNetV2 int8, batch 1", tuned, f"{_PEER}, fp32", theirs, 0.7, untuned=untuned)
+
+
+def encoder(options):
+    network = networks.encoder()
+    for batch in (1, 32):
+        tokens = np.random.default_rng(0).standard_normal((batch, 128, 384), np.float32)
+        peer = torch_peer.as_cuda_graph(torch_peer.encoder(network), tokens)
+        yield _beside(f"Encoder fp32, batch {batch}", network, tokens, peer, options, "fp32", 0.8)
+
+
+def startup(options):
+    """From `tw.load` to the first result, in a new process whose devices are listed."""
+    with empty_cache() as folder:
+        path = Path(folder, "resnet50.onnx")
+        path.write_bytes(networks.resnet50().SerializeToString())
+        command = [sys.executable, "-c", _FIRST_RESULT, path, options.device.id]
+        settings = os.environ | {"CUDA_CACHE_PATH": f"{folder}/driver"}
+        for caches, limit in (("empty", 5), ("warm", 1)):
+            taken = float(subprocess.check_output(command, env=settings))
+            case = f"ResNet-50, first result, {caches} caches"
+            yield Row(case, "s", taken, "limit", limit, limit / taken, 1.0)
+
+
+def _networks(options, precision):
+    for (name, build), batch in itertools.product(networks.NETWORKS.items(), (1, 32)):
+        case = f"{name} {precision}, batch {batch}"
+        if options.only in case:
+            network, images = build(), networks.images(batch)
+            peer = torch_peer.as_cuda_graph(torch_peer.convolutional(network, precision), images)
+            level = batch == 32 or (name, precision) == ("ResNet-50", "fp32")
+            target = 0.5 if options.device.backend == "gles" else 1.0 if level else 0.8
+            yield _beside(case, network, images, peer, options, precision, target)
+
+
+def _beside(case, network, x, peer, options, precision, target):
+    source = network.SerializeToString()
+    with empty_cache(), tw.load(source, device=options.device, precision=precision) as model:
+        untuned, tuned = _times(model, x, peer(x), _TOLERANCES[precision])
+    return faster(case, tuned, _PEER, median_seconds(lambda: peer(x)), target, untuned=untuned)
+
+
+def _times(model, x, want, tolerance):
+    def measure():
+        check(model(x), want, tolerance)
+        return median_seconds(lambda: model(x))
+
+    return untuned_and_tuned(model, dict.fromkeys(model.inputs, x), measure, budget=BUDGET)

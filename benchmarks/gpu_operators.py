@@ -1,0 +1,125 @@
+"""Single operators on tensors that stay on an NVIDIA GPU, beside PyTorch and CuPy."""
+
+import itertools
+
+import cupy
+import torch
+from harness import Row, check, empty_cache, median_seconds, untuned_and_tuned
+from shapes import REDUCTION_TYPES, reduction_shapes
+
+import tilework as tw
+
+torch.backends.cuda.matmul.allow_tf32 = False
+
+_GIB = 1 << 30
+_TOLERANCES = {"float32": 1e-5, "float16": 2e-3}
+_BANDWIDTH = "read bandwidth"
+
+
+def reductions(options):
+    bandwidth = _read_bandwidth()
+    for dtype in REDUCTION_TYPES:
+        flat = _random((_GIB // getattr(torch, dtype).itemsize,), dtype)
+        resident = tw.tensor(flat.cpu().numpy(), device=options.device)
+        shapes = reduction_shapes(len(flat), 16384).items()
+        for kind, (label, (shape, axis)) in itertools.product(("sum", "argmax"), shapes):
+            if options.only in (case := f"{kind} {dtype}, {label}"):
+                yield _reduction(
+                    case, kind, flat.view(shape), resident.reshape(shape), axis, bandwidth
+                )
+
+
+def fully_connected(options):
+    bandwidth = _read_bandwidth()
+    for dtype in REDUCTION_TYPES:
+        depth = 16384
+        weights = _random((_GIB // depth // getattr(torch, dtype).itemsize, depth), dtype)
+        x = _random((1, depth), dtype)
+        want = torch.cat([part.double() @ x[0].double() for part in weights.split(4096)])[None]
+        operands = [tw.tensor(t.cpu().numpy(), device=options.device) for t in (x, weights)]
+        times = _times(lambda x, w: tw.fully_connected(x, w), operands, want, dtype)
+        yield _share(f"fully_connected {dtype}", _GIB, times, bandwidth, {})
+
+
+def gemm(options):
+    size, work = 4096, 2 * 4096**3 / 1e12
+    for dtype, target in (("float32", 0.85), ("float16", 0.6), ("int8", 0.85)):
+        a, b = (_random((size, size), dtype) for _ in "ab")
+        ours, theirs = (
+            (tw.matmul_integer, torch._int_mm) if dtype == "int8" else (tw.matmul, torch.mm)
+        )
+        operands = [tw.tensor(t.cpu().numpy(), device=options.device) for t in (a, b)]
+        untuned, tuned = _times(
+            lambda a, b, ours=ours: ours(a, b), operands, a.double() @ b.double(), dtype
+        )
+        # cuBLAS is timed on both layouts of `b`, and the faster counts.
+        peer = min(_peer_seconds(theirs, a, layout) for layout in (b, b.T.contiguous().T))
+        extra = {"untuned": work / untuned}
+        yield Row(
+            f"GEMM {dtype}",
+            "TOP/s",
+            work / tuned,
+            "cuBLAS",
+            work / peer,
+            peer / tuned,
+            target,
+            extra,
+        )
+
+
+def _reduction(case, kind, x, resident, axis, bandwidth):
+    dtype = resident.dtype.name
+    if kind == "argmax":
+        want = x.argmax(axis)
+    elif x.is_floating_point():
+        want = x.sum(axis, dtype=torch.float64)
+    else:
+        want = x.sum(axis).to(torch.int32)
+    operator = getattr(tw, kind)
+    times = _times(
+        lambda x: operator(x, axis), [resident], want, dtype if kind == "sum" else "int64"
+    )
+    moved = _GIB + want.numel() * (8 if kind == "argmax" else 2 if dtype == "float16" else 4)
+    peers = {
+        "PyTorch": _peer_seconds(getattr(torch, kind), x, axis),
+        "CuPy": _peer_seconds(getattr(cupy, kind), cupy.from_dlpack(x), axis, calls=1),
+    }
+    return _share(case, moved, times, bandwidth, peers)
+
+
+def _share(case, moved, times, bandwidth, peers):
+    untuned, tuned = times
+    extra = {name: moved / seconds / 1e9 for name, seconds in {"untuned": untuned, **peers}.items()}
+    rate = moved / tuned / 1e9
+    return Row(case, "GB/s", rate, _BANDWIDTH, bandwidth, rate / bandwidth, 0.8, extra)
+
+
+def _times(function, operands, want, dtype):
+    device, want = operands[0].device, want.cpu().numpy()
+    with empty_cache(), tw.compile(function, device=device) as model:
+        model(*operands)
+
+        def measure():
+            check(model(*operands).numpy(), want, _TOLERANCES.get(dtype, 0))
+            return median_seconds(lambda: model(*operands), device.finish, calls=10, at_least=0)
+
+        inputs = dict(zip(model.inputs, operands, strict=True))
+        return untuned_and_tuned(model, inputs, measure, mode="rapid", budget=4)
+
+
+def _peer_seconds(function, *arguments, calls=10):
+    return median_seconds(lambda: function(*arguments), torch.cuda.synchronize, calls, at_least=0)
+
+
+def _read_bandwidth():
+    """In GB/s: the rate of PyTorch's flat sum of floats."""
+    return _GIB / _peer_seconds(torch.sum, _random((_GIB // 4,), "float32")) / 1e9
+
+
+def _random(shape, dtype):
+    """Floats are centred on zero and small, so that a sum of 2**29 of them fits a half."""
+    kind = getattr(torch, dtype)
+    if kind.is_floating_point:
+        return (torch.randn(shape, device="cuda") * 0.25).to(kind)
+    limits = torch.iinfo(kind)
+    return torch.randint(limits.min, limits.max + 1, shape, dtype=kind, device="cuda")

@@ -1,0 +1,95 @@
+"""Timing, checking and recording, for all the benchmarks."""
+
+import importlib.metadata
+import os
+import statistics
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+import numpy as np
+
+_PACKAGES = (
+    "tilework",
+    "numpy",
+    "pyopencl",
+    "torch",
+    "cupy-cuda13x",
+    "onnxruntime",
+    "ai-edge-litert",
+)
+
+
+class Row(NamedTuple):
+    """One comparison. `ratio` is above 1 where Tilework is the better."""
+
+    case: str
+    unit: str
+    ours: float
+    peer: str
+    theirs: float
+    ratio: float
+    target: float | None = None
+    #: Further figures, such as the untuned time or other peers'.
+    extra: dict | None = None
+
+
+def faster(case, ours, peer, theirs, target=None, **extra):
+    """A row from two times in seconds. The `extra` times are in seconds too."""
+    extra = {name: 1e3 * seconds for name, seconds in extra.items()}
+    return Row(case, "ms", 1e3 * ours, peer, 1e3 * theirs, theirs / ours, target, extra)
+
+
+def median_seconds(call, finish=lambda: None, calls=1, at_least=0.5):
+    """The median time of one call, over rounds of `calls` calls that each end in `finish`."""
+    times = []
+    deadline = time.perf_counter() + at_least
+    while len(times) < 7 or time.perf_counter() < deadline:
+        start = time.perf_counter()
+        for _ in range(calls):
+            call()
+        finish()
+        times.append((time.perf_counter() - start) / calls)
+    return statistics.median(times[2:])
+
+
+def check(got, want, tolerance):
+    """A benchmark of a wrong answer is worthless, so it stops."""
+    got, want = np.asarray(got), np.asarray(want)
+    assert got.shape == want.shape, f"the shape {got.shape} should be {want.shape}"
+    if not tolerance:
+        assert np.array_equal(got, want), "the integers differ"
+        return
+    gap = np.linalg.norm((got.astype(np.float32) - want.astype(np.float32)).astype(np.float64))
+    error = gap / np.linalg.norm(want.astype(np.float64))
+    assert error <= tolerance, f"the error {error:.2g} exceeds {tolerance}"
+
+
+@contextmanager
+def empty_cache():
+    """Tilework's cache, with no tuned choice in it."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["TILEWORK_CACHE_DIR"] = folder
+        yield folder
+
+
+def untuned_and_tuned(model, inputs, measure, **search):
+    """What `measure` gives before and after tuning."""
+    before = measure()
+    model.tune(inputs, **search)
+    return before, measure()
+
+
+def environment(device):
+    versions = {}
+    for package in _PACKAGES:
+        with suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    return {
+        "device": device.name,
+        "backend": device.backend,
+        "driver": device.driver_version,
+        "cores": os.cpu_count(),
+        "versions": versions,
+    }

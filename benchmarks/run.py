@@ -1,0 +1,66 @@
+"""Runs named parts of the benchmarks, and merges their rows into one file of results."""
+
+import argparse
+import importlib
+import json
+from pathlib import Path
+
+from harness import environment
+
+import tilework as tw
+
+#: Each part's module and function, and the device that it runs on.
+PARTS = {
+    "gemm": ("gpu_operators", "gemm", "opencl"),
+    "fully-connected": ("gpu_operators", "fully_connected", "opencl"),
+    "reductions": ("gpu_operators", "reductions", "opencl"),
+    "gles-reductions": ("gpu_operators", "reductions", "gles"),
+    "fp32": ("gpu_models", "fp32", "opencl"),
+    "fp16": ("gpu_models", "fp16", "opencl"),
+    "int8": ("gpu_models", "int8", "opencl"),
+    "encoder": ("gpu_models", "encoder", "opencl"),
+    "gles": ("gpu_models", "fp32", "gles"),
+    "startup": ("gpu_models", "startup", "opencl"),
+    "memory": ("cpu", "memory", "opencl"),
+    "cpu-reductions": ("cpu", "reductions", "cpu"),
+    "cpu-models": ("cpu", "models", "cpu"),
+    "cpu-minilm": ("cpu", "minilm", "cpu"),
+}
+RESULTS = Path(__file__).with_name("results.json")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
+    parser.add_argument("--results", type=Path, default=RESULTS, help="the file to update")
+    parser.add_argument("--merge", type=Path, nargs="*", default=[], help="results from elsewhere")
+    parser.add_argument("--only", default="", help="run the cases whose names hold this text")
+    parser.add_argument("--models", type=Path, default=Path("../shared/models"))
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(PARTS):
+        parser.error(f"there is no part {', '.join(unknown)}")
+    for path in options.merge:
+        for part, found in json.loads(path.read_text()).items():
+            _record(options.results, part, found["environment"], found["rows"])
+    for part in options.parts:
+        module, function, device = PARTS[part]
+        options.device = tw.tensor(0.0, device=device).device
+        for row in getattr(importlib.import_module(module), function)(options):
+            extra = "".join(f", {name} {value:.4g}" for name, value in (row.extra or {}).items())
+            ours, theirs = f"{row.ours:.4g} {row.unit}", f"{row.peer} {row.theirs:.4g}"
+            print(f"{part}: {row.case}: {ours}, {theirs}, ratio {row.ratio:.2f}{extra}", flush=True)
+            _record(options.results, part, environment(options.device), [row._asdict()])
+
+
+def _record(path, part, machine, rows):
+    """Rows of other cases stay, if they were measured on the same machine."""
+    results = json.loads(path.read_text()) if path.exists() else {}
+    earlier = results[part]["rows"] if results.get(part, {}).get("environment") == machine else []
+    merged = {row["case"]: row for row in earlier + rows}
+    results[part] = {"environment": machine, "rows": list(merged.values())}
+    rounded = json.loads(json.dumps(results), parse_float=lambda text: float(f"{float(text):.4g}"))
+    path.write_text(json.dumps(rounded, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,90 @@
+"""The schedule for matrix units, on which warps of 32 work-items multiply halves or bytes."""
+
+from tilework.graph import build as g
+from tilework.graph.fused import widens_halves
+from tilework.graph.value import Value
+from tilework.kernels.codegen.block import pack
+from tilework.kernels.codegen.index import broadcast_from, unflatten
+from tilework.kernels.codegen.views import View, view_of
+from tilework.kernels.contract.epilogue import Epilogue, copier
+from tilework.kernels.contract.loaders import RowLoader, viewed
+from tilework.kernels.contract.problem import Product
+from tilework.kernels.contract.tiles import Tiles, Tiling
+from tilework.kernels.family import Family
+
+_CHUNK_BYTES = 16
+
+
+class MatrixTiling(Tiling):
+    """Items are warps. One has `rows` tiles of 16 rows by `vectors` tiles of 8 columns.
+
+    `lanes` is the number of cells in 16 bytes, and one instruction takes twice that.
+    """
+
+    @property
+    def height(self) -> int:
+        return 16 * self.rows * self.row_items
+
+    @property
+    def width(self) -> int:
+        return 8 * self.vectors * self.column_items
+
+    @property
+    def group_size(self) -> int:
+        return 32 * self.row_items * self.column_items * self.slices
+
+    @property
+    def stage_vectors(self) -> int:
+        return (self.height + self.width) * self.depth // self.lanes
+
+    @property
+    def local_vectors(self) -> int:
+        merged = (self.slices - 1) * self.height * self.width // 4
+        return max(self.stages * self.stage_vectors, merged)
+
+
+def chunk_cells(product: Product) -> int | None:
+    """The cells in 16 bytes, if matrix units can take this product."""
+    if product.cell == "uint":
+        return 4
+    # A photo may be rounded to halves on the way, if the model is stored in halves.
+    rounds = widens_halves(product.anchor.inputs[1]) and product.conv and product.channels <= 4
+    halves = product.cell == "float" and product.b.dtype.itemsize == 2
+    return 8 if halves and (product.a.dtype.itemsize == 2 or rounds) else None
+
+
+class MatrixTiles(Tiles):
+    def __init__(self, family: Family, product: Product, tiling: Tiling) -> None:
+        super().__init__(family, product, tiling)
+        self._chunk = _CHUNK_BYTES // product.b.dtype.itemsize
+        view = None if product.b.is_constant else view_of(product.b)
+        #: Halves that lie row by row are transposed as they leave local memory, not by a copy.
+        self.transposes = (
+            view is not None
+            and product.cell == "float"
+            and tiling.width.bit_count() == 1
+            and view.run(product.columns, self._chunk) == self._chunk
+        )
+        #: Tiles whose columns are interleaved, so that a work-item's results are neighbours.
+        self.interleaved = 1 if self.transposes else 4 if tiling.vectors % 4 == 0 else 2
+        self.epilogue = Epilogue(family, self.shape, 2 * self.interleaved, self.splits, 2)
+
+    def launch(self) -> Value:
+        product, copy = self.product, copier(self.family)
+        b = product.b
+        if not self.transposes:
+            b = g.pad_axis(g.move_axis(b, -1, -2), -1, 0, -product.depth % self._chunk)
+
+        def suits(view: View) -> bool:
+            return view.run(b.shape[-1], self._chunk) == self._chunk
+
+        view = viewed(b, copy, suits)
+        batch = broadcast_from(unflatten(self.batch, product.batch_shape), b.shape[:-2])
+        return self.render(
+            view.source,
+            a=RowLoader(product, copy, self.tiling.lanes),
+            b=view,
+            b_origin=view.distance(batch) + view.offset,
+            chunk_elements=self._chunk,
+            pack=pack,
+        )

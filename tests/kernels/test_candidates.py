@@ -1,0 +1,52 @@
+"""Every family has a key and a space, and each point of the space gives the reference's answer."""
+
+import os
+
+import numpy as np
+import pytest
+from support.candidates import Case, covering
+from support.environment import open_device
+from support.pretend import Pretender
+from support.steps import STEPS
+
+from tilework.kernels.family import Family
+from tilework.runtime.choices import spelled, tuning_key
+
+# A real GPU compiles on many cores, so its runs ask for more.
+SAMPLE = int(os.environ.get("TILEWORK_TEST_CANDIDATES", "3"))
+
+
+def sample(case, name, most=SAMPLE, schedule=None):
+    choices = [x for x in case.family.choices() if schedule in (None, x[0])]
+    return covering(choices, np.random.default_rng(list(name.encode())), most)
+
+
+def test_every_family_is_walked_and_has_keys_and_a_space(device):
+    cases = [Case(device, *step) for step in STEPS.values()]
+    assert {type(case.family) for case in cases} == set(Family.__subclasses__())
+    assert len({tuning_key(case.step.op) for case in cases}) == len(cases)
+    for case in cases:
+        choices = case.family.choices()
+        assert len(set(map(spelled, choices))) == len(choices) > 1
+        assert case.family.cost(case.family.default()) == case.family.cost(choices[0])
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_a_sample_of_candidates(device, name):
+    case = Case(device, *STEPS[name])
+    case.check(sample(case, name))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", STEPS)
+def test_every_candidate(any_device, name):
+    case = Case(any_device, *STEPS[name])
+    case.check(case.family.choices())
+
+
+@pytest.mark.parametrize("name", [name for name in STEPS if name.startswith(("conv", "matmul"))])
+def test_the_gpu_schedules_with_emulated_instructions(name):
+    case = Case(Pretender(open_device("opencl"), "desktop"), *STEPS[name])
+    for schedule in {choice.schedule for choice in case.family.choices()}:
+        small = [x for x in sample(case, name, 12, schedule) if x.rows * x.vectors <= 16]
+        case.check(small[:1])

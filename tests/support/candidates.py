@@ -1,0 +1,63 @@
+"""Runs chosen points of a kernel family's parameter space, beside the NumPy reference."""
+
+import numpy as np
+
+from support.operators import assert_close, assert_equal, random_array
+from tilework.core.spec import Form
+from tilework.graph.evaluate import evaluate
+from tilework.graph.fused import Fused
+from tilework.graph.graph import Graph
+from tilework.graph.passes import lower
+from tilework.graph.value import placeholder
+from tilework.kernels.catalogue import family_of
+from tilework.runtime.plan import Plan
+from tilework.runtime.routines import Routine, compile_routines
+from tilework.runtime.workspace import Workspace
+
+
+class Case:
+    """`function` of random operands, each given as `(shape, dtype)`. It must be one step."""
+
+    def __init__(self, device, function, *operands, precision="fp32"):
+        rng = np.random.default_rng(0)
+        self.device = device
+        self.arrays = [random_array(rng, *operand) for operand in operands]
+        inputs = tuple(placeholder(Form(array.shape, array.dtype)) for array in self.arrays)
+        self._graph = Graph(inputs, (function(*inputs),))
+        self._lowered = lower(self._graph, device.capabilities, precision)
+        (self.step,) = (x for x in self._lowered.graph.nodes() if isinstance(x.op, Fused))
+        self.family = family_of(self.step.op, device.capabilities)
+
+    def check(self, choices):
+        (want,) = evaluate(
+            self._graph.outputs, dict(zip(self._graph.inputs, self.arrays, strict=True))
+        )
+        routines = [Routine(self.step, self.family, choice) for choice in choices]
+        assert routines
+        with self.device.lock():
+            assert not any(failures := compile_routines(self.device, routines)), failures
+            for routine in routines:
+                # Fresh memory, so that no candidate inherits the answer of the one before.
+                plan = Plan(Workspace(self.device), self._lowered, [routine])
+                with plan.loaded(self.arrays):
+                    spoiled = np.full(want.nbytes, 0x7B, np.uint8)
+                    self.device.write(plan.region(self.step), spoiled)
+                (got,) = plan.run(self.arrays, False)
+                try:
+                    if want.dtype.kind == "f":
+                        assert_close(got, want, want.dtype)
+                    else:
+                        assert_equal(got, want)
+                except AssertionError as error:
+                    raise AssertionError(f"{routine.choice} is wrong: {error}") from None
+
+
+def covering(choices, rng, most):
+    """Up to `most` choices that between them have as many of each parameter's values as can be."""
+    pool = [choices[i] for i in rng.permutation(len(choices))]
+    chosen, seen = [], set()
+    while pool and len(chosen) < most:
+        chosen.append(max(pool, key=lambda choice: len(set(enumerate(choice)) - seen)))
+        pool.remove(chosen[-1])
+        seen.update(enumerate(chosen[-1]))
+    return chosen

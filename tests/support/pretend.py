@@ -1,0 +1,140 @@
+"""Devices that we do not have, played by one that we do."""
+
+import dataclasses
+import re
+
+from tilework.backends.device import Driver
+from tilework.core.capabilities import MAX_BUFFERS, Capabilities
+
+_KIB, _MIB = 1 << 10, 1 << 20
+
+#: From vendors' documents; none of these has been measured.
+PROFILES = {
+    "gles minimum": Capabilities(),
+    "raspberry pi 4": Capabilities(max_group_size=256, compute_units=2),
+    "mali": Capabilities(384, 32 * _KIB, 256 * _MIB, 4, features=frozenset({"dot"})),
+    "adreno": Capabilities(1024, 32 * _KIB, 256 * _MIB, 2, fast_local_memory=True),
+    "desktop": Capabilities(
+        1024, 48 * _KIB, 1024 * _MIB, 16, False, True, features=frozenset({"dot", "matrix"})
+    ),
+}
+
+# The optional words in plain OpenCL C. A warp's work-items meet in `exchange`.
+_PLAIN_WORDS = """
+#define DOT(name, A, B) int name(uint a, uint b, int sum) { \\
+    int4 p = convert_int4(as_##A(a)) * convert_int4(as_##B(b)); \\
+    return sum + p.x + p.y + p.z + p.w; }
+DOT(dot_ss, char4, char4) DOT(dot_su, char4, uchar4)
+DOT(dot_us, uchar4, char4) DOT(dot_uu, uchar4, uchar4)
+float dot_half(uint a, uint b, float sum) {
+    return sum + dot(vload_half2(0, (const half*)&a), vload_half2(0, (const half*)&b));
+}
+#define copy_async(slot, buffer, i, wanted) \\
+    *(__local uint4*)&(slot) = (wanted) ? ((__global const uint4*)buffer)[i] : (uint4)(0)
+#define commit_copies()
+#define await_copies(pending)
+__local const uint8* meet(__local uint8* exchange, uint8 mine) {
+    barrier(CLK_LOCAL_MEM_FENCE);
+    exchange[get_local_id(0)] = mine;
+    barrier(CLK_LOCAL_MEM_FENCE);
+    return exchange + (get_local_id(0) & ~31);
+}
+uint4 fragments(__local uint8* exchange, uint4 row, bool transposed) {
+    __local const ushort* rows = (__local const ushort*)meet(exchange, (uint8)(row, row));
+    int line = get_local_id(0) % 32 / 4, pair = get_local_id(0) % 4 * 2;
+    ushort halves[8];
+    for (int i = 0; i < 8; i++)
+        halves[i] = rows[i / 2 * 128 +
+            (transposed ? (pair + i % 2) * 16 + line : line * 16 + pair + i % 2)];
+    return as_uint4(vload8(0, halves));
+}
+#define load_matrices(row) fragments(exchange, *(row), false)
+#define load_transposed(row) fragments(exchange, *(row), true)
+#define PRODUCT(name, T) \\
+    T##4 product_##name(__local uint8* exchange, uint4 a, uint2 b, T##4 sums) { \\
+    __local const uint8* warp = meet(exchange, (uint8)(a, b, b)); \\
+    int row = get_local_id(0) % 32 / 4, column = get_local_id(0) % 4 * 2; \\
+    for (int k = 0; k < 4; k++) { \\
+        uint8 r = warp[row * 4 + k], c = warp[column * 4 + k], d = warp[column * 4 + 4 + k]; \\
+        sums.x = dot_##name(r.s0, c.s4, dot_##name(r.s2, c.s5, sums.x)); \\
+        sums.y = dot_##name(r.s0, d.s4, dot_##name(r.s2, d.s5, sums.y)); \\
+        sums.z = dot_##name(r.s1, c.s4, dot_##name(r.s3, c.s5, sums.z)); \\
+        sums.w = dot_##name(r.s1, d.s4, dot_##name(r.s3, d.s5, sums.w)); \\
+    } return sums; }
+PRODUCT(half, float) PRODUCT(ss, int) PRODUCT(su, int) PRODUCT(us, int) PRODUCT(uu, int)
+"""
+_OPTIONAL = re.compile(r"\b(dot_[su]{2}|copy_async|\w+_copies|load_matrices|load_transposed)\(")
+
+
+class _Dialect:
+    """The real dialect, within the pretended limits and with the optional words emulated."""
+
+    def __init__(self, real, limits):
+        self._real, self._limits = real, limits
+
+    def source(self, kernel):
+        assert kernel.group_size <= self._limits.max_group_size, kernel.name
+        assert len(kernel.buffers) <= MAX_BUFFERS, kernel.name
+        assert local_bytes(kernel) <= self._limits.local_memory_bytes, kernel.name
+        if not _OPTIONAL.search(kernel.body):
+            return self._real.source(kernel)
+        # The prefix hides the words from the dialect, which would define them its own way.
+        body = _OPTIONAL.sub(r"plain_\1(", kernel.body)
+        body = re.sub(r"\bmatrices_(\w+)\(", r"product_\1(exchange, ", body)
+        local = f"{kernel.local_memory}\nGROUP_SHARED uint8 exchange[{kernel.group_size}];"
+        source = self._real.source(dataclasses.replace(kernel, body=body, local_memory=local))
+        return _PLAIN_WORDS + source.replace("plain_", "")
+
+
+def local_bytes(kernel):
+    arrays = re.findall(r"GROUP_SHARED (\D+?)(\d*) \w+\[(\d+)\]", kernel.local_memory)
+    return sum((8 if kind == "long" else 4) * int(n or 1) * int(size) for kind, n, size in arrays)
+
+
+class Pretender(Driver):
+    """Plans for a profile and runs on a real driver. A launch beyond the profile fails."""
+
+    capabilities = dialect = None
+
+    def __init__(self, real, profile):
+        wanted, actual = PROFILES[profile], real.capabilities
+        emulated = wanted.features if real.backend == "opencl" else frozenset()
+        self.capabilities = dataclasses.replace(
+            wanted,
+            int64=actual.int64,
+            max_buffer_bytes=min(wanted.max_buffer_bytes, actual.max_buffer_bytes),
+            local_memory_bytes=min(wanted.local_memory_bytes, actual.local_memory_bytes),
+            features=emulated | (actual.features - {"dot", "matrix"}),
+        )
+        self.dialect = _Dialect(real.dialect, self.capabilities)
+        self.id, self.name, self.kind, self.backend = profile, profile, "gpu", real.backend
+        self.identity, self.driver_version = f"{profile} on {real.identity}", real.driver_version
+        self._real = real
+
+    def allocate(self, nbytes):
+        assert nbytes <= self.capabilities.max_buffer_bytes
+        return self._real.allocate(nbytes)
+
+    def lock(self):
+        return self._real.lock()
+
+    def finish(self):
+        self._real.finish()
+
+    def write(self, region, array):
+        self._real.write(region, array)
+
+    def read(self, region, array):
+        self._real.read(region, array)
+
+    def compile(self, sources):
+        return self._real.compile(sources)
+
+    def prepare(self, program, groups, arguments):
+        return self._real.prepare(program, groups, arguments)
+
+    def launch(self, launches):
+        self._real.launch(launches)
+
+    def time(self, launches):
+        return self._real.time(launches)

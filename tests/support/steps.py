@@ -1,0 +1,75 @@
+"""One step of each kind that a kernel family computes: a function and its operands' forms."""
+
+import numpy as np
+
+from support.operators import random_array
+from tilework.graph import build as g
+
+
+def weights(shape, dtype="float32"):
+    return g.constant(random_array(np.random.default_rng(1), shape, dtype))
+
+
+def window(size, stride=1, padding=0, dilation=1):
+    return g.Window((size, size), (stride, stride), ((padding, padding),) * 2, (dilation,) * 2)
+
+
+def conv(shape, geometry, dtype="float32", groups=1):
+    def function(x, *residual):
+        total = g.conv(x, weights(shape, dtype), geometry, groups) + weights(shape[:1])
+        return g.convert(g.relu(sum(map(g.widen, residual), total)), dtype)
+
+    return function
+
+
+def quantized_conv(shape, geometry, dtype="int8", groups=1):
+    def function(x):
+        total = g.conv_integer(x, weights(shape, dtype), geometry, groups, x_zero=9)
+        return g.saturate(g.rescale(total, np.linspace(2e-4, 9e-4, shape[0])), 3, x.dtype)
+
+    return function
+
+
+def reduction(monoid, axes):
+    return lambda x: g.reduce(monoid, x, axes)
+
+
+def half_matmul(a, b):
+    return g.convert(g.matmul(a, b), "float16")
+
+
+F32, F16, I8, U8, I32 = "float32", "float16", "int8", "uint8", "int32"
+
+STEPS = {
+    "map": (lambda x, y: g.relu(x * y + 1), ((37, 48), F32), ((48,), F32)),
+    "map bytes": (lambda x: g.transpose(x, (1, 0, 2)), ((5, 7, 13), U8)),
+    "sum rows": (reduction("sum", 1), ((7, 4099), F32)),
+    "sum flat": (reduction("sum", None), ((70_001,), U8)),
+    "sum columns": (reduction("sum", 0), ((1031, 48), F16)),
+    "max ragged": (reduction("max", 1), ((5, 333, 7), I8)),
+    "argmax rows": (reduction("argmax", 1), ((259, 1200), F16)),
+    "argmax flat": (reduction("argmax", None), ((70_001,), U8)),
+    "argmin columns": (reduction("argmin", 0), ((2050, 16), I8)),
+    "argmin wide": (reduction("argmin", 0), ((2050, 6), F32)),
+    "argmax short": (reduction("argmax", 1), ((1001, 16), U8)),
+    "pool": (lambda x: g.max_pool(x, window(3, 2, 1)), ((2, 9, 11, 8), F32)),
+    "softmax": (g.softmax, ((13, 1000), F32)),
+    "layer norm": (lambda x: g.convert(g.standardize(x, -1, 1e-5), F16), ((3, 9, 70), F16)),
+    "matrix by vector": (lambda x: g.matmul(x, weights((700, 259))), ((1, 700), F32)),
+    "matmul": (g.matmul, ((131, 260), F32), ((260, 132), F32)),
+    "matmul odd": (g.matmul, ((2, 1, 33, 129), F32), ((3, 129, 31), F32)),
+    "matmul halves": (half_matmul, ((2, 65, 264), F16), ((2, 264, 72), F16)),
+    "matmul bytes": (g.matmul, ((67, 528), U8), ((528, 36), I8)),
+    "conv": (conv((72, 3, 3, 32), window(3, 1, 1)), ((2, 9, 7, 32), F32), ((2, 9, 7, 72), F32)),
+    "conv photo": (conv((16, 5, 5, 3), window(5, 2, 2)), ((1, 19, 17, 3), F32)),
+    "conv groups": (conv((12, 2, 2, 6), window(2, 1, 0, 2), groups=2), ((2, 7, 8, 12), F32)),
+    "conv halves": (conv((40, 3, 3, 24), window(3, 2, 1), F16), ((2, 13, 11, 24), F16)),
+    "conv odd halves": (conv((21, 3, 3, 6), window(3, 1, 1), F16), ((1, 7, 9, 6), F16)),
+    "conv bytes": (quantized_conv((40, 3, 3, 48), window(3, 1, 1)), ((1, 9, 9, 48), I8)),
+    "conv odd bytes": (quantized_conv((21, 3, 3, 12), window(3, 2, 1), U8), ((2, 9, 9, 12), U8)),
+    "depthwise": (conv((16, 3, 3, 1), window(3, 1, 1), groups=16), ((2, 9, 15, 16), F32)),
+    "depthwise bytes": (
+        quantized_conv((6, 3, 3, 1), window(3, 2, 1, 2), groups=6),
+        ((1, 13, 17, 6), I8),
+    ),
+}
