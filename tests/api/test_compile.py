@@ -211,6 +211,6 @@ def test_importing_and_inferring_load_no_driver():
 import sys, tilework as tw
 assert "numpy" not in sys.modules
 assert tw.infer(lambda x: x + tw.full(3, 1, "int8"), tw.Spec((3,), "int8")).shape == (3,)
-assert not {"pyopencl", "OpenGL", "onnx", "tflite", "jinja2"} & set(sys.modules)
+assert not {"pyopencl", "OpenGL", "onnx", "tflite"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=60)

@@ -98,7 +98,7 @@ def test_wrong_options_are_refused(reference, model_path):
         (b"PK\x03\x04" + bytes(40), "zip"),
         (b"\x89PNG\r\n\x1a\n", "neither"),
         (b"\x08\xff\xff", None),
-        (bytes(4) + b"TFL3", None),
+        (b"\xff\xff\xff\x7fTFL3", None),
     ],
 )
 def test_what_is_not_a_model(tmp_path, content, message):

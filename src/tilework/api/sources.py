@@ -64,7 +64,7 @@ class FunctionSource(ModelSource):
             raise InputError(f"specs must each be a tw.Spec, not {specs!r}")
         self._fn = fn
         self._given = specs
-        self._signature = inspect.signature(fn)
+        self._signature = _signature_of(fn)
         self._names: dict[int, list[str]] = {}
         self._copies = Copies()
         # Specs that leave nothing open need only one run of the function.
@@ -113,6 +113,13 @@ class FunctionSource(ModelSource):
             gathers = isinstance(position, tuple)
             names += [f"{name}_{index}" for index in range(len(position))] if gathers else [name]
         return names
+
+
+def _signature_of(fn: Callable[..., Any]) -> inspect.Signature:
+    try:
+        return inspect.signature(fn)
+    except ValueError:  # Some callables written in C do not declare their parameters.
+        return inspect.signature(lambda *input: None)
 
 
 def _substitute(trial: Trial, inputs: Sequence[Term]) -> list[Term]:

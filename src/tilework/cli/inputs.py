@@ -12,7 +12,7 @@ import numpy as np
 from tilework.cli.output import note
 from tilework.core.errors import InputError
 from tilework.core.spec import Dimension, Spec
-from tilework.core.types import BYTES, Array, extremes
+from tilework.core.types import BYTES, Array
 from tilework.importers.common import check_shape
 
 ARRAY_SUFFIXES = (".npy", ".npz")
@@ -56,7 +56,7 @@ def made_up(specs: Mapping[str, Spec]) -> dict[str, Array]:
         if spec.dtype.kind == "f":
             inputs[name] = random.random(shape, np.float32).astype(spec.dtype)
         elif spec.dtype in BYTES:
-            inputs[name] = random.integers(*extremes(spec.dtype), shape, spec.dtype, endpoint=True)
+            inputs[name] = random.integers(0, 256, shape, np.uint8).view(spec.dtype)
         else:
             inputs[name] = np.ones(shape, spec.dtype)
     return inputs
