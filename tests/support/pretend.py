@@ -29,8 +29,8 @@ DOT(dot_us, uchar4, char4) DOT(dot_uu, uchar4, uchar4)
 float dot_half(uint a, uint b, float sum) {
     return sum + dot(vload_half2(0, (const half*)&a), vload_half2(0, (const half*)&b));
 }
-#define copy_async(slot, buffer, i, wanted) \\
-    *(__local uint4*)&(slot) = (wanted) ? ((__global const uint4*)buffer)[i] : (uint4)(0)
+#define copy_async(tile, slot, buffer, i, wanted) \\
+    *(__local uint4*)&tile[slot] = (wanted) ? ((__global const uint4*)buffer)[i] : (uint4)(0)
 #define commit_copies()
 #define await_copies(pending)
 __local const uint8* meet(__local uint8* exchange, uint8 mine) {
@@ -48,8 +48,8 @@ uint4 fragments(__local uint8* exchange, uint4 row, bool transposed) {
             (transposed ? (pair + i % 2) * 16 + line : line * 16 + pair + i % 2)];
     return as_uint4(vload8(0, halves));
 }
-#define load_matrices(row) fragments(exchange, *(row), false)
-#define load_transposed(row) fragments(exchange, *(row), true)
+#define load_matrices(tile, slot) fragments(exchange, tile[slot], false)
+#define load_transposed(tile, slot) fragments(exchange, tile[slot], true)
 #define PRODUCT(name, T) \\
     T##4 product_##name(__local uint8* exchange, uint4 a, uint2 b, T##4 sums) { \\
     __local const uint8* warp = meet(exchange, (uint8)(a, b, b)); \\

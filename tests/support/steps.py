@@ -43,6 +43,7 @@ F32, F16, I8, U8, I32 = "float32", "float16", "int8", "uint8", "int32"
 STEPS = {
     "map": (lambda x, y: g.relu(x * y + 1), ((37, 48), F32), ((48,), F32)),
     "map bytes": (lambda x: g.transpose(x, (1, 0, 2)), ((5, 7, 13), U8)),
+    "transpose": (lambda x: g.transpose(x, (0, 2, 1)), ((3, 32, 20), I8)),
     "sum rows": (reduction("sum", 1), ((7, 4099), F32)),
     "sum flat": (reduction("sum", None), ((70_001,), U8)),
     "sum columns": (reduction("sum", 0), ((1031, 48), F16)),

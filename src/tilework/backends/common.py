@@ -1,13 +1,14 @@
 """What the back ends share: folding grids, reusing programs, and probing a device once."""
 
-import dataclasses
 from abc import abstractmethod
 from collections import OrderedDict
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from tilework.backends.builders import Builders, builder_count
 from tilework.backends.device import Driver, Program
 from tilework.core.cache import open_cache
 from tilework.core.capabilities import MAX_GRID_GROUPS, Capabilities
@@ -64,8 +65,7 @@ class CachingDriver(Driver):
 
             with self.lock():
                 if self._capabilities is None:
-                    features = probe(self, self.limits)
-                    self._capabilities = dataclasses.replace(self.limits, features=features)
+                    self._capabilities = probe(self, self.limits)
         return self._capabilities
 
     def compile(self, sources: Sequence[KernelSource]) -> list[Program | DeviceError]:
@@ -98,7 +98,21 @@ class CachingDriver(Driver):
 
     def _build_through_cache(self, sources: Sequence[KernelSource]) -> None:
         cache, driver = open_cache(), (self.identity, self.driver_version)
-        results = self.build([(source, cache.binary(*driver, source.text)) for source in sources])
-        built = dict(zip(sources, results, strict=True))
-        cache.store_binaries(*driver, {s.text: b.binary for s, b in built.items() if b.binary})
+        binaries = {source: cache.binary(*driver, source.text) for source in sources}
+        built: dict[KernelSource, Built] = {}
+
+        def build_here(source: KernelSource) -> None:
+            (built[source],) = self.build([(source, None)])
+
+        uncached = [source for source, binary in binaries.items() if binary is None]
+        count = builder_count(self.limits.max_buffer_bytes)
+        fresh = self._builders.binaries(uncached, count, build_here)
+        jobs = [(x, binaries[x] or fresh.get(x)) for x in sources if x not in built]
+        built.update(zip((source for source, _ in jobs), self.build(jobs), strict=True))
+        new = {x.text: result.binary or fresh.get(x) for x, result in built.items()}
+        cache.store_binaries(*driver, {text: binary for text, binary in new.items() if binary})
         self._programs.update((source, result.program) for source, result in built.items())
+
+    @cached_property
+    def _builders(self) -> Builders:
+        return Builders(self.backend, self.identity)

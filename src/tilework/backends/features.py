@@ -1,5 +1,6 @@
 """Finds which optional words work on a device, by compiling and checking a small kernel."""
 
+import dataclasses
 import hashlib
 from collections.abc import Callable
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from tilework.core.types import Array
 
 _ITEMS = 32
 _BYTES = 512
+_LOCAL_KIB = (224, 160, 96)
 
 
 class _Trial(NamedTuple):
@@ -46,11 +48,11 @@ _TRIALS = {
     ),
     "matrix": _Trial(
         """int seat = item_index();
-        copy_async(tile[seat], x, seat, seat != 5);
+        copy_async(tile, seat, x, seat, seat != 5);
         commit_copies();
         await_copies(0);
         group_barrier();
-        uint4 a = load_matrices(&tile[(seat & 15) * 2 + (seat >> 4)]);
+        uint4 a = load_matrices(tile, (seat & 15) * 2 + (seat >> 4));
         y_write4(seat, to_uint4(matrices_su(a, a.xz, make_int4(7))));""",
         _tile_product,
         "GROUP_SHARED uint4 tile[32];",
@@ -58,16 +60,36 @@ _TRIALS = {
 }
 
 
-def probe(driver: Driver, capabilities: Capabilities) -> frozenset[str]:
-    """The dialect's features that the device has. The caller holds its lock."""
+def probe(driver: Driver, limits: Capabilities) -> Capabilities:
+    """`limits` with the dialect's features that the device has. The caller holds its lock."""
     dialect = driver.dialect
     # The optional words speed up one work-item's scalars; a CPU's work-items use vectors instead.
-    candidates = () if capabilities.serial_groups else dialect.optional
-    return dialect.guaranteed | {name for name in candidates if _works(driver, name)}
+    candidates = () if limits.serial_groups else dialect.optional
+    found = dialect.guaranteed | {
+        name for name in candidates if _works(driver, name, _TRIALS[name])
+    }
+    local_bytes = limits.local_memory_bytes
+    if "matrix" in found:
+        # Such devices report far less local memory than they have, and their tiles need it.
+        larger = (size << 10 for size in _LOCAL_KIB if size << 10 > local_bytes)
+        local_bytes = next(
+            (n for n in larger if _works(driver, "local", _reversal(n))), local_bytes
+        )
+    return dataclasses.replace(limits, features=found, local_memory_bytes=local_bytes)
 
 
-def _works(driver: Driver, feature: str) -> bool:
-    trial = _TRIALS[feature]
+def _reversal(nbytes: int) -> _Trial:
+    last = nbytes // 16 - 1
+    return _Trial(
+        f"""for (int i = item_index(); i <= {last}; i += {_ITEMS}) tile[i] = x_read4(item_index());
+        group_barrier();
+        y_write4(item_index(), tile[{last} - item_index()]);""",
+        lambda x: x.view(np.int32).reshape(_ITEMS, 4)[::-1],
+        f"GROUP_SHARED uint4 tile[{last + 1}];",
+    )
+
+
+def _works(driver: Driver, feature: str, trial: _Trial) -> bool:
     kernel = KernelText(
         f"try_{feature}", ("x", "y"), (), _ITEMS, "", trial.local_memory, trial.body
     )

@@ -16,8 +16,8 @@ from tilework.core.capabilities import ALIGNMENT
 from tilework.core.types import Array
 
 STAGING_BYTES = 32 << 20
-CHUNK_BYTES = 1 << 20
-_COPYING_THREADS = 8
+CHUNK_BYTES = 5 << 19
+_COPYING_THREADS = 4
 _PENDING_WRITES = 256
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import re
 from collections import ChainMap
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, Self
@@ -13,6 +14,7 @@ from tilework.kernels.codegen.index import Atom, Index, Variable, variable
 from tilework.kernels.codegen.signature import Signature, Storage
 from tilework.kernels.codegen.vector import Vector, arithmetic_type, join, suffix, zero
 
+_WORD = re.compile(r"\w+")
 _UNBOUNDED = 1 << 31
 _STORED_AS = {
     "bool": "uchar",
@@ -51,9 +53,19 @@ class Block:
         return text
 
     def flush_loads(self) -> str:
-        """Only the indices and the reads, so that other work can go on while the words arrive."""
-        early = [line for line in self._lines if not line.split()[1].startswith("v")]
-        self._lines = [line for line in self._lines if line.split()[1].startswith("v")]
+        """Only the indices and the reads, so that other work can go on while the words arrive.
+
+        A read whose address is computed from a value, as a table's is, waits for `flush`.
+        """
+        early, late, values = [], [], set()
+        for line in self._lines:
+            _, name, *words = _WORD.findall(line)
+            if name.startswith("v") or not values.isdisjoint(words):
+                values.add(name)
+                late.append(line)
+            else:
+                early.append(line)
+        self._lines = late
         return "\n".join(early)
 
     def pinned(self, index: Index, extent: int = _UNBOUNDED, unit: int = 1) -> Index:

@@ -41,7 +41,9 @@ def parallel_cost(product: Product, tiling: Tiling, device: Capabilities) -> flo
     registers = 1.3 * sums + 4 * tiling.rows + 32
     if not device.fast_local_memory and registers > 100:
         work *= 1.5
-    by_memory = 4 * device.local_memory_bytes // max(16 * tiling.local_vectors, 1)
+    by_memory = max(
+        device.local_memory_bytes, min(4 * device.local_memory_bytes, 192 << 10)
+    ) // max(16 * tiling.local_vectors, 1)
     resident = max(min(groups, 65536 // (registers * tiling.group_size), by_memory, 16), 1)
     issuing = groups * work * tiling.group_size / 128
     waiting = ceil_div(groups, int(resident)) * (

@@ -43,16 +43,17 @@ _IN_REGISTERS = [
 ]
 _ON_UNITS = [
     *((4, 8, *warps) for warps in [(2, 2, 1), (4, 2, 1), (2, 4, 1)]),
-    *((4, 4, *warps) for warps in [(2, 4, 1), (2, 2, 1), (1, 4, 1)]),
+    *((4, 4, *warps) for warps in [(2, 4, 1), (4, 2, 1), (2, 2, 1), (2, 2, 2)]),
+    *((3, 4, *warps) for warps in [(2, 4, 1), (2, 2, 1)]),
     *(
         (2, 4, *warps)
         for warps in [(2, 2, 1), (4, 2, 1), (4, 1, 1), (2, 2, 2), (1, 2, 2), (1, 1, 4)]
     ),
-    *((1, 4, *warps) for warps in [(4, 1, 1), (4, 3, 1), (2, 1, 2), (1, 1, 4)]),
+    *((1, 4, *warps) for warps in [(4, 1, 1), (2, 1, 2), (1, 1, 4)]),
     *((1, 2, *warps) for warps in [(4, 1, 1), (2, 2, 1), (1, 1, 4)]),
 ]
 # Instructions that a warp's tile takes in a turn, and stages.
-_PIPELINES = [(1, 2), (1, 4), (2, 2), (2, 3), (2, 4), (4, 3)]
+_PIPELINES = [(1, 2), (2, 2), (2, 3), (2, 4), (4, 2), (4, 3), (4, 4)]
 
 
 class ContractFamily(Family):
@@ -84,9 +85,7 @@ class ContractFamily(Family):
         for rows, vectors, *items in _IN_REGISTERS:
             yield Tiling("registers", rows, vectors, 4, items[0], items[1], items[2], 4, 0, 1)
         product, has_units = self.product, "matrix" in self.capabilities.features
-        as_stored = product.cell == "uint" or product.b.dtype.itemsize == 4
-        depths = (2, 3) if has_units and as_stored else (1, 2)
-        for (rows, vectors, *items), turn, stages in itertools.product(_STAGED, (8, 16), depths):
+        for (rows, vectors, *items), turn, stages in itertools.product(_STAGED, (8, 16), (1, 2)):
             tiling = Tiling(
                 "staged", rows, vectors, 4, items[0], items[1], items[2], turn, stages, 1
             )

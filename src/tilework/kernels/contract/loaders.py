@@ -142,14 +142,16 @@ class RowLoader:
         stored = self.view.source.dtype
         return stored.itemsize == dtype.itemsize and self._unit * stored.itemsize == 16
 
-    def copy(self, code: Block, row: Spot, cell: Index, target: str) -> str:
-        """Statements that start such a chunk on its way."""
+    def copy(self, code: Block, row: Spot, cell: Index, slot: str) -> str:
+        """Statements that start such a chunk on its way to `tile[slot]`."""
         place = self.place(code, cell)
         guard = self.inside(code, row, place, f"{code.integer(cell)} < end")
-        copy = _copy(code, self.view, row.address + place.address, target, guard)
+        storage = code.signature.storage(self.view.source)
+        position = code.integer((row.address + place.address + storage.offset) // self._unit)
+        copy = f"copy_async(tile, {slot}, {storage.buffer}, {position}, {guard});"
         if not (self.is_padded and self._conv and self._conv.fill):
             return copy
-        return f"if ({guard}) {{\n{copy}\n}}\nelse {target} = {self.border(code).spread(4)};"
+        return f"if ({guard}) {{\n{copy}\n}}\nelse tile[{slot}] = {self.border(code).spread(4)};"
 
 
 class ColumnLoader:
@@ -201,16 +203,6 @@ class ColumnLoader:
 
     def load(self, code: Block, column: Index, cell: Index, guard: str = "") -> Vector:
         return _load(code, self._product, self.view, self.address(column, cell), self._lanes, guard)
-
-    def copy(self, code: Block, column: Index, cell: Index, target: str) -> str:
-        guard = f"{code.integer(cell)} < end"
-        return _copy(code, self.view, self.address(column, cell), target, guard)
-
-
-def _copy(code: Block, view: View, at: Index, target: str, guard: str) -> str:
-    storage = code.signature.storage(view.source)
-    position = code.integer((at + storage.offset) // (16 // storage.dtype.itemsize))
-    return f"copy_async({target}, {storage.buffer}, {position}, {guard});"
 
 
 def _load(code: Block, product: Product, view: View, at: Index, cells: int, guard: str) -> Vector:

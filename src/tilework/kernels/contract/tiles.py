@@ -32,7 +32,7 @@ class Tiling(NamedTuple):
     slices: int
     #: Cells of the depth that a slice takes in one turn of the loop.
     turn: int
-    #: Tiles that local memory holds at once. More than two need asynchronous copies.
+    #: Tiles that local memory holds at once.
     stages: int
     #: Parts of the depth that go to different groups.
     splits: int

@@ -1,0 +1,130 @@
+"""Compiles in other processes, because a driver's compiler serves one thread at a time."""
+
+import importlib
+import os
+import pickle
+import queue
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import IO, Any
+
+from tilework.backends.process import ForkGuard
+from tilework.core.errors import DeviceError
+from tilework.core.kernel import KernelSource
+
+#: Fewer kernels are done sooner than a process starts.
+FEWEST_JOBS = 8
+_MOST_BUILDERS = 12
+# Each builder opens the device, so small machines get few or none.
+_HOST_BYTES_EACH, _DEVICE_BYTES_EACH = 4 << 30, 256 << 20
+_IDLE_SECONDS = 10
+_BROKEN = (OSError, EOFError, pickle.PickleError)
+
+
+def builder_count(largest_buffer: int) -> int:
+    """`TILEWORK_BUILDERS`, else what the machine can spare."""
+    if wanted := os.environ.get("TILEWORK_BUILDERS"):
+        if not wanted.isdecimal():
+            raise DeviceError(f"TILEWORK_BUILDERS must be a number of processes, not {wanted!r}")
+        return int(wanted)
+    if sys.platform != "linux":
+        return 0
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    spare_cores = len(os.sched_getaffinity(0)) - 2
+    affordable = min(memory // _HOST_BYTES_EACH, largest_buffer // _DEVICE_BYTES_EACH)
+    return max(min(spare_cores, affordable, _MOST_BUILDERS), 0)
+
+
+class Builders:
+    """Processes start when there is work, and leave when there has been none for a while."""
+
+    def __init__(self, backend: str, identity: str) -> None:
+        self._device = backend, identity
+        self._jobs: queue.SimpleQueue[tuple[KernelSource, Future[bytes | None]]] = (
+            queue.SimpleQueue()
+        )
+        self._threads: list[threading.Thread] = []
+        self._is_broken = False
+
+    def binaries(
+        self, sources: Sequence[KernelSource], count: int, here: Callable[[KernelSource], None]
+    ) -> dict[KernelSource, bytes | None]:
+        """The caller builds its share through `here`, so it never waits for a process to start.
+
+        A source that a builder could not build has no binary, and the caller's try says why.
+        """
+        self._threads = [thread for thread in self._threads if thread.is_alive()]
+        wanted = min(count, len(sources) // 2) if len(sources) >= FEWEST_JOBS else 0
+        while len(self._threads) < wanted and not self._is_broken:
+            self._threads.append(threading.Thread(target=self._attend, daemon=True))
+            self._threads[-1].start()
+        if not self._threads:
+            return {}
+        futures: dict[KernelSource, Future[bytes | None]] = {x: Future() for x in sources}
+        for job in sorted(futures.items(), key=lambda job: -len(job[0].text)):
+            self._jobs.put(job)
+        with suppress(queue.Empty):
+            while True:
+                source, future = self._jobs.get_nowait()
+                future.set_result(None)
+                if source in futures:
+                    here(source)
+        return {source: future.result() for source, future in futures.items()}
+
+    def _attend(self) -> None:
+        try:
+            # In a session of its own, Ctrl-C does not reach it: it leaves when its input ends.
+            with subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, *self._device],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                start_new_session=True,
+            ) as process:
+                assert process.stdin is not None and process.stdout is not None
+                # Its first reply shows whether this driver gives binaries at all.
+                self._is_broken = pickle.load(process.stdout) is None
+                while not self._is_broken:
+                    self._pass_on(process.stdin, process.stdout)
+        except queue.Empty:
+            pass
+        except _BROKEN:
+            self._is_broken = True
+
+    def _pass_on(self, requests: IO[bytes], replies: IO[bytes]) -> None:
+        source, future = self._jobs.get(timeout=_IDLE_SECONDS)
+        binary = None
+        try:
+            _send(source, requests)
+            binary = pickle.load(replies)
+        finally:
+            future.set_result(binary)
+
+
+def _send(message: Any, pipe: IO[bytes]) -> None:
+    pickle.dump(message, pipe)
+    pipe.flush()
+
+
+def _serve(backend: str, identity: str) -> None:
+    # Drivers print to standard output, so the replies get a descriptor of their own.
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    listed = importlib.import_module(f"tilework.backends.{backend}.loader").list_drivers(
+        ForkGuard(backend)
+    )
+    driver = next(x for x in listed if getattr(x, "identity", None) == identity)
+    with driver.lock(), suppress(EOFError):
+        source = driver.trial
+        while True:
+            _send(driver.build([(source, None)])[0].binary, replies)
+            source = pickle.load(sys.stdin.buffer)
+
+
+if __name__ == "__main__":
+    _serve(*sys.argv[1:])
