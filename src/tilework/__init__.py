@@ -93,8 +93,8 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    import tilework.api.onnx_backend as onnx_backend
     from tilework.api import *
-    from tilework.api import onnx_backend
 else:
 
     def __getattr__(name: str) -> object:

@@ -21,6 +21,8 @@ MAX_ELEMENTS = 2**31 - 1
 MAX_LAYERS = 100_000
 MAX_NESTING = 32
 MAX_TRIPS = 10_000
+#: In a tensor that is computed as a model is traced: a few bytes must not ask for gigabytes.
+MAX_GENERATED = 2**26
 
 _LAYERS_NAMED = 5
 _TRIAL_BATCH, _TRIAL_LENGTH = 1, 32
@@ -112,15 +114,22 @@ def ordered(
     return [layers[index] for index in order if index in needed]
 
 
+def count_layers(count: int) -> None:
+    """Charges the trace for layers, such as the steps that an operator unrolls into."""
+    tracing = _tracing.get()
+    tracing.layers += count
+    check_limit(tracing.layers, MAX_LAYERS, "traced layers")
+
+
 def trace_layers(
     layers: Iterable[Layer], given: Mapping[Any, Any], wanted: Sequence[Hashable]
 ) -> list[Any]:
     """Builds `ordered` layers on the `given` values, inside the trace of a `checked` blueprint."""
     tracing = _tracing.get()
     values: dict[Hashable, Any] = {**given, None: None}
-    tracing.count_layer()
+    count_layers(1)
     for layer in layers:
-        tracing.count_layer()
+        count_layers(1)
         # In a trial, a layer that fails leaves a gap, and the others are still tried.
         if all(key in values for key in layer.inputs):
             with tracing.entering(layer):
@@ -161,10 +170,6 @@ class _Tracing:
 
     layers: int = field(default=0, init=False)
     depth: int = field(default=0, init=False)
-
-    def count_layer(self) -> None:
-        self.layers += 1
-        check_limit(self.layers, MAX_LAYERS, "traced layers")
 
     @contextmanager
     def entering(self, layer: Layer) -> Iterator[None]:

@@ -9,12 +9,11 @@ from onnx import ModelProto, ValueInfoProto
 
 from tilework.core.errors import ModelError, UnsupportedError
 from tilework.core.spec import Dimension, Spec
-from tilework.core.types import FLOAT32
+from tilework.core.types import FLOAT32, DType
 from tilework.graph.blueprint import Blueprint
 from tilework.graph.value import Value
 from tilework.importers.common import INCONSISTENCIES, Unsupported, checked
 from tilework.importers.onnx import operators  # noqa: F401  (fills the registry)
-from tilework.importers.onnx.body import Body
 from tilework.importers.onnx.functions import opset_versions
 from tilework.importers.onnx.parser import parse
 from tilework.importers.onnx.registry import NEWEST_OPSET, OLDEST_OPSET
@@ -45,7 +44,9 @@ def load(data: bytes, folder: Path | None) -> Blueprint:
     types = {name: spec.dtype for name, spec in outputs.items() if name in typed}
 
     def trace(values: Mapping[str, Value]) -> dict[str, Value]:
-        return _results(body, values, types)
+        results = body.trace(tuple(values[name] for name in body.inputs), {})
+        named = dict(zip(body.outputs, results, strict=True))
+        return {name: _as_declared(name, named[name], types.get(name)) for name in outputs}
 
     blueprint, tried = checked(Blueprint(inputs, outputs, trace), unsupported)
     static = all(spec.is_static for spec in inputs.values())
@@ -88,22 +89,22 @@ def _spec(value: ValueInfoProto) -> Spec:
         raise UnsupportedError("an input or output that is not a tensor")
     tensor = value.type.tensor_type
     shape: list[Dimension] = [
-        max(size.dim_value, -1) if size.HasField("dim_value") else size.dim_param
+        max(size.dim_value, -1) if size.HasField("dim_value") else _named(size.dim_param)
         for size in tensor.shape.dim
     ]
     dtype = boundary_type(tensor.elem_type) if tensor.elem_type else FLOAT32
     return Spec(shape if tensor.HasField("shape") else [None], dtype)
 
 
-def _results(
-    body: Body, inputs: Mapping[str, Value], types: Mapping[str, object]
-) -> dict[str, Value]:
-    values = body.trace(tuple(inputs[name] for name in body.inputs), {})
-    results = dict(zip(body.outputs, values, strict=True))
-    for name, value in results.items():
-        if not isinstance(value, Value) or value.dtype != types.get(name, value.dtype):
-            raise ModelError(f"the output {name!r} does not have the type that the file declares")
-    return results
+def _named(dimension: str) -> Dimension:
+    """Exporters spell an unknown size in several ways, and two unknown sizes need not be equal."""
+    return None if dimension in ("None", "none", "-1", "unk", "unknown") else dimension
+
+
+def _as_declared(name: str, value: object, dtype: DType | None) -> Value:
+    if not isinstance(value, Value) or (dtype is not None and value.dtype != dtype):
+        raise ModelError(f"the output {name!r} does not have the type that the file declares")
+    return value
 
 
 def _completed(declared: Spec, value: Value, static: bool) -> Spec:

@@ -39,7 +39,7 @@ from tilework.importers.onnx.tensors import is_packed, read_tensor
 Build = Callable[..., Any]
 
 # Bytes stand in for 4-bit weights, which only these operators can read without a difference.
-_READS_PACKED = ("DequantizeLinear", "Cast")
+_READS_PACKED = ("DequantizeLinear", "Cast", "GatherBlockQuantized")
 _EXPANSIONS_KEPT = 8
 
 
@@ -141,7 +141,11 @@ class Parser:
         return build
 
     def _bind(self, layer: Layer, handler: Handler, node: NodeProto, scope: Scope) -> Layer:
-        context = {"output_count": len(layer.outputs), "output_name": node.output[0]}
+        context = {
+            "output_count": len(layer.outputs),
+            "output_name": node.output[0],
+            "nibbles": not self._packed.isdisjoint(node.input),
+        }
         keywords: dict[str, Any] = {k: v for k, v in context.items() if k in handler.keywords}
         complete = True
         for attribute in node.attribute:

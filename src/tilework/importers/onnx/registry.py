@@ -2,8 +2,9 @@
 
 A function takes the operator's inputs by position and its attributes by keyword, under the
 specification's names and with its defaults. The annotations say what a file may hold, so a
-`Literal` lists the values that are supported. The keywords `output_count` and `output_name` are
-not attributes: they are given the number of the node's outputs and the name of the first.
+`Literal` lists the values that are supported. Three keywords are not attributes: `output_count` is
+the number of the node's outputs, `output_name` the name of the first, and `nibbles` says whether
+an input has a 4-bit type.
 """
 
 import inspect

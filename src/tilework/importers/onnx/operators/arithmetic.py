@@ -11,6 +11,7 @@ from tilework.graph import build as g
 from tilework.graph.value import Value
 from tilework.importers.onnx.arguments import scalar
 from tilework.importers.onnx.registry import operator
+from tilework.importers.onnx.tensors import boundary_type
 
 _UNARY = {
     **{
@@ -151,13 +152,14 @@ def cast_like(x: Value, target: Value, *, saturate: bool = True, round_mode: str
 
 
 @operator("BitCast")
-def bit_cast(x: Value, *, to: DType) -> Value:
-    if x.dtype.itemsize != to.itemsize:
-        raise InputError(f"{x.dtype} and {to} differ in width")
-    if x.dtype == to:
+def bit_cast(x: Value, *, to: int) -> Value:
+    dtype = boundary_type(to)
+    if x.dtype.itemsize != dtype.itemsize:
+        raise InputError(f"{x.dtype} and {dtype} differ in width")
+    if x.dtype == dtype:
         return x
-    if to.itemsize == INT32.itemsize:
-        return g.bitcast(x, to)
-    if "f" in (x.dtype.kind, to.kind):
-        raise UnsupportedError(f"from {x.dtype} to {to}")
-    return g.convert(x, to)
+    if dtype.itemsize == INT32.itemsize:
+        return g.bitcast(x, dtype)
+    if "f" in (x.dtype.kind, dtype.kind):
+        raise UnsupportedError(f"from {x.dtype} to {dtype}")
+    return g.convert(x, dtype)

@@ -32,9 +32,9 @@ class Coded:
         return all(size == 1 or axis in axes for part in sizes for axis, size in part)
 
     def transposed(self) -> "Coded":
-        """Of a matrix."""
+        """With the last two axes swapped."""
         parts = (self.codes, self.scale, self.zero)
-        return Coded(*(g.transpose(g.expand_dims(x, range(2 - x.ndim))) for x in parts))
+        return Coded(*(g.move_axis(g.expand_dims(x, range(2 - x.ndim)), -1, -2) for x in parts))
 
 
 def coded(codes: Value, scale: Value | None, zero: Value | None, axis: int = -1) -> Coded:

@@ -1,10 +1,12 @@
-"""Matrix products."""
+"""Matrix products and determinants."""
 
 from tilework.core.errors import InputError
 from tilework.core.types import FLOAT32
 from tilework.graph import build as g
 from tilework.graph.value import Value
+from tilework.importers.common import count_layers
 from tilework.importers.onnx.operators import coded
+from tilework.importers.onnx.operators.generators import counting
 from tilework.importers.onnx.registry import operator
 from tilework.ops.elementwise import broadcast_shapes
 
@@ -25,9 +27,9 @@ def gemm(
     transA: bool = False,
     transB: bool = False,
 ) -> Value:
-    if a.ndim != 2 or b.ndim != 2:
-        raise InputError(f"A {a.shape} and B {b.shape} must be matrices")
-    total = _scaled(_accumulate(a, b, transA, transB), alpha)
+    if b.ndim != 2:
+        raise InputError(f"B {b.shape} must be a matrix")
+    total = _scaled(_accumulate(a, b, transA and a.ndim > 1, transB), alpha)
     if c is not None and beta:
         term = _scaled(g.widen(c), beta)
         if broadcast_shapes(total.shape, term.shape) != total.shape:
@@ -36,6 +38,28 @@ def gemm(
             total, term = (g.convert(part, FLOAT32) for part in (total, term))
         total = coded.exactly("add", total, term) if coded.dequantized_from(a) else total + term
     return g.convert(total, a.dtype)
+
+
+@operator("Det")
+def det(x: Value) -> Value:
+    """Gaussian elimination, with the largest entry of each column as its pivot."""
+    *batch, size, columns = x.shape
+    if size != columns:
+        raise InputError(f"the matrices {x.shape} are not square")
+    count_layers(size)
+    rest, product = g.widen(x), g.full((*batch, 1, 1), 1, FLOAT32)
+    for rows in range(size, 0, -1):
+        best = g.reduce(
+            "argmax", g.elementwise("abs", g.slice_axis(rest, -1, 0, 1)), -2, keepdims=True
+        )
+        chosen = g.equal(counting(rows, 1), best)
+        pivot_row = g.reduce("sum", g.where(chosen, rest, 0), -2, keepdims=True)
+        pivot = g.slice_axis(pivot_row, -1, 0, 1)
+        product = product * g.where(best > 0, -pivot, pivot)
+        others = g.slice_axis(g.where(chosen, g.slice_axis(rest, -2, 0, 1), rest), -2, 1, None)
+        ratios = g.slice_axis(others, -1, 0, 1) / g.where(g.equal(pivot, 0), 1, pivot)
+        rest = g.slice_axis(others - ratios * pivot_row, -1, 1, None)
+    return g.convert(g.reshape(product, batch), x.dtype)
 
 
 def _scaled(x: Value, factor: float) -> Value:
@@ -51,4 +75,5 @@ def _accumulate(a: Value, b: Value, transpose_a: bool = False, transpose_b: bool
         right = right.transposed() if transpose_b else right
         if coded.suits_product(left, right):
             return coded.to_real(*coded.product(left, right))
-    return g.matmul(g.transpose(a) if transpose_a else a, g.transpose(b) if transpose_b else b)
+    a = g.move_axis(a, -1, -2) if transpose_a else a
+    return g.matmul(a, g.transpose(b) if transpose_b else b)

@@ -1,4 +1,4 @@
-"""Operators that collapse axes, and the softmax family."""
+"""Operators that collapse axes, running totals, and the softmax family."""
 
 import math
 from collections.abc import Callable
@@ -6,8 +6,9 @@ from functools import partial
 
 from tilework.core.types import FLOAT32, INT64, extremes
 from tilework.graph import build as g
+from tilework.graph.build.scan import Running, cumulative
 from tilework.graph.value import Value
-from tilework.importers.onnx.arguments import Ints, ints
+from tilework.importers.onnx.arguments import Ints, ints, one_int
 from tilework.importers.onnx.operators.generators import counting
 from tilework.importers.onnx.registry import operator
 from tilework.ops.reduction import Monoid
@@ -112,6 +113,17 @@ def _register_search(name: str, monoid: Monoid) -> None:
 
 _register_search("ArgMax", "argmax")
 _register_search("ArgMin", "argmin")
+
+
+def _register_running(name: str, monoid: Running) -> None:
+    @operator(name)
+    def running(x: Value, axis: Value, *, exclusive: bool = False, reverse: bool = False) -> Value:
+        totals = cumulative(monoid, x, one_int(axis), exclusive=exclusive, reverse=reverse)
+        return g.convert(totals, x.dtype)
+
+
+_register_running("CumSum", "sum")
+_register_running("CumProd", "prod")
 
 
 def _hardmax(x: Value, axes: Ints) -> Value:

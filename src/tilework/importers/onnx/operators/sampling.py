@@ -127,6 +127,21 @@ def _pool_regions(
     )
 
 
+@operator("MaxRoiPool")
+def max_roi_pool(x: Value, rois: Value, *, pooled_shape: Ints, spatial_scale: float = 1.0) -> Value:
+    corners = g.convert(g.elementwise("round_away", g.widen(rois) * spatial_scale), INT32)
+    peaks = g.take(x, g.convert(at(rois, 1, 0), INT32))
+    for axis, count in zip((2, 3), pooled_shape, strict=True):
+        start, end = (g.reshape(at(corners, 1, i - axis), (rois.shape[0], 1, 1)) for i in (4, 6))
+        span, bins = g.maximum(end - start + 1, 1), counting(count, 1)
+        cells = counting(x.shape[axis]) - start
+        inside = (cells >= bins * span / count) & (cells * count < (bins + 1) * span)
+        lines = g.expand_dims(g.move_axis(peaks, axis, -1), -2)
+        masked = g.where(g.expand_dims(inside, (1, 2)), lines, -math.inf)
+        peaks = g.move_axis(g.reduce("max", masked, -1), -1, axis)
+    return g.where(g.equal(peaks, -math.inf), 0, peaks)
+
+
 @operator("DeformConv")
 def deform_conv(
     x: Value,
