@@ -4,7 +4,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Context, Option, Typer
+from typer import Argument, Context, Exit, Option, Typer
 
 Precision = StrEnum("Precision", ["fp32", "fp16"])
 Mode = StrEnum("Mode", ["rapid", "normal", "exhaustive"])
@@ -33,6 +33,23 @@ app = Typer(
 )
 cache_app = Typer(help="Show, clear, export or import the cache.", rich_markup_mode=None)
 app.add_typer(cache_app, name="cache")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"tilework {version('tilework')}")
+        raise Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[
+        bool, Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 @app.command()

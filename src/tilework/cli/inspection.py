@@ -11,7 +11,7 @@ import numpy as np
 from tilework.cli.inputs import made_up, with_shapes
 from tilework.cli.metadata import read_metadata
 from tilework.cli.output import scaled, show, show_fields, show_table
-from tilework.core.errors import InputError, UnsupportedError
+from tilework.core.errors import Error, UnsupportedError
 from tilework.core.spec import Form, Quant
 from tilework.core.types import Array
 from tilework.graph.blueprint import Blueprint
@@ -62,7 +62,7 @@ def _costs(blueprint: Blueprint, arrays: Mapping[str, Array]) -> dict[str, objec
     try:
         with answering(lambda value: evaluate([value], feeds)[0]):
             graph = Graph(tuple(feeds), tuple(blueprint.trace(inputs).values()))
-    except InputError as error:
+    except Error as error:
         return {"arithmetic": f"unknown, because the model refuses the made-up inputs: {error}"}
     nodes = graph.nodes()
     constants = [v for v in ancestry(graph.outputs) if v.is_constant and not v.inputs]

@@ -1,5 +1,6 @@
 """Label files, and telling from a model's outputs what it found."""
 
+import codecs
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,8 +15,9 @@ Finding = dict[str, Any]
 
 def parse_labels(content: bytes, name: str) -> list[str]:
     """A label on each line. Blank lines count, except at the end."""
+    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = content.decode("utf-8-sig")
+        text = content.decode("utf-16" if is_utf16 else "utf-8-sig")
     except UnicodeDecodeError:
         raise InputError(f"{name} is not UTF-8 text; save it as UTF-8") from None
     return [line.strip() for line in text.rstrip().splitlines()]

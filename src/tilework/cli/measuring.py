@@ -14,6 +14,7 @@ from tilework.backends.device import Driver
 from tilework.cli.devices import facts_of
 from tilework.cli.job import Job
 from tilework.cli.output import milliseconds, note, scaled, show, show_fields, show_table
+from tilework.core.cache import open_cache
 from tilework.core.spec import Spec
 from tilework.runtime.reports import StepProfile
 
@@ -25,7 +26,7 @@ def bench(job: Job, sample: Path | None, runs: int | None, as_json: bool) -> Non
     start = time.perf_counter()
     inputs = job.sample(sample)
     job.model.run(inputs)
-    first = time.perf_counter() - start
+    first, compiled = time.perf_counter() - start, len(open_cache().compiled)
     for _ in range(_WARM_UP_RUNS):
         job.model.run(inputs)
     stamps = [time.perf_counter()]
@@ -40,7 +41,8 @@ def bench(job: Job, sample: Path | None, runs: int | None, as_json: bool) -> Non
         times = {"median_ms": median, "p90_ms": p90, "p99_ms": p99, "first_result_ms": first}
         record = {"device": job.model.device.id, "runs": len(seconds), "runs_per_second": rate}
         sizes = {"weight_bytes": memory.weights, "intermediate_bytes": memory.planned}
-        print(json.dumps(record | {name: value * 1e3 for name, value in times.items()} | sizes))
+        record |= {name: value * 1e3 for name, value in times.items()}
+        print(json.dumps(record | sizes | {"kernels_compiled": compiled}))
         return
     weights, planned = scaled(memory.weights, "B"), scaled(memory.planned, "B")
     show_fields(
@@ -49,7 +51,7 @@ def bench(job: Job, sample: Path | None, runs: int | None, as_json: bool) -> Non
             "median": f"{milliseconds(median)} over {len(seconds)} runs",
             "tail": f"p90 {milliseconds(p90)}, p99 {milliseconds(p99)}",
             "throughput": f"{rate:.1f} runs/s",
-            "first result": f"{milliseconds(first)}, with loading and compiling",
+            "first result": f"{milliseconds(first)}, with loading and {compiled} kernels compiled",
             "device memory": f"{weights} of weights, {planned} of intermediates",
         }
     )

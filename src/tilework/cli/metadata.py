@@ -47,8 +47,8 @@ def read_metadata(data: bytes) -> Metadata:
     try:
         subgraph = next(_subgraphs(data), None)
         if subgraph is None:
-            return Metadata()
-        return Metadata(_normalisation(subgraph), _labels(subgraph, data))
+            return Metadata(None, _labels(data, None))
+        return Metadata(_normalisation(subgraph), _labels(data, _label_file(subgraph)))
     except _DAMAGE as error:
         note(f"The model's metadata is damaged, and is not used: {error}")
         return Metadata()
@@ -77,14 +77,24 @@ def _normalisation(subgraph: Table) -> tuple[Array, Array] | None:
     return None
 
 
-def _labels(subgraph: Table, data: bytes) -> list[str] | None:
+def _label_file(subgraph: Table) -> str | None:
     for tensor in _tables(subgraph, _SUBGRAPH_OUTPUTS):
         for file in _tables(tensor, _TENSOR_FILES):
             if _byte(file, _FILE_TYPE) in _LABEL_TYPES:
-                name = file.String(file.Pos + _place(file, _FILE_NAME)).decode()
-                with zipfile.ZipFile(io.BytesIO(data)) as archive, archive.open(name) as packed:
-                    return parse_labels(packed.read(_MAX_LABEL_BYTES), name)
+                return str(file.String(file.Pos + _place(file, _FILE_NAME)).decode())
     return None
+
+
+def _labels(data: bytes, name: str | None) -> list[str] | None:
+    """Where the metadata names no label file, one that is called so will do."""
+    if name is None and not zipfile.is_zipfile(io.BytesIO(data)):
+        return None
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        name = name or next((n for n in archive.namelist() if "label" in n.lower()), None)
+        if name is None:
+            return None
+        with archive.open(name) as packed:
+            return parse_labels(packed.read(_MAX_LABEL_BYTES), name)
 
 
 def _place(table: Table, field: int) -> int:

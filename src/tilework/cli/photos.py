@@ -16,6 +16,9 @@ _LETTERBOX_GREY = 114
 # A JPEG is decoded at no less than this multiple of the size wanted, which keeps the resize smooth.
 _DRAFT_MARGIN = 2
 _IMAGENET = ([123.675, 116.28, 103.53], [58.395, 57.12, 57.375])
+# Pillow applies its own limit before a JPEG is reduced, and so refuses 200-megapixel photos.
+_MAX_PIXELS = 180_000_000
+Image.MAX_IMAGE_PIXELS = None
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,10 @@ class PhotoReader:
                 if isinstance(self._width, int) and isinstance(self._height, int):
                     side = _DRAFT_MARGIN * max(self._width, self._height)
                     image.draft(None, (side, side))
-                return _converted(ImageOps.exif_transpose(image), _MODES[self._channels])
+                if image.width * image.height > _MAX_PIXELS:
+                    raise ValueError(f"it has more than {_MAX_PIXELS:,} pixels")
+                ImageOps.exif_transpose(image, in_place=True)
+                return _converted(image, _MODES[self._channels])
             except Image.UnidentifiedImageError:
                 raise InputError("it is not a photo, a .npy or a .npz file") from None
             except Exception as error:  # Each decoder has its own ways to fail.
@@ -127,7 +133,7 @@ def _converted(image: Image.Image, mode: str) -> Image.Image:
     if image.has_transparency_data and mode != "RGBA":
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
-    return image.convert(mode)
+    return image if image.mode == mode else image.convert(mode)
 
 
 def _numbers(option: str, text: str) -> Array:

@@ -44,9 +44,8 @@ def run_files(
     labels = job.metadata.labels if given_labels is None else given_labels
     if not all(map(holds_arrays, paths)):
         job.photo_reader  # noqa: B018 - an option that suits no photo is reported once
-    status = 0
+    status, archive = 0, None
     with ExitStack() as stack:
-        archive = stack.enter_context(zipfile.ZipFile(output, "w")) if output else None
         for position, (path, pending) in enumerate(_read_ahead(job.read, paths)):
             try:
                 raw = job.model.run(pending.result())
@@ -59,10 +58,10 @@ def run_files(
             if best is None and given_labels is not None:
                 raise InputError("--labels needs a model that gives class scores or detections")
             (_show_json if as_json else _show_text)(path, raw, real, best)
-            if archive:
+            if output:
+                # Opened late, so that a run with no result leaves an earlier file as it was.
+                archive = archive or stack.enter_context(_new_archive(output, paths))
                 _save(archive, raw, f"{position}/" if len(paths) > 1 else "")
-        if archive and len(paths) > 1:
-            _save(archive, {"inputs": np.array([str(path) for path in paths])}, "")
     return status
 
 
@@ -127,6 +126,13 @@ def _show_json(path: Path, raw: Arrays, real: Arrays, best: list[Finding] | None
     record: dict[str, Any] = {"input": str(path), "top": best, "outputs": outputs}
     # JSON has no NaN or infinity, so they become null.
     print(json.dumps(json.loads(json.dumps(record), parse_constant=lambda _: None)))
+
+
+def _new_archive(path: Path, inputs: Sequence[Path]) -> zipfile.ZipFile:
+    archive = zipfile.ZipFile(path, "w")
+    if len(inputs) > 1:
+        _save(archive, {"inputs": np.array([str(name) for name in inputs])}, "")
+    return archive
 
 
 def _save(archive: zipfile.ZipFile, arrays: Arrays, prefix: str) -> None:

@@ -77,6 +77,8 @@ class Cache:
         self.path = location if self._exported else location / FILE_NAME
         #: Every entry that this process has found or stored: what its models need.
         self.used: set[Key] = set()
+        #: The binaries that this process did not find here, or found of no use.
+        self.compiled: set[Key] = set()
         self._texts: dict[Key, str] = {}
         self._lock = threading.RLock()
         self._connection: sqlite3.Connection | None = None
@@ -95,12 +97,16 @@ class Cache:
         self._store_text(Key(FACT, identity, driver_version, name), value)
 
     def binary(self, identity: str, driver_version: str, source: str) -> bytes | None:
-        return self._value(Key(BINARY, identity, driver_version, _digest(source)))
+        key = Key(BINARY, identity, driver_version, _digest(source))
+        if (value := self._value(key)) is None:
+            self.compiled.add(key)
+        return value
 
     def store_binaries(
         self, identity: str, driver_version: str, by_source: Mapping[str, bytes]
     ) -> None:
-        keys = (Key(BINARY, identity, driver_version, _digest(source)) for source in by_source)
+        keys = [Key(BINARY, identity, driver_version, _digest(source)) for source in by_source]
+        self.compiled.update(keys)
         self._store(dict(zip(keys, by_source.values(), strict=True)))
 
     def holdings(self) -> list[Holding]:
@@ -114,6 +120,9 @@ class Cache:
 
     def export(self, path: Path, keys: Iterable[Key] | None = None) -> int:
         """Writes some entries, or all, to a file that is itself a cache. Gives their number."""
+        with suppress(OSError):
+            if path.samefile(self.path):
+                raise InputError(f"{path} is the cache itself; export to another file")
         if keys is None:
             entries = self._attempt(_read_all) or {}
         else:
