@@ -121,9 +121,17 @@ class Executor:
     ) -> _Planned:
         inputs = tuple(placeholder(form_of(item)) for item in data)
         answers: dict[Value, Array] = {}
+        # Exporters repeat themselves, and each question costs a run: equal values share one.
+        firsts: dict[Hashable, Value] = {}
+        equal = {value: value for value in inputs}
 
         def oracle(value: Value) -> Array:
             nonlocal key
+            for node in ancestry([value], lambda x: x in equal or x.is_constant):
+                if node not in equal and not node.is_constant:
+                    recipe = (node.op, *(x.digest or equal[x] for x in node.inputs))
+                    equal[node] = firsts.setdefault(recipe, node)
+            value = equal[value]
             if value not in answers:
                 question = self._entries.get(key)
                 if not isinstance(question, _Question):
