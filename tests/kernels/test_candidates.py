@@ -44,9 +44,14 @@ def test_every_candidate(any_device, name):
     case.check(case.family.choices())
 
 
-@pytest.mark.parametrize("name", [name for name in STEPS if name.startswith(("conv", "matmul"))])
-def test_the_gpu_schedules_with_emulated_instructions(name):
+PRODUCTS = [name for name in STEPS if name.startswith(("conv", "matmul"))]
+
+
+@pytest.mark.parametrize("count", [1, pytest.param(12, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_the_gpu_schedules_with_emulated_instructions(name, count):
     case = Case(Pretender(open_device("opencl"), "desktop"), *STEPS[name])
-    for schedule in {choice.schedule for choice in case.family.choices()}:
-        small = [x for x in sample(case, name, 12, schedule) if x.rows * x.vectors <= 16]
-        case.check(small[:1])
+    for schedule in sorted({choice.schedule for choice in case.family.choices()}):
+        # Emulated, a large tile takes the compiler very long.
+        small = [x for x in sample(case, name, 24, schedule) if x.rows * x.vectors <= 16]
+        case.check(small[:count])

@@ -7,6 +7,7 @@ from tilework.backends.device import Driver
 from tilework.core.capabilities import MAX_BUFFERS, Capabilities
 
 _KIB, _MIB = 1 << 10, 1 << 20
+_OPTIONAL_FEATURES = frozenset({"dot", "matrix", "warpgroup"})
 
 #: From vendors' documents; none of these has been measured.
 PROFILES = {
@@ -15,7 +16,7 @@ PROFILES = {
     "mali": Capabilities(384, 32 * _KIB, 256 * _MIB, 4, features=frozenset({"dot"})),
     "adreno": Capabilities(1024, 32 * _KIB, 256 * _MIB, 2, fast_local_memory=True),
     "desktop": Capabilities(
-        1024, 48 * _KIB, 1024 * _MIB, 16, False, True, features=frozenset({"dot", "matrix"})
+        1024, 224 * _KIB, 1024 * _MIB, 16, False, True, features=_OPTIONAL_FEATURES
     ),
 }
 
@@ -62,8 +63,32 @@ uint4 fragments(__local uint8* exchange, uint4 row, bool transposed) {
         sums.w = dot_##name(r.s1, d.s4, dot_##name(r.s3, d.s5, sums.w)); \\
     } return sums; }
 PRODUCT(half, float) PRODUCT(ss, int) PRODUCT(su, int) PRODUCT(us, int) PRODUCT(uu, int)
+#define publish_copies()
+#define begin_products()
+#define commit_products()
+#define await_products(pending)
+#define settle_float(sum)
+#define settle_int(sum)
+uint word_at(__local uint4* tile, int slot, int row, int k) {
+    return ((__local uint*)tile)[((slot + row * 8 + k / 4) ^ (row & 7)) * 4 + k % 4];
+}
+uint transposed_at(__local uint4* tile, int slot, int column, int k) {
+    uint2 pair = (uint2)(word_at(tile, slot + column / 64 * 512, 2 * k, column % 64 / 2),
+        word_at(tile, slot + column / 64 * 512, 2 * k + 1, column % 64 / 2));
+    pair = pair >> column % 2 * 16 & 0xffff;
+    return pair.x | pair.y << 16;
+}
+#define WIDE(name, dot, T, b_at) T wide_##name(__local uint4* tile, int a, int b, int i, T sum) { \\
+    int seat = get_local_id(0) % 128, row = seat / 32 * 16 + seat % 32 / 4 + i % 4 / 2 * 8; \\
+    int column = i / 4 * 8 + seat % 4 * 2 + i % 2; \\
+    for (int k = 0; k < 8; k++) \\
+        sum = dot(word_at(tile, a, row, k), b_at(tile, b, column, k), sum); \\
+    return sum; }
+WIDE(half, dot_half, float, word_at) WIDE(transposed, dot_half, float, transposed_at)
+WIDE(ss, dot_ss, int, word_at) WIDE(su, dot_su, int, word_at)
+WIDE(us, dot_us, int, word_at) WIDE(uu, dot_uu, int, word_at)
 """
-_OPTIONAL = re.compile(r"\b(dot_[su]{2}|copy_async|\w+_copies|load_matrices|load_transposed)\(")
+_OPTIONAL = re.compile(r"\b(dot_[su]{2}|copy_async|\w+_(?:copies|products)|(?:load|settle)_\w+)\(")
 
 
 class _Dialect:
@@ -81,9 +106,17 @@ class _Dialect:
         # The prefix hides the words from the dialect, which would define them its own way.
         body = _OPTIONAL.sub(r"plain_\1(", kernel.body)
         body = re.sub(r"\bmatrices_(\w+)\(", r"product_\1(exchange, ", body)
-        local = f"{kernel.local_memory}\nGROUP_SHARED uint8 exchange[{kernel.group_size}];"
+        body = re.sub(r"\bproducts_([a-z]+)\d+\((.*)\);", _sum_by_sum, body)
+        local = f"{kernel.local_memory.replace('SHUFFLED', '')}\nGROUP_SHARED uint8 exchange[{kernel.group_size}];"
         source = self._real.source(dataclasses.replace(kernel, body=body, local_memory=local))
         return _PLAIN_WORDS + source.replace("plain_", "")
+
+
+def _sum_by_sum(call):
+    tile, a, b, *sums = call[2].split(", ")
+    return " ".join(
+        f"{x} = wide_{call[1]}({tile}, {a}, {b}, {i}, {x});" for i, x in enumerate(sums)
+    )
 
 
 def local_bytes(kernel):
@@ -104,7 +137,7 @@ class Pretender(Driver):
             int64=actual.int64,
             max_buffer_bytes=min(wanted.max_buffer_bytes, actual.max_buffer_bytes),
             local_memory_bytes=min(wanted.local_memory_bytes, actual.local_memory_bytes),
-            features=emulated | (actual.features - {"dot", "matrix"}),
+            features=emulated | (actual.features - _OPTIONAL_FEATURES),
         )
         self.dialect = _Dialect(real.dialect, self.capabilities)
         self.id, self.name, self.kind, self.backend = profile, profile, "gpu", real.backend

@@ -25,6 +25,8 @@ class _Trial(NamedTuple):
     body: str
     expected: Callable[[Array], Array]
     local_memory: str = ""
+    #: Those beyond the first 32 only help.
+    group_size: int = _ITEMS
 
 
 def _dots(x: Array) -> Array:
@@ -56,6 +58,24 @@ _TRIALS = {
         y_write4(seat, to_uint4(matrices_su(a, a.xz, make_int4(7))));""",
         _tile_product,
         "GROUP_SHARED uint4 tile[32];",
+    ),
+    "warpgroup": _Trial(
+        f"""int row = item_index() >> 1, chunk = item_index() & 1, i = item_index() & 31;
+        copy_async(tile, row * 8 + (chunk ^ (row & 7)), x, i, i != 5);
+        commit_copies();
+        await_copies(0);
+        publish_copies();
+        group_barrier();
+        int {", ".join(f"sum_{i}_ = 7" for i in range(32))};
+        begin_products();
+        products_su4(tile, 0, 0, {", ".join(f"sum_{i}_" for i in range(32))});
+        commit_products();
+        await_products(0);
+        {" ".join(f"settle_int(sum_{i}_);" for i in range(4))}
+        if (row < 16) y_write4(i, to_uint4(make_int4(sum_0_, sum_1_, sum_2_, sum_3_)));""",
+        _tile_product,
+        "GROUP_SHARED uint4 tile[512] SHUFFLED;",
+        128,
     ),
 }
 
@@ -91,9 +111,9 @@ def _reversal(nbytes: int) -> _Trial:
 
 def _works(driver: Driver, feature: str, trial: _Trial) -> bool:
     kernel = KernelText(
-        f"try_{feature}", ("x", "y"), (), _ITEMS, "", trial.local_memory, trial.body
+        f"try_{feature}", ("x", "y"), (), trial.group_size, "", trial.local_memory, trial.body
     )
-    source = KernelSource(kernel.name, driver.dialect.source(kernel), _ITEMS)
+    source = KernelSource(kernel.name, driver.dialect.source(kernel), trial.group_size)
     fact = f"{feature}:{hashlib.sha256(source.text.encode()).hexdigest()[:16]}"
     cache = open_cache()
     answer = cache.fact(driver.identity, driver.driver_version, fact)

@@ -4,9 +4,12 @@ from tilework.core.capabilities import Capabilities
 from tilework.core.kernel import KernelText
 from tilework.core.templates import Vocabulary, template, tidy
 
+#: Starts an instruction that the compiler takes only in its own intermediate code.
+HIDDEN = "//specific "
+
 
 class OpenCLDialect:
-    optional: tuple[str, ...] = ("dot", "matrix")
+    optional: tuple[str, ...] = ("dot", "matrix", "warpgroup")
     guaranteed = frozenset({"accurate_math"})
 
     def __init__(self, capabilities: Capabilities, extensions: frozenset[str]) -> None:
@@ -14,7 +17,9 @@ class OpenCLDialect:
         self._words = Vocabulary(
             "backends/opencl/words.cl.jinja",
             "backends/opencl/instructions.cl.jinja",
+            "backends/opencl/warpgroups.cl.jinja",
             extensions=extensions,
+            hidden=HIDDEN,
         )
 
     def source(self, kernel: KernelText) -> str:

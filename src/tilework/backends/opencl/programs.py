@@ -1,6 +1,7 @@
 """Building OpenCL programs, and binding their arguments."""
 
 import functools
+import re
 import struct
 from collections.abc import Sequence
 from contextlib import suppress
@@ -14,6 +15,7 @@ from pyopencl._cl import _Program
 
 from tilework.backends.common import Built, fold_grid
 from tilework.backends.device import Buffer, Launch, Program, Region
+from tilework.backends.opencl.dialect import HIDDEN
 from tilework.backends.process import ForkGuard, Handles
 from tilework.core.errors import DeviceError
 from tilework.core.kernel import KernelSource
@@ -82,9 +84,18 @@ def build_program(
         _build(handle, device, source)
         # Mali's binary is complete only once a kernel has been created, as `_build` does.
         (binary,) = cast("list[bytes]", handle.get_info(cl.program_info.BINARIES))
+        if HIDDEN in source.text:
+            binary = _uncovered(binary)
+            handle = _Program(context, [device], [binary])
+            _build(handle, device, source)
     except (cl.Error, DeviceError) as error:
         return Built(DeviceError(f"kernel {source.name} does not build: {error}"))
     return Built(OpenCLProgram(guard, handle, source), binary)
+
+
+def _uncovered(ptx: bytes) -> bytes:
+    """With the hidden instructions, for the one chip that has them."""
+    return re.sub(rb"(\.target sm_\d+)", rb"\1a", ptx.replace(HIDDEN.encode(), b""), count=1)
 
 
 def _build(handle: _Program, device: cl.Device, source: KernelSource) -> None:

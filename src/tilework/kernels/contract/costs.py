@@ -7,6 +7,7 @@ from tilework.kernels.contract.problem import Product
 from tilework.kernels.contract.tiles import Tiling
 from tilework.kernels.family import ceil_div
 
+_ON_UNITS = ("matrix", "warpgroup")
 _CACHED_BYTES = 512 << 10
 
 
@@ -22,36 +23,52 @@ def serial_cost(product: Product, tiling: Tiling, device: Capabilities) -> float
 
 
 def parallel_cost(product: Product, tiling: Tiling, device: Capabilities) -> float:
+    """A soft maximum of the time to issue instructions, to move bytes and to wait for them.
+
+    The constants are rounded from a fit to the layers of several networks on a desktop GPU.
+    """
     tiles = ceil_div(product.rows, tiling.height) * ceil_div(product.columns, tiling.width)
     groups = ceil_div(tiles * product.batches * tiling.splits, device.compute_units)
     turns = ceil_div(product.cells, tiling.depth * tiling.splits)
     sums = tiling.rows * tiling.vectors * 4
-    loads = tiling.rows / 4 + tiling.vectors
-    if tiling.schedule == "matrix":
-        steps = tiling.turn / (2 * tiling.lanes)
-        copies = tiling.stage_vectors / tiling.group_size
-        per_turn = steps * (2 * sums + 16 * (tiling.rows + tiling.vectors / 2)) + 30 * copies + 30
-    elif tiling.stages:
-        copies = (tiling.height + tiling.width) * tiling.depth / (4 * tiling.group_size)
-        per_turn = tiling.turn * (sums + 4 * loads) + 24 * copies + 40 / tiling.stages
-        per_turn *= 1 if device.fast_local_memory else 3
-    else:
-        per_turn = tiling.turn * (sums + (16 if device.fast_local_memory else 6) * loads) + 20
-    work = turns * per_turn + sums * (6 + 2 * tiling.slices) + 150
-    registers = 1.3 * sums + 4 * tiling.rows + 32
-    if not device.fast_local_memory and registers > 100:
-        work *= 1.5
-    by_memory = max(
-        device.local_memory_bytes, min(4 * device.local_memory_bytes, 192 << 10)
-    ) // max(16 * tiling.local_vectors, 1)
-    resident = max(min(groups, 65536 // (registers * tiling.group_size), by_memory, 16), 1)
-    issuing = groups * work * tiling.group_size / 128
-    waiting = ceil_div(groups, int(resident)) * (
-        turns * max(600 / max(tiling.stages - 1, 1), 1.5 * per_turn) + 1500
+    per_turn, latency, registers = _turn(product, tiling, device)
+    ends = 17 * sums + (160 if tiling.schedule in _ON_UNITS else 18)
+    local = max(device.local_memory_bytes, min(4 * device.local_memory_bytes, 192 << 10))
+    by_memory = local // max(16 * tiling.local_vectors, 1)
+    by_registers = min(65536 // (registers + sums + 32), 2048) // tiling.group_size
+    waves = ceil_div(groups, max(min(by_memory, by_registers), 1))
+    itemsize = product.b.dtype.itemsize
+    elements = product.rows * (product.columns + product.channels) + product.columns * product.depth
+    terms = (
+        groups * (turns * per_turn + ends) * tiling.group_size / 128,
+        groups * (tiling.height + tiling.width) * product.depth * itemsize / (58 * tiling.splits),
+        waves * (turns * (latency / max(tiling.stages - 1, 1) + 0.7 * per_turn) + 2 * ends),
+        elements * product.batches * itemsize / (18 * device.compute_units),
     )
-    merging = (
-        6000 + product.anchor.size * tiling.splits / device.compute_units
-        if tiling.splits > 1
-        else 0
+    merging = 14000 + 0.2 * product.anchor.size * tiling.splits / device.compute_units
+    return sum(term**1.6 for term in terms) ** (1 / 1.6) + merging * (tiling.splits > 1) + 15000
+
+
+def _turn(product: Product, tiling: Tiling, device: Capabilities) -> tuple[float, int, int]:
+    """For one turn of a work-item: its cycles, its wait for memory, its operands' registers."""
+    sums = tiling.rows * tiling.vectors * 4
+    gathering = 6 if product.channels % 4 else 1
+    copies = (
+        gathering
+        * (tiling.height + tiling.width)
+        * tiling.depth
+        / (tiling.lanes * tiling.group_size)
     )
-    return max(issuing, waiting) + 0.3 * min(issuing, waiting) + merging
+    if tiling.schedule in _ON_UNITS:
+        steps, loads = tiling.turn // (2 * tiling.lanes), tiling.rows + tiling.vectors // 2
+        if tiling.schedule == "warpgroup":
+            return max(steps * sums, 40 * copies) + 65, 550, 8
+        return steps * (0.3 * sums + 12 * loads) + 38 * copies + 65, 370, 8 * loads
+    loads, registers = ceil_div(tiling.rows, 4) + tiling.vectors, 4 * tiling.rows
+    if tiling.stages:
+        cycles = tiling.turn * ((0.88 if tiling.transposes else 0.95) * sums + 2 * loads)
+        cycles += (12 if tiling.transposes else 8) * copies + 16
+        return cycles * (1 if device.fast_local_memory else 3), 170, registers + 16
+    # A GPU without fast local memory also has few registers for each work-item.
+    per_sum = 1.8 if device.fast_local_memory or sums > 32 else 1
+    return tiling.turn * (per_sum * sums + 3 * loads + 2 * gathering * tiling.rows), 420, registers

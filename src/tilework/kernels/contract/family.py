@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from functools import cached_property
+from typing import TypeVar
 
 from tilework.graph.value import Value
 from tilework.kernels.contract.costs import parallel_cost, serial_cost
@@ -14,46 +15,57 @@ from tilework.kernels.family import Family, ceil_div
 #: The most terms in one running sum: it bounds a loop, a float's error and an int's size.
 MAX_DEPTH = 16384
 
-# Rows and vectors of a work-item, then of a group's items, and its slices.
-_STAGED = [
-    *(
-        (8, 2, *items)
-        for items in [(16, 16, 1), (16, 8, 1), (8, 16, 1), (32, 8, 1), (8, 8, 2), (32, 4, 1)]
-    ),
-    *((7, 2, *items) for items in [(16, 16, 1), (16, 8, 1), (8, 16, 1)]),
-    *(
-        (8, 1, *items)
-        for items in [(8, 16, 1), (16, 8, 1), (8, 16, 2), (8, 8, 2), (8, 8, 4), (4, 8, 4)]
-    ),
-    *((4, 2, *items) for items in [(32, 4, 1), (16, 8, 1)]),
-    *((4, 3, *items) for items in [(16, 8, 1), (32, 4, 1), (64, 2, 1)]),
-    *((4, 1, *items) for items in [(16, 16, 1), (16, 8, 1), (32, 4, 1), (8, 16, 2), (16, 8, 2)]),
-    *((4, 1, *items) for items in [(8, 8, 2), (8, 8, 4), (4, 8, 4), (4, 8, 8), (4, 4, 8)]),
-    *((2, 1, *items) for items in [(16, 8, 1), (8, 8, 4), (8, 4, 8)]),
-]
-_IN_REGISTERS = [
-    *((8, 1, *items) for items in [(8, 8, 1), (16, 8, 1)]),
-    *((4, 2, *items) for items in [(16, 4, 1), (8, 8, 1)]),
-    *(
-        (4, 1, *items)
-        for items in [(16, 4, 1), (8, 8, 1), (8, 16, 1), (64, 1, 1), (4, 8, 4), (2, 8, 8)]
-    ),
-    *((2, 1, *items) for items in [(16, 8, 1), (32, 4, 1), (4, 8, 4), (2, 8, 8), (2, 4, 16)]),
-    *((1, 1, *items) for items in [(16, 8, 1), (4, 8, 4), (2, 4, 16)]),
-]
-_ON_UNITS = [
-    *((4, 8, *warps) for warps in [(2, 2, 1), (4, 2, 1), (2, 4, 1)]),
-    *((4, 4, *warps) for warps in [(2, 4, 1), (4, 2, 1), (2, 2, 1), (2, 2, 2)]),
-    *((3, 4, *warps) for warps in [(2, 4, 1), (2, 2, 1)]),
-    *(
-        (2, 4, *warps)
-        for warps in [(2, 2, 1), (4, 2, 1), (4, 1, 1), (2, 2, 2), (1, 2, 2), (1, 1, 4)]
-    ),
-    *((1, 4, *warps) for warps in [(4, 1, 1), (2, 1, 2), (1, 1, 4)]),
-    *((1, 2, *warps) for warps in [(4, 1, 1), (2, 2, 1), (1, 1, 4)]),
-]
+#: For the rows and vectors of a work-item: the rows, columns and slices of items in a group.
+Shapes = dict[tuple[int, int], list[tuple[int, int, int]]]
+
+_STAGED = {
+    (8, 2): [(16, 16, 1), (16, 8, 1), (8, 16, 1), (8, 8, 2), (32, 4, 1)],
+    (7, 2): [(16, 16, 1), (16, 8, 1)],
+    (8, 1): [(8, 16, 1), (16, 8, 1), (8, 16, 2), (8, 8, 2), (8, 8, 4), (4, 8, 4)],
+    (4, 3): [(16, 8, 1), (32, 4, 1), (64, 2, 1)],
+    (4, 2): [(16, 8, 1)],
+    (4, 1): [
+        (16, 8, 1),
+        (32, 4, 1),
+        (8, 16, 2),
+        (8, 8, 2),
+        (8, 8, 4),
+        (4, 8, 4),
+        (4, 8, 8),
+        (4, 4, 8),
+    ],
+    (2, 1): [(16, 8, 1), (8, 8, 4), (8, 4, 8)],
+}
+_IN_REGISTERS = {
+    (8, 1): [(8, 8, 1), (16, 8, 1)],
+    (4, 2): [(16, 4, 1), (8, 8, 1)],
+    (4, 1): [(16, 4, 1), (8, 8, 1), (8, 16, 1), (64, 1, 1), (4, 8, 4), (2, 8, 8)],
+    (2, 1): [(16, 8, 1), (32, 4, 1), (4, 8, 4), (2, 8, 8), (2, 4, 16)],
+    (1, 1): [(16, 8, 1), (4, 8, 4), (2, 4, 16)],
+}
+_ON_UNITS = {
+    (4, 8): [(2, 2, 1), (4, 2, 1), (2, 4, 1)],
+    (4, 4): [(2, 4, 1), (4, 2, 1), (2, 2, 1)],
+    (3, 4): [(2, 4, 1), (2, 2, 1)],
+    (2, 4): [(2, 2, 1), (4, 2, 1), (4, 1, 1), (2, 2, 2), (1, 2, 2), (1, 1, 4)],
+    (1, 4): [(4, 1, 1), (2, 1, 2), (1, 1, 4)],
+    (1, 2): [(4, 1, 1), (2, 2, 1), (1, 1, 4)],
+}
+_IN_WARPGROUPS = {(1, vectors): [(4, 1, 1), (8, 1, 1)] for vectors in (8, 16, 32)}
 # Instructions that a warp's tile takes in a turn, and stages.
 _PIPELINES = [(1, 2), (2, 2), (2, 3), (2, 4), (4, 2), (4, 3), (4, 4)]
+
+T = TypeVar("T", bound=Tiling)
+
+
+def _tilings(
+    kind: type[T], schedule: str, shapes: Shapes, lanes: int, turn: int, stages: int
+) -> Iterator[T]:
+    for (rows, vectors), groups in shapes.items():
+        for row_items, column_items, slices in groups:
+            yield kind(
+                schedule, rows, vectors, lanes, row_items, column_items, slices, turn, stages, 1
+            )
 
 
 class ContractFamily(Family):
@@ -82,25 +94,26 @@ class ContractFamily(Family):
                 yield tiling._replace(splits=splits)
 
     def _parallel_tilings(self) -> Iterator[Tiling]:
-        for rows, vectors, *items in _IN_REGISTERS:
-            yield Tiling("registers", rows, vectors, 4, items[0], items[1], items[2], 4, 0, 1)
-        product, has_units = self.product, "matrix" in self.capabilities.features
-        for (rows, vectors, *items), turn, stages in itertools.product(_STAGED, (8, 16), (1, 2)):
-            tiling = Tiling(
-                "staged", rows, vectors, 4, items[0], items[1], items[2], turn, stages, 1
-            )
-            if tiling.depth < 2 * product.cells or tiling.depth == 8:
-                yield tiling
-        if has_units and (cells := chunk_cells(product)):
-            for (rows, vectors, *items), (steps, stages) in itertools.product(
-                _ON_UNITS, _PIPELINES
+        yield from _tilings(Tiling, "registers", _IN_REGISTERS, 4, 4, 0)
+        depth, features = self.product.cells, self.capabilities.features
+        for turn, stages in itertools.product((8, 16), (1, 2)):
+            for tiling in _tilings(Tiling, "staged", _STAGED, 4, turn, stages):
+                if tiling.depth < 2 * depth or tiling.depth == 8:
+                    if tiling.rows != 8 or tiling.depth > 16:
+                        yield tiling
+                    if tiling.rows % 4 == 0 and tiling.depth <= 32:
+                        yield tiling._replace(transposes=True)
+        if "matrix" not in features or not (cells := chunk_cells(self.product)):
+            return
+        for steps, stages in _PIPELINES:
+            for tiling in _tilings(
+                MatrixTiling, "matrix", _ON_UNITS, cells, 2 * steps * cells, stages
             ):
-                turn = 2 * steps * cells
-                tiling = MatrixTiling(
-                    "matrix", rows, vectors, cells, items[0], items[1], items[2], turn, stages, 1
-                )
-                if tiling.depth < 2 * product.cells or tiling.depth == 2 * cells:
+                # Stages beyond the depth's own tiles would only take up local memory.
+                if tiling.depth * (stages - 1.5) < depth or tiling.depth * stages == 4 * cells:
                     yield tiling
+        for stages in (3, 4, 5) if "warpgroup" in features and depth >= 8 * cells else ():
+            yield from _tilings(MatrixTiling, "warpgroup", _IN_WARPGROUPS, cells, 8 * cells, stages)
 
     def _serial_tilings(self) -> Iterator[Tiling]:
         widest = self.capabilities.vector_lanes

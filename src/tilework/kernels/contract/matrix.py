@@ -34,6 +34,11 @@ class MatrixTiling(Tiling):
         return 32 * self.row_items * self.column_items * self.slices
 
     @property
+    def ahead(self) -> int:
+        """Tiles on their way. A warpgroup's units are still reading the one before the current."""
+        return self.stages - (2 if self.schedule == "warpgroup" else 1)
+
+    @property
     def stage_vectors(self) -> int:
         return (self.height + self.width) * self.depth // self.lanes
 
@@ -62,7 +67,7 @@ class MatrixTiles(Tiles):
         self.transposes = (
             view is not None
             and product.cell == "float"
-            and tiling.width.bit_count() == 1
+            and tiling.width in (64, 128, 256)
             and view.run(product.columns, self._chunk) == self._chunk
         )
         #: Tiles whose columns are interleaved, so that a work-item's results are neighbours.
@@ -81,6 +86,7 @@ class MatrixTiles(Tiles):
         view = viewed(b, copy, suits)
         batch = broadcast_from(unflatten(self.batch, product.batch_shape), b.shape[:-2])
         return self.render(
+            "units",
             view.source,
             a=RowLoader(product, copy, self.tiling.lanes),
             b=view,

@@ -20,7 +20,7 @@ _MOST_STORES = 48
 
 class Tiling(NamedTuple):
     #: "registers" reads operands straight from memory; "staged" shares them through local memory,
-    #: and "matrix" does that for the matrix units.
+    #: and "matrix" and "warpgroup" do that for the matrix units.
     schedule: str
     #: A work-item's accumulators: `rows` by `vectors` of `lanes`.
     rows: int
@@ -38,6 +38,8 @@ class Tiling(NamedTuple):
     splits: int
     #: Neighbouring groups share their columns rather than their rows.
     rows_first: bool = False
+    #: A staged tile of `a` is stored transposed, so that one read gives four rows of one cell.
+    transposes: bool = False
 
     @property
     def height(self) -> int:
@@ -56,14 +58,23 @@ class Tiling(NamedTuple):
         return self.turn * self.slices
 
     @property
+    def row_distances(self) -> list[int]:
+        """Of a work-item's rows from its first. Work-items take turns, a row or four at a time."""
+        run = 4 if self.transposes else 1
+        return [i // run * run * self.row_items + i % run for i in range(self.rows)]
+
+    @property
     def pitch(self) -> int:
-        """Vectors from one row of a staged tile to the next: neighbours get different banks."""
+        """Vectors from one line of a staged tile to the next: neighbours get different banks."""
+        if self.transposes:
+            return self.height // 4 + 1
         chunks = self.depth // 4
         return chunks + (chunks % 2 == 0 and (chunks >= 8 or self.column_items < 8))
 
     @property
     def stage_vectors(self) -> int:
-        return self.height * self.pitch + self.depth * self.width // 4
+        lines = self.depth if self.transposes else self.height
+        return lines * self.pitch + self.depth * self.width // 4
 
     @property
     def local_vectors(self) -> int:
@@ -95,19 +106,21 @@ class Tiles:
         most_cells = 1 if serial and product.a.dtype.itemsize == 4 else min(tiling.turn, 4)
         a = RowLoader(product, copier(family), most_cells)
         b = ColumnLoader(product, copier(family), tiling.lanes, tiling.width if serial else None)
-        return self.render(a=a, b=b, weights=b.view.source, multiply_add=multiply_add)
+        return self.render(
+            tiling.schedule, a=a, b=b, weights=b.view.source, multiply_add=multiply_add
+        )
 
     def whole_turn(self, piece: int) -> int:
         """The longest turn, up to the tiling's, that never runs from one tap into the next."""
         return max(math.gcd(self.tiling.turn, self.product.cells // self.product.taps), piece)
 
-    def render(self, weights: Value, **fields: object) -> Value:
+    def render(self, template: str, weights: Value, **fields: object) -> Value:
         product, tiling = self.product, self.tiling
         constants = [weights] * weights.is_constant + self.epilogue.constants
         signature = Signature(self.family.capabilities, constants)
         kind = "matmul" if product.conv is None else "conv"
         launch = signature.launch(
-            f"contract/{tiling.schedule}.jinja",
+            f"contract/{template}.jinja",
             f"{kind}_{type_tag(product.b.dtype)}_{tiling.schedule}_{tiling.height}x{tiling.width}",
             self.epilogue.form,
             self.row_tiles * self.column_tiles * product.batches * self.splits,

@@ -32,7 +32,7 @@ def search(plan: Plan, mode: str, deadline: float, progress: Progress | None) ->
     seconds_each = 0.0
     while (remaining := deadline - time.monotonic()) > 0 and any(x.left for x in subjects):
         begun = time.monotonic()
-        room = min(max(os.cpu_count() or 1, 2), remaining / (seconds_each or 1e-9))
+        room = min(2 * (os.cpu_count() or 1), remaining / (seconds_each or 1e-9))
         batch = _next_batch(subjects, max(int(room), 1))
         # The device is let go between batches, so that other threads can run.
         with driver.lock():

@@ -100,5 +100,10 @@ class Subject:
         # Either may be the wrong one, so NumPy decides.
         self._is_referee_asked = True
         want = self.family.step.reference(*(tensor.download() for tensor in self._inputs))
-        self._expected = Resident.upload(np.array(want, order="C"), result.device)
+        earlier, self._expected = (
+            self._expected,
+            Resident.upload(np.array(want, order="C"), result.device),
+        )
+        if not bench.agree(earlier, self._expected):
+            self.seconds = math.inf
         return bench.agree(result, self._expected)
