@@ -115,6 +115,7 @@ def _operator(model, op, index):
     code, node = schema.OperatorCodeT(), schema.OperatorT()
     code.builtinCode = getattr(schema.BuiltinOperator, op.name, schema.BuiltinOperator.CUSTOM)
     code.deprecatedBuiltinCode = min(code.builtinCode, 127)
+    code.version = 2 if op.name == "BROADCAST_TO" else 1
     if code.builtinCode == schema.BuiltinOperator.CUSTOM:
         code.customCode, node.customOptions = op.name, list(op.options or b"")
     elif op.options is not None:

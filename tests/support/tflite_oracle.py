@@ -18,7 +18,12 @@ def litert(data, inputs, resolver=OpResolverType.BUILTIN_REF):
     for detail, array in zip(details, inputs, strict=True):
         interpreter.set_tensor(detail["index"], array)
     interpreter.invoke()
-    return [interpreter.get_tensor(detail["index"]) for detail in interpreter.get_output_details()]
+    return [
+        interpreter.get_tensor(detail["index"])
+        if detail["shape"].all()
+        else np.empty(detail["shape"], detail["dtype"])
+        for detail in interpreter.get_output_details()
+    ]
 
 
 def with_every_tensor(data):
@@ -41,8 +46,10 @@ def relative_error(got, want):
 def assert_same(got, want, tolerance):
     """Integers bit for bit, and floats within `tolerance`."""
     for position, (ours, theirs) in enumerate(zip(got, want, strict=True)):
-        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), f"output {position}"
+        forms = (ours.shape, ours.dtype), (theirs.shape, theirs.dtype)
+        assert forms[0] == forms[1], f"output {position}: {forms}"
         if theirs.dtype.kind == "f":
-            assert relative_error(ours, theirs) <= tolerance, f"output {position}"
+            error = relative_error(ours, theirs)
+            assert error <= tolerance, f"output {position} is off by {error}"
         else:
             np.testing.assert_array_equal(ours, theirs, f"output {position}")

@@ -2,22 +2,26 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from tilework.core.errors import InputError, UnsupportedError
-from tilework.core.types import Shape
+from tilework.core.types import INT32, Array, Shape
 from tilework.graph import build as g
 from tilework.graph.build import Value
 from tilework.importers.common import check_limit, check_shape
 
 SAME, VALID = 0, 1
 
-_MAX_LISTED = 100_000
+MAX_LISTED = 100_000
+#: The longest table of positions that is made on the host.
+MAX_POSITIONS = 2**24
 
 
 def integers(operand: Value) -> list[int]:
     """The content of an operand that gives sizes, axes or offsets."""
     if operand.dtype.kind not in "iu":
         raise InputError(f"sizes and axes must be integers, not {operand.dtype}")
-    check_limit(operand.size, _MAX_LISTED, "sizes or axes")
+    check_limit(operand.size, MAX_LISTED, "sizes or axes")
     return g.known(operand).ravel().tolist()
 
 
@@ -34,6 +38,26 @@ def shape_of(operand: Value) -> Shape:
         raise InputError(f"the shape {list(shape)} has a negative size")
     check_shape(shape)
     return shape
+
+
+def positions(count: int) -> Array:
+    """`np.arange`, within the limits."""
+    check_limit(count, MAX_POSITIONS, "positions along an axis")
+    return np.arange(count)
+
+
+def indices_within(indices: Value, lengths: int | Sequence[int]) -> Value:
+    """Int32 indices below `lengths`. Unlike ONNX's, negative ones are out of range too."""
+    if indices.dtype.kind != "i":
+        raise InputError(f"indices must be signed integers, not {indices.dtype}")
+    wide = g.widen(indices)
+    message = f"an index is out of range for the length {lengths}"
+    return g.convert(g.require(wide, (wide >= 0) & (wide < np.array(lengths)), message), INT32)
+
+
+def along(table: Array, axis: int, rank: int) -> Array:
+    """A vector, shaped to broadcast along one axis."""
+    return table.reshape((-1,) + (1,) * (rank - 1 - axis))
 
 
 def window(

@@ -22,6 +22,7 @@ from tilework.importers.common import (
     trace_layers,
 )
 from tilework.importers.tflite import operators  # noqa: F401 (fills the registry)
+from tilework.importers.tflite.exactness import exact_tensors
 from tilework.importers.tflite.model import Node, Subgraph, Tensor
 from tilework.importers.tflite.reader import read
 from tilework.importers.tflite.registry import REAL, Complex, build, find
@@ -65,10 +66,11 @@ class _Function:
         self._layers: list[Layer] = []
 
     def link(self, functions: Mapping[int, "_Function"]) -> None:
-        layers = []
+        layers, exact = [], exact_tensors(self.subgraph.nodes)
         for node in self.subgraph.nodes:
             bodies = {role: functions[index] for role, index in _bodies(node).items()}
-            trace = partial(build, replace(node, bodies=bodies))
+            is_exact = not exact.isdisjoint(node.outputs)
+            trace = partial(build, replace(node, bodies=bodies, is_exact=is_exact))
             layers.append(Layer(node.name, node.operator, node.inputs, node.outputs, trace))
         given = [*self.subgraph.inputs, *self.constants]
         self._layers = ordered(layers, given, self.subgraph.outputs)

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+from flatbuffers import flexbuffers
 
 from tilework.core.errors import ModelError, UnsupportedError
 from tilework.core.spec import Quant
 from tilework.core.types import SUPPORTED, Array, DType, Shape, extremes
 from tilework.graph.build import Value
+from tilework.importers.common import INCONSISTENCIES
 
 #: By the schema's names, in lower case. Four-bit weights are widened as they are read.
 DTYPES = {dtype.name: dtype for dtype in SUPPORTED} | {"int4": np.dtype("int8")}
@@ -66,8 +69,13 @@ class Tensor:
 
     @property
     def scale(self) -> np.float32:
-        """A float32, so that arithmetic on it rounds as LiteRT's does until `float` widens it."""
+        """A float32, so that arithmetic on it rounds as LiteRT's tables and float steps do."""
         return np.float32(self._whole()[0].item())
+
+    @property
+    def step(self) -> float:
+        """The scale as a float64, which LiteRT works out fixed-point multipliers in."""
+        return float(self.scale)
 
     @property
     def zero(self) -> int:
@@ -106,6 +114,8 @@ class Node:
     custom_options: bytes
     #: For control flow: the subgraphs that the options name, each as a function of values.
     bodies: Mapping[str, Callable[[Sequence[Value]], list[Value]]] = field(default_factory=dict)
+    #: Whether an integer depends on the last bit of a float result.
+    is_exact: bool = False
 
     @property
     def output(self) -> Tensor:
@@ -116,6 +126,19 @@ class Node:
         if tensor is None:
             raise ModelError(f"its input {position} is missing")
         return tensor
+
+    def setting(self, name: str, default: float | None = None) -> Any:
+        """A number among the options of a custom operator, which are a flexbuffer map."""
+        try:
+            entry = flexbuffers.GetRoot(self.custom_options).AsMap[name]
+            if entry.IsBool or entry.IsNumeric:
+                return entry.Value
+        except KeyError:
+            if default is not None:
+                return default
+        except (struct.error, AssertionError, *INCONSISTENCIES) as error:
+            raise ModelError(f"its options are damaged: {error}") from error
+        raise ModelError(f"its options have no {name}")
 
 
 @dataclass(frozen=True)

@@ -85,7 +85,7 @@ class _Reader:
             if kind != "NONE" and place is not None:
                 table = getattr(tflite, kind)()
                 table.Init(place.Bytes, place.Pos)
-                fields = _fields(type(table)).items()
+                fields = _fields(kind).items()
                 return Options({key: self._field(table, name) for key, name in fields})
         return Options(None)
 
@@ -195,10 +195,10 @@ def _names(enumeration: type) -> dict[int, str]:
 
 
 @cache
-def _fields(table: type) -> dict[str, str]:
+def _fields(kind: str) -> dict[str, str]:
     """The accessors of a generated class, by the names that the schema gives their fields."""
     helpers = re.compile(r"_.*|Init|GetRootAs.*|.*(BufferHasIdentifier|AsNumpy|IsNone)")
-    names = [name for name in vars(table) if not helpers.fullmatch(name)]
+    names = [name for name in vars(getattr(tflite, kind)) if not helpers.fullmatch(name)]
     lengths = {f"{name}Length" for name in names}
     return {
         re.sub(r"(?<!^)(?=[A-Z])", "_", name).lower(): name for name in names if name not in lengths

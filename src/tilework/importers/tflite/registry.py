@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from tilework.core.errors import ModelError, UnsupportedError
+from tilework.core.types import Shape
 from tilework.graph.build import Value
 from tilework.importers.tflite.model import Node, Tensor
 
@@ -15,7 +16,9 @@ CODES: Types = ("int8", "uint8")
 INDICES: Types = ("int32", "int64")
 BOOLEAN: Types = ("bool",)
 COMPLEX: Types = ("complex64",)
-REAL: Types = (*FLOAT, "float16", *CODES, "int16", "uint16", *INDICES, "uint32", *BOOLEAN)
+INTEGERS: Types = (*CODES, "int16", "uint16", *INDICES, "uint32")
+NUMBERS: Types = (*FLOAT, "float16", *INTEGERS)
+REAL: Types = NUMBERS + BOOLEAN
 ANY: Types = REAL + COMPLEX
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -27,6 +30,10 @@ class Complex:
 
     real: Value
     imaginary: Value
+
+    @property
+    def shape(self) -> Shape:
+        return self.real.shape
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tilework.core.errors import UnsupportedError
-from tilework.core.types import FLOAT32, INT32, UINT32, Array, DType, extremes
+from tilework.core.types import FLOAT32, INT8, INT32, UINT32, Array, DType, extremes
 from tilework.graph import build as g
 from tilework.graph.build import Operand, Value
 from tilework.importers.tflite.model import Node, Tensor
@@ -31,6 +31,16 @@ def fused_bounds(node: Node) -> Bounds:
 def activate(node: Node, x: Value) -> Value:
     """Applies the node's fused activation to real values."""
     return g.clip(x, *fused_bounds(node))
+
+
+def compute(node: Node, function: str, *operands: Operand) -> Value:
+    """An element-wise function, correctly rounded and unfused if the node needs that."""
+    values = g.as_values(*operands)
+    if not node.is_exact or values[0].dtype != FLOAT32:
+        return g.elementwise(function, *values)
+    if function == "subtract":
+        return g.elementwise("add_exactly", values[0], -values[1])
+    return g.elementwise(f"{function}_exactly", *values)
 
 
 def round_away(x: ArrayLike) -> Array:
@@ -66,6 +76,15 @@ def quantize(x: Value, scale: Operand, zero: Operand, dtype: DType) -> Value:
     return g.saturate(g.elementwise("round_away", steps), zero, dtype)
 
 
+def real_weights(weights: Value, tensor: Tensor) -> Value:
+    """Float32 weights. Those of a dynamic-range file are signed, even when typed uint8."""
+    if weights.dtype.kind == "f":
+        return g.convert(weights, FLOAT32)
+    if weights.dtype.itemsize != 1:
+        raise UnsupportedError(f"weights of type {tensor.type}")
+    return g.dequantize(g.convert(weights, INT8), tensor.quant.arrays(weights.ndim)[0], 0)
+
+
 def scale_once(acc: Value, real: ArrayLike) -> Value:
     """`round_half_away(float64(acc) * real)` in 32-bit words; beyond 511 it may saturate.
 
@@ -97,3 +116,21 @@ def look_up(x: Value, function: Callable[[Value], Value]) -> Value:
     lowest, highest = map(int, extremes(x.dtype))
     table = function(g.constant(np.arange(lowest, highest + 1), x.dtype))
     return g.take_clamped(table, g.centre(x, lowest))
+
+
+def tabulate(node: Node, x: Value, function: Callable[[Array], Array]) -> Value:
+    """The codes of a float32 function of the real values of 8-bit codes."""
+    source, output = node.input(), node.output
+
+    def table(codes: Value) -> Value:
+        with np.errstate(all="ignore"):
+            real = function(g.known(g.dequantize(codes, source.scale, source.zero)))
+            steps = round_away(real * (1 / output.scale))
+        return to_codes(g.constant(steps, FLOAT32), output)
+
+    return look_up(x, table)
+
+
+def as_float32(function: Callable[[Array], Array], x: Array) -> Array:
+    """A correctly rounded function: NumPy's own float32 ones differ between processors."""
+    return function(x.astype(np.float64)).astype(FLOAT32)

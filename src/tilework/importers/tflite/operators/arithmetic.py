@@ -1,13 +1,28 @@
 """Element-wise operators of two or more tensors."""
 
-from tilework.core.types import BYTES
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+
+from tilework.core.fixed_point import quantize_multiplier
+from tilework.core.types import BYTES, FLOAT32, INT32
 from tilework.graph import build as g
 from tilework.graph.build import Value
-from tilework.importers.tflite import rounding
+from tilework.importers.tflite import gemmlowp, rounding
 from tilework.importers.tflite.model import Node
-from tilework.importers.tflite.registry import CODES, FLOAT, INDICES, operator
+from tilework.importers.tflite.registry import (
+    CODES,
+    COMPLEX,
+    FLOAT,
+    INDICES,
+    NUMBERS,
+    Complex,
+    operator,
+)
+from tilework.importers.tflite.rounding import compute
 
-_SUM_HEADROOM = 20
+_SUM_HEADROOM, _SQUARE_HEADROOM = 20, 7
 
 
 @operator("ADD", FLOAT + CODES + INDICES)
@@ -20,11 +35,99 @@ def subtract(node: Node, a: Value, b: Value) -> Value:
     return _add_or_subtract(node, "subtract", a, b)
 
 
+@operator("ADD_N", FLOAT + INDICES)
+def add_n(node: Node, *terms: Value) -> Value:
+    return reduce(partial(compute, node, "add"), terms)
+
+
+@operator("MUL", (*FLOAT, *CODES, *INDICES, "uint32", *COMPLEX))
+def multiply(node: Node, a: Value | Complex, b: Value | Complex) -> Value | Complex:
+    if isinstance(a, Complex) or isinstance(b, Complex):
+        return _complex_product(a, b)
+    if a.dtype not in BYTES:
+        return rounding.activate(node, compute(node, "multiply", a, b))
+    first, second, output = node.input(0), node.input(1), node.output
+    acc = g.centre(a, first.zero) * g.centre(b, second.zero)
+    real = first.step * second.step / output.step
+    return rounding.requantize(acc, real, output, rounding.fused_bounds(node))
+
+
+@operator("DIV", (*FLOAT, *CODES, "int32"))
+def divide(node: Node, a: Value, b: Value) -> Value:
+    if a.dtype not in BYTES:
+        return rounding.activate(node, compute(node, "divide", a, _divisor(b)))
+    first, second, output = node.input(0), node.input(1), node.output
+    divisor = _divisor(g.centre(b, second.zero))
+    dividend = g.centre(a, first.zero) * g.clip(divisor, -1, 1)
+    inverse, zeros = gemmlowp.reciprocal(g.elementwise("abs", divisor))
+    headroom = gemmlowp.leading_zeros(dividend ^ dividend >> 31) - 1
+    multiplier, shift = map(int, quantize_multiplier(first.step / (second.step * output.step)))
+    quotient = gemmlowp.LONG.multiply(dividend << headroom, inverse)
+    scaled = gemmlowp.LONG.multiply(quotient, multiplier)
+    steps = gemmlowp.halve_far(scaled, headroom + (31 + shift) - zeros)
+    return rounding.to_codes(steps, output, rounding.fused_bounds(node))
+
+
+@operator("FLOOR_DIV", (*FLOAT, "int8", "int16", *INDICES))
+def floor_divide(node: Node, a: Value, b: Value) -> Value:
+    return g.floor_divide(a, _divisor(b))
+
+
+@operator("FLOOR_MOD", (*FLOAT, "int8", "int16", *INDICES))
+def floor_mod(node: Node, a: Value, b: Value) -> Value:
+    return g.remainder(a, _divisor(b))
+
+
+@operator("POW", (*FLOAT, "int32"))
+def power(node: Node, base: Value, exponent: Value) -> Value:
+    if exponent.dtype == INT32:
+        exponent = g.require(exponent, exponent >= 0, "an integer has a negative exponent")
+    return g.power(base, exponent)
+
+
+@operator("SQUARED_DIFFERENCE", (*FLOAT, "int8", "int32"))
+def squared_difference(node: Node, a: Value, b: Value) -> Value:
+    if a.dtype not in BYTES:
+        difference = compute(node, "subtract", a, b)
+        return compute(node, "multiply", difference, difference)
+    a, b, scale = _aligned(node, a, b, _SQUARE_HEADROOM)
+    difference, real = a - b, scale * scale / node.output.step
+    return rounding.requantize(difference * difference, real, node.output)
+
+
+@operator("MAXIMUM", NUMBERS)
+def maximum(node: Node, a: Value, b: Value) -> Value:
+    return g.maximum(a, b)
+
+
+@operator("MINIMUM", NUMBERS)
+def minimum(node: Node, a: Value, b: Value) -> Value:
+    return g.minimum(a, b)
+
+
+@operator("ATAN2", FLOAT)
+def atan2(node: Node, y: Value, x: Value) -> Value:
+    height, width = g.elementwise("abs", y), g.elementwise("abs", x)
+    slope = g.where(g.equal(height, width), g.convert(width > 0, FLOAT32), height / width)
+    angle = g.elementwise("atan", slope)
+    angle = g.where(g.bitcast(x, INT32) < 0, np.pi - angle, angle)
+    return g.where(g.bitcast(y, INT32) < 0, -angle, angle)
+
+
+def _complex_product(a: Any, b: Any) -> Complex:
+    real = a.real * b.real - a.imaginary * b.imaginary
+    return Complex(real, a.real * b.imaginary + a.imaginary * b.real)
+
+
+def _divisor(b: Value) -> Value:
+    return b if b.dtype.kind == "f" else g.require(b, ~g.equal(b, 0), "an integer is divided by 0")
+
+
 def _add_or_subtract(node: Node, function: str, a: Value, b: Value) -> Value:
     if a.dtype not in BYTES:
-        return rounding.activate(node, g.elementwise(function, a, b))
+        return rounding.activate(node, compute(node, function, a, b))
     a, b, scale = _aligned(node, a, b, _SUM_HEADROOM)
-    acc, real = g.elementwise(function, a, b), scale / float(node.output.scale)
+    acc, real = g.elementwise(function, a, b), scale / node.output.step
     return rounding.requantize(acc, real, node.output, rounding.fused_bounds(node))
 
 
@@ -34,7 +137,7 @@ def _aligned(node: Node, a: Value, b: Value, headroom: int) -> tuple[Value, Valu
 
     def aligned(x: Value, position: int) -> Value:
         tensor = node.input(position)
-        steps, ratio = g.centre(x, tensor.zero), float(tensor.scale) / common
+        steps, ratio = g.centre(x, tensor.zero), tensor.step / common
         if ratio == 0.5:
             return steps * 2 ** (headroom - 1)
         return g.rescale(steps * 2**headroom, ratio)

@@ -1,12 +1,14 @@
 """Changes of type and of quantization."""
 
-from tilework.core.errors import UnsupportedError
-from tilework.core.types import FLOAT32
+import numpy as np
+
+from tilework.core.errors import InputError, ModelError, UnsupportedError
+from tilework.core.types import FLOAT32, INT32
 from tilework.graph import build as g
 from tilework.graph.build import Value
 from tilework.importers.tflite import rounding
 from tilework.importers.tflite.model import Node
-from tilework.importers.tflite.registry import ANY, CODES, FLOAT, REAL, Complex, operator
+from tilework.importers.tflite.registry import ANY, CODES, FLOAT, OPERATORS, REAL, Complex, operator
 
 
 @operator("QUANTIZE", (*FLOAT, *CODES, "int16", "int32"))
@@ -19,7 +21,7 @@ def quantize(node: Node, x: Value) -> Value:
     steps = g.centre(x, source.zero)
     if source.scale == output.scale:
         return rounding.to_codes(steps, output)
-    return rounding.requantize(steps, float(source.scale) / float(output.scale), output)
+    return rounding.requantize(steps, source.step / output.step, output)
 
 
 @operator("DEQUANTIZE", ("float16", *CODES, "int4", "int16"))
@@ -36,6 +38,39 @@ def cast(node: Node, x: Value | Complex) -> Value | Complex:
     if isinstance(x, Complex):
         return x
     return Complex(g.convert(x, FLOAT32), g.full(x.shape, 0, FLOAT32))
+
+
+@operator("BITCAST", (*FLOAT, *CODES, "int16", "uint16", "int32", "uint32"))
+def bitcast(node: Node, x: Value) -> Value:
+    """Between types of two sizes, a last axis runs through the parts of a word, lowest first."""
+    dtype = node.output.dtype
+    if node.output.type not in OPERATORS["BITCAST"].types:
+        raise UnsupportedError(f"an output of type {node.output.type}")
+    source_bits, bits = 8 * x.dtype.itemsize, 8 * dtype.itemsize
+    words = g.bitcast(x, INT32) if source_bits == 32 else g.convert(x, INT32) & 2**source_bits - 1
+    if source_bits > bits:
+        words = g.expand_dims(words, -1) >> np.arange(0, source_bits, bits)
+    elif source_bits < bits:
+        if x.shape[-1:] != (bits // source_bits,):
+            raise InputError(f"the last axis of {x.form} does not make one {dtype}")
+        words = g.reduce("sum", words << np.arange(0, bits, source_bits), -1)
+    return g.bitcast(words, dtype) if bits == 32 else g.convert(words, dtype)
+
+
+@operator("FAKE_QUANT", FLOAT)
+def fake_quant(node: Node, x: Value) -> Value:
+    options = node.options
+    if options.narrow_range or not 2 <= options.num_bits <= 16:
+        raise UnsupportedError(f"a narrow range, or {options.num_bits} bits")
+    if not -np.inf < options.min < options.max < np.inf:
+        raise ModelError(f"its range, {options.min} to {options.max}, is empty or endless")
+    levels, bottom = np.float32(2**options.num_bits - 1), np.float32(options.min)
+    scale = (np.float32(options.max) - bottom) / levels
+    zero = np.float32(np.clip(rounding.round_away(-bottom / scale), 0, levels))
+    lowest, highest = -zero * scale, (levels - zero) * scale
+    above = g.elementwise("add_exactly", g.clip(x, lowest, highest), -lowest)
+    steps = g.elementwise("round_away", g.elementwise("multiply_exactly", above, 1 / scale))
+    return g.elementwise("add_exactly", g.elementwise("multiply_exactly", steps, scale), lowest)
 
 
 @operator("DENSIFY", REAL)

@@ -1,24 +1,22 @@
 """Convolutions and matrix products, on floats, on floats with 8-bit weights, and on codes."""
 
+import math
+from functools import partial
+
 import numpy as np
 
 from tilework.core.errors import InputError, UnsupportedError
-from tilework.core.types import FLOAT32, INT8, INT32, UINT8, Array
+from tilework.core.types import FLOAT32, INT32, Array, Shape
 from tilework.graph import build as g
-from tilework.graph.build import Value
+from tilework.graph.build import Value, convolution
+from tilework.importers.common import check_limit
 from tilework.importers.tflite import rounding
-from tilework.importers.tflite.geometry import window
+from tilework.importers.tflite.geometry import SAME, shape_of, window
 from tilework.importers.tflite.model import Node, Tensor
 from tilework.importers.tflite.registry import CODES, FLOAT, operator
+from tilework.importers.tflite.rounding import real_weights
 
-
-def real_weights(weights: Value, tensor: Tensor) -> Value:
-    """Float32 weights. Those of a dynamic-range file are signed, even when typed uint8."""
-    if weights.dtype.kind == "f":
-        return g.convert(weights, FLOAT32)
-    if weights.dtype.itemsize != 1:
-        raise UnsupportedError(f"weights of type {tensor.type}")
-    return g.dequantize(g.convert(weights, INT8), tensor.quant.arrays(weights.ndim)[0], 0)
+_MAX_SPREAD = 2**28
 
 
 @operator("CONV_2D", FLOAT + CODES)
@@ -48,8 +46,97 @@ def fully_connected(node: Node, x: Value, weights: Value, bias: Value | None = N
     _check_codes(node)
     scales, zero = _weight_quantization(node.input(1), filter_axis=0)
     acc = _biased(g.matmul_integer(rows, g.transpose(weights), node.input().zero, zero), bias)
-    steps = rounding.scale_once(acc, float(node.input().scale) * scales / float(node.output.scale))
+    steps = rounding.scale_once(acc, node.input().step * scales / node.output.step)
     return rounding.to_codes(steps, node.output, rounding.fused_bounds(node))
+
+
+@operator("BATCH_MATMUL", (*FLOAT, "int8"))
+def batch_matmul(node: Node, a: Value, b: Value) -> Value:
+    if a.dtype == FLOAT32:
+        b = real_weights(b, node.input(1))
+    if min(a.ndim, b.ndim) < 2:
+        raise InputError(f"a {a.shape} and b {b.shape} must each have two axes")
+    a = g.move_axis(a, -1, -2) if node.options.adj_x else a
+    b = g.move_axis(b, -1, -2) if node.options.adj_y else b
+    if a.dtype == FLOAT32 or node.output.dtype == INT32:
+        return g.matmul(a, b)
+    _check_codes(node)
+    first, second = node.input(0), node.input(1)
+    real = first.step * second.step / node.output.step
+    return rounding.requantize(g.matmul_integer(a, b, first.zero, second.zero), real, node.output)
+
+
+@operator("CONV_3D", FLOAT)
+def conv_3d(node: Node, x: Value, weights: Value, bias: Value | None = None) -> Value:
+    geometry = window(node.options.padding, x, weights.shape[:3], *_spacing_3d(node))
+    acc = convolution.conv_nd(x, g.move_axis(weights, 4, 0), geometry)
+    return rounding.activate(node, _biased(acc, bias))
+
+
+@operator("TRANSPOSE_CONV", FLOAT + CODES, typed_by=2)
+def transpose_conv(
+    node: Node, shape: Value, weights: Value, x: Value, bias: Value | None = None
+) -> Value:
+    geometry = node.options.padding, shape_of(shape)[1:-1], _stride(node), (1, 1)
+    if x.dtype == FLOAT32:
+        acc = _transposed(x, real_weights(weights, node.input(1)), *geometry)
+        return rounding.activate(node, _biased(acc, bias))
+    _check_codes(node, source=2)
+    scales, zero = _weight_quantization(node.input(1), filter_axis=0)
+    convolve = partial(g.conv_integer, x_zero=node.input(2).zero, weight_zero=zero)
+    acc = _transposed(x, weights, *geometry, convolve, zero)
+    return _requantized(node, node.input(2), _biased(acc, bias), scales)
+
+
+@operator("CONV_3D_TRANSPOSE", FLOAT, typed_by=2)
+def conv_3d_transpose(
+    node: Node, shape: Value, weights: Value, x: Value, bias: Value | None = None
+) -> Value:
+    geometry = node.options.padding, shape_of(shape)[1:-1], *_spacing_3d(node)
+    acc = _transposed(x, g.move_axis(weights, 3, 0), *geometry)
+    return rounding.activate(node, _biased(acc, bias))
+
+
+@operator("Convolution2DTransposeBias", FLOAT)
+def transpose_conv_with_bias(node: Node, x: Value, weights: Value, bias: Value) -> Value:
+    """MediaPipe's operator. Its options are raw words, which number the paddings from 1."""
+    padding, across, down = np.frombuffer(node.custom_options, "<i4", 3).tolist()
+    padding, stride = padding - 1, (down, across)
+    image = node.output.shape[1:-1]
+    if x.shape[1:3] != node.input().shape[1:3] or len(image) != 2:
+        ends = stride if padding == SAME else weights.shape[1:3]
+        axes = zip(x.shape[1:3], stride, ends, strict=True)
+        image = tuple((length - 1) * step + end for length, step, end in axes)
+    weights = real_weights(weights, node.input(1))
+    return _biased(_transposed(x, weights, padding, image, stride, (1, 1)), bias)
+
+
+def _transposed(
+    x: Value,
+    weights: Value,
+    padding: int,
+    image: Shape,
+    stride: Shape,
+    dilation: Shape,
+    convolve: convolution.Convolve = g.conv,
+    weight_zero: int = 0,
+) -> Value:
+    """The transpose of the convolution that would take an `image` to the shape of `x`."""
+    result = g.full((x.shape[0], *image, weights.shape[0]), 0, x.dtype)
+    forward = window(padding, result, weights.shape[1:-1], stride, dilation)
+    if g.windows(result, forward).shape[1 : x.ndim - 1] != x.shape[1:-1]:
+        raise InputError(f"the output {result.shape} does not suit the input {x.shape}")
+    check_limit(weights.size * math.prod(stride + dilation), _MAX_SPREAD, "spread weights")
+    crop = [before for before, _ in forward.padding]
+    return convolution.conv_transpose(
+        x, weights, stride, dilation, crop, image, 1, convolve, weight_zero
+    )
+
+
+def _spacing_3d(node: Node) -> tuple[Shape, Shape]:
+    options = node.options
+    dilation = options.dilation_d_factor, options.dilation_h_factor, options.dilation_w_factor
+    return (options.stride_d, *_stride(node)), dilation
 
 
 def _convolve(
@@ -67,10 +154,7 @@ def _convolve(
 
 
 def _requantized(node: Node, source: Tensor, acc: Value, scales: Array) -> Value:
-    product = float(source.scale) * scales
-    if source.dtype == UINT8:
-        product = product.astype(FLOAT32).astype(np.float64)
-    real = product / float(node.output.scale)
+    real = source.step * scales / node.output.step
     return rounding.requantize(acc, real, node.output, rounding.fused_bounds(node))
 
 

@@ -1,15 +1,26 @@
 """Operators that collapse axes."""
 
 import math
+from typing import Literal
+
+import numpy as np
 
 from tilework.core.fixed_point import quantize_multiplier
-from tilework.core.types import BYTES, FLOAT32
+from tilework.core.types import BYTES, FLOAT32, extremes
 from tilework.graph import build as g
-from tilework.graph.build import Value
+from tilework.graph.build import Value, scan, sorting
 from tilework.importers.tflite import rounding
-from tilework.importers.tflite.geometry import integers
-from tilework.importers.tflite.model import Node
-from tilework.importers.tflite.registry import CODES, FLOAT, INDICES, operator
+from tilework.importers.tflite.geometry import integer, integers
+from tilework.importers.tflite.model import Node, Tensor
+from tilework.importers.tflite.registry import (
+    BOOLEAN,
+    CODES,
+    FLOAT,
+    INDICES,
+    NUMBERS,
+    REAL,
+    operator,
+)
 
 
 @operator("MEAN", FLOAT + CODES + INDICES)
@@ -30,6 +41,58 @@ def total(node: Node, x: Value, axes: Value) -> Value:
     return g.reduce("sum", x, _axes(x, axes), keepdims=node.options.keep_dims)
 
 
+@operator("REDUCE_PROD", FLOAT + INDICES)
+def product(node: Node, x: Value, axes: Value) -> Value:
+    return g.reduce("prod", x, _axes(x, axes), keepdims=node.options.keep_dims)
+
+
+@operator("REDUCE_ANY", BOOLEAN)
+@operator("REDUCE_MAX", REAL)
+def largest(node: Node, x: Value, axes: Value) -> Value:
+    return _extremum(node, "max", x, _axes(x, axes))
+
+
+@operator("REDUCE_ALL", BOOLEAN)
+@operator("REDUCE_MIN", REAL)
+def smallest(node: Node, x: Value, axes: Value) -> Value:
+    return _extremum(node, "min", x, _axes(x, axes))
+
+
+@operator("ARG_MAX", REAL)
+def arg_max(node: Node, x: Value, axis: Value) -> Value:
+    return _index(node.output, g.reduce("argmax", x, integer(axis)))
+
+
+@operator("ARG_MIN", REAL)
+def arg_min(node: Node, x: Value, axis: Value) -> Value:
+    return _index(node.output, g.reduce("argmin", x, integer(axis)))
+
+
+@operator("TOPK_V2", NUMBERS)
+def top_k(node: Node, x: Value, k: Value) -> tuple[Value, Value]:
+    values, indices = sorting.top_k(x, integer(k))
+    return values, _index(node.outputs[1], indices)
+
+
+@operator("CUMSUM", FLOAT + INDICES)
+def cumulative_sum(node: Node, x: Value, axis: Value) -> Value:
+    exclusive, reverse = node.options.exclusive, node.options.reverse
+    return scan.cumulative("sum", x, integer(axis), exclusive=exclusive, reverse=reverse)
+
+
+def _index(output: Tensor, indices: Value) -> Value:
+    return g.convert(indices, output.dtype) if output.type in ("int16", "int64") else indices
+
+
+def _extremum(node: Node, monoid: Literal["max", "min"], x: Value, axes: list[int]) -> Value:
+    """Over nothing, it is the type's furthest finite value."""
+    for axis in axes:
+        if not x.shape[axis]:
+            neutral = np.nan_to_num(np.array(extremes(x.dtype)[monoid == "min"], x.dtype))
+            x = g.pad_axis(x, axis, 0, 1, neutral)
+    return g.reduce(monoid, x, axes, keepdims=node.options.keep_dims)
+
+
 def _axes(x: Value, axes: Value) -> list[int]:
     """An axis may be named twice, and a scalar ignores them all."""
     return sorted({g.axis_index(axis, x.ndim) for axis in integers(axes)} if x.ndim else ())
@@ -38,7 +101,7 @@ def _axes(x: Value, axes: Value) -> list[int]:
 def _quantized_sum(node: Node, x: Value, axes: list[int], divisor: int) -> Value:
     """The divisor goes into the multiplier, by an integer division that truncates."""
     source, output = node.input(), node.output
-    multiplier, shift = map(int, quantize_multiplier(float(source.scale) / float(output.scale)))
+    multiplier, shift = map(int, quantize_multiplier(source.step / output.step))
     headroom = min(divisor.bit_length() - 1, 31 - shift)
     codes = g.reduce("sum", x, axes, keepdims=node.options.keep_dims)
     acc = codes - source.zero * math.prod(x.shape[axis] for axis in axes)

@@ -1,0 +1,101 @@
+"""Element-wise functions of one tensor."""
+
+import numpy as np
+
+from tilework.core.fixed_point import quantize_multiplier
+from tilework.core.types import FLOAT32, INT8, INT32, Array, extremes
+from tilework.graph import build as g
+from tilework.graph.build import Value
+from tilework.importers.tflite import gemmlowp, rounding
+from tilework.importers.tflite.model import Node
+from tilework.importers.tflite.registry import FLOAT, INDICES, operator
+from tilework.importers.tflite.rounding import as_float32, compute
+
+_PLAIN = {"SIN": "sin", "COS": "cos", "FLOOR": "floor", "CEIL": "ceil", "ROUND": "round_even"}
+_ROOT_HEADROOM = 20
+
+
+@operator("SIN", FLOAT)
+@operator("COS", FLOAT)
+@operator("FLOOR", FLOAT)
+@operator("CEIL", FLOAT)
+@operator("ROUND", FLOAT)
+def plain(node: Node, x: Value) -> Value:
+    return g.elementwise(_PLAIN[node.operator], x)
+
+
+@operator("NEG", FLOAT + INDICES)
+def negative(node: Node, x: Value) -> Value:
+    return -x
+
+
+@operator("SIGN", (*FLOAT, "int32"))
+def sign(node: Node, x: Value) -> Value:
+    return g.convert(x > 0, x.dtype) - g.convert(x < 0, x.dtype)
+
+
+@operator("ABS", (*FLOAT, "int8", "int32"))
+def absolute(node: Node, x: Value) -> Value:
+    if x.dtype != INT8:
+        return g.elementwise("abs", x)
+    steps = g.elementwise("abs", g.centre(x, node.input().zero))
+    return rounding.requantize(steps, node.input().step / node.output.step, node.output)
+
+
+@operator("SQUARE", FLOAT)
+def square(node: Node, x: Value) -> Value:
+    return compute(node, "multiply", x, x)
+
+
+@operator("EXP", (*FLOAT, "int8"))
+def exp(node: Node, x: Value) -> Value:
+    if x.dtype == FLOAT32:
+        return g.elementwise("exp", x)
+    return rounding.tabulate(node, x, lambda real: as_float32(np.exp, real))
+
+
+@operator("LOG", (*FLOAT, "int8"))
+def log(node: Node, x: Value) -> Value:
+    def logarithm(real: Array) -> Array:
+        return as_float32(np.log, np.maximum(real, 0))
+
+    return g.elementwise("log", x) if x.dtype == FLOAT32 else rounding.tabulate(node, x, logarithm)
+
+
+@operator("SQRT", (*FLOAT, "int8"))
+def root(node: Node, x: Value) -> Value:
+    if x.dtype == FLOAT32:
+        return compute(node, "sqrt", x)
+    source, output = node.input(), node.output
+
+    def table(codes: Value) -> Value:
+        real = g.elementwise("sqrt_exactly", g.dequantize(codes, source.scale, source.zero))
+        # LiteRT truncates here.
+        return rounding.to_codes(g.elementwise("divide_exactly", real, output.scale), output)
+
+    return rounding.look_up(_not_negative(node, x), table)
+
+
+@operator("RSQRT", (*FLOAT, "int8"))
+def inverse_root(node: Node, x: Value) -> Value:
+    if x.dtype == FLOAT32:
+        return compute(node, "divide", 1, compute(node, "sqrt", x))
+    source, output = node.input(), node.output
+    multiplier, shift = quantize_multiplier(1 / float(np.sqrt(source.scale) * output.scale))
+
+    def table(codes: Value) -> Value:
+        steps = g.relu(g.centre(codes, source.zero))
+        inverse, places = gemmlowp.inverse_root(steps)
+        fine = g.scale_fixed(g.constant(1, INT32), inverse, places - _ROOT_HEADROOM)
+        coarse = g.scale_fixed(fine, multiplier, shift + _ROOT_HEADROOM)
+        return g.where(steps > 0, rounding.to_codes(coarse, output), extremes(INT8)[1])
+
+    return rounding.look_up(_not_negative(node, x), table)
+
+
+def _not_negative(node: Node, codes: Value) -> Value:
+    """There is no code for NaN."""
+    zero = node.input().zero
+    if zero == extremes(INT8)[0]:
+        return codes
+    return g.require(codes, codes >= zero, "a quantized root has a negative argument")
