@@ -20,7 +20,7 @@ def reductions(options):
     rng = np.random.default_rng(0)
     for dtype in map(np.dtype, REDUCTION_TYPES):
         size = _BYTES // dtype.itemsize
-        flat = (rng.normal(0, 1, size) if dtype.kind == "f" else rng.integers(0, 256, size)).astype(
+        flat = (rng.normal(2**14 / size, 1, size) if dtype.kind == "f" else rng.integers(0, 256, size)).astype(
             dtype
         )
         shapes = reduction_shapes(size, 4096).items()

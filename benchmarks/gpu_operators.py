@@ -1,6 +1,7 @@
 """Single operators on tensors that stay on an NVIDIA GPU, beside PyTorch and CuPy."""
 
 import itertools
+import math
 
 import cupy
 import torch
@@ -80,6 +81,8 @@ def _reduction(case, kind, x, resident, axis, bandwidth):
         lambda x: operator(x, axis), [resident], want, dtype if kind == "sum" else "int64"
     )
     moved = _GIB + want.numel() * (8 if kind == "argmax" else 2 if dtype == "float16" else 4)
+    if resident.device.backend == "gles":
+        return _share(case, moved, times, bandwidth, {})._replace(target=None)
     peers = {
         "PyTorch": _peer_seconds(getattr(torch, kind), x, axis),
         "CuPy": _peer_seconds(getattr(cupy, kind), cupy.from_dlpack(x), axis, calls=1),
@@ -117,9 +120,9 @@ def _read_bandwidth():
 
 
 def _random(shape, dtype):
-    """Floats are centred on zero and small, so that a sum of 2**29 of them fits a half."""
+    """The sum of all the floats is near 2**14: it fits a half, and does not cancel."""
     kind = getattr(torch, dtype)
     if kind.is_floating_point:
-        return (torch.randn(shape, device="cuda") * 0.25).to(kind)
+        return (torch.randn(shape, device="cuda") * 0.25 + 2**14 / math.prod(shape)).to(kind)
     limits = torch.iinfo(kind)
     return torch.randint(limits.min, limits.max + 1, shape, dtype=kind, device="cuda")

@@ -44,8 +44,7 @@ def faster(case, ours, peer, theirs, target=None, **extra):
 def median_seconds(call, finish=lambda: None, calls=1, at_least=0.5):
     """The median time of one call, over rounds of `calls` calls that each end in `finish`."""
     times = []
-    deadline = time.perf_counter() + at_least
-    while len(times) < 7 or time.perf_counter() < deadline:
+    while sum(times) * calls < at_least or len(times) < (3 if sum(times) * calls > 1 else 7):
         start = time.perf_counter()
         for _ in range(calls):
             call()

@@ -107,7 +107,8 @@ class _Dialect:
         body = _OPTIONAL.sub(r"plain_\1(", kernel.body)
         body = re.sub(r"\bmatrices_(\w+)\(", r"product_\1(exchange, ", body)
         body = re.sub(r"\bproducts_([a-z]+)\d+\((.*)\);", _sum_by_sum, body)
-        local = f"{kernel.local_memory.replace('SHUFFLED', '')}\nGROUP_SHARED uint8 exchange[{kernel.group_size}];"
+        local = kernel.local_memory.replace("SHUFFLED", "")
+        local += f"\nGROUP_SHARED uint8 exchange[{kernel.group_size}];"
         source = self._real.source(dataclasses.replace(kernel, body=body, local_memory=local))
         return _PLAIN_WORDS + source.replace("plain_", "")
 

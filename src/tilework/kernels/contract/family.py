@@ -127,7 +127,10 @@ class ContractFamily(Family):
 
     def cost(self, choice: Tiling) -> float:
         estimate = serial_cost if self.capabilities.serial_groups else parallel_cost
-        return estimate(self.product, choice, self.capabilities)
+        # Where matrix units can take a product, the other schedules seldom win.
+        has_units = "matrix" in self.capabilities.features and chunk_cells(self.product)
+        handicap = 1.3 if has_units and not isinstance(choice, MatrixTiling) else 1
+        return handicap * estimate(self.product, choice, self.capabilities)
 
     def build(self, choice: Tiling) -> Value:
         cut = MatrixTiles if isinstance(choice, MatrixTiling) else Tiles

@@ -1,10 +1,11 @@
 """Scratch tensors on which candidates are timed and checked."""
 
 import math
+from contextlib import ExitStack
 
 import numpy as np
 
-from tilework.backends.device import Region
+from tilework.backends.device import Launch, Region
 from tilework.core.capabilities import ALIGNMENT
 from tilework.core.spec import Form
 from tilework.core.types import BOOL, FLOAT16, FLOAT32, Array
@@ -22,8 +23,9 @@ from tilework.runtime.workspace import Workspace
 _PATTERN_BYTES = 8191 * ALIGNMENT
 _COMPARED_ON_HOST = 1 << 18
 _TOLERANCE, _HALF_TOLERANCE = 2e-5, 2e-3
-_TIMINGS = 5
-_ENOUGH_SECONDS = 0.02
+_ROUNDS = 6
+_ENOUGH_SECONDS = 0.03
+_HOPELESS = 1.5
 # What a launch costs beyond its time on the device.
 _LAUNCH_SECONDS = 3e-6
 
@@ -59,16 +61,26 @@ class Bench:
         graph = Graph(routine.step.inputs, (routine.step,))
         return Plan(self._workspace, Lowered(graph), [routine])
 
-    def seconds(self, plan: Plan, inputs: list[Resident], result: Resident, best: float) -> float:
-        """The least of several timings; of only two if the plan is far behind `best`."""
-        (step,) = plan.steps
-        with plan.loaded(inputs, into=[result]):
-            times = [sum(self._driver.time(step.launches)) for _ in range(2)]
-            if min(times) < 1.3 * best:
-                more = min(_TIMINGS, int(_ENOUGH_SECONDS / max(min(times), 1e-9)) + 1)
-                each = np.reshape(self._driver.time(step.launches * more), (more, -1))
-                times += each.sum(1).tolist()
-        return min(times) + _LAUNCH_SECONDS * len(step.launches)
+    def seconds(self, plans: list[Plan], inputs: list[Resident], result: Resident) -> list[float]:
+        """The least time of each plan. They take turns, since a device's clock drifts.
+
+        One round is enough if the first plan, a challenger, is far behind the last.
+        """
+        with ExitStack() as stack:
+            for plan in plans:
+                stack.enter_context(plan.loaded(inputs, into=[result]))
+            launches = [plan.steps[0].launches for plan in plans]
+            # Some drivers finish compiling at the first launch.
+            self._driver.launch(launches[0])
+            least = self._round(launches)
+            for _ in range(min(_ROUNDS, math.ceil(_ENOUGH_SECONDS / least.sum()))):
+                if least[0] < _HOPELESS * least[-1]:
+                    least = np.minimum(least, self._round(launches))
+        return least.tolist()
+
+    def _round(self, launches: list[list[Launch]]) -> Array:
+        times = iter(self._driver.time([launch for each in launches for launch in each]))
+        return np.array([sum(next(times) + _LAUNCH_SECONDS for _ in each) for each in launches])
 
     def run(self, plan: Plan, inputs: list[Resident], result: Resident) -> None:
         """Spoils the result first, so that an earlier candidate's cannot pass for this one's."""

@@ -35,8 +35,8 @@ class Subject:
         self._surprises: dict[Choice, float] = {}
         self._inputs: list[Resident] = []
         self._expected: Resident | None = None
-        self._is_referee_asked = False
-        self._kept: Plan | None = None
+        self._is_referee_asked = self._is_champion_wrong = False
+        self._champion: Plan | None = None
 
     def routine(self, choice: Choice) -> Routine:
         return Routine(self.step, self.family, choice)
@@ -63,8 +63,8 @@ class Subject:
     def start(self, bench: Bench, routine: Routine) -> None:
         """Measures the current choice, whose output the candidates must match."""
         self._inputs = [bench.operand(x.form, i) for i, x in enumerate(self.step.inputs)]
-        self._expected, self._kept = bench.empty(self.step.form), bench.plan(routine)
-        self.seconds = bench.seconds(self._kept, self._inputs, self._expected, math.inf)
+        self._expected, self._champion = bench.empty(self.step.form), bench.plan(routine)
+        (self.seconds,) = bench.seconds([self._champion], self._inputs, self._expected)
         self.seconds_before = self.seconds
         self._surprises[self.best] = math.log(self.seconds) - self._guesses[self.best]
 
@@ -78,14 +78,17 @@ class Subject:
             self.discarded += 1
 
     def _passes(self, bench: Bench, routine: Routine) -> bool:
+        assert self._champion is not None
         plan, result = bench.plan(routine), bench.empty(self.step.form)
-        seconds = bench.seconds(plan, self._inputs, result, self.seconds)
+        challenger, champion = bench.seconds([plan, self._champion], self._inputs, result)
+        seconds = self.seconds * challenger / champion
         self._surprises[routine.choice] = math.log(seconds) - self._guesses[routine.choice]
-        if seconds < _MARGIN * self.seconds:
+        if seconds < _MARGIN * self.seconds or self._is_champion_wrong:
             bench.run(plan, self._inputs, result)
             if not self._is_right(bench, result):
                 return False
-            self.best, self.seconds, self._kept = routine.choice, seconds, plan
+            self.best, self.seconds, self._champion = routine.choice, seconds, plan
+            self._is_champion_wrong = False
             store_choice(plan.driver, self.family.step, self.best)
         return True
 
@@ -100,10 +103,7 @@ class Subject:
         # Either may be the wrong one, so NumPy decides.
         self._is_referee_asked = True
         want = self.family.step.reference(*(tensor.download() for tensor in self._inputs))
-        earlier, self._expected = (
-            self._expected,
-            Resident.upload(np.array(want, order="C"), result.device),
-        )
-        if not bench.agree(earlier, self._expected):
-            self.seconds = math.inf
+        truth = Resident.upload(np.array(want, order="C"), result.device)
+        self._is_champion_wrong = not bench.agree(self._expected, truth)
+        self._expected = truth
         return bench.agree(result, self._expected)
