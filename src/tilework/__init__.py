@@ -27,6 +27,7 @@ __all__ = [
     "compile",
     "concatenate",
     "conv2d",
+    "conv_transpose",
     "cos",
     "cumprod",
     "cumsum",

@@ -60,6 +60,8 @@ CASES = [
     ("bias", CODES, lambda x: tw.fully_connected(x, x, np.ones(3), out_quant=QUANT)),
     ("groups", IMAGE, lambda x: tw.conv2d(x, FILTERS[..., :1], groups=4)),
     ("groups", IMAGE, lambda x: tw.conv2d(x, FILTERS, groups=0)),
+    ("weights", IMAGE, lambda x: tw.conv_transpose(x, FILTERS)),
+    ("padding", IMAGE, lambda x: tw.conv_transpose(x, FILTERS[:4], padding=4)),
     ("stride", IMAGE, lambda x: tw.conv2d(x, FILTERS, stride=0)),
     ("dilation", IMAGE, lambda x: tw.conv2d(x, FILTERS, dilation=(1, 1, 1))),
     ("padding", IMAGE, lambda x: tw.conv2d(x, FILTERS, padding="full")),

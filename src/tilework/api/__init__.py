@@ -43,7 +43,7 @@ from tilework.api.arithmetic import (
 from tilework.api.creation import devices, full, tensor
 from tilework.api.images import average_pool, im2col, max_pool, resize
 from tilework.api.indexing import take, take_along_axis
-from tilework.api.linear import conv2d, fully_connected, matmul, matmul_integer
+from tilework.api.linear import conv2d, conv_transpose, fully_connected, matmul, matmul_integer
 from tilework.api.model import Model, compile, infer, load
 from tilework.api.movement import (
     broadcast_to,

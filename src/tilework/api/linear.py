@@ -4,16 +4,27 @@ from typing import Any
 
 import numpy as np
 
-from tilework.api.arguments import Padding, Pair, from_nhwc, is_integer, one_of, to_nhwc, window
+from tilework.api.arguments import (
+    Padding,
+    Pair,
+    from_nhwc,
+    is_integer,
+    one_of,
+    pair,
+    to_nhwc,
+    window,
+)
 from tilework.api.dispatch import call
-from tilework.api.promotion import int32_operand, promoted, stored_type
+from tilework.api.promotion import floating, int32_operand, promoted, stored_type
 from tilework.api.quantization import channel_axis, check_quant, per_tensor, zero_code
 from tilework.api.tensors import Tensor, TensorLike
 from tilework.api.tracing import Term
 from tilework.core.errors import InputError
-from tilework.core.spec import Quant
+from tilework.core.spec import Form, Quant
 from tilework.core.types import BOOL, BYTES, FLOAT32, INT32, Array, extremes
 from tilework.graph import build as g
+from tilework.graph.build import convolution
+from tilework.graph.value import placeholder
 
 _CEILINGS = {None: None, "relu": None, "relu6": 6}
 
@@ -83,6 +94,29 @@ def conv2d(
         layout=layout,
         out_quant=out_quant,
     )
+
+
+def conv_transpose(
+    x: TensorLike,
+    weights: TensorLike,
+    bias: TensorLike | None = None,
+    *,
+    stride: Pair = 1,
+    padding: Padding = 0,
+    dilation: Pair = 1,
+    groups: int = 1,
+    activation: str | None = None,
+    layout: str = "NHWC",
+) -> Tensor:
+    """A two-dimensional transposed convolution of floats. `padding` is cropped from the result.
+
+    Weights are `[in, KH, KW, out / groups]` for NHWC and `[in, out / groups, KH, KW]` for NCHW:
+    those of the `conv2d` that this is the transpose of. With "same", the result is `stride` times
+    the size of `x`.
+    """
+    geometry = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    options = {"activation": activation, "layout": layout, **geometry}
+    return call("conv_transpose", _conv_transpose, _operands(x, weights, bias), **options)
 
 
 class _Product:
@@ -219,14 +253,54 @@ def _conv2d(
     out_quant: Quant | None,
     **geometry: Any,
 ) -> Term:
-    if not is_integer(groups) or groups < 1:
-        raise InputError(f"groups must be a positive integer, not {groups!r}")
+    count = _group_count(groups)
     product = _Product({"x": x, "weights": weights}, 0, out_quant)
     images, filters = to_nhwc(product.x, layout), to_nhwc(product.weights, layout, "weights")
-    sliding, count = window(images, filters.shape[1:3], **geometry), int(groups)
+    sliding = window(images, filters.shape[1:3], **geometry)
     if product.on_bytes:
         total = g.conv_integer(images, filters, sliding, count, product.x_zero, product.weight_zero)
     else:
         total = g.conv(images, filters, sliding, count)
     result, quant = product.finish(total, bias, activation)
     return Term(from_nhwc(result, layout), quant)
+
+
+def _conv_transpose(
+    x: Term,
+    weights: Term,
+    bias: Term | None = None,
+    *,
+    groups: int,
+    activation: str | None,
+    layout: str,
+    **geometry: Any,
+) -> Term:
+    count = _group_count(groups)
+    product = _Product({"x": Term(floating(x)), "weights": Term(floating(weights))}, 0, None)
+    images, filters = to_nhwc(product.x, layout), to_nhwc(product.weights, layout, "weights")
+    inputs, *size, outputs = filters.shape
+    if inputs != images.shape[3] or inputs % count:
+        raise InputError(f"weights and groups do not suit the {images.shape[3]} channels of x")
+    steps = pair(geometry["stride"], "stride")
+    scaled = tuple(n * step for n, step in zip(images.shape[1:3], steps, strict=True))
+    sliding = window(placeholder(Form((1, *scaled, 1), FLOAT32)), size, **geometry)
+    image = [
+        (n - 1) * step + (taps - 1) * gap + 1 - sum(sides)
+        for n, step, taps, gap, sides in zip(
+            images.shape[1:3], steps, size, sliding.dilation, sliding.padding, strict=True
+        )
+    ]
+    if min(image) < 1:
+        raise InputError(f"padding {geometry['padding']} leaves nothing of the result")
+    grouped = g.reshape(filters, (count, inputs // count, *size, outputs))
+    swapped = g.reshape(g.transpose(grouped, (0, 4, 2, 3, 1)), (-1, *size, inputs // count))
+    crop = [before for before, _ in sliding.padding]
+    image = list(scaled) if geometry["padding"] == "same" else image
+    total = convolution.conv_transpose(images, swapped, steps, sliding.dilation, crop, image, count)
+    return Term(from_nhwc(product.finish(total, bias, activation).value, layout))
+
+
+def _group_count(groups: Any) -> int:
+    if not is_integer(groups) or groups < 1:
+        raise InputError(f"groups must be a positive integer, not {groups!r}")
+    return int(groups)
