@@ -25,6 +25,7 @@ PARTS = {
     "cpu-reductions": ("cpu", "reductions", "cpu"),
     "cpu-models": ("cpu", "models", "cpu"),
     "cpu-minilm": ("cpu", "minilm", "cpu"),
+    "command-line": ("command_line", "command_line", "opencl"),
 }
 RESULTS = Path(__file__).with_name("results.json")
 

@@ -17,7 +17,7 @@ def test_a_new_environment_classifies_a_photo(shared, tmp_path, way):
         execute(pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT)
         (source,) = (wheel.as_uri() for wheel in tmp_path.glob("*-py3-none-any.whl"))
     else:
-        source = f"git+{ROOT.as_uri()}"
+        source = f"git+file://localhost{ROOT}"
     execute(pip, "install", f"tilework[cpu] @ {source}")
     (tmp_path / "no drivers").mkdir()
     files = (

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
+from PIL import Image
 
 from support import tflite_models as tfl
 
@@ -110,3 +111,11 @@ def metadata_of(mean, std, label_file):
     inputs, outputs = table({4: list_of(normalisation)}), table({6: list_of(file)})
     builder.Finish(table({3: list_of(table({2: list_of(inputs), 3: list_of(outputs)}))}), b"M001")
     return bytes(builder.Output())
+
+
+def colour_photos(folder):
+    """Makes a folder with blue.png, green.png and red.png."""
+    folder.mkdir()
+    for name, colour in zip(COLOURS, [(204, 51, 0), (0, 204, 51), (51, 0, 204)], strict=True):
+        Image.new("RGB", (20, 10), colour).save(folder / f"{name}.png")
+    return folder

@@ -1,0 +1,63 @@
+"""Finds objects with YOLOX, prints them, and saves the photo with their boxes drawn.
+
+MODEL is a YOLOX export such as yolox_nano.onnx, and LABELS names COCO's classes, one on each line.
+"""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+from classify_folder import read_photo
+from PIL import Image, ImageDraw
+
+import tilework as tw
+
+STRIDES = (8, 16, 32)
+CANDIDATES, GREY = 200, 114
+
+
+def anchors(side):
+    """For each row of the network's output: its cell's x and y, and the cell's size."""
+    cells = [(x, y, s) for s in STRIDES for y in range(side // s) for x in range(side // s)]
+    return np.split(np.array(cells, "float32"), [2], axis=1)
+
+
+def detector(model):
+    """One plan from a raw RGB frame to its best boxes, as x0, y0, x1, y1 in the frame's pixels."""
+    (spec,) = model.inputs.values()
+    side = spec.shape[-1]
+    cells, strides = anchors(side)
+
+    def candidates(frame):
+        scale = side / max(frame.shape[:2])
+        height, width = (max(int(size * scale), 1) for size in frame.shape[:2])
+        bgr = tw.resize(frame[None, ..., ::-1], (height, width), antialias=True)
+        margins = (0, 0), (0, side - height), (0, side - width), (0, 0)
+        square = tw.pad(bgr, margins, constant_values=GREY)
+        rows = model(square.transpose(0, 3, 1, 2).astype("float32"))[0]
+
+        centres, halves = (rows[:, :2] + cells) * strides, tw.exp(rows[:, 2:4]) * strides / 2
+        boxes = tw.concatenate([centres - halves, centres + halves], 1) / scale
+        scores, best = tw.top_k(rows[:, 4] * tw.max(rows[:, 5:], 1), CANDIDATES)
+        return boxes[best], scores, tw.argmax(rows[:, 5:], 1)[best]
+
+    return tw.compile(candidates, device=model.device)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in ("model", "labels", "photo", "output"):
+        parser.add_argument(name, type=Path)
+    options = parser.parse_args()
+    # Some lists of COCO's classes have placeholders for the numbers that it never used.
+    labels = [name for name in options.labels.read_text("utf-8-sig").splitlines() if name != "n/a"]
+    frame = read_photo(options.photo)
+    boxes, scores, classes = detector(tw.load(options.model))(frame)
+    image = Image.fromarray(frame)
+    pen = ImageDraw.Draw(image)
+    for kept in tw.nms(boxes, scores, iou=0.45, score=0.3, limit=50, classes=classes).numpy():
+        box, caption = boxes[kept].round().tolist(), f"{labels[classes[kept]]} {scores[kept]:.2f}"
+        pen.rectangle(box, outline="yellow", width=3)
+        pen.text((max(box[0], 0) + 6, max(box[1], 0) + 4), caption, "yellow", font_size=16)
+        print(caption, box)
+    image.save(options.output)
