@@ -1,5 +1,6 @@
 """Between tensors and the runtime: models and single operators both run through here."""
 
+import os
 from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
 
@@ -23,7 +24,16 @@ class Runner:
         self._output_quants: dict[Hashable, Quants] = {}
         # The trace does not refer to the runner, so dropping a runner frees its memory at once.
         trace = partial(_trace, build, quants, self._output_quants)
-        self.executor = Executor(trace, device, precision)
+        self._executor = Executor(trace, device, precision)
+        self._process = os.getpid()
+
+    @property
+    def executor(self) -> Executor:
+        if os.getpid() != self._process:
+            # The device refuses a forked child. It must do so before the child waits for a lock
+            # that one of its parent's threads held.
+            self._executor.device.finish()
+        return self._executor
 
     def arrays(self, inputs: Mapping[str, Data]) -> list[Data]:
         return list(self.executor.run(inputs).values())

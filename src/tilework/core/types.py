@@ -48,6 +48,11 @@ def plain_array(value: Any, argument: str = "array") -> Array:
         array = np.asarray(value)
     except (TypeError, ValueError) as error:
         raise InputError(f"{argument} is not an array: {error}") from None
+    if array is not value and isinstance(value, np.ndarray) and np.ma.is_masked(value):
+        raise InputError(f"{argument} has masked elements: give them values with its filled()")
+    if array.dtype == BOOL:
+        # Any byte but 0 is true to NumPy, and Pillow writes 255. Kernels count on 1.
+        array = array.view(UINT8).astype(BOOL)
     with np.errstate(over="ignore"):
         return np.require(array, element_type(array.dtype, argument), ("C", "A"))
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilework.backends.device import Launch, Region
-from tilework.core.errors import InputError
+from tilework.core.errors import DeviceError, InputError
 from tilework.core.types import Array
 from tilework.graph.evaluate import evaluate, known
 from tilework.graph.fused import Fused, behind_reshapes
@@ -18,9 +18,12 @@ from tilework.graph.passes import Lowered
 from tilework.graph.value import Value
 from tilework.kernels.catalogue import family_of
 from tilework.ops.base import Host
+from tilework.ops.movement import Reshape
+from tilework.ops.reduction import Reduce
 from tilework.runtime.arena import Arena, Life
 from tilework.runtime.choices import chosen
 from tilework.runtime.resident import (
+    MAX_INDEX,
     Data,
     Lease,
     Resident,
@@ -50,10 +53,23 @@ def make_plan(workspace: Workspace, lowered: Lowered) -> Plan:
     routines = []
     for node in nodes:
         if isinstance(node.op, Fused):
+            _check_indices(node.op)
             family = family_of(node.op, driver.capabilities)
             routines.append(Routine(node, family, chosen(driver, family)))
     with driver.lock():
         return Plan(workspace, lowered, working_routines(driver, routines))
+
+
+def _check_indices(step: Fused) -> None:
+    """A value that is never stored may be larger than any buffer, if no index runs through it."""
+    for value in step.nodes:
+        reach = max(value.shape, default=0)
+        if isinstance(value.op, Reshape):
+            reach = value.size
+        elif isinstance(value.op, Reduce):
+            reach = value.inputs[0].size // max(value.size, 1)
+        if reach > MAX_INDEX:
+            raise DeviceError(f"{value.op.name} spans more elements than 32-bit indices can reach")
 
 
 class Plan:

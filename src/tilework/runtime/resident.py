@@ -15,6 +15,7 @@ from tilework.core.errors import DeviceError, InputError
 from tilework.core.spec import Form
 from tilework.core.types import INT32, INT64, Array, Shape, extremes
 
+MAX_INDEX = 2**31 - 2**20
 _SPARE_BYTES = 1 << 30
 _SPARE_BUFFERS = 64
 
@@ -28,7 +29,7 @@ def check_fits(form: Form, capabilities: Capabilities) -> None:
     if padded(form.nbytes) > capabilities.max_buffer_bytes:
         limit = capabilities.max_buffer_bytes
         raise DeviceError(f"a tensor of {form} exceeds the device's largest buffer, {limit} bytes")
-    if form.size > 2**31 - 2**20:
+    if form.size > MAX_INDEX:
         raise DeviceError(f"a tensor of {form} has more elements than 32-bit indices can reach")
 
 

@@ -111,7 +111,9 @@ class OpenCLDriver(CachingDriver, Handles):
 
     def allocate(self, nbytes: int) -> Buffer:
         try:
-            memory = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, max(nbytes, 4))
+            # Left to find the memory at its first use, PoCL aborts the process if there is none.
+            at_once = cl.mem_flags.ALLOC_HOST_PTR if self.kind == "cpu" else 0
+            memory = cl.Buffer(self._context, cl.mem_flags.READ_WRITE | at_once, max(nbytes, 4))
             if not self._device.host_unified_memory:
                 # A card's driver finds the memory at its first use, and would fail only then.
                 cl.enqueue_fill_buffer(self._queue, memory, np.zeros(1, np.uint32), 0, 4)
