@@ -27,6 +27,9 @@ from tilework.core.types import (
 from tilework.ops.base import Constant, Input, Op
 from tilework.ops.elementwise import Elementwise
 
+# A constant that grows beyond both of these is left to the device, and to its limits.
+_FOLDED_ELEMENTS, _FOLDED_GROWTH = 2**24, 16
+
 _layers: ContextVar[tuple[str, ...]] = ContextVar("layers", default=())
 _constants: weakref.WeakValueDictionary[bytes, Value] = weakref.WeakValueDictionary()
 
@@ -45,7 +48,7 @@ class Value:
     trace recognises the weights that an earlier one uploaded.
     """
 
-    __slots__ = ("__weakref__", "digest", "form", "inputs", "layers", "memo", "op")
+    __slots__ = ("__weakref__", "digest", "form", "inputs", "layers", "memo", "op", "origin")
     __array_ufunc__ = None
 
     def __init__(self, op: Op, inputs: tuple[Value, ...], form: Form) -> None:
@@ -54,6 +57,10 @@ class Value:
         self.form = form
         self.layers = _layers.get()
         self.digest = _digest(op, inputs)
+        #: The size of the largest array that a constant is made from.
+        self.origin: int = max((x.origin for x in inputs), default=form.size) if self.digest else 0
+        if form.size > max(_FOLDED_ELEMENTS, _FOLDED_GROWTH * self.origin):
+            self.digest = b""
         self.memo: Array | None = None
 
     @property
