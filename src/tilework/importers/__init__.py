@@ -25,11 +25,11 @@ _LOOK_ALIKES = {
 
 @dataclass(frozen=True)
 class ModelFile:
-    """A model's bytes, and the folder that its external data may come from."""
+    """A model's bytes, and the path that its external data are found by."""
 
     name: str
     data: bytes = field(repr=False)
-    folder: Path | None
+    path: Path | None
 
     @staticmethod
     def read(source: Source) -> ModelFile:
@@ -41,7 +41,7 @@ class ModelFile:
         try:
             if path.exists() and not path.is_file():
                 raise ModelError(f"{path} is not a file")
-            return ModelFile(str(path), path.read_bytes(), path.absolute().parent)
+            return ModelFile(str(path), path.read_bytes(), path.absolute())
         except OSError as error:
             raise ModelError(f"cannot read {path}: {error.strerror}") from None
         except ValueError as error:
@@ -58,7 +58,7 @@ class ModelFile:
         if self.data[0] in _ONNX_TAGS:
             from tilework.importers import onnx
 
-            return onnx.load(self.data, self.folder)
+            return onnx.load(self.data, self.path)
         kinds = (kind for prefix, kind in _LOOK_ALIKES.items() if start.startswith(prefix))
         raise ModelError(f"{self.name} is {next(kinds, 'neither an ONNX nor a TFLite model')}")
 

@@ -21,7 +21,7 @@ MAX_ELEMENTS = 2**31 - 1
 MAX_LAYERS = 100_000
 MAX_NESTING = 32
 MAX_TRIPS = 10_000
-#: In a tensor that is computed as a model is traced: a few bytes must not ask for gigabytes.
+#: Elements that the host makes up in one trace: a few bytes must not ask for gigabytes.
 MAX_GENERATED = 2**26
 
 _LAYERS_NAMED = 5
@@ -121,6 +121,13 @@ def count_layers(count: int) -> None:
     check_limit(tracing.layers, MAX_LAYERS, "traced layers")
 
 
+def count_generated(elements: int) -> None:
+    """Charges the trace for a table, before the host makes it."""
+    tracing = _tracing.get()
+    check_limit(tracing.generated + elements, MAX_GENERATED, "generated elements")
+    tracing.generated += max(elements, 0)
+
+
 def trace_layers(
     layers: Iterable[Layer], given: Mapping[Any, Any], wanted: Sequence[Hashable]
 ) -> list[Any]:
@@ -133,6 +140,7 @@ def trace_layers(
         # In a trial, a layer that fails leaves a gap, and the others are still tried.
         if all(key in values for key in layer.inputs):
             with tracing.entering(layer):
+                check_limit(tracing.depth, MAX_NESTING, "levels of nesting")
                 results = _build(layer, [values[key] for key in layer.inputs])
                 values.update(pair for pair in results if pair[0] is not None)
     if not all(key in values for key in wanted):
@@ -169,13 +177,13 @@ class _Tracing:
     """The state of one trace."""
 
     layers: int = field(default=0, init=False)
+    generated: int = field(default=0, init=False)
     depth: int = field(default=0, init=False)
 
     @contextmanager
     def entering(self, layer: Layer) -> Iterator[None]:
         self.depth += 1
         try:
-            check_limit(self.depth, MAX_NESTING, "levels of nesting")
             with g.layer(layer.name):
                 yield
         except (Error, *INCONSISTENCIES) as error:

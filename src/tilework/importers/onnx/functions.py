@@ -1,6 +1,6 @@
 """Operators that are defined by other operators: a model's own functions and ONNX's."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from onnx import (
     AttributeProto,
@@ -11,9 +11,10 @@ from onnx import (
     TypeProto,
     defs,
     helper,
+    shape_inference,
 )
 
-from tilework.core.errors import ModelError, UnsupportedError
+from tilework.core.errors import InputError, ModelError, UnsupportedError
 from tilework.core.spec import Form
 
 #: The operators that are expanded from ONNX's own definition, where the installed `onnx` has it.
@@ -75,9 +76,12 @@ def standard_function(
     if schema.has_context_dependent_function:
         types = [_type_of(form).SerializeToString() for form in inputs]
         version = max(schema.context_dependent_function_opset_versions)
-        text = schema.get_context_dependent_function_with_opset_version(
-            version, node.SerializeToString(), types
-        )
+        try:
+            text = schema.get_context_dependent_function_with_opset_version(
+                version, node.SerializeToString(), types
+            )
+        except (shape_inference.InferenceError, RuntimeError) as error:
+            raise InputError(str(error)) from None
     else:
         version = max(schema.function_opset_versions)
         text = schema.get_function_with_opset_version(version)
@@ -89,8 +93,14 @@ def standard_function(
     return function
 
 
-def instantiate(function: FunctionProto, call: NodeProto, prefix: str) -> GraphProto:
-    """A function's body with the call's attributes filled in, and only the outputs that it uses."""
+def instantiate(
+    function: FunctionProto, call: NodeProto, prefix: str, charge: Callable[[int], None]
+) -> GraphProto:
+    """A function's body with the call's attributes filled in, and only the outputs that it uses.
+
+    `charge` hears the size in bytes of each copy before it is made.
+    """
+    charge(function.ByteSize())
     if len(call.input) > len(function.input) or len(call.output) > len(function.output):
         raise ModelError(f"it has more inputs or outputs than the function {function.name!r}")
     outputs = (inner for inner, outer in zip(function.output, call.output, strict=False) if outer)
@@ -101,12 +111,16 @@ def instantiate(function: FunctionProto, call: NodeProto, prefix: str) -> GraphP
         graph.output.add(name=name)
     given = {inner for inner, outer in zip(function.input, call.input, strict=False) if outer}
     attributes = {item.name: item for item in (*function.attribute_proto, *call.attribute)}
-    _bind(graph, attributes, set(function.input) - given, prefix)
+    _bind(graph, attributes, set(function.input) - given, prefix, charge)
     return graph
 
 
 def _bind(
-    graph: GraphProto, attributes: Mapping[str, AttributeProto], absent: set[str], prefix: str
+    graph: GraphProto,
+    attributes: Mapping[str, AttributeProto],
+    absent: set[str],
+    prefix: str,
+    charge: Callable[[int], None],
 ) -> None:
     for node in graph.node:
         node.name = prefix
@@ -114,12 +128,13 @@ def _bind(
         for attribute in list(node.attribute):
             name, source = attribute.name, attribute.ref_attr_name
             if source in attributes:
+                charge(attributes[source].ByteSize())
                 attribute.CopyFrom(attributes[source])
                 attribute.name = name
             elif source:
                 node.attribute.remove(attribute)
             elif attribute.HasField("g"):
-                _bind(attribute.g, attributes, absent, prefix)
+                _bind(attribute.g, attributes, absent, prefix, charge)
 
 
 def _type_of(form: Form | None) -> TypeProto:

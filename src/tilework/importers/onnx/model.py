@@ -20,12 +20,12 @@ from tilework.importers.onnx.registry import NEWEST_OPSET, OLDEST_OPSET
 from tilework.importers.onnx.tensors import boundary_type
 
 
-def load(data: bytes, folder: Path | None) -> Blueprint:
-    """`folder` is where external data may be read from."""
+def load(data: bytes, path: Path | None) -> Blueprint:
+    """External data may be read from the folder of `path`, the model's own file."""
     model = _decode(data)
     unsupported = Unsupported()
     try:
-        body = parse(model, folder, unsupported)
+        body = parse(model, path, unsupported)
         declared = {value.name: value for value in model.graph.input}
         inputs = _specs([declared[name] for name in body.inputs], unsupported)
         outputs = _specs(list(model.graph.output), unsupported)

@@ -1,5 +1,6 @@
 """Turns ONNX's graphs into layers, once, so that a trace touches no protobuf."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
@@ -41,6 +42,8 @@ Build = Callable[..., Any]
 # Bytes stand in for 4-bit weights, which only these operators can read without a difference.
 _READS_PACKED = ("DequantizeLinear", "Cast", "GatherBlockQuantized")
 _EXPANSIONS_KEPT = 8
+#: What sparse tensors, and the calls of a model's functions, may grow to.
+MAX_EXPANDED_BYTES = 2**29
 
 
 @dataclass(frozen=True)
@@ -57,14 +60,15 @@ class Parser:
     def __init__(
         self,
         local: Mapping[tuple[str, str, str], FunctionProto],
-        folder: Path | None,
+        path: Path | None,
         unsupported: Unsupported,
     ) -> None:
         self._local = local
-        self._folder = folder
+        self._path = path
         self._unsupported = unsupported
         self._packed: set[str] = set()
         self._nodes = 0
+        self._expanded_bytes = 0
 
     def graph(self, graph: GraphProto, scope: Scope, *, nested: bool = False) -> Body:
         """Only a `nested` graph may read tensors that it does not define."""
@@ -94,10 +98,17 @@ class Parser:
     def _constant(self, name: str, tensor: TensorProto | SparseTensorProto) -> Value:
         if is_packed(tensor):
             self._packed.add(name)
-        return g.constant(read_tensor(tensor, self._folder))
+        if isinstance(tensor, SparseTensorProto):
+            self._expand(8 * max(math.prod(tensor.dims), 0))
+        return g.constant(read_tensor(tensor, self._path))
+
+    def _expand(self, size: int) -> None:
+        self._expanded_bytes += size
+        what = "bytes of sparse tensors and function calls"
+        check_limit(self._expanded_bytes, MAX_EXPANDED_BYTES, what)
 
     def _layer(self, node: NodeProto, scope: Scope) -> Layer:
-        name = node.name or next(filter(None, node.output), node.op_type)
+        name = str(node.name or next(filter(None, node.output), node.op_type))
         domain = functions.domain_name(node.domain)
         label = f"{domain}.{node.op_type}" if domain else node.op_type
         inputs, outputs = (tuple(n or None for n in names) for names in (node.input, node.output))
@@ -107,7 +118,7 @@ class Parser:
         try:
             return self._resolve(layer, node, domain, scope)
         except UnsupportedError as error:
-            if self._nodes > MAX_LAYERS:
+            if self._nodes > MAX_LAYERS or self._expanded_bytes > MAX_EXPANDED_BYTES:
                 raise
             self._unsupported.add(f"{layer.operator}: {error}", name)
             return layer
@@ -130,7 +141,7 @@ class Parser:
 
     def _call(self, function: FunctionProto, node: NodeProto, name: str, scope: Scope) -> Build:
         opsets = {**scope.opsets, **functions.opset_versions(function.opset_import)}
-        graph = functions.instantiate(function, node, name)
+        graph = functions.instantiate(function, node, name, self._expand)
         body = self.graph(graph, Scope(opsets, scope.depth + 1))
         used = [bool(output) for output in node.output]
 
@@ -175,10 +186,10 @@ class Parser:
         return _with_subgraphs(replace(layer, inputs=inputs), handler.build, keywords)
 
 
-def parse(model: ModelProto, folder: Path | None, unsupported: Unsupported) -> Body:
+def parse(model: ModelProto, path: Path | None, unsupported: Unsupported) -> Body:
     local = {(functions.domain_name(f.domain), f.name, f.overload): f for f in model.functions}
     scope = Scope(functions.opset_versions(model.opset_import))
-    return Parser(local, folder, unsupported).graph(model.graph, scope)
+    return Parser(local, path, unsupported).graph(model.graph, scope)
 
 
 def _with_subgraphs(layer: Layer, build: Build, keywords: dict[str, Any]) -> Layer:

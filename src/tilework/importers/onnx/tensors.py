@@ -8,13 +8,11 @@ from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
 from tilework.core.errors import ModelError, UnsupportedError
 from tilework.core.types import FLOAT32, INT8, SUPPORTED, UINT8, Array, DType
-from tilework.importers.common import check_limit, check_shape
+from tilework.importers.common import check_shape
 
 _TYPES = {helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in SUPPORTED}
 #: Weights of these types are held as bytes.
 NIBBLES: dict[int, DType] = {TensorProto.INT4: INT8, TensorProto.UINT4: UINT8}
-
-_MAX_SPARSE_ELEMENTS = 2**27
 
 
 def boundary_type(code: int) -> DType:
@@ -30,13 +28,13 @@ def inner_type(code: int) -> DType:
     return FLOAT32 if code == TensorProto.DOUBLE else boundary_type(code)
 
 
-def read_tensor(tensor: TensorProto | SparseTensorProto, folder: Path | None) -> Array:
+def read_tensor(tensor: TensorProto | SparseTensorProto, model: Path | None) -> Array:
     check_shape(tensor.dims)
     if isinstance(tensor, SparseTensorProto):
-        return _read_sparse(tensor, folder)
+        return _read_sparse(tensor, model)
     dtype = NIBBLES[tensor.data_type] if is_packed(tensor) else inner_type(tensor.data_type)
     if tensor.data_location == TensorProto.EXTERNAL:
-        raw = _read_external(tensor, folder)
+        raw = _read_external(tensor, model)
         tensor = TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=raw)
     try:
         array = numpy_helper.to_array(tensor)
@@ -50,9 +48,8 @@ def is_packed(tensor: TensorProto | SparseTensorProto) -> bool:
     return isinstance(tensor, TensorProto) and tensor.data_type in NIBBLES
 
 
-def _read_sparse(tensor: SparseTensorProto, folder: Path | None) -> Array:
-    check_limit(math.prod(tensor.dims), _MAX_SPARSE_ELEMENTS, "elements in a sparse tensor")
-    values, indices = read_tensor(tensor.values, folder), read_tensor(tensor.indices, folder)
+def _read_sparse(tensor: SparseTensorProto, model: Path | None) -> Array:
+    values, indices = read_tensor(tensor.values, model), read_tensor(tensor.indices, model)
     dense = np.zeros(tuple(tensor.dims), values.dtype)
     np.put(
         dense,
@@ -62,17 +59,21 @@ def _read_sparse(tensor: SparseTensorProto, folder: Path | None) -> Array:
     return dense
 
 
-def _read_external(tensor: TensorProto, folder: Path | None) -> bytes:
+def _read_external(tensor: TensorProto, model: Path | None) -> bytes:
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = entries.get("location", "")
-    if folder is None:
+    if model is None:
         raise ModelError(f"the weights are in {location!r}: load the model by its path")
     size = math.prod(tensor.dims) * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
     size = -(-size // 2) if is_packed(tensor) else size
     offset = int(entries.get("offset", 0))
     try:
-        path = (folder / location).resolve()
-        if Path(location).is_absolute() or not path.is_relative_to(folder.resolve()):
+        path = (model.parent / location).resolve()
+        # In Hugging Face's cache a model and its data are both links, into one other folder.
+        inside = (
+            path.is_relative_to(model.parent.resolve()) or path.parent == model.resolve().parent
+        )
+        if Path(location).is_absolute() or not inside:
             raise ModelError(f"the external data {location!r} are outside the model's folder")
         if not path.is_file():
             raise ModelError(f"the external data {location!r} are missing")

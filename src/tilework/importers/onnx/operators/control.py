@@ -1,17 +1,22 @@
 """Branches and loops. They are decided and unrolled as the model is traced."""
 
-import itertools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, NoReturn
 
-from tilework.core.errors import InputError, ModelError
-from tilework.core.types import BOOL, INT64
+from tilework.core.errors import Error, InputError, ModelError
+from tilework.core.types import BOOL, INT32, INT64
 from tilework.graph import build as g
-from tilework.graph.value import Value
+from tilework.graph.evaluate import DependsOnDataError, answering
+from tilework.graph.value import Value, ancestry
 from tilework.importers.common import MAX_TRIPS, check_limit
-from tilework.importers.onnx.arguments import Ints, ints, one_int
+from tilework.importers.onnx.arguments import Ints, ints, one_int, scalar
 from tilework.importers.onnx.body import Subgraph
 from tilework.importers.onnx.registry import operator
+from tilework.ops.base import Host, Require
+
+MAX_ASKED_TRIPS = 500
+_ASKED_SINGLY = 8
 
 
 @operator("If")
@@ -25,19 +30,56 @@ def loop(
 ) -> tuple[Any, ...]:
     if trip_count is None and cond is None:
         raise ModelError("the loop never ends")
-    going = g.constant(True, BOOL) if cond is None else cond
-    state, rows = initial, []
-    for trip in itertools.count() if trip_count is None else range(one_int(trip_count)):
-        if cond is not None and not one_int(going):
-            break
-        check_limit(trip + 1, MAX_TRIPS, "loop trips")
-        going, *results = body(g.constant(trip, INT64), going, *state)
-        state = tuple(results[: len(initial)])
-        rows.append(results[len(initial) :])
-    if not rows and len(body.body.outputs) > 1 + len(initial):
-        sample = body(g.constant(0, INT64), going, *state)[1 + len(initial) :]
-        return *state, *(_no_rows(value, 0) for value in sample)
+    most = MAX_TRIPS + 1 if trip_count is None else one_int(trip_count)
+    if cond is None:
+        check_limit(most, MAX_TRIPS, "loop trips")
+    carried = 1 + len(initial)
+    # The condition and the state at the start, and then all the results of each trip.
+    history = [(g.constant(True, BOOL) if cond is None else cond, *initial)]
+
+    def trip() -> tuple[Any, ...]:
+        return body(g.constant(len(history) - 1, INT64), *history[-1][:carried])
+
+    asked: set[Value] = set()
+    while len(history) <= most and (cond is None or one_int(history[-1][0])):
+        check_limit(len(history), MAX_TRIPS, "loop trips")
+        history.append(trip())
+        going = history[-1][0]
+        if cond is not None and not going.is_constant and going not in asked:
+            asked.add(going)
+            check_limit(len(asked), MAX_ASKED_TRIPS, "loop trips that wait for their condition")
+            if len(asked) > _ASKED_SINGLY:
+                _run_ahead(history, trip, min(2 * len(history), most, MAX_TRIPS))
+
+    state, rows = history[-1][1:carried], [results[carried:] for results in history[1:]]
+    if not rows and len(body.body.outputs) > carried:
+        return *state, *(_no_rows(value, 0) for value in trip()[carried:])
     return *state, *(g.stack(column, 0) for column in zip(*rows, strict=True))
+
+
+def _run_ahead(history: list[Any], trip: Callable[[], tuple[Any, ...]], trips: int) -> None:
+    """Adds trips up to `trips`, asks how many of them really happen, and drops the others.
+
+    Each question runs the loop from its start, so one for every trip would take quadratic time.
+    Only trips that can neither fail nor ask a question of their own may be run on a guess.
+    """
+    sure, seen = len(history), set(ancestry([history[-1][0]]))
+    going, count = g.constant(True, BOOL), g.constant(0, INT32)
+    with suppress(Error), answering(_no_answer):
+        while len(history) <= trips:
+            added = ancestry([history[-1][0]], lambda x: x in seen or x.is_constant)
+            if any(isinstance(x.op, Require | Host) and x not in seen for x in added):
+                break
+            seen.update(added)
+            following = trip()
+            going = going & scalar(history[-1][0])
+            count = count + g.convert(going, INT32)
+            history.append(following)
+    del history[sure + one_int(count) :]
+
+
+def _no_answer(value: Value) -> NoReturn:
+    raise DependsOnDataError("the trip may never happen")
 
 
 @operator("Scan", since=8)

@@ -9,9 +9,12 @@ from tilework.core.errors import InputError, ModelError, UnsupportedError
 from tilework.core.types import BOOL, FLOAT32, INT32, INT64, DType, Shape
 from tilework.graph import build as g
 from tilework.graph.value import Value
-from tilework.importers.common import MAX_GENERATED, check_limit, check_shape
+from tilework.importers.common import check_shape, count_generated
 from tilework.importers.onnx.arguments import Floats, Ints, floats, one_int, scalar, shape_of
 from tilework.importers.onnx.registry import operator
+
+# What an element counts as if it is worked out in float64, through several temporaries.
+_FLOAT64_COST = 4
 
 
 @operator("Constant")
@@ -53,7 +56,7 @@ def range_(start: Value, limit: Value, delta: Value, *, stash_type: DType = FLOA
 
 def counting(length: int, trailing: int = 0) -> Value:
     """Int32 numbers from 0 along an axis that has `trailing` axes after it."""
-    check_limit(length, MAX_GENERATED, "generated elements")
+    count_generated(length)
     return g.constant(np.arange(length, dtype=INT32).reshape(length, *[1] * trailing))
 
 
@@ -97,6 +100,7 @@ def hamming_window(
 
 def _cosine_window(size: Value, terms: Floats, periodic: bool, dtype: DType) -> Value:
     length = one_int(size)
+    count_generated(_FLOAT64_COST * length)
     angles = g.known(counting(length)) * (2 * np.pi / max(length if periodic else length - 1, 1))
     return g.constant(sum(term * np.cos(k * angles) for k, term in enumerate(terms)), dtype)
 
@@ -112,7 +116,7 @@ def mel_weight_matrix(
     output_datatype: DType = FLOAT32,
 ) -> Value:
     bands, length = one_int(num_mel_bins), one_int(dft_length)
-    check_limit((abs(bands) + 2) * (abs(length) + 1), MAX_GENERATED, "generated elements")
+    count_generated(_FLOAT64_COST * (abs(bands) + 2) * (abs(length) + 1))
     low, high = 2595 * np.log10(
         1 + np.array(floats(lower_edge_hertz) + floats(upper_edge_hertz)) / 700
     )
@@ -183,7 +187,7 @@ def random_uniform_like(
 def _generator(shape: Shape, seed: float | None, name: str) -> np.random.Generator:
     """Every trace must draw the same numbers, because a shape may follow from them."""
     check_shape(shape)
-    check_limit(math.prod(shape), MAX_GENERATED, "generated elements")
+    count_generated(math.prod(shape))
     return np.random.default_rng(zlib.crc32(repr(name if seed is None else seed).encode()))
 
 

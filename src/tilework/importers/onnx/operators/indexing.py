@@ -1,5 +1,6 @@
 """Gathers, scatters and masks. Every index that comes from a model's data is checked."""
 
+import math
 from typing import Literal
 
 from tilework.core.errors import InputError
@@ -7,6 +8,7 @@ from tilework.core.types import INT32, INT64
 from tilework.graph import build as g
 from tilework.graph.build import scatter
 from tilework.graph.value import Value
+from tilework.importers.common import count_generated
 from tilework.importers.onnx.arguments import along, one_int, scalar
 from tilework.importers.onnx.operators.generators import counting
 from tilework.importers.onnx.registry import operator
@@ -25,11 +27,13 @@ def gather(data: Value, indices: Value, *, axis: int = 0) -> Value:
 
 @operator("GatherElements")
 def gather_elements(data: Value, indices: Value, *, axis: int = 0) -> Value:
+    count_generated(sum(indices.shape))
     return g.take_along_axis(data, indices, axis)
 
 
 @operator("GatherND")
 def gather_nd(data: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+    count_generated(math.prod(data.shape[:batch_dims]))
     return scatter.gather_nd(data, indices, batch_dims)
 
 
@@ -43,6 +47,7 @@ def scatter_elements(
     axis: int = 0,
     reduction: scatter.Reduction = "none",
 ) -> Value:
+    count_generated(indices.size + (data.size if indices.is_constant else data.shape[axis]))
     return scatter.scatter_elements(data, indices, updates, axis, reduction)
 
 
@@ -50,6 +55,7 @@ def scatter_elements(
 def scatter_nd(
     data: Value, indices: Value, updates: Value, *, reduction: scatter.Reduction = "none"
 ) -> Value:
+    count_generated(indices.size + math.prod(data.shape[: indices.shape[-1]]))
     return scatter.scatter_nd(data, indices, updates, reduction)
 
 

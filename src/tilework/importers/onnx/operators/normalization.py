@@ -121,7 +121,8 @@ def local_response_normalization(
     x: Value, *, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0, size: int
 ) -> Value:
     wide = g.channels_last(g.widen(x))
-    window = g.Window((size,), (1,), (((size - 1) // 2, size // 2),), (1,))
+    before, after = (min(reach, x.shape[1]) for reach in ((size - 1) // 2, size // 2))
+    window = g.Window((before + 1 + after,), (1,), ((before, after),), (1,))
     sums = g.sum_pool(g.reshape(wide * wide, (-1, x.shape[1], 1)), window)
     divisor = g.power(g.reshape(sums, wide.shape) * (alpha / size) + bias, beta)
     return g.channels_first(g.convert(wide / divisor, x.dtype))

@@ -9,6 +9,7 @@ from tilework.core.types import INT32, INT64, Shape, extremes
 from tilework.graph import build as g
 from tilework.graph.build.scatter import scatter_elements
 from tilework.graph.value import Value
+from tilework.importers.common import check_shape, count_generated
 from tilework.importers.onnx.arguments import Ints, shape_of
 from tilework.importers.onnx.operators.generators import counting
 from tilework.importers.onnx.operators.geometry import AutoPad, window_of
@@ -56,6 +57,10 @@ def average_pool(
         image = g.pad(image, ((0, 0), *padded.padding, (0, 0)))
         overhang = np.subtract(window.padding, padded.padding).clip(0).tolist()
         window, count_padding = replace(window, padding=tuple(map(tuple, overhang))), False
+    if not count_padding and np.any(window.padding):
+        # The host counts the cells under each window.
+        spans = np.add(image.shape[1:-1], np.sum(window.padding, 1)) // window.stride + 1
+        count_generated(math.prod(spans.tolist()) + 2 * int(spans @ window.size))
     return g.channels_first(g.average_pool(image, window, count_padding=count_padding))
 
 
@@ -109,6 +114,8 @@ def max_unpool(
         shape = x.shape[:2] + tuple((spans - np.sum(window.padding, 1)).tolist())
     else:
         shape = shape_of(output_shape)
+    check_shape(shape)
+    count_generated(math.prod(shape) + x.size)
     zeros = g.full((math.prod(shape),), 0, x.dtype)
     places, updates = g.reshape(indices, (x.size,)), g.reshape(x, (x.size,))
     return g.reshape(scatter_elements(zeros, places, updates, 0), shape)

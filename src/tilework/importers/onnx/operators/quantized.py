@@ -77,8 +77,14 @@ def dynamic_quantize_linear(x: Value) -> tuple[Value, Value, Value]:
     lowest, highest = g.minimum(g.reduce("min", real), 0), g.maximum(g.reduce("max", real), 0)
     span = highest - lowest
     scale = g.where(g.equal(span, 0), 1, coded.exactly("divide", span, 255))
-    zero = g.quantize(-lowest, scale, 0, UINT8)
-    return g.quantize(x, scale, zero, UINT8), scale, zero
+
+    # The zero point is added as a float, so that one step reads only it, the scale and `x`.
+    def codes(value: Value, zero: g.Operand) -> Value:
+        steps = g.elementwise("round_even", coded.exactly("divide", g.widen(value), scale))
+        return g.clip(steps + zero, 0, 255)
+
+    zero = codes(-lowest, 0)
+    return g.convert(codes(x, zero), UINT8), scale, g.convert(zero, UINT8)
 
 
 @operator("MatMulInteger")

@@ -16,7 +16,7 @@ from tilework.core.types import Array
 from tilework.graph import build as g
 from tilework.graph.build.resize import interpolation_taps, pick, resample
 from tilework.graph.value import Value
-from tilework.importers.common import check_limit, check_shape
+from tilework.importers.common import check_shape, count_generated
 from tilework.importers.onnx.arguments import Floats, Ints, along, floats, shape_of
 from tilework.importers.onnx.registry import operator
 
@@ -39,7 +39,8 @@ _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "floor": np.floor,
     "ceil": np.ceil,
 }
-_MAX_AXIS = 2**22
+# Up to four taps for each cell of either side, worked out in float64.
+_TAPS_COST = 16
 _SIMPLE_DENOMINATOR = 4096
 
 
@@ -98,7 +99,7 @@ def resize(
         length = x.shape[axis]
         if (scale, count, start, end) == (1, length, 0, 1):
             continue
-        check_limit(max(count, length), _MAX_AXIS, "cells on a resized axis")
+        count_generated(_TAPS_COST * (count + length))
         places = _coordinates(coordinate_transformation_mode, length, count, scale, start, end)
         if crops:
             outside.append(

@@ -11,7 +11,7 @@ from tilework.core.errors import InputError
 from tilework.core.types import FLOAT32, INT32
 from tilework.graph import build as g
 from tilework.graph.value import Value
-from tilework.importers.common import check_shape
+from tilework.importers.common import check_shape, count_generated
 from tilework.importers.onnx.arguments import Ints, one_int
 from tilework.importers.onnx.operators.control import at
 from tilework.importers.onnx.operators.convolution import finish, kernel_of
@@ -164,6 +164,7 @@ def deform_conv(
     places = tuple(map(window_count, padded, window.size, window.stride, window.dilation))
     planes, area = batch * offset_group, math.prod(places)
     offsets = g.reshape(g.widen(offset), (planes, cells, rank, area))
+    count_generated(2 * cells * rank * area)
     starts = np.indices(places).reshape(rank, 1, -1).T * window.stride
     steps = np.indices(window.size).reshape(rank, -1).T * window.dilation
     regular = (starts + steps - [before for before, _ in window.padding]).T

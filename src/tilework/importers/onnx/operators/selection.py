@@ -15,7 +15,7 @@ from tilework.graph import build as g
 from tilework.graph.build.boxes import suppress, without_filling
 from tilework.graph.build.sorting import top_k
 from tilework.graph.value import Value, apply
-from tilework.importers.common import MAX_GENERATED, check_limit
+from tilework.importers.common import count_generated
 from tilework.importers.onnx.arguments import one_int, scalar
 from tilework.importers.onnx.operators.control import at
 from tilework.importers.onnx.registry import operator
@@ -31,6 +31,7 @@ def top_k_1(x: Value, *, axis: int = -1, k: int) -> tuple[Value, Value]:
 def top_k_10(
     x: Value, k: Value, *, axis: int = -1, largest: bool = True, sorted: bool = True
 ) -> tuple[Value, Value]:
+    count_generated(x.shape[axis] + x.size // max(x.shape[axis], 1))
     values, indices = top_k(x, one_int(k), axis, largest=largest)
     return values, g.convert(indices, INT64)
 
@@ -39,7 +40,7 @@ def top_k_10(
 def non_zero(x: Value) -> Value:
     mask = g.convert(x, BOOL)
     if mask.is_constant:
-        check_limit(mask.size * mask.ndim, MAX_GENERATED, "generated elements")
+        count_generated(mask.size * mask.ndim)
         return g.constant(_non_zero(g.known(mask)), INT64)
     form = Form((x.ndim, one_int(g.reduce("sum", mask))), INT32)
     return g.convert(apply(Host("nonzero", _non_zero, form), mask), INT64)

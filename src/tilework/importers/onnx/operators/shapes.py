@@ -10,7 +10,7 @@ from tilework.core.errors import InputError
 from tilework.core.types import INT32, INT64
 from tilework.graph import build as g
 from tilework.graph.value import Value
-from tilework.importers.common import check_shape
+from tilework.importers.common import check_shape, count_generated
 from tilework.importers.onnx.arguments import Ints, ints, scalar, shape_of
 from tilework.importers.onnx.registry import operator
 from tilework.ops.elementwise import broadcast_shapes
@@ -180,6 +180,7 @@ def _pad(data: Value, pads: Ints, axes: Ints | None, mode: PadMode, fill: g.Oper
     data = g.strided_slice(data, crop)
     for axis, (before, after) in enumerate(added):
         if before or after:
+            count_generated(before + data.shape[axis] + after)
             sources = np.pad(np.arange(data.shape[axis], dtype=INT32), (before, after), mode)
             data = g.take_clamped(data, sources, axis)
     return data
