@@ -1,0 +1,228 @@
+"""Files that are damaged, hostile or beyond Tilework get a clear error, and harm nothing."""
+
+import itertools
+import pickle
+from collections import Counter
+
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto, helper
+from support.onnx_draws import Draw
+from support.onnx_fuzzing import damaged_bytes, damaged_fields, try_model
+from support.onnx_models import model_of, one_node, run
+
+import tilework as tw
+
+X = np.float32([[1, -2, 3]])
+HOSTILE = [
+    "a\"b'c",
+    "*/ x /*",
+    "{{ 7 * 7 }} {% if %}",
+    "two\nlines\\",
+    "名前 ☃",
+    "[red]",
+    "#define",
+]
+
+
+def load(model):
+    return tw.load(model.SerializeToString(), device="reference")
+
+
+def scaled():
+    return one_node("Mul", X, np.float32([2, 3, 4]))[0]
+
+
+def small_network():
+    draw = Draw(0)
+    inputs = {"x": draw.floats(1, 2, 6, 6)}
+    nodes = [
+        helper.make_node("Conv", "xw", "c", pads=[1, 1, 1, 1], strides=[1, 2], group=1),
+        helper.make_node("AveragePool", "c", "p", kernel_shape=[2, 2], pads=[0, 1, 0, 0]),
+        helper.make_node("Resize", ["p", "", "scales"], "r", mode="linear"),
+        helper.make_node("Reshape", ["r", "shape"], "f"),
+        helper.make_node("Gather", ["f", "picks"], "g", axis=1),
+        helper.make_node("Softmax", "g", "y", axis=-1),
+    ]
+    constants = {
+        "w": draw.floats(2, 2, 3, 3),
+        "scales": np.float32([1, 1, 2, 1]),
+        "shape": np.int64([2, -1]),
+        "picks": np.int64([0, 7, -1]),
+    }
+    return model_of(nodes, inputs, constants=constants), inputs
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "empty"),
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "Git LFS pointer"),
+        (b"\n<!DOCTYPE html><html></html>", "web page"),
+        (b"\x08" + bytes(range(255, 0, -1)), "damaged"),
+    ],
+)
+def test_what_is_no_model_is_called_by_its_name(tmp_path, content, cause):
+    (tmp_path / "model.onnx").write_bytes(content)
+    with pytest.raises(tw.ModelError, match=cause):
+        tw.load(tmp_path / "model.onnx", device="reference")
+
+
+def test_the_suffix_does_not_matter(tmp_path):
+    (tmp_path / "model.tflite").write_bytes(scaled().SerializeToString())
+    assert tw.load(tmp_path / "model.tflite", device="reference")(X).tolist() == [[2, -6, 12]]
+
+
+def test_a_file_cut_anywhere_is_refused_or_still_right():
+    data = scaled().SerializeToString()
+    for length in range(len(data)):
+        try:
+            model = tw.load(data[:length], device="reference")
+        except tw.ModelError:
+            continue
+        assert model(X).tolist() == [[2, -6, 12]]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "cause"),
+    [
+        ([("Add", "xb", "y"), ("Relu", "y", "b")], "cycle"),
+        ([("Add", "xb", "y")], "'b' is used but never defined"),
+        ([("Relu", "x", "z")], "'y' is used but never defined"),
+        ([("Relu", "x", "y"), ("Neg", "x", "y")], "defined twice"),
+        ([("Add", "x", "y")], "Add"),
+        ([("MatMul", "xx", "y")], "do not multiply"),
+    ],
+)
+def test_an_inconsistent_graph_is_a_model_error(nodes, cause):
+    with pytest.raises(tw.ModelError, match=cause):
+        load(model_of([helper.make_node(*node) for node in nodes], {"x": X}))
+
+
+@pytest.mark.parametrize("size", [8, 13, 16])
+def test_weights_must_fill_their_shape(size):
+    model = scaled()
+    model.graph.initializer[0].raw_data = bytes(size)
+    with pytest.raises(tw.ModelError, match="do not fill"):
+        load(model)
+
+
+def test_one_error_lists_all_that_is_unsupported():
+    nodes = [
+        helper.make_node("Mystery", "x", "a", name="first"),
+        helper.make_node("Resize", ["a", "", "x"], "b", name="second", mode="lanczos"),
+        helper.make_node("Cast", "b", "c", name="third", to=TensorProto.STRING),
+        helper.make_node("Relu", "c", "y", name="fourth", tilt=1),
+    ]
+    pattern = "Mystery.*'first'.*lanczos.*'second'.*STRING.*'third'.*tilt.*'fourth'"
+    with pytest.raises(tw.UnsupportedError, match=pattern):
+        load(model_of(nodes, {"x": X}))
+
+
+def test_a_name_is_only_text(device):
+    def network(names):
+        pairs = itertools.pairwise(names)
+        nodes = [helper.make_node("Softsign", [old], [new], name=new) for old, new in pairs]
+        model = model_of(nodes, {names[0]: X}, names[-2:])
+        model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = names[2]
+        return tw.load(model.SerializeToString(), device=device)
+
+    model, plain = network(HOSTILE), network("abcdefg")
+    assert (list(model.inputs), list(model.outputs)) == (HOSTILE[:1], HOSTILE[-2:])
+    assert model.inputs[HOSTILE[0]].shape == (HOSTILE[2], 3)
+    np.testing.assert_array_equal(model(X), plain(X))
+    steps = model.profile({HOSTILE[0]: X})
+    assert {name for step in steps for name in step.layers} == set(HOSTILE[1:])
+    assert [step.kernel for step in steps] == [step.kernel for step in plain.profile({"a": X})]
+
+
+def test_a_layer_name_that_is_not_utf_8_is_still_text():
+    model = scaled()
+    model.graph.node[0].name = "????"
+    loaded = tw.load(model.SerializeToString().replace(b"????", b"\xff\xfe?!"), device="reference")
+    assert [type(name) for step in loaded.profile({"x0": X}) for name in step.layers] == [str]
+
+
+@pytest.fixture
+def external(tmp_path):
+    """Saves a model in `inner/` whose weights are in `inner/weights`, and edits their entry."""
+    path = tmp_path / "inner" / "model.onnx"
+    path.parent.mkdir()
+    onnx.save(scaled(), path, save_as_external_data=True, location="weights", size_threshold=0)
+    (tmp_path / "outside").write_bytes((path.parent / "weights").read_bytes())
+
+    def edited(**changes):
+        model = onnx.load(path, load_external_data=False)
+        for entry in model.graph.initializer[0].external_data:
+            entry.value = str(changes.get(entry.key, entry.value))
+        path.write_bytes(model.SerializeToString())
+        return path
+
+    return edited
+
+
+def test_external_data_are_read_from_beside_the_model(external):
+    model = tw.load(external(), device="reference")
+    assert model(X).tolist() == pickle.loads(pickle.dumps(model))(X).tolist() == [[2, -6, 12]]
+    with pytest.raises(tw.ModelError, match="by its path"):
+        tw.load(external().read_bytes(), device="reference")
+
+
+def test_a_model_and_its_data_may_be_links_into_one_folder(external, tmp_path):
+    (tmp_path / "snapshot").mkdir()
+    for name in ("model.onnx", "weights"):
+        (tmp_path / "snapshot" / name).symlink_to(external().parent / name)
+    model = tw.load(tmp_path / "snapshot" / "model.onnx", device="reference")
+    assert model(X).tolist() == [[2, -6, 12]]
+
+
+def test_external_data_outside_the_folder_are_refused(external, tmp_path):
+    (tmp_path / "inner" / "link").symlink_to(tmp_path / "outside")
+    (tmp_path / "inner" / "up").symlink_to(tmp_path)
+    for location in ("../outside", tmp_path / "outside", "link", "up/outside"):
+        with pytest.raises(tw.ModelError, match="outside the model's folder"):
+            tw.load(external(location=location), device="reference")
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        *({"location": location} for location in ("absent", "", ".", "a\0b")),
+        *({"offset": offset} for offset in (4, -4, 2**70, "four")),
+        {"length": 8},
+    ],
+)
+def test_external_data_that_do_not_fit_are_a_model_error(external, changes):
+    with pytest.raises(tw.ModelError):
+        tw.load(external(**changes), device="reference")
+
+
+def fuzz(seeds, device):
+    model, inputs = small_network()
+    ends = Counter()
+    for seed in seeds:
+        data = (damaged_bytes, damaged_fields)[seed % 2](model, Draw(seed))
+        ends[try_model(data, inputs, device)] += 1
+    assert ends["refused"] and ends["ran"]
+    assert run(scaled(), {"x0": X}, device)[0].tolist() == [[2, -6, 12]]
+
+
+def test_a_damaged_model_is_refused_or_runs():
+    fuzz(range(600), "reference")
+
+
+@pytest.mark.slow
+def test_a_damaged_model_never_upsets_a_driver(device):
+    fuzz(range(400), device)
+
+
+def test_an_attribute_that_onnx_s_own_definition_rejects_is_a_model_error():
+    with pytest.raises(tw.ModelError, match="bits must be"):
+        load(one_node("Pack", np.uint8([1, 2]), bits=17, version=29)[0])
+
+
+def test_a_response_window_far_wider_than_the_channels_costs_no_more():
+    x = Draw(0).floats(1, 3, 2, 2)
+    (got,) = run(*one_node("LRN", x, size=2**62, alpha=2.0**62, beta=1.0))
+    np.testing.assert_allclose(got, x / (1 + (x * x).sum(1)), 1e-5)

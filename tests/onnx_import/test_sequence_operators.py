@@ -1,0 +1,166 @@
+"""Recurrent layers, attention and ONNX Runtime's fused operators, against ONNX Runtime."""
+
+import numpy as np
+from support.onnx_draws import sweep
+from support.onnx_models import MICROSOFT, one_node
+
+GATES = {"RNN": (1, 1), "GRU": (3, 2), "LSTM": (4, 3)}
+PARAMETERS = ("activation_alpha", "activation_beta")
+
+
+def recurrent(draw, operator):
+    (gates, functions), direction = (
+        GATES[operator],
+        draw.pick("forward", "reverse", "bidirectional"),
+    )
+    lanes, steps, batch, size = 1 + (direction == "bidirectional"), draw.int(1, 5), 3, 5
+    operands = [
+        draw.floats(steps, batch, 4),
+        draw.floats(lanes, gates * size, 4) / 2,
+        draw.floats(lanes, gates * size, size) / 2,
+        draw.maybe(draw.floats(lanes, 2 * gates * size)),
+        draw.maybe(draw.indices(1, steps, batch, dtype="int32")),
+        draw.maybe(draw.floats(lanes, batch, size)),
+    ]
+    attributes = {"direction": direction, "hidden_size": size, "clip": draw.maybe(1.5)}
+    if operator == "LSTM":
+        operands += [draw.maybe(draw.floats(lanes, *shape)) for shape in ((batch, size), (15,))]
+        attributes["input_forget"] = draw.flag()
+    if operator == "GRU":
+        attributes["linear_before_reset"] = draw.flag()
+    if draw.flag():
+        names = ("Tanh", "Sigmoid", "Softsign", "HardSigmoid", "ScaledTanh")
+        count = lanes * functions
+        attributes["activations"] = [
+            draw.pick(*names[: 3 if gates == 1 else 5]) for _ in range(count)
+        ]
+        attributes |= {key: draw.scales(count, around=0.4) for key in PARAMETERS}
+    return operands, attributes | {"outputs": 2 + (operator == "LSTM")}
+
+
+def layer(operator):
+    def kind(draw):
+        operands, attributes = recurrent(draw, operator)
+        return one_node(operator, *operands, fed=draw.pick(1, 8), **attributes)
+
+    kind.__name__ = operator.lower()
+    return kind
+
+
+def quantized_lstm(draw):
+    (x, w, r, b, _, h, c, _), attributes = recurrent(draw, "LSTM")
+    shape = draw.pick(w.shape[:1], w.shape[:2])
+    codes = [draw.codes("uint8", *weights.swapaxes(1, 2).shape) for weights in (w, r)]
+    quants = [(draw.scales(*shape, around=0.004), np.full(shape, 120, np.uint8)) for _ in "wr"]
+    # ONNX Runtime quantizes each thread's share of a batch on its own, so there is one row.
+    x, h, c = (None if part is None else part[:, :1] for part in (x, h, c))
+    operands = x, *codes, b, None, h, c, None, *quants[0], *quants[1]
+    return one_node(f"{MICROSOFT}.DynamicQuantizeLSTM", *operands, **attributes)
+
+
+def mask(draw, queries, keys):
+    flags = draw.indices(0, 1, 2, queries, keys, dtype="int32")
+    flags[..., 0] = 1
+    return draw.pick(None, draw.indices(1, keys, 2, dtype="int32"), flags[:, 0], flags)
+
+
+def attention(draw):
+    past = draw.pick(0, 3)
+    operands = [draw.floats(2, 5, 6), draw.floats(6, 24), draw.floats(24), mask(draw, 5, 5 + past)]
+    operands.append(draw.floats(2, 2, 2, past, 4) if past else None)
+    attributes = {"num_heads": 2, "unidirectional": draw.flag(), "outputs": 2 if past else 1}
+    if draw.flag():
+        bias = None if past else draw.maybe(draw.floats(2, 2, 5, 5))
+        return one_node(f"{MICROSOFT}.Attention", *operands, bias, scale=0.3, **attributes)
+    return one_node(
+        *(f"{MICROSOFT}.QAttention", draw.codes("uint8", 2, 5, 6), draw.codes("uint8", 6, 24)),
+        *(operands[2], draw.scales(), draw.scales(around=0.004), operands[3]),
+        *(np.uint8(130), np.uint8(120), operands[4]),
+        **attributes,
+    )
+
+
+def multi_head_attention(draw):
+    past, causal = draw.pick(0, 3), draw.flag()
+    keys = 5 if causal else 7
+    return one_node(
+        f"{MICROSOFT}.MultiHeadAttention",
+        *(draw.floats(2, 5, 8), draw.floats(2, keys, 8), draw.floats(2, keys, 8)),
+        *(draw.maybe(draw.floats(24)), mask(draw, 5, keys + past)),
+        draw.maybe(draw.floats(1, 2, 5, keys + past)),
+        *([draw.floats(2, 2, past, 4), draw.floats(2, 2, past, 4)] if past else []),
+        fed=8,
+        outputs=3 if past else 1,
+        num_heads=2,
+        unidirectional=causal,
+    )
+
+
+def group_query_attention(draw):
+    batch, tokens, past = draw.pick((2, 4, 0), (2, 1, 5), (1, 3, 4))
+    parts = [draw.floats(batch, tokens, 16 * heads) for heads in (4, 2, 2)]
+    rotary = draw.flag()
+    return one_node(
+        f"{MICROSOFT}.GroupQueryAttention",
+        *draw.pick(parts, [np.concatenate(parts, 2), None, None]),
+        *(draw.floats(batch, 2, past, 16), draw.floats(batch, 2, past, 16)),
+        *(np.full(batch, past + tokens - 1, np.int32), np.int32(past + tokens)),
+        *([draw.floats(9, 8), draw.floats(9, 8)] if rotary else []),
+        fed=7,
+        outputs=3,
+        num_heads=4,
+        kv_num_heads=2,
+        do_rotary=rotary,
+        rotary_interleaved=draw.flag(),
+        local_window_size=draw.pick(-1, 2),
+        softcap=draw.pick(0.0, 2.0),
+    )
+
+
+def rotary_embedding(draw):
+    turned = draw.pick(4, 8)
+    return one_node(
+        f"{MICROSOFT}.RotaryEmbedding",
+        draw.floats(*draw.pick((2, 5, 24), (2, 3, 5, 8))),
+        draw.pick(draw.indices(0, 8, 2, 5), draw.indices(0, 3, 1)),
+        *(draw.floats(9, turned // 2), draw.floats(9, turned // 2)),
+        fed=2,
+        interleaved=draw.flag(),
+        num_heads=3,
+        rotary_embedding_dim=turned,
+    )
+
+
+def embedding(draw):
+    return one_node(
+        f"{MICROSOFT}.EmbedLayerNormalization",
+        *(draw.indices(0, most, 2, 5, dtype="int32") for most in (8, 1)),
+        *(draw.floats(*shape) for shape in ((9, 6), (7, 6), (2, 6), (6,), (6,))),
+        draw.maybe((np.arange(5) < draw.indices(1, 5, 2, 1)).astype(np.int32)),
+        draw.maybe(draw.indices(0, 6, 2, 5, dtype="int32")),
+        fed=2,
+        outputs=3,
+    )
+
+
+def fused(draw):
+    x, row, matrix = draw.floats(2, 5, 6), draw.floats(6), draw.floats(6, 4)
+    clipped = {"activation": "Clip", "activation_params": [-0.5, 1.0]}
+    name, operands, attributes = draw.pick(
+        ("SkipLayerNormalization", (x, x[::-1], row, -row, draw.maybe(row * 2)), {"outputs": 4}),
+        ("SkipSimplifiedLayerNormalization", (x, x[::-1], row, draw.maybe(-row)), {"outputs": 4}),
+        ("FusedMatMul", (x, x[::-1]), {"alpha": 0.5, draw.pick("transA", "transB"): 1}),
+        ("FusedMatMul", (x, draw.floats(5, 6, 3)), {"transBatchA": 1}),
+        ("FusedGemm", (x[0], matrix), {"activation": "LeakyRelu", "activation_alpha": 0.2}),
+        ("FusedConv", (x[None], draw.floats(6, 2, 3, 3), row), clipped),
+        (draw.pick("BiasGelu", "FastGelu"), (x, row), {}),
+        (draw.pick("Gelu", "QuickGelu"), (x,), {}),
+    )
+    return one_node(f"{MICROSOFT}.{name}", *operands, **attributes)
+
+
+test_on_the_reference, test_on_a_device, test_at_length = sweep(
+    *map(layer, GATES),
+    *(quantized_lstm, attention, multi_head_attention, group_query_attention),
+    *(rotary_embedding, embedding, fused),
+)
