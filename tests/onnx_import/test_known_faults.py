@@ -1,12 +1,12 @@
 """Faults that other runtimes have shipped, and their kinds on other axes, ranks and types."""
 
 import json
+import math
 
 import numpy as np
 import pytest
 from onnx import helper
-from scipy import special
-from support.onnx_draws import sweep
+from support.onnx_draws import Draw, sweep
 from support.onnx_models import assert_close, model_of, one_node, run
 
 import tilework as tw
@@ -74,7 +74,8 @@ def extremum_keeps_nan(draw):
 def far_from_zero(draw):
     x = np.array([-6e4, -3000, -120, -60, -11, -0.5, 0, 1, 12, 48, 95, 400, 6e4])
     x = np.tile(x, (3, 1)) * [[1], [-1], [0.5]]
-    softplus, sigmoid, axis = np.logaddexp(0, x), special.expit(x), draw.flag()
+    softplus, sigmoid, axis = np.logaddexp(0, x), (1 + np.tanh(x / 2)) / 2, draw.flag()
+    logarithms = x - np.logaddexp.reduce(x, axis, keepdims=True)
     cubic = np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)
     name, attributes, want = draw.pick(
         ("Softplus", {}, softplus),
@@ -83,11 +84,11 @@ def far_from_zero(draw):
         ("Tanh", {}, np.tanh(x)),
         ("Swish", {}, x * sigmoid),
         (draw.pick("Elu", "Celu"), {}, np.where(x < 0, np.expm1(np.minimum(x, 0)), x)),
-        ("Gelu", {}, x * special.ndtr(x)),
+        ("Gelu", {}, x * (1 + np.vectorize(math.erf)(x / 2**0.5)) / 2),
         ("Gelu", {"approximate": "tanh"}, x * (1 + np.tanh(cubic)) / 2),
-        ("Softmax", {"axis": axis}, special.softmax(x, axis)),
-        ("LogSoftmax", {"axis": axis}, special.log_softmax(x, axis)),
-        ("ReduceLogSumExp", {}, special.logsumexp(x, keepdims=True)),
+        ("Softmax", {"axis": axis}, np.exp(logarithms)),
+        ("LogSoftmax", {"axis": axis}, logarithms),
+        ("ReduceLogSumExp", {}, np.logaddexp.reduce(x.reshape(-1, 1), keepdims=True)),
     )
     dtype = "float32" if name == "LogSoftmax" else draw.pick("float32", "float16")
     return one_node(name, x.astype(dtype), **attributes), [want.astype(dtype)]
@@ -163,3 +164,11 @@ def test_sums_beyond_the_range_of_a_half_stay_finite(device, dtype, precision):
     model = model_of(nodes, {"x": x}, [node.output[0] for node in nodes], constants)
     want = [np.full((1, 2, 1, 1), value, dtype) for value in (200, 200, 96 * 5e4**0.5)]
     assert_close(run(model, {"x": x}, device, precision), [*want, (x - 100) / 100], 2e-3)
+
+
+def test_rows_of_odd_length_pass_between_steps_under_fp16(device):
+    inputs = {"x": Draw(0).floats(7, 7)}
+    model = model_of(
+        [helper.make_node("Softmax", "x", "s"), helper.make_node("MatMul", "sx", "y")], inputs
+    )
+    assert_close(run(model, inputs, device, "fp16"), run(model, inputs), 2e-3)

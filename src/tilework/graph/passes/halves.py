@@ -35,11 +35,17 @@ def store_halves(graph: Graph) -> Graph:
         for weights in _weights(node.op):
             changes[weights] = at_run_time(Convert(FLOAT32), g.convert(weights, FLOAT16))
         root = substitute(node.op.root, changes)
-        if node.dtype == FLOAT32 and node not in wide:
+        if node.dtype == FLOAT32 and node not in wide and not _has_odd_rows(node.op):
             root = g.convert(root, FLOAT16)
         return apply(Fused(parameters, root), *inputs)
 
     return rewrite(graph, rule)
+
+
+def _has_odd_rows(step: Fused) -> bool:
+    """Two rows of a softmax or a normalisation must not share a word of halves."""
+    rows = (anchor.size for anchor in step.anchors if isinstance(anchor.op, Reduce))
+    return any(count < step.root.size and step.root.size // count % 2 for count in rows)
 
 
 def _weights(step: Fused) -> list[Value]:
