@@ -1,0 +1,50 @@
+"""docs/onnx.md says what the importer does. Run this file to write its table of operators anew."""
+
+import re
+from collections import defaultdict
+from pathlib import Path
+
+from onnx import defs
+
+from tilework.importers import common
+from tilework.importers.onnx.functions import EXPANDED
+from tilework.importers.onnx.operators.control import MAX_ASKED_TRIPS
+from tilework.importers.onnx.parser import MAX_EXPANDED_BYTES
+from tilework.importers.onnx.registry import HANDLERS, MICROSOFT, NEWEST_OPSET
+
+PAGE = Path(__file__).resolve().parents[2] / "docs" / "onnx.md"
+GENERATED = re.compile(r"(?<=<!-- generated -->\n).*(?=<!-- end -->)", re.S)
+
+
+def table():
+    families = defaultdict(list)
+    for (domain, name), handlers in HANDLERS.items():
+        module = handlers[0].build.__module__.rpartition(".")[2]
+        families[f"`{domain or 'ai.onnx'}`", module.removesuffix("_microsoft")].append(name)
+    families["`ai.onnx`", "~"] = EXPANDED
+    standard = {
+        schema.name
+        for schema in defs.get_all_schemas_with_history()
+        if not schema.domain and schema.since_version <= NEWEST_OPSET
+    }
+    missing = standard - EXPANDED - {name for domain, name in HANDLERS if domain != MICROSOFT}
+    rows = (
+        f"| {domain} | {family.replace('~', 'expanded')} | {', '.join(sorted(names))} |\n"
+        for (domain, family), names in sorted(families.items())
+    )
+    header = "| Domain | Family | Operators |\n|---|---|---|\n"
+    return f"{header}{''.join(rows)}\nNot supported in `ai.onnx`: {', '.join(sorted(missing))}.\n"
+
+
+def test_the_table_of_operators_is_current():
+    assert GENERATED.search(PAGE.read_text())[0] == table()
+
+
+def test_the_limits_are_current():
+    limits = [value for name, value in vars(common).items() if name.startswith("MAX_")]
+    for limit in (*limits, MAX_ASKED_TRIPS, MAX_EXPANDED_BYTES):
+        assert f"| {limit:,} |" in PAGE.read_text()
+
+
+if __name__ == "__main__":
+    PAGE.write_text(GENERATED.sub(table(), PAGE.read_text()))
