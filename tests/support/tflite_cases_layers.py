@@ -5,7 +5,7 @@ from ai_edge_litert.interpreter import OpResolverType
 from flatbuffers import flexbuffers
 
 from support.tflite_cases import CODES, case
-from support.tflite_models import Graph, Op, chain, constant, given, like, options, result
+from support.tflite_models import Graph, Op, Tensor, chain, constant, given, like, options, result
 
 SAME, VALID = 0, 1
 #: LiteRT also quantizes a dynamic-range layer's input, and Tilework does not.
@@ -137,6 +137,14 @@ def accumulators_next_to_ties(draw):
     return draw.node([*inputs, bias], result(draw.dtype, scales[2]), settings)
 
 
+@case("FULLY_CONNECTED", "int8")
+def four_bit_weights(draw):
+    x, weights, bias, _ = weighted(draw, (3, 10), (6, 10))
+    weights.dtype, weights.data = "int4", draw.array(30)
+    output = draw.output(x.scale * 0.003, 1 / 128)
+    return draw.node([x, weights, bias], output, options("FullyConnected"))
+
+
 @case("BATCH_MATMUL", "float32 int8")
 def batched_products(draw):
     adjoints, depth = {"adj_x": draw.flag(), "adj_y": draw.flag()}, draw.pick(1, 3, 17)
@@ -263,7 +271,34 @@ def loop(count, x, trips, step=1):
 
 @case("WHILE")
 def loops(draw):
-    return loop(draw.pick(given, constant)(np.int32(0)), draw.input((2, 3)), draw.size(0, 3))
+    number = draw.pick(np.int32, np.float32)
+    count = draw.pick(given, constant)(number(0))
+    return loop(count, draw.input((2, 3)), number(draw.size(0, 3)), number(1))
+
+
+def handle(name):
+    settings = options("VarHandle", container="", shared_name=name)
+    return Op("VAR_HANDLE", [], [Tensor("resource")], settings)
+
+
+def with_variable(initial, make_ops):
+    """`make_ops` takes the variable's handle and gives the operators that use it."""
+    first, second = handle("memory"), handle("memory")
+    once = Op("CALL_ONCE", [], [], options("CallOnce", init_subgraph_index=1))
+    setup = Graph([second, Op("ASSIGN_VARIABLE", [*second.outputs, initial], [])], [], [])
+    return [chain(once, first, *make_ops(first.outputs)), setup]
+
+
+@case("READ_VARIABLE")
+def variables_that_keep_nothing(draw):
+    """One is never written, or is written before it is read."""
+    x, value = draw.input((2, 3)), result(shape=(2, 3))
+
+    def use(variable):
+        writes = [Op("ASSIGN_VARIABLE", [*variable, x], [])] * draw.flag()
+        return [*writes, draw.node(variable, value), Op("MUL", [value, x], [result()])]
+
+    return with_variable(draw.floats(2, 3), use)
 
 
 @case("STABLEHLO_COMPOSITE")

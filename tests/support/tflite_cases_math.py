@@ -135,6 +135,16 @@ def functions_of_positives(draw):
     return draw.node([x], draw.output(0.03))
 
 
+@case("RSQRT", "int8")
+def inverse_roots_next_to_a_tie(draw):
+    """Of these neighbouring output scales, the first few round 82.5 up."""
+    x = given(np.int8([-124]), draw.scale(), -128)
+    tie = np.float32(1 / (165 * np.sqrt(float(x.scale))))
+    scales = tie + np.arange(-8, 32, dtype=np.float32) * np.spacing(tie)
+    ops = [draw.node([x], result("int8", scale, -128)) for scale in scales]
+    return chain(*ops, outputs=[op.outputs[0] for op in ops])
+
+
 @case("LOGISTIC TANH", f"float32 {CODES}")
 def squashing(draw):
     x = draw.every_code()
@@ -175,7 +185,7 @@ def quantizing(draw):
 def requantizing(draw):
     x = draw.every_code()
     draw.dtype = draw.pick("int8", "uint8")
-    return draw.node([x], draw.output(x.scale))
+    return draw.node([x], draw.pick(draw.output(x.scale), result(draw.dtype, x.scale, 3)))
 
 
 @case("DEQUANTIZE", f"float16 {CODES}")
@@ -266,6 +276,12 @@ def normalisations(draw):
     x.scale *= draw.pick(1, 4)
     scale, zero = {"SOFTMAX": (1 / 256, 0), "LOG_SOFTMAX": (1 / 16, 255)}.get(draw.op, (2**-7, 128))
     return draw.node([x], result(draw.dtype, scale, zero + np.iinfo(draw.dtype).min), settings)
+
+
+@case("SOFTMAX", CODES)
+def softmax_to_int16(draw):
+    output = result("int16", 2**-16, -(2**15))
+    return draw.node([draw.input((4, 30))], output, options("Softmax", beta=1.0))
 
 
 # The reference kernel leaves out each window's last channel, unlike TensorFlow and the default one.

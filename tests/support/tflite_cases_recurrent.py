@@ -90,6 +90,8 @@ def both_ways(draw, inputs, settings, auxiliary_weights):
 @case("BIDIRECTIONAL_SEQUENCE_LSTM")
 def bidirectional_lstms(draw):
     flags = {"time_major": draw.flag(), "merge_outputs": draw.flag()}
+    # LiteRT's merged batch-major output changes from run to run.
+    flags["merge_outputs"] &= flags["time_major"]
     width = draw.pick(UNITS, 4)
     forward, backward = lstm_weights(draw, 0, width), lstm_weights(draw, 0, width)
     states = map(variable, (width, UNITS, width, UNITS))

@@ -20,7 +20,8 @@ INTEGER_MODELS = [
     "kws_dscnn_int8",
     "micro_speech_int8",
     "resnet8_cifar10_int8",
-    *slow("mobilenet_v1_025_128_uint8", "deeplabv3_mnv2_dm05_uint8", "movenet_lightning_int8"),
+    "mobilenet_v1_025_128_uint8",
+    *slow("deeplabv3_mnv2_dm05_uint8", "movenet_lightning_int8"),
 ]
 FLOAT_MODELS = ["mobilenet_v1_025_224_f32", "blazeface_short_f16", "selfie_segmentation_f16"]
 TOLERANCES = {"fp32": 1e-4, "fp16": 2e-2}
@@ -127,7 +128,7 @@ def check_float_model(shared, device, name, precision):
     return model.profile(dict(zip(model.inputs, inputs, strict=True)))
 
 
-@pytest.mark.parametrize("name", [FLOAT_MODELS[0], *slow(*FLOAT_MODELS[1:])])
+@pytest.mark.parametrize("name", [*FLOAT_MODELS[:2], *slow(*FLOAT_MODELS[2:])])
 def test_float_models_match(shared, device, name):
     assert {step.device for step in check_float_model(shared, device, name, "fp32")} == {device.id}
 
@@ -137,8 +138,7 @@ def test_float16_weights_match_on_the_reference(shared, name):
     check_float_model(shared, "reference", name, "fp32")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", FLOAT_MODELS)
+@pytest.mark.parametrize("name", [FLOAT_MODELS[0], *slow(*FLOAT_MODELS[1:])])
 def test_float_models_match_in_halves(shared, device, name):
     check_float_model(shared, device, name, "fp16")
 
@@ -171,7 +171,6 @@ def test_ssd_finds_the_known_objects(shared, answer):
     check_detections(shared, "reference", *answer)
 
 
-@pytest.mark.slow
 def test_ssd_only_chooses_its_boxes_on_the_host(shared, device):
     steps = check_detections(shared, device, "grace_hopper.bmp", "person", 0.7109)
     assert [step.kernel for step in steps if step.device == "host"] == ["detection"]

@@ -62,7 +62,7 @@ class Operands:
     def state(self, position: int, batch: int, width: int) -> Value:
         """A variable keeps the shape that it was converted with, though the batch may change."""
         tensor = self.node.input(position)
-        if tensor.is_variable and tensor.content is None and self[position].is_constant:
+        if tensor.is_variable and tensor.content is None and self[position].size != batch * width:
             return g.full((batch, width), tensor.zero if tensor.is_quantized else 0, tensor.dtype)
         return g.reshape(self[position], (batch, width))
 

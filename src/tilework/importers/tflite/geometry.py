@@ -8,13 +8,13 @@ from tilework.core.errors import InputError, UnsupportedError
 from tilework.core.types import INT32, Array, Shape
 from tilework.graph import build as g
 from tilework.graph.build import Value
-from tilework.importers.common import check_limit, check_shape
+from tilework.importers.common import check_limit, check_shape, count_generated
 
 SAME, VALID = 0, 1
 
 MAX_LISTED = 100_000
-#: The longest table of positions that is made on the host.
-MAX_POSITIONS = 2**24
+# A table of positions goes through a few arrays of its size before it is done.
+_WORKING_COPIES = 4
 
 
 def integers(operand: Value) -> list[int]:
@@ -42,7 +42,7 @@ def shape_of(operand: Value) -> Shape:
 
 def positions(count: int) -> Array:
     """`np.arange`, within the limits."""
-    check_limit(count, MAX_POSITIONS, "positions along an axis")
+    count_generated(count * _WORKING_COPIES)
     return np.arange(count)
 
 

@@ -26,13 +26,14 @@ from tilework.importers.tflite.exactness import exact_tensors
 from tilework.importers.tflite.model import Node, Subgraph, Tensor
 from tilework.importers.tflite.reader import read
 from tilework.importers.tflite.registry import REAL, Complex, build, find
+from tilework.importers.tflite.variables import with_explicit_state
 
 _BODY_OPTION = "_subgraph_index"
 
 
 def load(data: bytes) -> Blueprint:
     """Raises `ModelError` for a bad file, and one `UnsupportedError` for all that it lacks."""
-    functions = _functions(read(data))
+    functions = _functions(with_explicit_state(read(data)))
     main = functions[0].subgraph
     if any(map(_lacking_at_boundary, main.inputs + main.outputs)):
         _refuse_unsupported(functions)

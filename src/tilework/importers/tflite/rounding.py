@@ -67,7 +67,7 @@ def to_codes(steps: Value, output: Tensor, bounds: Bounds = UNBOUNDED) -> Value:
 
 def requantize(acc: Value, real: ArrayLike, output: Tensor, bounds: Bounds = UNBOUNDED) -> Value:
     """The codes of `acc * real` by the two-step stage."""
-    return to_codes(g.rescale(acc, real), output, bounds)
+    return to_codes(acc if np.all(real == 1) else g.rescale(acc, real), output, bounds)
 
 
 def quantize(x: Value, scale: Operand, zero: Operand, dtype: DType) -> Value:

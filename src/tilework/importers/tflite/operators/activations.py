@@ -35,6 +35,8 @@ def leaky_relu(node: Node, x: Value) -> Value:
     slope, source, output = node.options.alpha, node.input(), node.output
     if x.dtype == FLOAT32:
         return activation.leaky_relu(x, slope)
+    if not math.isfinite(slope):
+        raise ModelError(f"its slope is {slope}")
 
     def table(codes: Value) -> Value:
         steps = g.centre(codes, source.zero)

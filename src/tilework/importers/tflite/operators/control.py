@@ -6,9 +6,10 @@ from tilework.core.errors import InputError
 from tilework.core.types import BOOL
 from tilework.graph import build as g
 from tilework.graph.build import Value
+from tilework.graph.value import ancestry
 from tilework.importers.common import MAX_TRIPS, check_limit
 from tilework.importers.tflite.model import Node
-from tilework.importers.tflite.registry import ANY, BOOLEAN, operator
+from tilework.importers.tflite.registry import ANY, BOOLEAN, REAL, operator
 
 #: Each such trip costs a plan of all the trips before it.
 MAX_DATA_DEPENDENT_TRIPS = 60
@@ -21,7 +22,7 @@ def if_(node: Node, condition: Value, *inputs: Value) -> tuple[Value, ...]:
 
 @operator("WHILE", ANY)
 def while_(node: Node, *state: Value) -> tuple[Value, ...]:
-    questions = 0
+    state, questions = _with_known_counts(node, state), 0
     for trip in itertools.count(1):
         (condition,) = node.bodies["cond"](state)
         if not _holds(condition):
@@ -37,6 +38,21 @@ def while_(node: Node, *state: Value) -> tuple[Value, ...]:
 def composite(node: Node, *inputs: Value) -> tuple[Value, ...]:
     """A named group of operators, such as a normalisation. The file holds its definition."""
     return tuple(node.bodies["decomposition"](inputs))
+
+
+@operator("READ_VARIABLE", REAL)
+def read_variable(node: Node, value: Value) -> Value:
+    """By now its input is the variable's value; see `variables.py`."""
+    return value
+
+
+def _with_known_counts(node: Node, state: tuple[Value, ...]) -> tuple[Value, ...]:
+    """Fixes the integers that the condition reads, such as a length, so that counting folds."""
+    read = set(ancestry(node.bodies["cond"](state), lambda value: value in state))
+    return tuple(
+        g.constant(g.known(x)) if x in read and x.size == 1 and x.dtype.kind == "i" else x
+        for x in state
+    )
 
 
 def _holds(condition: Value) -> bool:

@@ -19,8 +19,6 @@ def quantize(node: Node, x: Value) -> Value:
     if x.dtype == FLOAT32:
         return rounding.quantize(x, *output.quant.arrays(x.ndim), output.dtype)
     steps = g.centre(x, source.zero)
-    if source.scale == output.scale:
-        return rounding.to_codes(steps, output)
     return rounding.requantize(steps, source.step / output.step, output)
 
 

@@ -81,7 +81,7 @@ def inverse_root(node: Node, x: Value) -> Value:
     if x.dtype == FLOAT32:
         return compute(node, "divide", 1, compute(node, "sqrt", x))
     source, output = node.input(), node.output
-    multiplier, shift = quantize_multiplier(1 / float(np.sqrt(source.scale) * output.scale))
+    multiplier, shift = quantize_multiplier(1 / (np.sqrt(source.step) * output.step))
 
     def table(codes: Value) -> Value:
         steps = g.relu(g.centre(codes, source.zero))

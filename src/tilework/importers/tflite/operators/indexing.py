@@ -11,9 +11,8 @@ from tilework.core.types import BOOL, FLOAT32, INT32, INT64, Array, extremes
 from tilework.graph import build as g
 from tilework.graph.build import Value, boxes, scatter
 from tilework.graph.value import apply
-from tilework.importers.common import check_limit, check_shape
+from tilework.importers.common import check_shape, count_generated
 from tilework.importers.tflite.geometry import (
-    MAX_POSITIONS,
     along,
     indices_within,
     integer,
@@ -119,7 +118,7 @@ for _name in _SEGMENT_REDUCTIONS:
 
 @operator("WHERE", REAL)
 def where(node: Node, x: Value) -> Value:
-    check_limit(x.size, MAX_POSITIONS, "elements to search")
+    count_generated(x.size)
     step = Host("nonzero", _nonzero, Form((x.size,), INT32))
     flat = g.expand_dims(boxes.without_filling(apply(step, g.convert(x, BOOL))), -1)
     strides = [math.prod(x.shape[axis + 1 :]) for axis in range(x.ndim)]
@@ -129,7 +128,7 @@ def where(node: Node, x: Value) -> Value:
 @operator("UNIQUE", NUMBERS)
 def unique(node: Node, x: Value) -> tuple[Value, Value]:
     (length,) = x.shape
-    check_limit(length, MAX_POSITIONS, "elements to search")
+    count_generated(length)
     found = apply(Host("unique", _unique, Form((2, length), INT32)), x)
     firsts, numbers = map(partial(g.take_clamped, found), range(2))
     values = g.take_clamped(x, boxes.without_filling(firsts))
@@ -147,7 +146,7 @@ def _flattened(indices: Value, shape: tuple[int, ...]) -> Value:
 
 def _scattered(x: Value, indices: Value, updates: Value, reduction: scatter.Reduction) -> Value:
     lengths = x.shape[: indices.shape[-1]]
-    check_limit(math.prod(lengths), MAX_POSITIONS, "rows to scatter into")
+    count_generated(math.prod(lengths))
     return scatter.scatter_nd(x, indices_within(indices, lengths), updates, reduction)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from tilework.core.types import FLOAT32
 from tilework.graph import build as g
 from tilework.graph.build import Value
-from tilework.importers.common import check_shape
+from tilework.importers.common import check_shape, count_generated
 from tilework.importers.tflite import rounding
 from tilework.importers.tflite.geometry import window
 from tilework.importers.tflite.model import Node
@@ -40,7 +40,10 @@ def _window(node: Node, x: Value) -> g.Window:
     options = node.options
     size = options.filter_height, options.filter_width
     geometry = window(options.padding, x, size, (options.stride_h, options.stride_w))
-    check_shape(g.windows(x, geometry).shape)
+    cells = g.windows(x, geometry).shape
+    check_shape(cells)
+    if node.operator != "MAX_POOL_2D" and np.any(geometry.padding):
+        count_generated(cells[1] * (cells[2] + cells[3]) + cells[2] * cells[4])
     return geometry
 
 

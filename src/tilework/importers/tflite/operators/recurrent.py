@@ -8,7 +8,7 @@ from tilework.core.errors import InputError, UnsupportedError
 from tilework.core.types import FLOAT32
 from tilework.graph import build as g
 from tilework.graph.build import Value
-from tilework.importers.common import MAX_TRIPS, check_limit
+from tilework.importers.common import MAX_TRIPS, check_limit, count_layers
 from tilework.importers.tflite import cells
 from tilework.importers.tflite.cells import Cell, Operands
 from tilework.importers.tflite.integer_lstm import IntegerLstm
@@ -72,6 +72,7 @@ def _unroll(cell: Cell, x: Value, time_major: bool, backward: bool = False) -> V
         raise InputError(f"a sequence has three axes, not the shape {x.shape}")
     time = 0 if time_major else 1
     check_limit(x.shape[time], MAX_TRIPS, "loop trips")
+    count_layers(x.shape[time])
     projected, state = cell.project(x), cell.start(x.shape[1 - time])
     outputs, order = [], -1 if backward else 1
     for step in range(x.shape[time])[::order]:

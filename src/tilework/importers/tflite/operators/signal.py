@@ -6,8 +6,8 @@ from tilework.core.errors import InputError
 from tilework.core.types import FLOAT32, Array
 from tilework.graph import build as g
 from tilework.graph.build import Value, fourier
-from tilework.importers.common import check_limit
-from tilework.importers.tflite.geometry import MAX_POSITIONS, integer, shape_of
+from tilework.importers.common import check_limit, count_generated
+from tilework.importers.tflite.geometry import integer, shape_of
 from tilework.importers.tflite.model import Node
 from tilework.importers.tflite.registry import COMPLEX, FLOAT, Complex, operator
 
@@ -67,7 +67,7 @@ def cepstrum(node: Node, power: Value, sample_rate: Value) -> Value:
     lowest, highest = (int(node.setting(f"{end}_frequency_limit")) for end in ("lower", "upper"))
     if not (0 < count <= bands and bins > 1 and 0 <= lowest < highest <= rate / 2):
         raise InputError(f"{bands} bands from {lowest} to {highest} Hz do not suit {rate} Hz")
-    check_limit(bands * max(bins, count), MAX_POSITIONS, "filter weights")
+    count_generated(bands * (bins + count))
     filters = _mel_filters(bins, rate / 2 / (bins - 1), bands, lowest, highest)
     energies = g.matmul(g.elementwise("sqrt", power), g.constant(filters))
     cosines = np.cos(np.outer(np.arange(bands) + 0.5, np.arange(count)) * np.pi / bands)

@@ -1,0 +1,23 @@
+"""docs/tflite.md says what the importer does."""
+
+from support.tflite_table import PAGE, refreshed
+
+from tilework.graph.build import fourier
+from tilework.importers import common
+from tilework.importers.tflite import geometry
+from tilework.importers.tflite.operators import control
+
+
+def test_the_table_of_operators_is_current():
+    assert PAGE.read_text(encoding="utf-8") == refreshed(), "run tests/support/tflite_table.py"
+
+
+def test_the_limits_are_current():
+    limits = [
+        *(common.MAX_ELEMENTS, common.MAX_RANK, common.MAX_LAYERS, common.MAX_NESTING),
+        *(common.MAX_TRIPS, control.MAX_DATA_DEPENDENT_TRIPS, fourier.MAX_LENGTH),
+        *(geometry.MAX_LISTED, common.MAX_GENERATED),
+    ]
+    section = PAGE.read_text(encoding="utf-8").partition("## Limits")[2].partition("\n## ")[0]
+    rows = [line for line in section.splitlines() if line.startswith("|")][2:]
+    assert [row.split("|")[2].strip() for row in rows[: len(limits)]] == [f"{n:,}" for n in limits]
