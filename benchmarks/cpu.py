@@ -20,13 +20,14 @@ def reductions(options):
     rng = np.random.default_rng(0)
     for dtype in map(np.dtype, REDUCTION_TYPES):
         size = _BYTES // dtype.itemsize
-        flat = (rng.normal(2**14 / size, 1, size) if dtype.kind == "f" else rng.integers(0, 256, size)).astype(
-            dtype
-        )
+        floats = dtype.kind == "f"
+        flat = rng.normal(2**14 / size, 1, size) if floats else rng.integers(0, 256, size)
         shapes = reduction_shapes(size, 4096).items()
         for kind, (label, (shape, axis)) in itertools.product(("sum", "argmax"), shapes):
             if options.only in (case := f"{kind} {dtype}, {label}"):
-                yield _reduction(case, kind, flat.reshape(shape), axis, options.device)
+                yield _reduction(
+                    case, kind, flat.astype(dtype).reshape(shape), axis, options.device
+                )
 
 
 def models(options):

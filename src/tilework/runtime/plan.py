@@ -16,12 +16,10 @@ from tilework.graph.evaluate import evaluate, known
 from tilework.graph.fused import Fused, behind_reshapes
 from tilework.graph.passes import Lowered
 from tilework.graph.value import Value
-from tilework.kernels.catalogue import family_of
 from tilework.ops.base import Host
 from tilework.ops.movement import Reshape
 from tilework.ops.reduction import Reduce
 from tilework.runtime.arena import Arena, Life
-from tilework.runtime.choices import chosen
 from tilework.runtime.resident import (
     MAX_INDEX,
     Data,
@@ -32,7 +30,7 @@ from tilework.runtime.resident import (
     padded,
     pool_of,
 )
-from tilework.runtime.routines import Routine, working_routines
+from tilework.runtime.routines import Routine, routines_for, working_routines
 from tilework.runtime.workspace import Workspace
 
 
@@ -45,17 +43,13 @@ class Step(NamedTuple):
 
 
 def make_plan(workspace: Workspace, lowered: Lowered) -> Plan:
-    """A plan with the tuned choices, and the defaults where there are none."""
     driver = workspace.driver
     nodes = [node for node in lowered.graph.nodes() if node.size]
     for value in (*lowered.graph.inputs, *nodes):
         check_fits(value.form, driver.capabilities)
-    routines = []
-    for node in nodes:
-        if isinstance(node.op, Fused):
-            _check_indices(node.op)
-            family = family_of(node.op, driver.capabilities)
-            routines.append(Routine(node, family, chosen(driver, family)))
+        if isinstance(value.op, Fused):
+            _check_indices(value.op)
+    routines = routines_for(driver, [node for node in nodes if isinstance(node.op, Fused)])
     with driver.lock():
         return Plan(workspace, lowered, working_routines(driver, routines))
 
@@ -85,7 +79,10 @@ class Plan:
         ]
         self._results = [behind_reshapes(value) for value in self._graph.outputs]
         self._edges = dict.fromkeys([*self._graph.inputs, *self._results])
-        self._weights: dict[Value, Lease] = {}
+        calls = (call for routine in routines for call in routine.calls)
+        self._weights = workspace.weights(
+            x for call in calls for x in call.tensors if x.is_constant
+        )
         self._edge_buffers: list[tuple[Launch, int, Value]] = []
         self._inner_buffers: list[tuple[Launch, int, Value]] = []
         self._read: set[Value] = set(self._results)
@@ -188,8 +185,7 @@ class Plan:
                 uses.append(call.tensors)
                 for index, tensor in enumerate(call.tensors):
                     if tensor.is_constant:
-                        self._weights[tensor] = self.workspace.weights(tensor)
-                        launch.bind(index, self._weights[tensor].region)
+                        launch.bind(index, self._weights[tensor.digest].region)
                     else:
                         kind = self._edge_buffers if tensor in self._edges else self._inner_buffers
                         kind.append((launch, index, tensor))

@@ -1,18 +1,23 @@
 """A step as the launches that compute it."""
 
+import copy
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 from tilework.backends.device import Driver, Program
 from tilework.core.errors import DeviceError
 from tilework.core.kernel import Dialect, KernelSource, KernelText
 from tilework.graph.fused import Fused, behind_reshapes
 from tilework.graph.value import Value, ancestry
+from tilework.kernels.catalogue import family_of
 from tilework.kernels.codegen.signature import Kernel
 from tilework.kernels.family import Choice, Family
 from tilework.ops.contraction import Contraction, Conv
+from tilework.runtime.choices import chosen
+from tilework.runtime.likeness import Likeness
 
 _RETRIES = 8
 
@@ -30,19 +35,51 @@ class Routine:
 
     def __init__(self, step: Value, family: Family, choice: Choice) -> None:
         self.step, self.family, self.choice = step, family, choice
-        last = family.build(choice)
-        given = map(behind_reshapes, step.inputs)
-        tensors = {**dict(zip(family.step.parameters, given, strict=True)), last: step}
-        self.calls = [
-            Call(node.op, tuple(tensors.get(x, x) for x in (*node.inputs, node)))
-            for node in ancestry([last], lambda value: value.is_constant)
-            if isinstance(node.op, Kernel)
-        ]
+        self._last = family.build(choice)
+        self._parameters = family.step.parameters
+        self.calls = self._calls(step, lambda constant: constant)
         self.programs: list[Program] = []
+
+    def repeated(self, step: Value, family: Family, translate: Callable[[Value], Value]) -> Self:
+        """For a step that differs only in its inputs and, through `translate`, its weights."""
+        twin = copy.copy(self)
+        twin.step, twin.family = step, family
+        twin.calls = self._calls(step, translate)
+        return twin
+
+    def _calls(self, step: Value, translate: Callable[[Value], Value]) -> list[Call]:
+        tensors = dict(zip(self._parameters, map(behind_reshapes, step.inputs), strict=True))
+        calls = []
+        for node in ancestry([self._last], lambda value: value.is_constant):
+            if node.is_constant:
+                tensors[node] = translate(node)
+            elif isinstance(node.op, Kernel):
+                # What one launch leaves for the next is this step's own.
+                tensors[node] = step if node is self._last else Value(node.op, (), node.form)
+                calls.append(Call(node.op, tuple(tensors[x] for x in (*node.inputs, node))))
+        return calls
 
     @property
     def name(self) -> str:
         return "+".join(call.kernel.name for call in self.calls)
+
+
+def routines_for(driver: Driver, steps: Sequence[Value]) -> list[Routine]:
+    """With the tuned choices, and the defaults where there are none."""
+    firsts: dict[Hashable, tuple[Routine, Likeness]] = {}
+    routines = []
+    for step in steps:
+        assert isinstance(step.op, Fused)
+        family, likeness = family_of(step.op, driver.capabilities), Likeness(step.op)
+        if likeness.key in firsts:
+            first, its = firsts[likeness.key]
+            routines.append(
+                first.repeated(step, family, functools.partial(its.translate, other=likeness))
+            )
+        else:
+            routines.append(Routine(step, family, chosen(driver, family)))
+            firsts[likeness.key] = routines[-1], likeness
+    return routines
 
 
 def compile_routines(driver: Driver, routines: Sequence[Routine]) -> list[DeviceError | None]:

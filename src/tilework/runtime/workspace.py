@@ -1,13 +1,17 @@
 """The device memory that the plans of one model share."""
 
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Protocol
 
 from tilework.backends.device import Buffer, Driver, Region
 from tilework.graph.value import Value
 from tilework.kernels.codegen.signature import packed_bytes
 from tilework.runtime.resident import Lease, check_fits, padded
+
+_PACKING_THREADS = 4
 
 
 class Tenant(Protocol):
@@ -38,16 +42,21 @@ class Workspace:
             self._blocks[name] = self.driver.allocate(nbytes)
         return self._blocks[name]
 
-    def weights(self, pack: Value) -> Lease:
-        """Packed constants, uploaded once. They stay for as long as some plan holds them."""
-        lease = self._weights.get(pack.digest)
-        if lease is None:
-            check_fits(pack.form, self.driver.capabilities)
-            size = padded(pack.size)
-            lease = Lease(Region(self.driver.allocate(size), 0, size))
-            self.driver.write(lease.region, packed_bytes(pack, self.driver.capabilities))
-            self._weights[pack.digest] = lease
-        return lease
+    def weights(self, packs: Iterable[Value]) -> dict[bytes, Lease]:
+        """Packed constants by digest, each uploaded once and kept while some plan holds it."""
+        wanted, device = {pack.digest: pack for pack in packs}, self.driver.capabilities
+        leases = {digest: lease for digest in wanted if (lease := self._weights.get(digest))}
+        missing = [pack for digest, pack in wanted.items() if digest not in leases]
+        for pack in missing:
+            check_fits(pack.form, device)
+        with ThreadPoolExecutor(_PACKING_THREADS, "tilework-pack") as threads:
+            arrays = threads.map(partial(packed_bytes, capabilities=device), missing)
+            for pack, array in zip(missing, arrays, strict=True):
+                size = padded(pack.size)
+                lease = Lease(Region(self.driver.allocate(size), 0, size))
+                self.driver.write(lease.region, array)
+                leases[pack.digest] = self._weights[pack.digest] = lease
+        return leases
 
     @property
     def weight_bytes(self) -> int:

@@ -10,7 +10,7 @@ HIDDEN = "//specific "
 
 class OpenCLDialect:
     optional: tuple[str, ...] = ("dot", "matrix", "warpgroup")
-    guaranteed = frozenset({"accurate_math"})
+    guaranteed = frozenset({"accurate_math", "set_lane"})
 
     def __init__(self, capabilities: Capabilities, extensions: frozenset[str]) -> None:
         self._capabilities = capabilities

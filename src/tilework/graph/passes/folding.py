@@ -11,7 +11,7 @@ from tilework.graph.graph import Graph, rewrite
 from tilework.graph.value import Value, apply, layer
 from tilework.ops.contraction import Contraction, Conv
 from tilework.ops.elementwise import Elementwise
-from tilework.ops.movement import Pad
+from tilework.ops.movement import Pad, Transpose
 
 
 def share_common(graph: Graph) -> Graph:
@@ -54,6 +54,9 @@ def fold_into_contractions(graph: Graph) -> Graph:
 
 
 def _with_padding(op: Conv, x: Value, weights: Value) -> Value | None:
+    if isinstance(x.op, Transpose) and isinstance((padded := x.inputs[0]).op, Pad):
+        widths = [padded.op.widths[axis] for axis in x.op.axes]
+        x = g.pad(g.transpose(padded.inputs[0], x.op.axes), widths, padded.inputs[1])
     if not isinstance(x.op, Pad) or x.is_constant or not x.inputs[1].is_constant:
         return None
     batch, *image, channels = x.op.widths

@@ -21,6 +21,10 @@ from tilework.graph.value import Value, ancestry, apply, layer, placeholder
 from tilework.ops.base import Host
 from tilework.ops.contraction import Contraction
 from tilework.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
+from tilework.ops.reduction import Reduce
+
+#: For each value of a region, the region's last.
+Regions = dict[Value, Value]
 
 
 class _Use(NamedTuple):
@@ -58,7 +62,7 @@ def fuse(graph: Graph) -> Graph:
     kept = set(map(behind_reshapes, seen_by_host))
     regions = find_regions(graph, kept)
     kept |= {region[-1] for region in regions}
-    bound = {node for region in regions for node in region}
+    bound = {node: region[-1] for region in regions for node in region}
     shared = {value for value, readers in graph.readers().items() if len(readers) > 1}
     while True:
         stored = _stored(nodes, kept, bound, shared) | set(graph.inputs)
@@ -68,9 +72,7 @@ def fuse(graph: Graph) -> Graph:
         kept |= cuts
 
 
-def _stored(
-    nodes: list[Value], kept: set[Value], bound: set[Value], shared: set[Value]
-) -> set[Value]:
+def _stored(nodes: list[Value], kept: set[Value], bound: Regions, shared: set[Value]) -> set[Value]:
     uses: dict[Value, set[_Use]] = defaultdict(set)
     paths: dict[Hashable, int] = {}
     stored = set()
@@ -87,9 +89,13 @@ def _stored(
         if node in kept or not stays_inside(node):
             stored.add(node)
             uses[node] = {_Use(paths.setdefault(node, len(paths)))}
+        elif node in bound:
+            uses[node] = {_Use(paths[bound[node]])}
+        # A step that rewrites whole rows computes their elements again in each of its passes.
+        is_pass = node in bound and isinstance(node.op, Reduce) and bound[node].size > node.size
         for source in node.inputs:
             for use in uses[node]:
-                if not keeps_position(node, source):
+                if not (is_pass or keeps_position(node, source)):
                     grows = source.size < node.size and not isinstance(node.op, Pad | Concat)
                     use = _Use(
                         paths.setdefault((use.path, node, source), len(paths)),
@@ -120,7 +126,7 @@ def _body(root: Value, stored: set[Value]) -> tuple[list[Value], list[Value]]:
     return [value for value in order if not is_leaf(value)], leaves
 
 
-def _cuts(root: Value, stored: set[Value], bound: set[Value]) -> set[Value]:
+def _cuts(root: Value, stored: set[Value], bound: Regions) -> set[Value]:
     """Further values to store, so that a step keeps within its buffers and its length."""
     if isinstance(root.op, Host):
         return set()

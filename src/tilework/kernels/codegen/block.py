@@ -57,7 +57,8 @@ class Block:
 
         A read whose address is computed from a value, as a table's is, waits for `flush`.
         """
-        early, late, values = [], [], set()
+        early, late = [], []
+        values: set[str] = set()
         for line in self._lines:
             _, name, *words = _WORD.findall(line)
             if name.startswith("v") or not values.isdisjoint(words):

@@ -33,7 +33,7 @@ def parallel_cost(product: Product, tiling: Tiling, device: Capabilities) -> flo
     sums = tiling.rows * tiling.vectors * 4
     per_turn, latency, registers = _turn(product, tiling, device)
     ends = 17 * sums + (160 if tiling.schedule in _ON_UNITS else 18)
-    local = max(device.local_memory_bytes, min(4 * device.local_memory_bytes, 192 << 10))
+    local = max(device.local_memory_bytes, min(2 * device.local_memory_bytes, 96 << 10))
     by_memory = local // max(16 * tiling.local_vectors, 1)
     by_registers = min(65536 // (registers + sums + 32), 2048) // tiling.group_size
     waves = ceil_div(groups, max(min(by_memory, by_registers), 1))
@@ -67,7 +67,8 @@ def _turn(product: Product, tiling: Tiling, device: Capabilities) -> tuple[float
     loads, registers = ceil_div(tiling.rows, 4) + tiling.vectors, 4 * tiling.rows
     if tiling.stages:
         cycles = tiling.turn * ((0.88 if tiling.transposes else 0.95) * sums + 2 * loads)
-        cycles += (12 if tiling.transposes else 8) * copies + 16
+        cycles += 8 * copies + (90 if tiling.stages == 1 else 50)
+        cycles += 3 * tiling.height * tiling.depth / tiling.group_size * tiling.transposes
         return cycles * (1 if device.fast_local_memory else 3), 170, registers + 16
     # A GPU without fast local memory also has few registers for each work-item.
     per_sum = 1.8 if device.fast_local_memory or sums > 32 else 1

@@ -99,10 +99,13 @@ class ContractFamily(Family):
         for turn, stages in itertools.product((8, 16), (1, 2)):
             for tiling in _tilings(Tiling, "staged", _STAGED, 4, turn, stages):
                 if tiling.depth < 2 * depth or tiling.depth == 8:
-                    if tiling.rows != 8 or tiling.depth > 16:
-                        yield tiling
-                    if tiling.rows % 4 == 0 and tiling.depth <= 32:
+                    transposes = (
+                        "set_lane" in features and tiling.rows % 4 == 0 and tiling.depth <= 32
+                    )
+                    if transposes:
                         yield tiling._replace(transposes=True)
+                    if not transposes or tiling.rows < 8 or tiling.depth > 16:
+                        yield tiling
         if "matrix" not in features or not (cells := chunk_cells(self.product)):
             return
         for steps, stages in _PIPELINES:

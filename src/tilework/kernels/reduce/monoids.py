@@ -104,12 +104,11 @@ class Keyed(Monoid):
         self._sign, self._origin = (-1, KEYED_POSITIONS - 1) if kind == "max" else (1, 0)
 
     def absorb(self, code: Expression, state: State, items: Items, position: str) -> State:
+        # A GPU multiplies beside its other integer work, and would turn a known factor into shifts.
+        is_known = code.signature.capabilities.serial_groups
+        factor = code.signature.size("positions", KEYED_POSITIONS, is_known)
         keys = [
-            (
-                code.let(
-                    "int", x.lanes, f"{x} * {KEYED_POSITIONS} + {self._origin + self._sign * gap}"
-                ),
-            )
+            (code.let("int", x.lanes, f"{x} * {factor} + {self._origin + self._sign * gap}"),)
             for x, gap in items
         ]
         (best,) = self._tree(code, keys)

@@ -1,0 +1,127 @@
+"""What the passes leave to run, and that it still gives the traced graph's answer."""
+
+import functools
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.operators import assert_close, random_array
+from support.random_graphs import random_function
+from support.steps import weights, window
+
+from tilework.core.capabilities import Capabilities
+from tilework.core.spec import Form
+from tilework.graph import build as g
+from tilework.graph.build.activation import gelu, silu
+from tilework.graph.evaluate import evaluate
+from tilework.graph.fused import Fused
+from tilework.graph.graph import Graph
+from tilework.graph.passes import lower
+from tilework.graph.passes.regions import MAX_SOURCES, sources_of
+from tilework.graph.value import placeholder
+
+
+def steps_of(function, *shapes, precision="fp32"):
+    """Also checks the answer, and that no step needs more buffers than a launch has."""
+    arrays = [random_array(np.random.default_rng(0), shape, "float32") for shape in shapes]
+    feeds = {placeholder(Form(x.shape, x.dtype)): x for x in arrays}
+    graph = Graph(tuple(feeds), (function(*feeds),))
+    lowered = lower(graph, Capabilities(int64=True), precision).graph
+    got, want = (evaluate(each.outputs, feeds)[0] for each in (lowered, graph))
+    assert_close(got.astype(stored := precision.replace("fp", "float")), want, stored)
+    steps = [node for node in lowered.nodes() if isinstance(node.op, Fused)]
+    for step in steps:
+        leaves = (x for node in step.op.nodes for x in node.inputs if not x.inputs or x.is_constant)
+        assert len(sources_of(leaves)) <= MAX_SOURCES
+    return steps
+
+
+def operators(step):
+    return [node.op.name for node in step.op.nodes]
+
+
+def nchw_conv(x, filters=8):
+    total = g.conv(g.channels_last(x), weights((filters, 3, 3, x.shape[1])), window(3, 1, 1))
+    return g.channels_first(total)
+
+
+def batch_norm(x):
+    scale, mean = weights((x.shape[1], 1, 1)), weights((1, x.shape[1], 1, 1)) * 2
+    return (x - mean) * scale + 1
+
+
+def test_a_residual_block_is_two_convolutions_and_the_last_transpose():
+    def block(x):
+        y = g.relu(batch_norm(nchw_conv(g.pad(x, [(0, 0), (0, 0), (1, 1), (1, 1)]))))
+        return g.relu(batch_norm(nchw_conv(y)) + y)
+
+    first, second, last = steps_of(block, (2, 4, 6, 6))
+    assert operators(first) == ["transpose", "conv", "add", "maximum"]
+    assert operators(second) == ["conv", "add", "add", "maximum"]
+    assert operators(last) == ["transpose"]
+
+
+def test_a_result_that_others_read_is_not_folded_away():
+    def both(x):
+        y = nchw_conv(x)
+        return g.concat([y * weights((8, 1, 1)), y], 1)
+
+    assert sum("conv" in operators(step) for step in steps_of(both, (1, 4, 5, 5))) == 1
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        g.softmax,
+        lambda x: g.softmax(x * 0.5 + weights((12,))),
+        lambda x: g.standardize(x, -1, 1e-5) * weights((12,)) + 1,
+        lambda x: x / g.elementwise("sqrt", g.mean(x * x, -1, keepdims=True) + 1e-5),
+        lambda x: gelu(g.matmul(x, weights((12, 8))) + weights((8,))),
+        lambda x: silu(g.transpose(x)),
+    ],
+    ids=["softmax", "masked softmax", "layer norm", "rms norm", "dense gelu", "transposed silu"],
+)
+def test_one_step(function):
+    assert len(steps_of(function, (3, 5, 12))) == 1
+
+
+@pytest.mark.parametrize("join", [functools.partial(g.concat, axis=1), sum], ids=["concat", "sum"])
+def test_many_inputs_are_taken_in_stages(join):
+    assert len(steps_of(lambda *xs: join([x * weights((4,)) for x in xs]), *[(2, 4)] * 11)) > 3
+
+
+def test_a_long_chain_is_cut_into_kernels_that_compile():
+    steps = steps_of(lambda x: functools.reduce(lambda y, _: y * 0.5 + x, range(1000), x), (4,))
+    assert max(len(operators(step)) for step in steps) <= 101
+
+
+def test_a_matrix_vector_product_never_stores_its_terms():
+    def layer(x, w, bias, gate):
+        return (g.matmul(g.relu(x), g.transpose(w)) + bias) * gate
+
+    assert max(step.size for step in steps_of(layer, (1, 64), (32, 64), (32,), (32,))) == 64
+
+
+def test_halves_are_stored_except_where_a_constant_is_beyond_them():
+    def attend(x, mask):
+        scores = g.matmul(g.relu(x), weights((12, 12))) + g.maximum(mask, 0) * -1e30
+        return g.matmul(g.softmax(scores), weights((12, 4)))
+
+    steps = steps_of(attend, (6, 12), (12,), precision="fp16")
+    kinds = {
+        operators(step)[-2 if step.dtype == "float16" else -1]: step.dtype.name for step in steps
+    }
+    assert kinds == {
+        "maximum": "float16",
+        "multiply": "float32",
+        "add": "float32",
+        "divide": "float16",
+        "matmul": "float32",
+    }
+
+
+@settings(max_examples=300)
+@given(st.data())
+def test_random_graphs_keep_their_answer(data):
+    steps_of(random_function(data.draw), (2, 1, 3, 4), (2, 1, 3, 4))

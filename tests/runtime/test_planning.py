@@ -1,0 +1,92 @@
+"""Plans: their memory, their weights, and their answers for graphs of any shape."""
+
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.operators import assert_close, random_array
+from support.random_graphs import random_function
+
+import tilework as tw
+from tilework.core.spec import Form
+from tilework.graph.evaluate import evaluate
+from tilework.graph.graph import Graph
+from tilework.graph.passes import lower
+from tilework.graph.value import placeholder
+from tilework.runtime.arena import Arena, Life
+from tilework.runtime.plan import make_plan
+from tilework.runtime.workspace import Workspace
+
+lives = st.builds(
+    lambda first, span, size: Life(first, first + span, size),
+    *(st.integers(0, 100), st.integers(0, 50), st.integers(1, 10)),
+)
+
+
+@settings(max_examples=200)
+@given(st.lists(lives, max_size=30), st.sampled_from([10, 25, 1000]))
+def test_tensors_alive_together_never_overlap(listed, limit):
+    arena = Arena(dict(enumerate(listed)), limit)
+    assert max(arena.blocks, default=0) <= limit
+    assert sum(arena.blocks) >= arena.largest_live_set
+    for (i, a), (j, b) in itertools.combinations(enumerate(listed), 2):
+        (block, start), (other_block, other_start) = arena.places[i], arena.places[j]
+        if block == other_block and a.first <= b.last and b.first <= a.last:
+            assert start + a.nbytes <= other_start or other_start + b.nbytes <= start
+
+
+def deep_network(layers):
+    rng = np.random.default_rng(0)
+    filters = [rng.normal(0, 0.1, (16, 3, 3, 16)).astype("float32") for _ in range(layers)]
+    biases = [random_array(rng, 16, "float32") for _ in range(layers)]
+
+    def network(x):
+        for w, b in zip(filters, biases, strict=True):
+            x = tw.conv2d(x, w, b, padding="same", activation="relu")
+        return x
+
+    return network, sum(x.nbytes for x in filters + biases)
+
+
+def test_like_layers_keep_their_own_weights_and_share_memory(device):
+    network, weight_bytes = deep_network(6)
+    model = tw.compile(network, device=device)
+    for size in (8, 11):
+        x = random_array(np.random.default_rng(size), (1, size, size, 16), "float32")
+        assert_close(model(x), tw.compile(network, device="reference")(x))
+        use = model.memory({"x": x})
+        assert use.planned == use.largest_live_set <= 2 * (x.nbytes + 256) + use.scratch
+        assert weight_bytes <= use.weights <= 1.05 * weight_bytes
+
+
+def test_a_plan_still_runs_after_a_larger_one_took_its_memory(device):
+    model = tw.compile(lambda x: tw.softmax(x, axis=0), device=device)
+    small, large = (random_array(np.random.default_rng(0), (n, 8), "float32") for n in (9, 900))
+    first = model(small)
+    model(large)
+    np.testing.assert_array_equal(model(small), first)
+
+
+def test_profile_and_verify_cover_every_step(device):
+    model = tw.compile(deep_network(2)[0], device=device)
+    inputs = {"x": random_array(np.random.default_rng(0), (1, 8, 8, 16), "float32")}
+    rows, verdict = model.profile(inputs), model.verify(inputs)
+    assert [(row.device, row.operations) for row in rows] == [(device.id, 2 * 64 * 16 * 144)] * 2
+    assert all(row.seconds > 0 and row.kernel.startswith("conv_f32") for row in rows)
+    assert verdict.ok and [step.layers for step in verdict.steps] == [row.layers for row in rows]
+
+
+@pytest.mark.parametrize("examples", [8, pytest.param(300, marks=pytest.mark.slow)])
+def test_random_graphs(device, examples):
+    @settings(max_examples=examples)
+    @given(st.data(), st.sampled_from([(2, 1, 3, 4), (5, 16), (3, 8, 20)]))
+    def check(data, shape):
+        arrays = list(random_array(np.random.default_rng(0), (2, *shape), "float32"))
+        feeds = {placeholder(Form(shape, x.dtype)): x for x in arrays}
+        graph = Graph(tuple(feeds), (random_function(data.draw)(*feeds),))
+        plan = make_plan(Workspace(device), lower(graph, device.capabilities))
+        assert_close(plan.run(arrays, False)[0], evaluate(graph.outputs, feeds)[0])
+
+    check()
