@@ -11,7 +11,9 @@ def entries(location):
     return {held.kind: held.entries for held in Cache(location).holdings()}
 
 
-def test_a_fleet_starts_from_an_export_with_nothing_compiled(classifier, device, tmp_path):
+def test_a_fleet_starts_from_an_export_with_nothing_compiled(
+    classifier, device, tmp_path, monkeypatch
+):
     def on(cache, *arguments):
         return tilework(*arguments, "--device", device.id, TILEWORK_CACHE_DIR=cache)
 
@@ -31,6 +33,9 @@ def test_a_fleet_starts_from_an_export_with_nothing_compiled(classifier, device,
         assert compiled(export, classifier) == 0
     assert compiled(export, other), "the export holds only what its models need"
     assert export.read_bytes() == shipped
+    if "llvmpipe" in device.name:
+        monkeypatch.setenv("MESA_SHADER_CACHE_DISABLE", "true")
+        assert compiled(export, classifier), "Mesa then refuses binaries, and bench says so"
 
 
 def test_show_export_import_and_clear(tmp_path):

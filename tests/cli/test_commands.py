@@ -13,6 +13,7 @@ import onnx
 import pytest
 from support import tflite_models as tfl
 from support.commands import EXECUTABLE, execute, refusal, saved, tilework
+from support.environment import open_device
 
 import tilework as tw
 from tilework.core.cache import CHOICE, Cache
@@ -62,9 +63,17 @@ def test_an_unknown_device_lists_those_that_exist(classifier, photos, device):
     assert device.id in refusal("run", classifier, photos, "--device", "abacus")
 
 
-def test_devices(device):
+def test_devices():
+    open_device(None)
     out, _ = tilework("devices")
     assert all(f"{found.id}  {found.name} ({found.kind})" in out for found in tw.devices())
+    assert "largest buffer" in out
+
+
+def test_drivers_start_with_no_variables_set(tmp_path):
+    open_device(None)
+    variables = {"HOME": str(tmp_path)}
+    out = subprocess.check_output([EXECUTABLE, "devices"], env=variables, text=True, timeout=600)
     assert "largest buffer" in out
 
 
@@ -140,6 +149,11 @@ def test_tune(classifier, device, tmp_path):
     assert re.search(r"^before +[\d.]+ ms\nafter +[\d.]+ ms$", out, re.MULTILINE)
     assert "Tuning" in err
     assert choices_in(tmp_path)
+
+
+def test_tune_says_when_its_budget_was_too_short(classifier):
+    _, err = tilework("tune", classifier, "--budget", "0", "--device", open_device("opencl").id)
+    assert "before a candidate was tried" in err
 
 
 def test_ctrl_c_keeps_what_tuning_found(device, tmp_path):

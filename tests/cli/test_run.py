@@ -95,3 +95,10 @@ def test_the_published_classifier_knows_espresso(shared):
     model, photo = "tflite/mobilenet_v2_int8.tflite", "inputs/coffee.png"
     (record,) = tilework("run", model, photo, "--json", cwd=shared / "models").records
     assert record["top"][0] == {"index": 968, "label": "espresso", "score": 217 / 256}
+
+
+def test_the_published_detector_finds_the_cat(shared):
+    model, photo = "tflite/ssd_mobilenet_v1_uint8.tflite", "inputs/chelsea.png"
+    options = "--json", "--labels", "labels/coco_labels.txt"
+    best = tilework("run", model, photo, *options, cwd=shared / "models").records[0]["top"][0]
+    assert (best["label"], round(best["score"], 4), len(best["box"])) == ("cat", 0.6328, 4)

@@ -35,7 +35,7 @@ def bytes_of(array: Array, limit: int) -> Array:
 
 class Built(NamedTuple):
     program: Program | DeviceError
-    #: What to cache, if the program was compiled from source and the driver gives binaries.
+    #: What to cache, if the program was compiled from source. Empty if the driver gives nothing.
     binary: bytes | None = None
 
 
@@ -109,8 +109,8 @@ class CachingDriver(Driver):
         fresh = self._builders.binaries(uncached, count, build_here)
         jobs = [(x, binaries[x] or fresh.get(x)) for x in sources if x not in built]
         built.update(zip((source for source, _ in jobs), self.build(jobs), strict=True))
-        new = {x.text: result.binary or fresh.get(x) for x, result in built.items()}
-        cache.store_binaries(*driver, {text: binary for text, binary in new.items() if binary})
+        new = {x.text: result.binary or fresh.get(x, result.binary) for x, result in built.items()}
+        cache.store_binaries(*driver, {text: x for text, x in new.items() if x is not None})
         self._programs.update((source, result.program) for source, result in built.items())
 
     @cached_property

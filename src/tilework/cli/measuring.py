@@ -95,6 +95,8 @@ def tune(job: Job, sample: Path | None, mode: str, budget: float | None) -> None
     except KeyboardInterrupt:
         note("Interrupted. What was found so far is kept.")
         raise
+    if result.kernels and not result.candidates and budget is not None:
+        note("The budget ended before a candidate was tried. Planning and a first run count too.")
     tried = f"{result.candidates} for {result.kernels} kernels, {result.discarded} discarded"
     show_fields(
         {

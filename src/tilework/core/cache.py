@@ -77,7 +77,7 @@ class Cache:
         self.path = location if self._exported else location / FILE_NAME
         #: Every entry that this process has found or stored: what its models need.
         self.used: set[Key] = set()
-        #: The binaries that this process did not find here, or found of no use.
+        #: The binaries that this process had to compile.
         self.compiled: set[Key] = set()
         self._texts: dict[Key, str] = {}
         self._lock = threading.RLock()
@@ -97,17 +97,15 @@ class Cache:
         self._store_text(Key(FACT, identity, driver_version, name), value)
 
     def binary(self, identity: str, driver_version: str, source: str) -> bytes | None:
-        key = Key(BINARY, identity, driver_version, _digest(source))
-        if (value := self._value(key)) is None:
-            self.compiled.add(key)
-        return value
+        return self._value(Key(BINARY, identity, driver_version, _digest(source)))
 
     def store_binaries(
         self, identity: str, driver_version: str, by_source: Mapping[str, bytes]
     ) -> None:
+        """An empty one stands for a kernel that was compiled and gave no binary."""
         keys = [Key(BINARY, identity, driver_version, _digest(source)) for source in by_source]
         self.compiled.update(keys)
-        self._store(dict(zip(keys, by_source.values(), strict=True)))
+        self._store({key: x for key, x in zip(keys, by_source.values(), strict=True) if x})
 
     def holdings(self) -> list[Holding]:
         query = "SELECT identity, kind, count(*), sum(length(value)) FROM entries GROUP BY 1, 2"

@@ -50,7 +50,7 @@ class GLESProgram(Program):
 
     def finish_compiling(self, shader: int, source: KernelSource) -> Built:
         if self._is_linked():
-            built = Built(self, self._binary())
+            built = Built(self, self._binary() or b"")
         else:
             log = _log(gl.GetShaderInfoLog, shader) + _log(gl.GetProgramInfoLog, self.name)
             built = Built(DeviceError(f"kernel {source.name} does not build: {log}"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 
 
 def list_drivers(guard: ForkGuard) -> list[OpenCLDriver | DeviceError]:
+    # PoCL runs the linker at each build, and aborts the process if it cannot find one.
+    os.environ.setdefault("PATH", os.defpath)
     variables = startup_variables()
     with environment(variables):
         # pyopencl reads its variables as it is imported.
