@@ -1,5 +1,7 @@
 """What the model sees of a photo, read back through a model that returns its input."""
 
+import struct
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -27,6 +29,12 @@ def turned(orientation, **options):
     exif = Image.Exif()
     exif[_ORIENTATION] = orientation
     return UPRIGHT.transpose(Image.Transpose[_TURNS[orientation]]), {"exif": exif, **options}
+
+
+def turned_with_a_malformed_tag(tag):
+    orientation = struct.pack("<HHII", _ORIENTATION, 3, 1, 6)
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + orientation + tag + bytes(4)
+    return turned(6)[0], {"exif": exif, **JPEG}
 
 
 def half_transparent():
@@ -58,6 +66,9 @@ KINDS = {
     "turned.png": (turned(6), PIXELS),
     "turned.tiff": (turned(6), PIXELS),
     "turned.webp": (turned(8, lossless=True), PIXELS),
+    "garbled exif.png": ((UPRIGHT, {"exif": b"Exif\0\0garbage!"}), PIXELS),
+    "text for a number.jpg": (turned_with_a_malformed_tag(b"\x1a\1\2\0\3\0\0\x0072\0\0"), PIXELS),
+    "tag past the end.jpg": (turned_with_a_malformed_tag(b"\x0f\1\2\0(\0\0\0\0\0\1\0"), PIXELS),
     **{f"turned {n}.jpg": (turned(n, **JPEG), PIXELS) for n in _TURNS},
 }
 

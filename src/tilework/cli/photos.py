@@ -1,10 +1,12 @@
 """From a photo on disk to a model's input."""
 
+import struct
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from tilework.cli.output import note
 from tilework.core.errors import InputError
@@ -19,6 +21,17 @@ _IMAGENET = ([123.675, 116.28, 103.53], [58.395, 57.12, 57.375])
 # Pillow applies its own limit before a JPEG is reduced, and so refuses 200-megapixel photos.
 _MAX_PIXELS = 180_000_000
 Image.MAX_IMAGE_PIXELS = None
+# Its warnings are about metadata that is not used.
+warnings.filterwarnings("ignore", module=r"PIL\.")
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 @dataclass(frozen=True)
@@ -69,8 +82,7 @@ class PhotoReader:
                     image.draft(None, (side, side))
                 if image.width * image.height > _MAX_PIXELS:
                     raise ValueError(f"it has more than {_MAX_PIXELS:,} pixels")
-                ImageOps.exif_transpose(image, in_place=True)
-                return _converted(image, _MODES[self._channels])
+                return _converted(_upright(image), _MODES[self._channels])
             except Image.UnidentifiedImageError:
                 raise InputError("it is not a photo, a .npy or a .npz file") from None
             except Exception as error:  # Each decoder has its own ways to fail.
@@ -124,6 +136,16 @@ class PhotoReader:
         listed = (",".join(f"{value:g}" for value in values) for values in (mean, std))
         note("The model does not say how to scale pixels; using --mean {} --std {}".format(*listed))
         return np.array(mean, np.float32), np.array(std, np.float32)
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """`ImageOps.exif_transpose` also rewrites the other tags, and fails on a malformed one."""
+    image.load()
+    try:
+        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except (SyntaxError, ValueError, struct.error):
+        turn = None
+    return image if turn is None else image.transpose(turn)
 
 
 def _converted(image: Image.Image, mode: str) -> Image.Image:
