@@ -167,7 +167,10 @@ def batched_products_by_weights(draw):
 def pools(draw):
     x = draw.input((2, draw.size(5, 9), draw.size(5, 9), 3))
     window = {"filter_width": draw.size(), "filter_height": draw.size()}
-    return draw.node([x], like(x), options("Pool2D", **window, **geometry(draw, dilated=False)))
+    settings = geometry(draw, dilated=False)
+    if settings["padding"] == SAME and draw.flag():
+        window["filter_height"] = draw.size(6, 30)
+    return draw.node([x], like(x), options("Pool2D", **window, **settings))
 
 
 def detector(draw, **settings):

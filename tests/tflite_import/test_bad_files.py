@@ -184,14 +184,12 @@ def folding(count):
     )
 
 
-WIDE_WINDOW = options("Pool2D", stride_w=1, stride_h=1, filter_width=1, filter_height=10**8)
 OVERSIZED = {
     "elements": [one("TILE", given(X), [2**16, 2**16])],
     "axes": [one("RESHAPE", given(X), [1] * 16 + [6])],
     "range": [one("RANGE", 0, 2**31 - 1, 1, output=result("int32"))],
     "resize": [one("RESIZE_BILINEAR", given(IMAGE), [1, 2**30])],
     "one-hot": [one("ONE_HOT", given(np.int32(1)), 2**30, np.float32(1), np.float32(0))],
-    "window": [one("AVERAGE_POOL_2D", given(IMAGE), settings=WIDE_WINDOW)],
     "transform": [one("RFFT2D", given(X), [1, 2**20], output=result("complex64"))],
     "nesting": recursion(),
     "trips": loop(constant(np.int32(0)), given(X), 1, step=0),
@@ -212,6 +210,12 @@ def test_loading_does_not_fold_a_huge_constant():
         assert tracemalloc.get_traced_memory()[1] < 2**27
     finally:
         tracemalloc.stop()
+
+
+def test_a_window_far_beyond_the_image_costs_nothing():
+    window = options("Pool2D", stride_w=1, stride_h=1, filter_width=1, filter_height=10**8)
+    (means,) = run_graph(one("AVERAGE_POOL_2D", given(IMAGE), settings=window))
+    np.testing.assert_array_equal(means, IMAGE)
 
 
 def test_a_long_chain_does_not_exhaust_the_stack():

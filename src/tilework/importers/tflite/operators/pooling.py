@@ -1,10 +1,11 @@
 """Pooling. Codes keep their input's quantization."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
-from tilework.core.types import FLOAT32
+from tilework.core.types import FLOAT32, Shape
 from tilework.graph import build as g
 from tilework.graph.build import Value
 from tilework.importers.common import check_shape, count_generated
@@ -40,11 +41,23 @@ def _window(node: Node, x: Value) -> g.Window:
     options = node.options
     size = options.filter_height, options.filter_width
     geometry = window(options.padding, x, size, (options.stride_h, options.stride_w))
+    geometry = _trimmed(geometry, x.shape[1:3])
     cells = g.windows(x, geometry).shape
     check_shape(cells)
     if node.operator != "MAX_POOL_2D" and np.any(geometry.padding):
         count_generated(cells[1] * (cells[2] + cells[3]) + cells[2] * cells[4])
     return geometry
+
+
+def _trimmed(geometry: g.Window, image: Shape) -> g.Window:
+    """Without the cells that lie in the padding at every place, which a pool ignores."""
+    sizes, padding = [], []
+    for length, size, (before, after) in zip(image, geometry.size, geometry.padding, strict=True):
+        cut_before, cut_after = (max(size - length - other, 0) for other in (after, before))
+        cut_before, cut_after = min(cut_before, before), min(cut_after, after)
+        sizes.append(size - cut_before - cut_after)
+        padding.append((before - cut_before, after - cut_after))
+    return replace(geometry, size=tuple(sizes), padding=tuple(padding))
 
 
 def _activate(node: Node, x: Value) -> Value:
