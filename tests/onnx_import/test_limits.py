@@ -67,14 +67,14 @@ BEYOND = {
     "trips": lambda: loop("many, ", "Identity (going)"),
     "recursion": lambda: functions(["c = my.F0 (a)"]),
     "nesting": lambda: functions([*(f"c = my.F{i + 1} (a)" for i in range(40)), "c = Neg (a)"]),
+    "calls that double": lambda: functions(
+        [*(f"b = my.F{i + 1} (a) c = my.F{i + 1} (b)" for i in range(25)), "c = Neg (a)"]
+    ),
 }
 SLOWLY_BEYOND = {
     "layers": lambda: chain("Neg", 100_001),
     "endless loop": lambda: loop(", yes", "Identity (going)"),
     "endless for this input": lambda: loop("many, yes", "Cast <to = 9> (total)"),
-    "calls that double": lambda: functions(
-        [*(f"b = my.F{i + 1} (a) c = my.F{i + 1} (b)" for i in range(25)), "c = Neg (a)"]
-    ),
 }
 
 
@@ -85,12 +85,13 @@ def test_a_model_beyond_a_limit_is_refused_at_load(name):
 
 
 RUN_AND_REPORT = """
-import resource, sys, numpy as np, tilework as tw
+import sys, numpy as np, tilework as tw
 try:
     print(tw.load(sys.stdin.buffer.read(), device=sys.argv[1])(np.float32([1, 2])))
 except tw.Error as error:
     print(type(error).__name__)
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+# Unlike ru_maxrss, this peak is not inherited from the parent.
+print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 """
 
 

@@ -1,6 +1,6 @@
 """Operators that are defined by other operators: a model's own functions and ONNX's."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
 from onnx import (
     AttributeProto,
@@ -16,6 +16,10 @@ from onnx import (
 
 from tilework.core.errors import InputError, ModelError, UnsupportedError
 from tilework.core.spec import Form
+from tilework.importers.common import MAX_NESTING, check_limit
+
+#: A model's own functions, by domain, name and overload.
+Functions = Mapping[tuple[str, str, str], FunctionProto]
 
 #: The operators that are expanded from ONNX's own definition, where the installed `onnx` has it.
 EXPANDED = frozenset(
@@ -91,6 +95,24 @@ def standard_function(
     defaults = (attribute.default_value for attribute in schema.attributes.values())
     function.attribute_proto.extend(default for default in defaults if default.type)
     return function
+
+
+def expanded_size(nodes: Iterable[NodeProto], local: Functions) -> int:
+    """How many nodes there are once every call is expanded. Each function is counted only once."""
+    sizes: dict[Hashable, int] = {}
+
+    def count(nodes: Iterable[NodeProto], depth: int) -> int:
+        check_limit(depth, MAX_NESTING, "levels of nesting")
+        total = 0
+        for node in nodes:
+            key = (domain_name(node.domain), node.op_type, node.overload)
+            if key in local and key not in sizes:
+                sizes[key] = count(local[key].node, depth + 1)
+            graphs = (attribute.g for attribute in node.attribute if attribute.HasField("g"))
+            total += 1 + sizes.get(key, 0) + sum(count(graph.node, depth + 1) for graph in graphs)
+        return total
+
+    return count(nodes, 0)
 
 
 def instantiate(

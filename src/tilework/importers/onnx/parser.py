@@ -59,7 +59,7 @@ class Parser:
 
     def __init__(
         self,
-        local: Mapping[tuple[str, str, str], FunctionProto],
+        local: functions.Functions,
         path: Path | None,
         unsupported: Unsupported,
     ) -> None:
@@ -188,6 +188,8 @@ class Parser:
 
 def parse(model: ModelProto, path: Path | None, unsupported: Unsupported) -> Body:
     local = {(functions.domain_name(f.domain), f.name, f.overload): f for f in model.functions}
+    if local:
+        check_limit(functions.expanded_size(model.graph.node, local), MAX_LAYERS, "layers")
     scope = Scope(functions.opset_versions(model.opset_import))
     return Parser(local, path, unsupported).graph(model.graph, scope)
 
