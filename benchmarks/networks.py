@@ -73,6 +73,18 @@ def resnet50():
     return net.classifier(x, channels)
 
 
+def residual_stack(blocks, channels=16):
+    """Eleven layers to a block, so that 16 blocks have as many as ResNet-50."""
+    net = _Builder()
+    x = net.conv("input", 3, channels, 7, 4)
+    for _ in range(blocks):
+        y = x
+        for size in (1, 3, 1):
+            y = net.node("Relu", net.conv(y, channels, channels, size, gain=0.25))
+        x = net.node("Relu", net.node("Add", y, x))
+    return net.classifier(x, channels)
+
+
 def mobilenet_v2():
     net = _Builder()
 

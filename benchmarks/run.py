@@ -22,6 +22,7 @@ PARTS = {
     "gles": ("gpu_models", "fp32", "gles"),
     "startup": ("gpu_models", "startup", "opencl"),
     "memory": ("cpu", "memory", "opencl"),
+    "growth": ("growth", "growth", "opencl"),
     "cpu-reductions": ("cpu", "reductions", "cpu"),
     "cpu-models": ("cpu", "models", "cpu"),
     "cpu-minilm": ("cpu", "minilm", "cpu"),
