@@ -16,6 +16,8 @@ test: lint
 
 test-all: lint
 	.venv-test/bin/pytest $(PYTEST_FLAGS)
+	TILEWORK_TEST_DEVICES="gles minimum,raspberry pi 4,mali,adreno" \
+		.venv-test/bin/pytest tests/operators -m "not slow" $(PYTEST_FLAGS)
 
 lint: .venv-test/ready
 	.venv-test/bin/ruff check .

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from support.candidates import Case, covering
 from support.environment import open_device
-from support.pretend import Pretender
 from support.steps import STEPS
 
 from tilework.kernels.family import Family
@@ -50,7 +49,7 @@ PRODUCTS = [name for name in STEPS if name.startswith(("conv", "matmul"))]
 @pytest.mark.parametrize("count", [1, pytest.param(12, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_the_gpu_schedules_with_emulated_instructions(name, count):
-    case = Case(Pretender(open_device("opencl"), "desktop"), *STEPS[name])
+    case = Case(open_device("desktop"), *STEPS[name])
     for schedule in sorted({choice.schedule for choice in case.family.choices()}):
         # Emulated, a large tile takes the compiler very long.
         small = [x for x in sample(case, name, 24, schedule) if x.rows * x.vectors <= 16]

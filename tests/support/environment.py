@@ -1,10 +1,13 @@
 """What the tests need from the machine, and what happens when it is missing."""
 
+import functools
 import os
+import shutil
 
 import pytest
 
 import tilework as tw
+from support.pretend import PROFILES, Pretender
 
 
 def missing(reason):
@@ -14,9 +17,23 @@ def missing(reason):
     pytest.skip(reason)
 
 
+@functools.cache
+def _pretender(profile):
+    """Optional words and wide vectors need OpenCL C."""
+    is_plain = not PROFILES[profile].features and not PROFILES[profile].serial_groups
+    return Pretender(open_device("gles" if is_plain else "opencl"), profile)
+
+
+def program(name):
+    return shutil.which(name) or missing(f"{name} is not installed")
+
+
 def open_device(wanted):
+    """A real device, or one of `PROFILES`."""
     from tilework.runtime.devices import select_device
 
+    if wanted in PROFILES:
+        return _pretender(wanted)
     try:
         return select_device(wanted)
     except tw.DeviceError as error:

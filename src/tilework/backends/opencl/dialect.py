@@ -6,14 +6,20 @@ from tilework.core.templates import Vocabulary, template, tidy
 
 #: Starts an instruction that the compiler takes only in its own intermediate code.
 HIDDEN = "//specific "
+_DOT_EXTENSIONS = ("cl_khr_integer_dot_product", "cl_arm_integer_dot_product_int8")
 
 
 class OpenCLDialect:
-    optional: tuple[str, ...] = ("dot", "matrix", "warpgroup")
     guaranteed = frozenset({"accurate_math", "set_lane"})
 
     def __init__(self, capabilities: Capabilities, extensions: frozenset[str]) -> None:
         self._capabilities = capabilities
+        # Another maker's assembly may crash a compiler, so it is not even tried there.
+        self.optional: tuple[str, ...] = ()
+        if "cl_nv_device_attribute_query" in extensions:
+            self.optional = ("dot", "matrix", "warpgroup")
+        elif not extensions.isdisjoint(_DOT_EXTENSIONS):
+            self.optional = ("dot",)
         self._words = Vocabulary(
             "backends/opencl/words.cl.jinja",
             "backends/opencl/instructions.cl.jinja",

@@ -140,6 +140,9 @@ class OpenCLDriver(CachingDriver, Handles):
 
     def build(self, jobs: Sequence[tuple[KernelSource, bytes | None]]) -> list[Built]:
         context = self._context
+        if self.kind != "cpu":
+            # Other compilers take threads one at a time, or crash; they get `Builders` instead.
+            return [build_program(self.guard, context, *job) for job in jobs]
         threads = ThreadPoolExecutor(os.cpu_count(), "tilework-build")
         try:
             return list(threads.map(lambda job: build_program(self.guard, context, *job), jobs))

@@ -8,13 +8,14 @@ from tilework.graph.fused import Fused, behind_reshapes
 from tilework.graph.graph import Graph, rewrite, substitute
 from tilework.graph.value import Value, apply, at_run_time, placeholder
 from tilework.ops.base import Host
-from tilework.ops.contraction import Contraction
+from tilework.ops.contraction import Contraction, Conv
 from tilework.ops.elementwise import Convert
 from tilework.ops.movement import Take
 from tilework.ops.reduction import Reduce
 
 _LARGEST = float(np.finfo(FLOAT16).max)
 _SMALLEST_TABLE = 4096
+_LARGEST_GAIN = 10
 # After these, a value's size no longer follows from that of their inputs.
 _BOUNDED = {"exp", "sigmoid", "tanh", "erf", "sin", "cos", "matmul", "conv"}
 
@@ -24,7 +25,14 @@ def store_halves(graph: Graph) -> Graph:
     steps = [node for node in graph.nodes() if isinstance(node.op, Fused)]
     hosts = [node for node in graph.nodes() if isinstance(node.op, Host)]
     seen = [*graph.outputs, *(x for node in hosts for x in node.inputs)]
-    wide = set(map(behind_reshapes, seen)) | _beyond_range(steps) | _unfinished_sums(steps)
+    amplifiers = set(filter(_amplifies, steps))
+    amplified = _producers(amplifiers) | _producers(_producers(amplifiers))
+    wide = {
+        *map(behind_reshapes, seen),
+        *_beyond_range(steps),
+        *_unfinished_sums(steps),
+        *amplified,
+    }
 
     def rule(node: Value, inputs: tuple[Value, ...]) -> Value | None:
         if not isinstance(node.op, Fused):
@@ -32,7 +40,7 @@ def store_halves(graph: Graph) -> Graph:
         parameters = tuple(placeholder(x.form) for x in inputs)
         pairs = zip(node.op.parameters, parameters, strict=True)
         changes = {old: g.convert(new, old.dtype) for old, new in pairs}
-        for weights in _weights(node.op):
+        for weights in [] if node in amplifiers or node in amplified else _weights(node.op):
             changes[weights] = at_run_time(Convert(FLOAT32), g.convert(weights, FLOAT16))
         root = substitute(node.op.root, changes)
         if node.dtype == FLOAT32 and node not in wide and not _has_odd_rows(node.op):
@@ -40,6 +48,25 @@ def store_halves(graph: Graph) -> Graph:
         return apply(Fused(parameters, root), *inputs)
 
     return rewrite(graph, rule)
+
+
+def _amplifies(step: Value) -> bool:
+    """Batch norm over a nearly constant channel gives a filter that magnifies earlier rounding."""
+    assert isinstance(step.op, Fused)
+    for anchor in step.op.anchors:
+        filters = anchor.inputs[-1]
+        if (
+            isinstance(anchor.op, Conv)
+            and anchor.op.is_depthwise(filters.form)
+            and filters.is_constant
+        ):
+            squares = np.square(g.known(filters), dtype=np.float64).sum() / filters.shape[0]
+            return bool(squares > _LARGEST_GAIN**2)
+    return False
+
+
+def _producers(steps: set[Value]) -> set[Value]:
+    return {behind_reshapes(source) for step in steps for source in step.inputs}
 
 
 def _has_odd_rows(step: Fused) -> bool:

@@ -53,7 +53,9 @@ def chunk_cells(product: Product) -> int | None:
     if product.cell == "uint":
         return 4
     # A photo may be rounded to halves on the way, if the model is stored in halves.
-    rounds = widens_halves(product.anchor.inputs[1]) and product.conv and product.channels <= 4
+    weights = product.anchor.inputs[1]
+    in_halves = widens_halves(weights) and not weights.is_constant and product.b.is_constant
+    rounds = in_halves and product.conv and product.channels <= 4
     halves = product.cell == "float" and product.b.dtype.itemsize == 2
     return 8 if halves and (product.a.dtype.itemsize == 2 or rounds) else None
 

@@ -1,0 +1,65 @@
+"""Generated kernels against the languages' own checkers, which are stricter than our drivers."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support.candidates import Case, covering
+from support.environment import open_device, program
+from support.steps import STEPS
+
+from tilework.graph import build as g
+from tilework.ops.elementwise import FUNCTIONS
+from tilework.runtime.routines import Routine
+
+
+def function_steps():
+    """Every element-wise function on every type that it takes."""
+    for name, function in FUNCTIONS.items():
+        count = getattr(function.reference, "nin", None) or function.reference.__code__.co_argcount
+        for dtype in function.accepts:
+            if dtype != "int64":
+                yield lambda *xs, name=name: g.elementwise(name, *xs), *[((8,), dtype)] * count
+
+
+def test_shaders_are_valid_es_310(tmp_path):
+    validator, rng = program("glslangValidator"), np.random.default_rng(0)
+    device, sources = open_device("gles minimum"), set()
+    for step in [*STEPS.values(), *function_steps()]:
+        case = Case(device, *step)
+        for choice in covering(case.family.choices(), rng, 3):
+            calls = Routine(case.step, case.family, choice).calls
+            sources.update(device.dialect.source(call.kernel.text) for call in calls)
+    for number, source in enumerate(sources):
+        assert source.startswith("#version 310 es")
+        (tmp_path / f"{number}.comp").write_text(source)
+    checked = subprocess.run([validator, *tmp_path.iterdir()], capture_output=True, text=True)
+    assert checked.returncode == 0, [x for x in checked.stdout.splitlines() if "ERROR" in x][:10]
+
+
+def under_oclgrind(*arguments):
+    """What it reports. Its compiler takes OpenCL C 1.2, and it checks every access."""
+    command = [program("oclgrind"), "--data-races", "--uniform-writes", "--local-mem-size", "65536"]
+    command += ["--build-options", "-cl-std=CL1.2", sys.executable, "-m", "support.simulated"]
+    settings = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    run = subprocess.run([*command, *arguments], capture_output=True, text=True, env=settings)
+    assert run.returncode == 0, run.stderr
+    return run.stderr
+
+
+QUICK = ["map bytes", "max ragged", "argmin wide", "layer norm", "conv groups", "depthwise bytes"]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [QUICK, *(pytest.param([x], marks=pytest.mark.slow, id=x) for x in STEPS if x not in QUICK)],
+)
+def test_no_access_is_out_of_bounds_or_races(names):
+    assert under_oclgrind(*names) == ""
+
+
+def test_oclgrind_would_notice():
+    assert "Invalid write" in under_oclgrind("overrun")

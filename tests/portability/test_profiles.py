@@ -1,0 +1,63 @@
+"""Smaller and stricter GPUs than ours. A launch beyond a profile's limits fails in `Pretender`."""
+
+import numpy as np
+import pytest
+from support.candidates import Case
+from support.environment import open_device
+from support.operators import assert_equal, random_array
+from support.steps import STEPS
+from support.tflite_oracle import assert_same, litert, run
+
+import tilework as tw
+from tilework.runtime.routines import Routine
+
+MOBILE = ["gles minimum", "raspberry pi 4", "mali", "adreno"]
+
+
+@pytest.fixture(params=MOBILE)
+def small_device(request):
+    return open_device(request.param)
+
+
+def test_every_choice_keeps_within_the_limits(small_device):
+    limits = small_device.capabilities
+    for step in STEPS.values():
+        case = Case(small_device, *step)
+        choices = case.family.choices()
+        assert max(choice.group_size for choice in choices) <= limits.max_group_size
+        for call in Routine(case.step, case.family, choices[-1]).calls:
+            small_device.dialect.source(call.kernel.text)
+
+
+@pytest.mark.parametrize("profile", ["gles minimum", "mali"])
+def test_a_gpu_whose_local_memory_is_a_cache_starts_without_it(profile):
+    assert Case(open_device(profile), *STEPS["conv"]).family.default().schedule == "registers"
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "kws_dscnn_int8",
+        *(
+            pytest.param(name, marks=pytest.mark.slow)
+            for name in ("mobilenet_v2_int8", "movenet_lightning_int8", "blazeface_short_f16")
+        ),
+    ],
+)
+def test_published_models(shared, small_device, name):
+    data = (shared / "models" / "tflite" / f"{name}.tflite").read_bytes()
+    model, rng = tw.load(data, device=small_device), np.random.default_rng(0)
+    specs = model.inputs.values()
+    inputs = [random_array(rng, [size or 1 for size in x.shape], x.dtype) for x in specs]
+    assert_same(run(model, inputs), litert(data, inputs), 1e-4)
+
+
+def test_a_tensor_beyond_the_largest_buffer_is_refused():
+    with pytest.raises(tw.DeviceError, match="largest buffer"):
+        tw.full((33 << 20,), 1, "float32", device=open_device("gles minimum")).numpy()
+
+
+def test_a_product_deeper_than_any_loop_may_run():
+    rng, device = np.random.default_rng(0), open_device("gles minimum")
+    a, b = (random_array(rng, shape, "int8") for shape in ((3, 300_007), (300_007, 5)))
+    assert_equal(tw.matmul_integer(tw.tensor(a, device=device), b).numpy(), a.astype("int32") @ b)
