@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.operators import assert_close, random_array
 from support.random_graphs import random_function
-from support.steps import weights, window
+from support.steps import attention, weights, window
 
 from tilework.core.capabilities import Capabilities
 from tilework.core.spec import Form
@@ -91,6 +91,22 @@ def test_many_inputs_are_taken_in_stages(join):
     assert len(steps_of(lambda *xs: join([x * weights((4,)) for x in xs]), *[(2, 4)] * 11)) > 3
 
 
+def test_self_attention_is_one_projection_and_one_step():
+    def block(x, mask):
+        projected = (
+            g.matmul(x, weights((16, 16)) * i) + weights((16,)) * i for i in (0.1, 0.2, 0.3)
+        )
+        q, k, v = (g.transpose(g.reshape(y, (2, 5, 2, 8)), (0, 2, 1, 3)) for y in projected)
+        return g.reshape(attention(q * 0.5, k / 3, v, mask), x.shape)
+
+    steps = steps_of(block, (2, 5, 16), (2, 1, 1, 5))
+    assert [step.op.anchors[0].op.name for step in steps] == ["matmul", "attention"]
+
+
+def test_attention_over_four_tensors_joins_two_of_them():
+    assert len(steps_of(attention, (3, 5, 8), (3, 6, 8), (3, 6, 4), (5, 6))) == 2
+
+
 def test_a_long_chain_is_cut_into_kernels_that_compile():
     steps = steps_of(lambda x: functools.reduce(lambda y, _: y * 0.5 + x, range(1000), x), (4,))
     assert max(len(operators(step)) for step in steps) <= 101
@@ -106,7 +122,7 @@ def test_a_matrix_vector_product_never_stores_its_terms():
 def test_halves_are_stored_except_where_a_constant_is_beyond_them():
     def attend(x, mask):
         scores = g.matmul(g.relu(x), weights((12, 12))) + g.maximum(mask, 0) * -1e30
-        return g.matmul(g.softmax(scores), weights((12, 4)))
+        return g.matmul(g.softmax(scores), weights((12, 3)))
 
     steps = steps_of(attend, (6, 12), (12,), precision="fp16")
     kinds = {

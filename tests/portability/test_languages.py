@@ -50,7 +50,7 @@ def under_oclgrind(*arguments):
     return run.stderr
 
 
-QUICK = ["map bytes", "max ragged", "argmin wide", "layer norm", "conv groups", "depthwise bytes"]
+QUICK = ["map bytes", "max ragged", "layer norm", "conv groups", "depthwise bytes"]
 
 
 @pytest.mark.parametrize(

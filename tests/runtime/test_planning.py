@@ -61,6 +61,19 @@ def test_like_layers_keep_their_own_weights_and_share_memory(device):
         assert weight_bytes <= use.weights <= 1.05 * weight_bytes
 
 
+def test_a_large_table_is_held_once_for_all_lengths(device):
+    table = random_array(np.random.default_rng(0), (2048, 32), "float32")
+
+    def embed(ids):
+        return tw.take(table, ids, axis=0) + table[: ids.shape[0]]
+
+    model = tw.compile(embed, device=device)
+    for length in (5, 6, 7):
+        ids = np.arange(length, dtype="int32") * 300
+        assert_close(model(ids), table[ids] + table[:length])
+    assert model.memory({"ids": ids}).weights < 1.1 * table.nbytes
+
+
 def test_a_plan_still_runs_after_a_larger_one_took_its_memory(device):
     model = tw.compile(lambda x: tw.softmax(x, axis=0), device=device)
     small, large = (random_array(np.random.default_rng(0), (n, 8), "float32") for n in (9, 900))

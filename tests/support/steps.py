@@ -38,6 +38,11 @@ def half_matmul(a, b):
     return g.convert(g.matmul(a, b), "float16")
 
 
+def attention(queries, keys, values, *mask):
+    scores = g.matmul(queries, g.move_axis(keys, -1, -2)) * 0.25
+    return g.move_axis(g.matmul(g.softmax(sum(mask, scores)), values), -2, -3)
+
+
 F32, F16, I8, U8, I32 = "float32", "float16", "int8", "uint8", "int32"
 
 STEPS = {
@@ -56,6 +61,12 @@ STEPS = {
     "pool": (lambda x: g.max_pool(x, window(3, 2, 1)), ((2, 9, 11, 8), F32)),
     "softmax": (g.softmax, ((13, 1000), F32)),
     "layer norm": (lambda x: g.convert(g.standardize(x, -1, 1e-5), F16), ((3, 9, 70), F16)),
+    "attention": (attention, ((2, 3, 9, 16), F32), ((2, 3, 131, 16), F32), ((2, 3, 131, 24), F32)),
+    "masked attention": (
+        lambda x, mask: attention(x, x, x, mask),
+        ((1, 2, 7, 32), F16),
+        ((7,), F32),
+    ),
     "matrix by vector": (lambda x: g.matmul(x, weights((700, 259))), ((1, 700), F32)),
     "matmul": (g.matmul, ((131, 260), F32), ((260, 132), F32)),
     "matmul odd": (g.matmul, ((2, 1, 33, 129), F32), ((3, 129, 31), F32)),

@@ -53,6 +53,8 @@ def known(value: Value) -> Array:
     If it is not a constant, the graph being traced holds only for this content: the runtime
     supplies it, and traces again when it differs.
     """
+    if value.memo is not None and value.memo.dtype == value.dtype:
+        return value.memo
     if value.is_constant:
         return evaluate([value], {})[0]
     oracle = _oracle.get()

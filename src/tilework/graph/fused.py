@@ -11,13 +11,23 @@ from tilework.graph.value import Value
 from tilework.ops.base import Op
 from tilework.ops.contraction import Contraction
 from tilework.ops.elementwise import Convert
-from tilework.ops.movement import Reshape
+from tilework.ops.movement import Reshape, Take
 from tilework.ops.reduction import Reduce
+
+_LARGE_TABLE = 1 << 16
 
 
 def is_anchor(value: Value) -> bool:
     """Whether an operator needs a loop of its own, around which the others are fused."""
     return isinstance(value.op, Contraction | Reduce) and not value.is_constant
+
+
+def table_of(node: Value) -> Value | None:
+    """A large table gets a buffer of its own, so that no new input shape packs it again."""
+    if not isinstance(node.op, Take):
+        return None
+    table = node.inputs[0].inputs[0] if widens_halves(node.inputs[0]) else node.inputs[0]
+    return table if table.is_constant and table.ndim > 1 and table.size >= _LARGE_TABLE else None
 
 
 def behind_reshapes(value: Value) -> Value:

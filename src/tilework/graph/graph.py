@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
+from operator import attrgetter
 
 from tilework.graph.value import Value, ancestry, apply, layer
 from tilework.ops.base import Input
@@ -16,12 +18,20 @@ class Graph:
     outputs: tuple[Value, ...]
 
     def nodes(self) -> list[Value]:
-        """The values that are computed when the graph runs, inputs first."""
-        order = ancestry(self.outputs, lambda value: value.is_constant)
-        return [value for value in order if not (value.is_constant or isinstance(value.op, Input))]
+        """The values that are computed when the graph runs, inputs first. Do not change them."""
+        return self._nodes
 
-    def readers(self) -> dict[Value, list[Value | None]]:
+    def readers(self) -> Mapping[Value, list[Value | None]]:
         """Who reads each value, once for every use; `None` is the caller."""
+        return self._readers
+
+    @cached_property
+    def _nodes(self) -> list[Value]:
+        order = ancestry(self.outputs, attrgetter("is_constant"))
+        return [value for value in order if not (value.digest or isinstance(value.op, Input))]
+
+    @cached_property
+    def _readers(self) -> dict[Value, list[Value | None]]:
         readers: dict[Value, list[Value | None]] = defaultdict(list)
         for node in self.nodes():
             for source in node.inputs:
@@ -37,13 +47,18 @@ Rule = Callable[[Value, tuple[Value, ...]], Value | None]
 def rewrite(graph: Graph, rule: Rule) -> Graph:
     """`rule(node, new_inputs)` gives each node's replacement, or `None` to keep its operator."""
     replaced: dict[Value, Value] = {}
+    own = set(graph.nodes())
     for node in graph.nodes():
-        inputs = tuple(replaced.get(source, source) for source in node.inputs)
+        inputs = tuple([replaced.get(source, source) for source in node.inputs])
         with layer(*node.layers):
             new = rule(node, inputs)
             if new is None:
                 new = node if inputs == node.inputs else apply(node.op, *inputs)
-        replaced[node] = new
+        # A rule that makes the same node again has changed nothing.
+        if new is not node and (new in own or new.inputs != node.inputs or new.op != node.op):
+            replaced[node] = new
+    if not replaced:
+        return graph
     return Graph(graph.inputs, tuple(replaced.get(value, value) for value in graph.outputs))
 
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import Any
 
@@ -19,7 +18,6 @@ from tilework.core.types import (
     Array,
     DType,
     Scalar,
-    Shape,
     element_type,
     plain_array,
     typed_scalar,
@@ -48,36 +46,25 @@ class Value:
     trace recognises the weights that an earlier one uploaded.
     """
 
-    __slots__ = ("__weakref__", "digest", "form", "inputs", "layers", "memo", "op", "origin")
+    __slots__ = (
+        *("__weakref__", "digest", "dtype", "form", "inputs", "layers"),
+        *("memo", "ndim", "op", "origin", "shape", "size"),
+    )
     __array_ufunc__ = None
 
     def __init__(self, op: Op, inputs: tuple[Value, ...], form: Form) -> None:
         self.op = op
         self.inputs = inputs
         self.form = form
+        self.shape, self.dtype = form
+        self.ndim, self.size = len(form.shape), form.size
         self.layers = _layers.get()
         self.digest = _digest(op, inputs)
         #: The size of the largest array that a constant is made from.
-        self.origin: int = max((x.origin for x in inputs), default=form.size) if self.digest else 0
-        if form.size > max(_FOLDED_ELEMENTS, _FOLDED_GROWTH * self.origin):
+        self.origin: int = max([x.origin for x in inputs] or [self.size]) if self.digest else 0
+        if self.size > _FOLDED_ELEMENTS and self.size > _FOLDED_GROWTH * self.origin:
             self.digest = b""
         self.memo: Array | None = None
-
-    @property
-    def shape(self) -> Shape:
-        return self.form.shape
-
-    @property
-    def dtype(self) -> DType:
-        return self.form.dtype
-
-    @property
-    def ndim(self) -> int:
-        return len(self.form.shape)
-
-    @property
-    def size(self) -> int:
-        return self.form.size
 
     @property
     def is_constant(self) -> bool:
@@ -111,20 +98,23 @@ class Value:
 Operand = Value | Array | np.generic | Scalar
 
 
-@contextmanager
-def layer(*names: str) -> Iterator[None]:
+class layer:
     """Values made inside belong to these layers of the model, as `profile` and `verify` report."""
-    token = _layers.set(names)
-    try:
-        yield
-    finally:
-        _layers.reset(token)
+
+    def __init__(self, *names: str) -> None:
+        self._names = names
+
+    def __enter__(self) -> None:
+        self._token = _layers.set(self._names)
+
+    def __exit__(self, *exception: object) -> None:
+        _layers.reset(self._token)
 
 
 def apply(op: Op, *inputs: Value) -> Value:
     """The checked result of an operator. An empty result is a constant, so no kernel sees one."""
-    form = op.infer(*(value.form for value in inputs))
-    if form.size == 0:
+    form = op.infer(*[value.form for value in inputs])
+    if 0 in form.shape:
         return constant(np.empty(form.shape, form.dtype))
     return Value(op, inputs, form)
 
@@ -191,7 +181,7 @@ def ancestry(
             seen.add(value)
             pending.append((value, True))
             if not stop(value):
-                pending.extend((source, False) for source in reversed(value.inputs))
+                pending += [(x, False) for x in reversed(value.inputs) if x not in seen]
     return order
 
 

@@ -2,13 +2,14 @@
 
 from tilework.core.capabilities import Capabilities
 from tilework.graph.fused import Fused
+from tilework.kernels.attention.family import AttentionFamily
 from tilework.kernels.contract.family import ContractFamily
 from tilework.kernels.depthwise.family import DepthwiseFamily
 from tilework.kernels.family import Family
 from tilework.kernels.map.family import MapFamily
 from tilework.kernels.reduce.family import ReduceFamily
 from tilework.kernels.reduce.rows import RowsFamily
-from tilework.ops.contraction import Conv
+from tilework.ops.contraction import Attention, Conv
 from tilework.ops.reduction import Reduce
 
 
@@ -19,6 +20,8 @@ def family_of(step: Fused, capabilities: Capabilities) -> Family:
     if isinstance(anchor.op, Reduce):
         keeps_rows = step.root.size > anchor.size
         return (RowsFamily if keeps_rows else ReduceFamily)(step, capabilities)
+    if isinstance(anchor.op, Attention):
+        return AttentionFamily(step, capabilities)
     if isinstance(anchor.op, Conv) and anchor.op.is_depthwise(anchor.inputs[1].form):
         return DepthwiseFamily(step, capabilities)
     return ContractFamily(step, capabilities)

@@ -1,5 +1,7 @@
 """Sums of products. They give raw accumulators: float32 for floats, int32 for 8-bit integers."""
 
+import math
+from abc import abstractmethod
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,10 +17,17 @@ from tilework.ops.movement import Padding, Windows
 class Contraction(Op):
     """The operators of this module."""
 
+    @abstractmethod
+    def terms(self, *inputs: Form) -> float:
+        """The products that go into each element of the result."""
+
 
 @dataclass(frozen=True)
 class MatMul(Contraction):
     """`[..., M, K]` by `[..., K, N]`. Batches broadcast."""
+
+    def terms(self, *inputs: Form) -> float:
+        return inputs[0].shape[-1]
 
     def infer(self, *inputs: Form) -> Form:
         a, b = inputs
@@ -53,6 +62,9 @@ class Conv(Contraction):
     def traits(self) -> object:
         return self.stride, self.dilation, self.groups
 
+    def terms(self, *inputs: Form) -> float:
+        return math.prod(inputs[1].shape[1:])
+
     def is_depthwise(self, weights: Form) -> bool:
         return self.groups == weights.shape[0] and weights.shape[3] == 1
 
@@ -83,6 +95,30 @@ class Conv(Contraction):
         rows = patches.reshape(self.groups, -1, height * width * depth)
         columns = weights.reshape(self.groups, filters // self.groups, -1).swapaxes(1, 2)
         return _product(rows, columns).swapaxes(0, 1).reshape(*windows.shape[:3], filters)
+
+
+@dataclass(frozen=True)
+class Attention(Contraction):
+    """`softmax(scale * queries @ keys.T + mask) @ values`, where the mask is optional.
+
+    The operands are `[batch, head, token, channel]`, and the result has its heads after its tokens.
+    """
+
+    scale: float
+
+    def terms(self, *inputs: Form) -> float:
+        keys, values = inputs[1].shape, inputs[2].shape
+        return keys[2] * (keys[3] + values[3]) / values[3]
+
+    def infer(self, *inputs: Form) -> Form:
+        batch, heads, tokens, _ = inputs[0].shape
+        return Form((batch, tokens, heads, inputs[2].shape[3]), FLOAT32)
+
+    def reference(self, *inputs: Array) -> Array:
+        queries, keys, values, *mask = inputs
+        scores = self.scale * _product(queries, keys.swapaxes(2, 3)) + sum(mask)
+        powers = np.exp(scores - scores.max(3, keepdims=True))
+        return _product(powers / powers.sum(3, keepdims=True), values).swapaxes(1, 2)
 
 
 def _accumulator(a: DType, b: DType, weight_integers: tuple[DType, ...]) -> DType:

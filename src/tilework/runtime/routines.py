@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -15,7 +14,7 @@ from tilework.graph.value import Value, ancestry
 from tilework.kernels.catalogue import family_of
 from tilework.kernels.codegen.signature import Kernel
 from tilework.kernels.family import Choice, Family
-from tilework.ops.contraction import Contraction, Conv
+from tilework.ops.contraction import Contraction
 from tilework.runtime.choices import chosen
 from tilework.runtime.likeness import Likeness
 
@@ -106,10 +105,8 @@ def operations(step: Fused) -> int:
     """Multiplications plus additions in a step's loops."""
     total = 0
     for anchor in step.anchors:
-        if isinstance(anchor.op, Conv):
-            total += 2 * anchor.size * math.prod(anchor.inputs[1].shape[1:])
-        elif isinstance(anchor.op, Contraction):
-            total += 2 * anchor.size * anchor.inputs[0].shape[-1]
+        if isinstance(anchor.op, Contraction):
+            total += round(2 * anchor.size * anchor.op.terms(*(x.form for x in anchor.inputs)))
         else:
             total += anchor.inputs[0].size * (1 + (anchor.inputs[0].op.name == "multiply"))
     return total

@@ -10,7 +10,7 @@ from tilework.graph.build.arithmetic import convert, where
 from tilework.graph.build.movement import axis_index, reshape, take_clamped
 from tilework.graph.build.reduction import reduce
 from tilework.graph.evaluate import known
-from tilework.graph.value import Operand, Value, apply, as_value
+from tilework.graph.value import Operand, Value, apply, as_value, constant
 from tilework.ops.base import Require
 
 
@@ -28,8 +28,14 @@ def checked_indices(indices: Operand, length: int) -> Value:
     given = as_value(indices)
     if given.dtype.kind not in "iu":
         raise InputError(f"indices must be integers, not {given.dtype}")
-    wide = convert(given, INT64 if given.dtype in (INT64, UINT32) else INT32)
     message = f"an index is out of range for an axis of length {length}"
+    if given.is_constant and given.size == 1:
+        # Shape arithmetic is full of these.
+        index = known(given).item()
+        if not -length <= index < length:
+            raise InputError(message)
+        return constant(np.full(given.shape, index % length, INT32))
+    wide = convert(given, INT64 if given.dtype in (INT64, UINT32) else INT32)
     narrow = convert(require(wide, (wide >= -length) & (wide < length), message), INT32)
     return where(narrow < 0, narrow + length, narrow)
 

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from tilework.core.capabilities import Capabilities
 from tilework.graph.graph import Graph
+from tilework.graph.passes.attention import fuse_attention, merge_projections
 from tilework.graph.passes.checks import guard_narrow_integers, hoist_checks
 from tilework.graph.passes.folding import fold_into_contractions, share_common
 from tilework.graph.passes.fusion import fuse, split_wide_concats
@@ -30,6 +31,8 @@ def lower(graph: Graph, capabilities: Capabilities, precision: str = "fp32") -> 
         sink_transposes,
         share_common,
         fold_into_contractions,
+        merge_projections,
+        fuse_attention,
         shape_products,
         sink_transposes,
         split_wide_concats,

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from tilework.graph import build as g
-from tilework.graph.fused import Fused, behind_reshapes, widens_halves
+from tilework.graph.fused import Fused, behind_reshapes, table_of, widens_halves
 from tilework.graph.graph import Graph, rewrite, substitute
 from tilework.graph.passes.regions import (
     MAX_OPERATORS,
@@ -140,7 +140,8 @@ def _cuts(root: Value, stored: set[Value], bound: Regions) -> set[Value]:
             if x in needs and x not in cuts:
                 sources, operators = sources | needs[x][0], operators | needs[x][1]
             else:
-                sources |= sources_of([x]) if x.is_constant else {x}
+                is_packed = x.is_constant and table_of(node) is None
+                sources |= sources_of([x]) if is_packed else {x}
         needs[node] = sources, operators
 
     def fits(node: Value) -> bool:

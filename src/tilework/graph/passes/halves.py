@@ -17,7 +17,7 @@ _LARGEST = float(np.finfo(FLOAT16).max)
 _SMALLEST_TABLE = 4096
 _LARGEST_GAIN = 10
 # After these, a value's size no longer follows from that of their inputs.
-_BOUNDED = {"exp", "sigmoid", "tanh", "erf", "sin", "cos", "matmul", "conv"}
+_BOUNDED = {"exp", "sigmoid", "tanh", "erf", "sin", "cos", "matmul", "conv", "attention"}
 
 
 def store_halves(graph: Graph) -> Graph:

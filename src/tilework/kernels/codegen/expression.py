@@ -13,6 +13,7 @@ import numpy as np
 
 from tilework.core.types import DType
 from tilework.graph.evaluate import known
+from tilework.graph.fused import table_of
 from tilework.graph.value import Value
 from tilework.kernels.codegen import operators
 from tilework.kernels.codegen.block import Block, pack, unpack
@@ -106,6 +107,8 @@ class Expression(Block):
                     value, list(zip(value.inputs, corners, strict=False)), None, place
                 )
             case movement.Take(axis):
+                if (table := table_of(value)) is not None:
+                    self.signature.set_apart(table)
                 return self._take(source, value.inputs[1], axis, place)
         return self._pointwise(value, [self._broadcast(x, place) for x in value.inputs])
 

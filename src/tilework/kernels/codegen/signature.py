@@ -88,6 +88,7 @@ class Signature:
         self.capabilities = capabilities
         self._buffers: dict[Value, str] = {}
         self._constants: dict[bytes, tuple[Value, int]] = {}
+        self._apart: dict[bytes, Value] = {}
         self._packed_bytes = 0
         self._arguments: dict[tuple[str, object], tuple[str, int]] = {}
         for constant in constants:
@@ -142,12 +143,18 @@ class Signature:
             return Vector(f"unpack_long(to_uint2(make_int2({low}, {high})))", base, 1)
         return Vector(f"to_uint({low})" if base == "uint" else low, base, 1)
 
+    def set_apart(self, constant: Value) -> None:
+        """Gives a constant a buffer of its own."""
+        value = stored(constant)
+        self._apart.setdefault(value.digest, apply(Packed(), value))
+
     def storage(self, value: Value) -> Storage:
         """Binds a constant, a step's parameter or an earlier launch's result."""
         value = stored(value)
-        if not value.is_constant:
+        if not value.is_constant or value.digest in self._apart:
+            buffer = self._apart.get(value.digest, value)
             name = self._buffers.setdefault(
-                value, f"source{'abcdefgh'[len(self._buffers)].upper()}"
+                buffer, f"source{'abcdefgh'[len(self._buffers)].upper()}"
             )
             return Storage(name, value.dtype, value.size)
         if value.digest not in self._constants:

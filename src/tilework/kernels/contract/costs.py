@@ -12,7 +12,10 @@ _CACHED_BYTES = 512 << 10
 
 
 def serial_cost(product: Product, tiling: Tiling, device: Capabilities) -> float:
-    tiles = ceil_div(product.rows, tiling.height) * ceil_div(product.columns, tiling.width)
+    # A matrix's rows are tokens or a batch. Their number must seldom change the kernel.
+    exactly = product.conv or product.rows < 16
+    row_tiles = ceil_div(product.rows, tiling.height) if exactly else product.rows / tiling.height
+    tiles = row_tiles * ceil_div(product.columns, tiling.width)
     sums, loads = tiling.rows * tiling.vectors, tiling.rows + tiling.vectors
     per_cell = max(sums, 8) / 2 + 0.15 * loads + 1 / tiling.turn + 0.3 * max(tiling.rows - 8, 0)
     stores = sums * tiling.lanes / math.gcd(product.columns, tiling.lanes)
@@ -27,7 +30,10 @@ def parallel_cost(product: Product, tiling: Tiling, device: Capabilities) -> flo
 
     The constants are rounded from a fit to the layers of several networks on a desktop GPU.
     """
-    tiles = ceil_div(product.rows, tiling.height) * ceil_div(product.columns, tiling.width)
+    # As above: a matrix's rows are rounded up to two significant bits.
+    unit = 1 if product.conv else 1 << max(product.rows.bit_length() - 2, 0)
+    rows = ceil_div(product.rows, unit) * unit
+    tiles = ceil_div(rows, tiling.height) * ceil_div(product.columns, tiling.width)
     groups = ceil_div(tiles * product.batches * tiling.splits, device.compute_units)
     turns = ceil_div(product.cells, tiling.depth * tiling.splits)
     sums = tiling.rows * tiling.vectors * 4
@@ -38,7 +44,7 @@ def parallel_cost(product: Product, tiling: Tiling, device: Capabilities) -> flo
     by_registers = min(65536 // (registers + sums + 32), 2048) // tiling.group_size
     waves = ceil_div(groups, max(min(by_memory, by_registers), 1))
     itemsize = product.b.dtype.itemsize
-    elements = product.rows * (product.columns + product.channels) + product.columns * product.depth
+    elements = rows * (product.columns + product.channels) + product.columns * product.depth
     terms = (
         groups * (turns * per_turn + ends) * tiling.group_size / 128,
         groups * (tiling.height + tiling.width) * product.depth * itemsize / (58 * tiling.splits),

@@ -1,0 +1,134 @@
+"""Finds attention among the products and softmaxes that exporters write."""
+
+from collections import defaultdict
+
+from tilework.core.types import FLOAT32
+from tilework.graph import build as g
+from tilework.graph.graph import Graph, rewrite
+from tilework.graph.passes.regions import MAX_SOURCES, sources_of
+from tilework.graph.value import Value, apply
+from tilework.ops.contraction import Attention, MatMul
+from tilework.ops.movement import Reshape, Transpose
+from tilework.ops.reduction import Reduce
+
+#: A group holds whole rows of scores. Longer ones are computed faster as separate products.
+MAX_KEYS = 512
+_MAX_HEAD = 128
+
+
+def merge_projections(graph: Graph) -> Graph:
+    """Dense layers that read one tensor and are then split into heads become one wider layer."""
+    readers = graph.readers()
+    siblings: dict[Value, list[Value]] = defaultdict(list)
+    for node in graph.nodes():
+        layer = _dense(node)
+        splits = all(x is not None and isinstance(x.op, Reshape) for x in readers[node])
+        if layer and splits and (layer[0] is node or len(readers[layer[0]]) == 1):
+            siblings[layer[0].inputs[0]].append(node)
+    merged: dict[Value, Value] = {}
+
+    def rule(node: Value, inputs: tuple[Value, ...]) -> Value | None:
+        layer = _dense(node)
+        source = layer[0].inputs[0] if layer else node
+        group = siblings.get(source, [])
+        if len(group) < 2 or node not in group:
+            return None
+        if source not in merged:
+            x = inputs[0] if isinstance(node.op, MatMul) else inputs[0].inputs[0]
+            layers = [found for found in map(_dense, group) if found]
+            weights = g.concat([product.inputs[1] for product, _ in layers], 1)
+            merged[source] = g.matmul(x, weights) + g.concat([bias for _, bias in layers], 0)
+        first = sum(earlier.shape[-1] for earlier in group[: group.index(node)])
+        return g.slice_axis(merged[source], -1, first, first + node.shape[-1])
+
+    return rewrite(graph, rule)
+
+
+def _dense(node: Value) -> tuple[Value, Value] | None:
+    """The product and the bias of a float layer with constant weights."""
+    product, bias = node.inputs if node.op.name == "add" else (node, None)
+    if not isinstance(product.op, MatMul) or product.is_constant or product.form != node.form:
+        return None
+    weights = product.inputs[1]
+    if not weights.is_constant or weights.ndim != 2 or weights.dtype != FLOAT32:
+        return None
+    if bias is None:
+        return product, g.full(weights.shape[1:], 0, FLOAT32)
+    return (product, bias) if bias.is_constant and bias.shape == weights.shape[1:] else None
+
+
+def fuse_attention(graph: Graph) -> Graph:
+    readers = graph.readers()
+
+    def rule(node: Value, inputs: tuple[Value, ...]) -> Value | None:
+        if not isinstance(node.op, MatMul) or len(readers[node.inputs[0]]) > 1:
+            return None
+        scores = _before_softmax(inputs[0])
+        return None if scores is None else _masked_attention(node, scores, inputs[1])
+
+    return rewrite(graph, rule)
+
+
+def _before_softmax(shares: Value) -> Value | None:
+    if shares.op.name != "divide" or shares.is_constant:
+        return None
+    powers, total = shares.inputs
+    last = (shares.ndim - 1,)
+    if powers.op.name != "exp" or total.op != Reduce("sum", last) or total.inputs[0] is not powers:
+        return None
+    if powers.inputs[0].op.name != "subtract":
+        return None
+    scores, peak = powers.inputs[0].inputs
+    return scores if peak.op == Reduce("max", last) and peak.inputs[0] is scores else None
+
+
+def _masked_attention(result: Value, scores: Value, values: Value) -> Value | None:
+    for terms in (scores.inputs, scores.inputs[::-1]) if scores.op.name == "add" else [(scores,)]:
+        product, scale = _unscaled(terms[0])
+        if (
+            isinstance(product.op, MatMul)
+            and not product.is_constant
+            and product.form == scores.form
+        ):
+            return _attention(result, product, scale, values, *terms[1:])
+    return None
+
+
+def _attention(
+    result: Value, product: Value, scale: float, values: Value, *mask: Value
+) -> Value | None:
+    (queries, first), (keys, second) = map(_unscaled, product.inputs)
+    keys = g.move_axis(keys, -1, -2)
+    batches = {x.shape[:-2] for x in (queries, keys, values, result)}
+    heads = queries.shape[-1], values.shape[-1]
+    if len(batches) > 1 or result.ndim > 4 or keys.shape[-2] > MAX_KEYS:
+        return None
+    if any(size % 4 or size > _MAX_HEAD for size in heads) or values.dtype.kind != "f":
+        return None
+    if len(sources_of([queries, keys, values, *mask])) > MAX_SOURCES:
+        if keys.dtype != values.dtype:
+            return None
+        both = g.concat([keys, values], -1)
+        keys, values = g.slice_axis(both, -1, 0, heads[0]), g.slice_axis(both, -1, heads[0], None)
+    operands = (g.reshape(x, (1,) * (4 - x.ndim) + x.shape) for x in (queries, keys, values, *mask))
+    mixed = apply(Attention(scale * first * second), *operands)
+    return g.reshape(g.transpose(mixed, (0, 2, 1, 3)), result.shape)
+
+
+def _unscaled(x: Value) -> tuple[Value, float]:
+    """`x` without the constant factors among its last moves, and their product."""
+    if x.is_constant:
+        return x, 1.0
+    if isinstance(x.op, Reshape | Transpose):
+        inner, scale = _unscaled(x.inputs[0])
+        return x if inner is x.inputs[0] else apply(x.op, inner), scale
+    if x.op.name in ("multiply", "divide") and x.dtype == FLOAT32:
+        source, factor = x.inputs[
+            :: -1 if x.op.name == "multiply" and x.inputs[0].is_constant else 1
+        ]
+        if factor.is_constant and factor.size == 1 and source.shape == x.shape:
+            number = g.known(factor).item()
+            # An extreme factor may be all that keeps the product in range.
+            if 1e-3 < abs(number) < 1e3:
+                return source, number if x.op.name == "multiply" else 1 / number
+    return x, 1.0

@@ -1,0 +1,1 @@
+"""Attention over short sequences, whose scores never leave local memory."""
