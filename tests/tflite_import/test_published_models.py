@@ -75,12 +75,12 @@ def test_mobilenet_v2_is_exact_before_and_after_tuning(shared, device, tmp_path,
 
 
 @pytest.mark.parametrize("name", ["micro_speech_int8", *slow("mobilenet_v2_int8")])
-def test_a_whole_search_changes_no_code(shared, device, name, tmp_path, monkeypatch):
+def test_a_longer_search_changes_no_code(shared, device, name, tmp_path, monkeypatch):
     monkeypatch.setenv("TILEWORK_CACHE_DIR", str(tmp_path))
     data = contents(shared, name)
     model = tw.load(data, device=device)
     inputs = sample(shared, model)
-    tuning = model.tune(dict(zip(model.inputs, inputs, strict=True)), mode="rapid")
+    tuning = model.tune(dict(zip(model.inputs, inputs, strict=True)), mode="rapid", budget=60)
     assert tuning.candidates > 0
     assert_same(run(model, inputs), litert(data, inputs), 0)
 
