@@ -60,7 +60,7 @@ class Pool:
         # Finalizers run in any thread and at any moment, so they only append here.
         self._returned: deque[Buffer] = deque()
         self._spare: list[Buffer] = []
-        self._limit = min(_SPARE_BYTES, driver.capabilities.max_buffer_bytes // 4)
+        self._limit = min(_SPARE_BYTES, driver.capabilities.max_buffer_bytes // 2)
 
     def lease(self, nbytes: int) -> Lease:
         """The caller holds the device's lock."""
