@@ -57,7 +57,9 @@ def main():
 def _record(path, part, machine, rows):
     """Rows of other cases stay, if they were measured on the same machine."""
     results = json.loads(path.read_text()) if path.exists() else {}
-    earlier = results[part]["rows"] if results.get(part, {}).get("environment") == machine else []
+    before = results.get(part, {"environment": {}})
+    is_same = all(before["environment"].get(key) == machine[key] for key in ("device", "driver"))
+    earlier = before["rows"] if is_same else []
     merged = {row["case"]: row for row in earlier + rows}
     results[part] = {"environment": machine, "rows": list(merged.values())}
     rounded = json.loads(json.dumps(results), parse_float=lambda text: float(f"{float(text):.4g}"))

@@ -89,7 +89,7 @@ WIDE(half, dot_half, float, word_at) WIDE(transposed, dot_half, float, transpose
 WIDE(ss, dot_ss, int, word_at) WIDE(su, dot_su, int, word_at)
 WIDE(us, dot_us, int, word_at) WIDE(uu, dot_uu, int, word_at)
 """
-_OPTIONAL = re.compile(r"\b(dot_[su]{2}|copy_async|\w+_(?:copies|products)|(?:load|settle)_\w+)\(")
+_OPTIONAL = re.compile(r"\b(copy_async|\w+_(?:copies|products)|(?:load|settle)_\w+)\(")
 
 
 class _Dialect:
@@ -139,7 +139,7 @@ class Pretender(Driver):
             int64=actual.int64,
             max_buffer_bytes=min(wanted.max_buffer_bytes, actual.max_buffer_bytes),
             local_memory_bytes=min(wanted.local_memory_bytes, actual.local_memory_bytes),
-            features=emulated | (actual.features - _OPTIONAL_FEATURES),
+            features=emulated | (actual.features & {"accurate_math", "set_lane"}),
         )
         self.dialect = _Dialect(real.dialect, self.capabilities)
         self.id, self.name, self.kind, self.backend = profile, profile, "gpu", real.backend

@@ -10,10 +10,14 @@ _DOT_EXTENSIONS = ("cl_khr_integer_dot_product", "cl_arm_integer_dot_product_int
 
 
 class OpenCLDialect:
-    guaranteed = frozenset({"accurate_math", "set_lane"})
-
-    def __init__(self, capabilities: Capabilities, extensions: frozenset[str]) -> None:
+    def __init__(
+        self, capabilities: Capabilities, extensions: frozenset[str], targets_avx: bool = False
+    ) -> None:
+        """`targets_avx`: the code is for AVX2 or more, though the compiler does not say so."""
         self._capabilities = capabilities
+        self.guaranteed = frozenset({"accurate_math", "set_lane"})
+        if capabilities.serial_groups and capabilities.int64:
+            self.guaranteed |= {"dot", "fixed_products"}
         # Another maker's assembly may crash a compiler, so it is not even tried there.
         self.optional: tuple[str, ...] = ()
         if "cl_nv_device_attribute_query" in extensions:
@@ -26,6 +30,8 @@ class OpenCLDialect:
             "backends/opencl/warpgroups.cl.jinja",
             extensions=extensions,
             hidden=HIDDEN,
+            targets_avx=targets_avx,
+            in_pairs=capabilities.serial_groups,
         )
 
     def source(self, kernel: KernelText) -> str:

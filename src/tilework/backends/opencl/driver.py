@@ -20,7 +20,7 @@ from tilework.backends.opencl.programs import (
     OpenCLProgram,
     build_program,
 )
-from tilework.backends.opencl.runtimes import INTEL_TARGET
+from tilework.backends.opencl.runtimes import INTEL_TARGET, intel_has_avx2
 from tilework.backends.opencl.transfer import DirectTransfer, StagedTransfer
 from tilework.backends.process import ForkGuard, Handles, environment
 from tilework.core.capabilities import ALIGNMENT, Capabilities
@@ -72,7 +72,11 @@ class OpenCLDriver(CachingDriver, Handles):
 
     @cached_property
     def dialect(self) -> Dialect:
-        return OpenCLDialect(self.limits, frozenset(self._device.extensions.split()))
+        is_intel = self.kind == "cpu" and "Intel" in self._device.platform.name
+        extensions = frozenset(self._device.extensions.split())
+        return OpenCLDialect(
+            self.limits, extensions, is_intel and intel_has_avx2(self._intel_target)
+        )
 
     @cached_property
     def _context(self) -> cl.Context:

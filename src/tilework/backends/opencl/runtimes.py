@@ -55,6 +55,13 @@ def intel_target(cpu_description: str) -> str | None:
     return next((target for target, flags in _INTEL_TARGETS.items() if flags <= words), None)
 
 
+def intel_has_avx2(target: str) -> bool:
+    """Whether Intel's runtime is sure to compile for AVX2, given its target or none."""
+    if target:
+        return target in _INTEL_TARGETS
+    return _AVX2 | {"GenuineIntel"} <= set(_cpu_description().split())
+
+
 def _cpu_description() -> str:
     try:
         with Path("/proc/cpuinfo").open() as description:

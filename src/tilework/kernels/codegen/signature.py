@@ -181,7 +181,7 @@ class Signature:
             buffers[apply(Packed(), *(part for part, _ in self._constants.values()))] = _CONSTANTS
         arguments = dict(self._arguments.values())
         names, values = tuple(arguments), tuple(arguments.values())
-        functions = _prelude("accurate_math" in self.capabilities.features).definitions(body)
+        functions = _prelude(self.capabilities.features).definitions(body)
         text = KernelText(
             name, (*buffers.values(), _OUTPUT), names, group_size, functions, local_memory, body
         )
@@ -196,9 +196,9 @@ def stored(value: Value) -> Value:
 
 
 @functools.cache
-def _prelude(accurate_math: bool) -> Vocabulary:
+def _prelude(features: frozenset[str]) -> Vocabulary:
     paths = (f"kernels/prelude/{part}.jinja" for part in ("integer", "float", "transcendental"))
-    return Vocabulary(*paths, accurate_math=accurate_math)
+    return Vocabulary(*paths, features=features, accurate_math="accurate_math" in features)
 
 
 def _aligned_bytes(form: Form) -> int:

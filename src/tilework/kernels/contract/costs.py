@@ -11,9 +11,9 @@ _ON_UNITS = ("matrix", "warpgroup")
 _CACHED_BYTES = 512 << 10
 
 
-def serial_cost(product: Product, tiling: Tiling, device: Capabilities) -> float:
+def serial_cost(product: Product, tiling: Tiling, *, for_any_rows: bool = False) -> float:
     # A matrix's rows are tokens or a batch. Their number must seldom change the kernel.
-    exactly = product.conv or product.rows < 16
+    exactly = not for_any_rows and (product.conv or product.rows < 16)
     row_tiles = ceil_div(product.rows, tiling.height) if exactly else product.rows / tiling.height
     tiles = row_tiles * ceil_div(product.columns, tiling.width)
     sums, loads = tiling.rows * tiling.vectors, tiling.rows + tiling.vectors

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TypeVar
 
 from tilework.graph.value import Value
@@ -73,6 +73,13 @@ class ContractFamily(Family):
     def product(self) -> Product:
         return Product(self.step.anchors[0], self.capabilities)
 
+    @cached_property
+    def _panel(self) -> int:
+        """The width that suits the weights, so that all of a CPU's plans share one packed copy."""
+        return min(
+            self._serial_tilings(), key=partial(serial_cost, self.product, for_any_rows=True)
+        ).width
+
     def space(self) -> Iterator[Tiling]:
         device, product = self.capabilities, self.product
         fewest = ceil_div(product.depth, MAX_DEPTH)
@@ -122,18 +129,21 @@ class ContractFamily(Family):
         widest = self.capabilities.vector_lanes
         # Wide instruction sets also have twice the registers.
         registers = 32 if widest == 16 else 16
+        spare = 3 if self.product.cell == "uint" else 1
         for lanes, vectors in itertools.product({widest, max(widest // 2, 4), 4}, (1, 2, 3, 4)):
-            most = min((registers - 1) // vectors - 1, 12)
-            for rows, turn in itertools.product({most, most - 1, most * 2 // 3}, (1, 4)):
+            # Each vector of words is held as its low and its high bytes.
+            most = min((registers - spare) // vectors - spare // 3 - 1, 12)
+            for rows, turn in itertools.product({most, most - 1, most * 2 // 3} - {0}, (1, 4)):
                 for rows_first in (False, True):
                     yield Tiling("registers", rows, vectors, lanes, 1, 1, 1, turn, 0, 1, rows_first)
 
     def cost(self, choice: Tiling) -> float:
-        estimate = serial_cost if self.capabilities.serial_groups else parallel_cost
+        if self.capabilities.serial_groups:
+            return serial_cost(self.product, choice) * (1 if choice.width == self._panel else 1.25)
         # Where matrix units can take a product, the other schedules seldom win.
         has_units = "matrix" in self.capabilities.features and chunk_cells(self.product)
         handicap = 1.3 if has_units and not isinstance(choice, MatrixTiling) else 1
-        return handicap * estimate(self.product, choice, self.capabilities)
+        return handicap * parallel_cost(self.product, choice, self.capabilities)
 
     def build(self, choice: Tiling) -> Value:
         cut = MatrixTiles if isinstance(choice, MatrixTiling) else Tiles

@@ -9,7 +9,7 @@ from tilework.graph import build as g
 from tilework.graph.value import Value
 from tilework.kernels.codegen.block import Block
 from tilework.kernels.codegen.index import ZERO, Index, broadcast_from, unflatten, variable
-from tilework.kernels.codegen.vector import Vector, join, suffix, zero
+from tilework.kernels.codegen.vector import Vector, join, zero
 from tilework.kernels.codegen.views import View, view_of
 from tilework.kernels.contract.problem import Product
 
@@ -196,7 +196,7 @@ class ColumnLoader:
             vectors = (code.ahead("column", i * gap) for i in range(count))
             return [self.column(code, batch, vector * self._lanes) for vector in vectors]
         first = self.column(code, batch, ZERO, variable("column_tile", self.columns // self._panel))
-        return [first + i * self._lanes for i in range(count)]
+        return [first + i * self._lanes * self._product.cell_depth for i in range(count)]
 
     def address(self, column: Index, cell: Index) -> Index:
         return column + cell * self.view.strides[-3]
@@ -218,6 +218,4 @@ def multiply_add(product: Product, total: str, a: Vector, b: Vector) -> str:
     """The statement that adds one cell of `a` times each cell of `b` to `total`."""
     if product.cell != "uint":
         return f"{total} += {a} * {b};"
-    sums = Vector(total, "int", b.lanes)
-    parts = (f"dot_{product.signs}({a}, {b.part(i)}, {sums.part(i)})" for i in range(b.lanes))
-    return f"{total} = make_int{suffix(b.lanes)}({', '.join(parts)});"
+    return f"{total} = dots_{product.signs}{b.lanes}({a}, {b}, {total});"

@@ -102,8 +102,8 @@ class Tiles:
     def launch(self) -> Value:
         family, product, tiling = self.family, self.product, self.tiling
         serial = family.capabilities.serial_groups
-        # A CPU spreads a float over a vector as it loads it, which a wider load would prevent.
-        most_cells = 1 if serial and product.a.dtype.itemsize == 4 else min(tiling.turn, 4)
+        # A CPU spreads a word over a vector as it loads it, which a wider load would prevent.
+        most_cells = 1 if serial and product.a.dtype.itemsize != 2 else min(tiling.turn, 4)
         a = RowLoader(product, copier(family), most_cells)
         b = ColumnLoader(product, copier(family), tiling.lanes, tiling.width if serial else None)
         return self.render(
@@ -112,7 +112,10 @@ class Tiles:
 
     def whole_turn(self, piece: int) -> int:
         """The longest turn, up to the tiling's, that never runs from one tap into the next."""
-        return max(math.gcd(self.tiling.turn, self.product.cells // self.product.taps), piece)
+        per_tap = self.product.cells // self.product.taps
+        if per_tap < 4 and self.tiling.slices == self.splits == 1:
+            return per_tap
+        return max(math.gcd(self.tiling.turn, per_tap), piece)
 
     def render(self, template: str, weights: Value, **fields: object) -> Value:
         product, tiling = self.product, self.tiling
