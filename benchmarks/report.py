@@ -70,9 +70,10 @@ def chart(results):
             _UNIT * row["ratio"],
             _LEFT + _UNIT * row["target"],
         )
+        label = escape(f"{where}: {row['case']}")
         colour = "#3b7dbd" if row["ratio"] >= row["target"] else "#d08a2e"
         marks += [
-            f'<text x="{_LEFT - 8}" y="{y + 11}" text-anchor="end">{where}: {escape(row["case"])}</text>',
+            f'<text x="{_LEFT - 8}" y="{y + 11}" text-anchor="end">{label}</text>',
             f'<rect x="{_LEFT}" y="{y}" width="{length:.0f}" height="14" fill="{colour}"/>',
             f'<rect x="{tick:.0f}" y="{y - 1}" width="2" height="16"/>',
             f'<text x="{max(_LEFT + length, tick) + 8:.0f}" y="{y + 11}">{row["ratio"]:.2f}</text>',

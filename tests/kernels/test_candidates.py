@@ -27,7 +27,7 @@ def test_every_family_is_walked_and_has_keys_and_a_space(device):
     for case in cases:
         choices = case.family.choices()
         assert len(set(map(spelled, choices))) == len(choices) > 1
-        assert case.family.cost(case.family.default()) == case.family.cost(choices[0])
+        assert case.family.cost(case.family.default()) == case.family.cost(choices[0]) >= 0
 
 
 @pytest.mark.parametrize("name", STEPS)

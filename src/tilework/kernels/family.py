@@ -38,7 +38,7 @@ class Family(ABC):
 
     @abstractmethod
     def cost(self, choice: Any) -> float:
-        """A rough guess at a choice's time. Only the order that it gives matters."""
+        """A rough guess at a choice's time, in any unit. It is never negative."""
 
     @abstractmethod
     def build(self, choice: Any) -> Value:

@@ -68,7 +68,7 @@ class MapFamily(Family):
         root, device = self.step.root, self.capabilities
         if choice.follows_source:
             run_bytes = choice.lanes * choice.vectors * root.dtype.itemsize
-            return abs(math.log2(run_bytes / 32)) - 4 + 0.1 * (choice.group_size != 128)
+            return abs(math.log2(run_bytes / 32)) + 0.1 * (choice.group_size != 128)
         # Vectors that straddle rows are gathered lane by lane, which is slow to compile and to run.
         moves = any(
             (isinstance(node.op, Movement) and not isinstance(node.op, Reshape))
@@ -82,7 +82,7 @@ class MapFamily(Family):
             best = min(best, device.vector_lanes)
         repeats = 1024 if root.size > 1 << 18 else 64
         misfit = abs(math.log2(choice.group_size / 128)) + (choice.repeats != repeats)
-        return abs(math.log2(span / best)) + 0.1 * misfit
+        return 4 + abs(math.log2(span / best)) + 0.1 * misfit
 
     def build(self, choice: MapChoice) -> Value:
         root = self.step.root

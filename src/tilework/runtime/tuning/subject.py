@@ -80,8 +80,12 @@ class Subject:
     def _passes(self, bench: Bench, routine: Routine) -> bool:
         assert self._champion is not None
         plan, result = bench.plan(routine), bench.empty(self.step.form)
-        challenger, champion = bench.seconds([plan, self._champion], self._inputs, result)
-        seconds = self.seconds * challenger / champion
+        seconds = 0.0
+        # Among many noisy timings some win by luck, so a win must be repeated.
+        for _ in range(2):
+            if seconds < _MARGIN * self.seconds:
+                challenger, champion = bench.seconds([plan, self._champion], self._inputs, result)
+                seconds = max(seconds, self.seconds * challenger / champion)
         self._surprises[routine.choice] = math.log(seconds) - self._guesses[routine.choice]
         if seconds < _MARGIN * self.seconds or self._is_champion_wrong:
             bench.run(plan, self._inputs, result)
