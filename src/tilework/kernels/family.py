@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from tilework.core.capabilities import Capabilities
 from tilework.core.types import DType
@@ -12,6 +12,8 @@ from tilework.graph.value import Value
 
 class Choice(Protocol):
     """A point in a family's parameter space: a named tuple of numbers and words."""
+
+    _field_defaults: ClassVar[dict[str, Any]]
 
     @property
     def group_size(self) -> int: ...

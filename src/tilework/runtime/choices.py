@@ -42,6 +42,7 @@ def chosen(driver: Driver, family: Family) -> Choice:
     if stored is not None:
         fields = json.loads(stored)
         for choice in family.space():
-            if choice._asdict() == fields:
+            # A parameter that is newer than the stored choice has its default.
+            if choice._asdict() == choice._field_defaults | fields:
                 return choice
     return family.default()
