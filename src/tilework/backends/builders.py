@@ -59,9 +59,11 @@ class Builders:
         """
         self._threads = [thread for thread in self._threads if thread.is_alive()]
         wanted = min(count, len(sources) // 2) if len(sources) >= FEWEST_JOBS else 0
-        while len(self._threads) < wanted and not self._is_broken:
-            self._threads.append(threading.Thread(target=self._attend, daemon=True))
-            self._threads[-1].start()
+        # No thread starts while the interpreter shuts down.
+        with suppress(RuntimeError):
+            while len(self._threads) < wanted and not self._is_broken:
+                self._threads.append(threading.Thread(target=self._attend, daemon=True))
+                self._threads[-1].start()
         if not self._threads:
             return {}
         futures: dict[KernelSource, Future[bytes | None]] = {x: Future() for x in sources}

@@ -27,7 +27,10 @@ class Quant:
     axis: int | None
 
     def __init__(self, scale: ArrayLike, zero_point: ArrayLike = 0, axis: int | None = None):
-        scales, zeros = np.asarray(scale), np.asarray(zero_point)
+        try:
+            scales, zeros = np.asarray(scale), np.asarray(zero_point)
+        except ValueError as error:
+            raise InputError(f"scale and zero_point must be numbers or arrays: {error}") from None
         if scales.dtype.kind not in "fiu" or not np.all(np.isfinite(scales) & (scales > 0)):
             raise InputError(f"scale must be positive and finite, not {scale!r}")
         if zeros.dtype.kind not in "iu":

@@ -32,7 +32,7 @@ def element_type(dtype: DTypeLike, argument: str = "dtype") -> DType:
     """The supported type that `dtype` names, in native byte order. Float64 becomes float32."""
     try:
         native = np.dtype(dtype).newbyteorder("=")
-    except TypeError:
+    except (TypeError, ValueError, SyntaxError):
         raise InputError(f"{argument}: {dtype!r} is not a type") from None
     if native == np.float64:
         return FLOAT32

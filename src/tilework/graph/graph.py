@@ -53,13 +53,19 @@ def rewrite(graph: Graph, rule: Rule) -> Graph:
         with layer(*node.layers):
             new = rule(node, inputs)
             if new is None:
-                new = node if inputs == node.inputs else apply(node.op, *inputs)
+                new = node if inputs == node.inputs else _with_inputs(node, inputs)
         # A rule that makes the same node again has changed nothing.
         if new is not node and (new in own or new.inputs != node.inputs or new.op != node.op):
             replaced[node] = new
     if not replaced:
         return graph
     return Graph(graph.inputs, tuple(replaced.get(value, value) for value in graph.outputs))
+
+
+def _with_inputs(node: Value, inputs: tuple[Value, ...]) -> Value:
+    if [x.form for x in inputs] == [x.form for x in node.inputs]:
+        return Value(node.op, inputs, node.form)
+    return apply(node.op, *inputs)
 
 
 def substitute(root: Value, replacements: Mapping[Value, Value]) -> Value:

@@ -62,7 +62,7 @@ class Value:
         self.digest = _digest(op, inputs)
         #: The size of the largest array that a constant is made from.
         self.origin: int = max([x.origin for x in inputs] or [self.size]) if self.digest else 0
-        if self.size > _FOLDED_ELEMENTS and self.size > _FOLDED_GROWTH * self.origin:
+        if self.size > max(_FOLDED_ELEMENTS, _FOLDED_GROWTH * self.origin) and not op.only_stores:
             self.digest = b""
         self.memo: Array | None = None
 

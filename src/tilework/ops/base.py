@@ -18,6 +18,9 @@ class Op(ABC):
     its output's, because halves are only a storage type.
     """
 
+    #: Whether the result only holds its inputs, so that its size is no sign of growth.
+    only_stores = False
+
     @abstractmethod
     def infer(self, *inputs: Form) -> Form:
         """The output's form, or an `InputError`."""

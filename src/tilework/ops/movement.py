@@ -140,6 +140,8 @@ def window_count(size: int, window: int, stride: int, dilation: int) -> int:
         raise InputError(
             f"kernel ({window}), stride ({stride}) and dilation ({dilation}) must be positive"
         )
+    if max(size, stride, dilation) >= 2**31:
+        raise InputError(f"the padded size ({size}), stride and dilation must be below 2**31")
     reach = (window - 1) * dilation + 1
     if reach > size:
         raise InputError(f"a kernel that spans {reach} does not fit a padded input of {size}")

@@ -2,11 +2,11 @@
 
 import weakref
 from collections.abc import Hashable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Protocol
 
 from tilework.backends.device import Buffer, Driver, Region
+from tilework.core.threads import mapped
 from tilework.graph.value import Value
 from tilework.kernels.codegen.signature import packed_bytes
 from tilework.runtime.resident import Lease, check_fits, padded
@@ -49,13 +49,12 @@ class Workspace:
         missing = [pack for digest, pack in wanted.items() if digest not in leases]
         for pack in missing:
             check_fits(pack.form, device)
-        with ThreadPoolExecutor(_PACKING_THREADS, "tilework-pack") as threads:
-            arrays = threads.map(partial(packed_bytes, capabilities=device), missing)
-            for pack, array in zip(missing, arrays, strict=True):
-                size = padded(pack.size)
-                lease = Lease(Region(self.driver.allocate(size), 0, size))
-                self.driver.write(lease.region, array)
-                leases[pack.digest] = self._weights[pack.digest] = lease
+        arrays = mapped(partial(packed_bytes, capabilities=device), missing, _PACKING_THREADS)
+        for pack, array in zip(missing, arrays, strict=True):
+            size = padded(pack.size)
+            lease = Lease(Region(self.driver.allocate(size), 0, size))
+            self.driver.write(lease.region, array)
+            leases[pack.digest] = self._weights[pack.digest] = lease
         return leases
 
     @property

@@ -3,7 +3,6 @@
 import os
 import threading
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import cast
@@ -26,6 +25,7 @@ from tilework.backends.process import ForkGuard, Handles, environment
 from tilework.core.capabilities import ALIGNMENT, Capabilities
 from tilework.core.errors import DeviceError
 from tilework.core.kernel import Dialect, KernelSource
+from tilework.core.threads import mapped
 from tilework.core.types import Array
 
 # An offset is a 32-bit count of words.
@@ -147,11 +147,9 @@ class OpenCLDriver(CachingDriver, Handles):
         if self.kind != "cpu":
             # Other compilers take threads one at a time, or crash; they get `Builders` instead.
             return [build_program(self.guard, context, *job) for job in jobs]
-        threads = ThreadPoolExecutor(os.cpu_count(), "tilework-build")
-        try:
-            return list(threads.map(lambda job: build_program(self.guard, context, *job), jobs))
-        finally:
-            threads.shutdown(cancel_futures=True)
+        return list(
+            mapped(lambda job: build_program(self.guard, context, *job), jobs, os.cpu_count())
+        )
 
     def prepare(self, program: Program, groups: int, arguments: Sequence[int]) -> Launch:
         try:

@@ -13,6 +13,7 @@ import pyopencl as cl
 from pyopencl._cl import _enqueue_read_buffer, _enqueue_write_buffer
 
 from tilework.core.capabilities import ALIGNMENT
+from tilework.core.threads import submit
 from tilework.core.types import Array
 
 STAGING_BYTES = 32 << 20
@@ -121,7 +122,9 @@ class StagedTransfer:
                     return
                 copy(start)
 
-        helpers = [self._threads.submit(drain) for _ in range(min(self._helpers, len(starts) // 2))]
+        helpers = [
+            submit(self._threads, drain) for _ in range(min(self._helpers, len(starts) // 2))
+        ]
         try:
             drain()
         finally:

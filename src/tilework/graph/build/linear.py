@@ -1,6 +1,7 @@
 """Matrix products and convolutions. They give accumulators: float32, or int32 for bytes."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from tilework.graph.build.movement import (
     expand_dims,
     full,
     move_axis,
+    pad,
     reshape,
     squeeze,
 )
@@ -67,6 +69,10 @@ def conv(x: Value, weights: Value, window: Window, groups: int = 1, fill: int = 
     """NHWC by OHWI, with `window.size` that of the weights."""
     op = Conv(window.stride, window.padding, window.dilation, groups, fill)
     form = op.infer(x.form, weights.form)
+    if weights.size and form.size and not x.size:
+        # The image is all border.
+        border = pad(x, ((0, 0), *window.padding, (0, 0)), fill)
+        return conv(border, weights, replace(window, padding=((0, 0), (0, 0))), groups, fill)
     return apply(op, x, weights) if weights.size else full(form.shape, 0, form.dtype)
 
 

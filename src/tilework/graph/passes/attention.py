@@ -13,7 +13,7 @@ from tilework.ops.reduction import Reduce
 
 #: A group holds whole rows of scores. Longer ones are computed faster as separate products.
 MAX_KEYS = 512
-_MAX_HEAD = 128
+_MAX_HEAD = 64
 
 
 def merge_projections(graph: Graph) -> Graph:

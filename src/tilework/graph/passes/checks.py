@@ -43,6 +43,9 @@ def guard_narrow_integers(graph: Graph) -> Graph:
             return g.require(apply(op, *inputs), ~(too_high | (real < -(2.0**31))), _TOO_WIDE)
         if not isinstance(op, Elementwise | Reduce):
             return None
+        if op.name == "divide":
+            wraps = g.equal(inputs[0], -(2**31)) & g.equal(inputs[1], -1)
+            return g.require(apply(op, *inputs), ~wraps, _TOO_WIDE)
         reals = [g.convert(x, FLOAT32) for x in inputs]
         if op.name == "shift_left":
             rough = reals[0] * g.power(2.0, g.minimum(reals[1], 64))

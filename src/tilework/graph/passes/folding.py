@@ -77,11 +77,16 @@ def _biased(x: Value) -> tuple[Value, Value] | None:
 def _shifted(x: Value, amount: Value) -> Value | None:
     parts = _biased(x)
     # Int32 sums may be regrouped freely; of floats, only the bias of a sum that is rounded anyway.
-    if parts and (x.dtype == INT32 or isinstance(parts[0].op, Contraction)):
+    if parts and (x.dtype == INT32 or _is_plain_bias(*parts)):
         bias = parts[1] + amount
         if bias.size <= max(parts[1].size, amount.size):
             return parts[0] + bias
     return x + amount if x.dtype in (FLOAT32, INT32) else None
+
+
+def _is_plain_bias(product: Value, bias: Value) -> bool:
+    """A huge one is there for the rounding that it causes."""
+    return isinstance(product.op, Contraction) and bool(np.abs(g.known(bias)).max() < 2**15)
 
 
 def _scaled(x: Value, factor: Value, private: set[Value]) -> Value | None:

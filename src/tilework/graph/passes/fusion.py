@@ -20,11 +20,22 @@ from tilework.graph.passes.regions import (
 from tilework.graph.value import Value, ancestry, apply, layer, placeholder
 from tilework.ops.base import Host
 from tilework.ops.contraction import Contraction
-from tilework.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
+from tilework.ops.movement import (
+    Broadcast,
+    Concat,
+    Movement,
+    Pad,
+    Reshape,
+    Slice,
+    Transpose,
+    Windows,
+)
 from tilework.ops.reduction import Reduce
 
 #: For each value of a region, the region's last.
 Regions = dict[Value, Value]
+
+_MOST_MOVES = 6
 
 
 class _Use(NamedTuple):
@@ -36,6 +47,8 @@ class _Use(NamedTuple):
     repeats: bool = False
     #: By a contraction, whose loaders read only memory.
     multiplied: bool = False
+    #: Through this many moves, each of which makes the index longer.
+    moves: int = 0
 
 
 def split_wide_concats(graph: Graph) -> Graph:
@@ -80,6 +93,8 @@ def _stored(nodes: list[Value], kept: set[Value], bound: Regions, shared: set[Va
     def stays_inside(node: Value) -> bool:
         if node in bound or isinstance(node.op, Reshape):
             return True
+        if any(use.moves >= _MOST_MOVES for use in uses[node]) and _moves_without_growing(node):
+            return False
         if any(use.multiplied for use in uses[node]):
             base = _behind_views(node)
             return base is not node and (base in kept or base in shared or not base.inputs)
@@ -101,9 +116,14 @@ def _stored(nodes: list[Value], kept: set[Value], bound: Regions, shared: set[Va
                         paths.setdefault((use.path, node, source), len(paths)),
                         use.repeats or grows,
                         use.multiplied or isinstance(node.op, Contraction),
+                        use.moves + isinstance(node.op, Movement),
                     )
                 uses[source].add(use)
     return stored
+
+
+def _moves_without_growing(node: Value) -> bool:
+    return isinstance(node.op, Movement) and not isinstance(node.op, Broadcast | Windows)
 
 
 def _behind_views(value: Value) -> Value:

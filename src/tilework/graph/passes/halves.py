@@ -14,6 +14,8 @@ from tilework.ops.movement import Take
 from tilework.ops.reduction import Reduce
 
 _LARGEST = float(np.finfo(FLOAT16).max)
+# Below this, most weights would be denormal halves, with few digits.
+_SMALLEST_PEAK = 2.0**-11
 _SMALLEST_TABLE = 4096
 _LARGEST_GAIN = 10
 # After these, a value's size no longer follows from that of their inputs.
@@ -85,7 +87,12 @@ def _weights(step: Fused) -> list[Value]:
             found += [x for x in node.inputs[:1] if x.ndim > 1 and x.size >= _SMALLEST_TABLE]
         elif isinstance(node.op, Reduce) and node.inputs[0].op.name == "multiply":
             found += [x for x in node.inputs[0].inputs if x.size >= _SMALLEST_TABLE]
-    return [x for x in found if x.is_constant and x.dtype == FLOAT32 and not _is_huge(x)]
+    return [x for x in found if x.is_constant and x.dtype == FLOAT32 and _suits_halves(x)]
+
+
+def _suits_halves(weights: Value) -> bool:
+    array = g.known(weights)
+    return bool(_SMALLEST_PEAK <= max(array.max(), -array.min()) <= _LARGEST)
 
 
 def _is_huge(constant: Value) -> bool:

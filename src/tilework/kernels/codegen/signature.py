@@ -63,6 +63,8 @@ class Kernel(Op):
 class Packed(Op):
     """The bytes of several constants, one after another, so that they take one binding."""
 
+    only_stores = True
+
     def infer(self, *inputs: Form) -> Form:
         return Form((sum(map(_aligned_bytes, inputs)),), UINT8)
 

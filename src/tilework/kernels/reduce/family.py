@@ -40,7 +40,9 @@ class ReduceFamily(Family):
         for along_rows, run, outputs in self._shapes():
             places = problem.length // run
             vectors = ceil_div(run * outputs, device.vector_lanes)
-            if places * vectors * max(len(problem.prologue) // 4, 1) <= _UNROLLED_VECTORS:
+            # Unrolled, each length is a kernel of its own, which only many outputs repay.
+            unrolled = places * vectors * max(len(problem.prologue) // 4, 1)
+            if unrolled <= min(_UNROLLED_VECTORS, problem.outputs):
                 yield from (ReduceChoice(along_rows, run, outputs, 0, 1, size, 1) for size in sizes)
             state_bytes = outputs * (8 if problem.source.dtype.itemsize == 8 else 4)
             state_bytes += outputs * 4 * isinstance(problem.monoid, Located)
