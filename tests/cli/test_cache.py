@@ -1,4 +1,6 @@
 import re
+import sqlite3
+from contextlib import closing
 
 import numpy as np
 from support import tflite_models as tfl
@@ -58,6 +60,9 @@ def test_mistakes_lose_nothing(classifier, tmp_path):
     Cache(tmp_path).store_choice("a GPU", "key", "tile")
     model = classifier.read_bytes()
     assert "name the export first" in refused("export", classifier)
+    with closing(sqlite3.connect(other := tmp_path / "mine.db")) as db:
+        db.execute("CREATE TABLE mine (x)")
+    assert "not an export" in refused("export", other)
     assert "the cache itself" in refused("export", tmp_path / FILE_NAME)
     assert "not an exported cache" in refused("import", classifier)
     assert "absent.sqlite" in refused("import", "absent.sqlite")

@@ -78,8 +78,11 @@ def test_wrong_arrays_are_each_reported_and_leave_the_output_alone(difference, t
     assert earlier.read_text() == "earlier results"
 
 
-def test_the_output_never_overwrites_an_input(classifier, photos):
-    before = classifier.read_bytes()
+def test_the_output_never_overwrites_an_input(classifier, photos, tmp_path):
+    before, labels = classifier.read_bytes(), tmp_path / "labels.txt"
+    labels.write_text("a\nb\nc\n")
+    assert "overwrite" in refusal("run", classifier, photos, "--labels", labels, "--output", labels)
+    assert "overwrite" in refusal("profile", classifier, "--trace", classifier)
     assert "overwrite" in refusal("run", classifier, photos, "--output", classifier)
     assert classifier.read_bytes() == before
 

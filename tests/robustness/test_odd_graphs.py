@@ -8,6 +8,7 @@ import pytest
 from support.operators import assert_close, assert_equal, random_array
 
 import tilework as tw
+from tilework.runtime.workspace import common_workspace
 
 X = random_array(np.random.default_rng(0), (6, 8), "float32")
 
@@ -83,3 +84,29 @@ threading.Thread(target=serve).start()
 """
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert run.stdout == "[1. 2. 3.]\n", run.stderr
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y, z: x @ y.T + y + z,
+        lambda x, y, z: x.T @ x.T + x + y * z,
+        lambda x, y, z: (tw if isinstance(x, tw.Tensor) else np).sum(x, 0) + x[0] + y[0] + z[0],
+    ],
+)
+def test_an_operand_that_the_epilogue_reads_too(device, function):
+    arrays = random_array(np.random.default_rng(0), (3, 8, 8), "float32")
+    assert_close(tw.compile(function, device=device)(*arrays), function(*arrays.astype(float)))
+
+
+def test_an_unrolled_reduction_that_starts_in_the_padding(device):
+    model = tw.compile(lambda x: tw.argmin(tw.pad(x, ((0, 0), (1, 1))), axis=1), device=device)
+    assert_equal(model(np.ones((64, 5), "float32")), np.zeros(64, "int64"))
+    assert tw.compile(lambda x: tw.sum(tw.pad(x, 1)), device=device)(np.ones(5, "float32")) == 5
+
+
+def test_single_operators_share_their_intermediates_memory(device):
+    workspace = common_workspace(device)
+    before = set(workspace.tenants)
+    tw.softmax(tw.tensor(np.ones((61, 12), "float32"), device=device), axis=0)
+    assert set(workspace.tenants) - before

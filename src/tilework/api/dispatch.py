@@ -49,7 +49,9 @@ def call_many(
 
 @functools.lru_cache(_CACHED_OPERATORS)
 def _runner(name: str, builder: Builder, frozen: Any, quants: Quants, device: Device) -> Runner:
-    return Runner(functools.partial(_build, name, builder, frozen), quants, device, "fp32")
+    return Runner(
+        functools.partial(_build, name, builder, frozen), quants, device, "fp32", is_eager=True
+    )
 
 
 def _build(name: str, builder: Builder, frozen: Any, terms: Sequence[Term]) -> list[Term]:

@@ -20,11 +20,19 @@ Quants = tuple[Quant | None, ...]
 class Runner:
     """An executor for inputs quantized in one way. It knows how the outputs are quantized."""
 
-    def __init__(self, build: Build, quants: Quants, device: Device, precision: str) -> None:
+    def __init__(
+        self,
+        build: Build,
+        quants: Quants,
+        device: Device,
+        precision: str,
+        *,
+        is_eager: bool = False,
+    ) -> None:
         self._output_quants: dict[Hashable, Quants] = {}
         # The trace does not refer to the runner, so dropping a runner frees its memory at once.
         trace = partial(_trace, build, quants, self._output_quants)
-        self._executor = Executor(trace, device, precision)
+        self._executor = Executor(trace, device, precision, is_eager=is_eager)
         self._process = os.getpid()
 
     @property

@@ -6,13 +6,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tilework.cli.output import scaled, show, show_table
-from tilework.core.cache import open_cache
+from tilework.core.cache import is_cache, open_cache
 from tilework.core.errors import InputError
 
 if TYPE_CHECKING:
     from tilework.cli.job import Job
-
-_SQLITE_HEADER = b"SQLite format 3"
 
 
 def describe() -> None:
@@ -33,10 +31,8 @@ def clear() -> None:
 
 def export(path: Path, jobs: list[Job]) -> None:
     """Running each model once shows which entries it needs, and makes those that are missing."""
-    if path.is_file():
-        with path.open("rb") as existing:
-            if existing.read(len(_SQLITE_HEADER)) not in (b"", _SQLITE_HEADER):
-                raise InputError(f"{path} exists and is not an export; name the export first")
+    if path.is_file() and path.stat().st_size and not is_cache(path):
+        raise InputError(f"{path} exists and is not an export; name the export first")
     for job in jobs:
         with job.model:
             job.model.run(job.sample(None))

@@ -13,7 +13,15 @@ import numpy as np
 from tilework.backends.device import Driver
 from tilework.cli.devices import facts_of
 from tilework.cli.job import Job
-from tilework.cli.output import milliseconds, note, scaled, show, show_fields, show_table
+from tilework.cli.output import (
+    check_spares,
+    milliseconds,
+    note,
+    scaled,
+    show,
+    show_fields,
+    show_table,
+)
 from tilework.core.cache import open_cache
 from tilework.core.spec import Spec
 from tilework.runtime.reports import StepProfile
@@ -58,6 +66,7 @@ def bench(job: Job, sample: Path | None, runs: int | None, as_json: bool) -> Non
 
 
 def profile(job: Job, sample: Path | None, trace: Path | None) -> None:
+    check_spares("--trace", trace, [job.path, sample])
     steps = job.model.profile(job.sample(sample))
     total = sum(step.seconds for step in steps)
     rows = [

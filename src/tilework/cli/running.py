@@ -15,7 +15,7 @@ import numpy as np
 
 from tilework.cli.job import Job, holds_arrays
 from tilework.cli.labels import Finding, findings, parse_labels
-from tilework.cli.output import complain, show
+from tilework.cli.output import check_spares, complain, show
 from tilework.cli.photos import is_photo
 from tilework.core.errors import InputError
 from tilework.core.spec import Spec
@@ -37,8 +37,7 @@ def run_files(
 ) -> int:
     """A file that cannot be used is reported, the others still run, and the status is 1."""
     paths = [path for given in inputs for path in _files_in(given)]
-    if output and output.exists() and any(map(output.samefile, [job.path, *paths])):
-        raise InputError(f"--output would overwrite {output}, which this run reads")
+    check_spares("--output", output, [job.path, label_file, *paths])
     given_labels = parse_labels(label_file.read_bytes(), str(label_file)) if label_file else None
     specs = job.model.outputs
     labels = job.metadata.labels if given_labels is None else given_labels

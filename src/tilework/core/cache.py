@@ -262,6 +262,16 @@ def _write(db: sqlite3.Connection, entries: Mapping[Key, bytes]) -> bool:
 _caches: dict[tuple[int, Path], Cache] = {}
 
 
+def is_cache(path: Path) -> bool:
+    """Whether a file is a cache that this version reads, rather than some other database."""
+    try:
+        with closing(_connect(path, "ro")) as db:
+            db.execute("SELECT kind, identity, driver_version, checksum FROM entries LIMIT 1")
+            return bool(db.execute("PRAGMA user_version").fetchone()[0] <= FORMAT)
+    except (*_FAILURES, _NewerFormatError):
+        return False
+
+
 def open_cache() -> Cache:
     """The cache at `TILEWORK_CACHE_DIR`, else in the user's cache folder."""
     location = os.environ.get("TILEWORK_CACHE_DIR") or platformdirs.user_cache_dir("tilework")

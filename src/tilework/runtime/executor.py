@@ -25,7 +25,7 @@ from tilework.runtime.reference import ReferencePlan
 from tilework.runtime.reports import MemoryUse, StepProfile, Tuning, Verification
 from tilework.runtime.resident import Data, form_of, on_host
 from tilework.runtime.tuning.search import CANDIDATES, Progress, search
-from tilework.runtime.workspace import Workspace
+from tilework.runtime.workspace import Workspace, common_workspace
 
 MODES = tuple(CANDIDATES)
 PRECISIONS = ("fp32", "fp16")
@@ -52,10 +52,13 @@ class _Planned:
 class Executor:
     """Safe to share between threads. Inputs are plain arrays, or tensors of this device."""
 
-    def __init__(self, trace: Trace, device: Device, precision: str = "fp32") -> None:
+    def __init__(
+        self, trace: Trace, device: Device, precision: str = "fp32", *, is_eager: bool = False
+    ) -> None:
         self.device = device
         self._trace = trace
         self._precision = precision
+        self._open_workspace = common_workspace if is_eager else Workspace
         self._entries: OrderedDict[Hashable, _Question | _Planned] = OrderedDict()
         self._workspace: Workspace | None = None
         self._lock = threading.RLock()
@@ -156,7 +159,7 @@ class Executor:
     def _plan(self, graph: Graph) -> Plan | ReferencePlan:
         if not isinstance(self.device, Driver):
             return ReferencePlan(graph)
-        self._workspace = self._workspace or Workspace(self.device)
+        self._workspace = self._workspace or self._open_workspace(self.device)
         return make_plan(self._workspace, lower(graph, self.device.capabilities, self._precision))
 
     def _remember(self, key: Hashable, entry: _Question | _Planned) -> None:

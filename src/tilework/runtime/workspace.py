@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Hashable, Iterable
-from functools import partial
+from functools import cache, partial
 from typing import Protocol
 
 from tilework.backends.device import Buffer, Driver, Region
@@ -60,3 +60,9 @@ class Workspace:
     @property
     def weight_bytes(self) -> int:
         return sum(lease.region.nbytes for lease in self._weights.values())
+
+
+@cache
+def common_workspace(driver: Driver) -> Workspace:
+    """For single operators, whose many cached plans would otherwise each keep a block."""
+    return Workspace(driver)

@@ -5,12 +5,13 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from tilework.graph import build as g
-from tilework.graph.fused import Fused, behind_reshapes, table_of, widens_halves
+from tilework.graph.fused import Fused, behind_reshapes, is_anchor, table_of, widens_halves
 from tilework.graph.graph import Graph, rewrite, substitute
 from tilework.graph.passes.regions import (
     MAX_OPERATORS,
     MAX_SOURCES,
     Sources,
+    apart_from_epilogue,
     behind_free,
     find_regions,
     is_free,
@@ -162,6 +163,8 @@ def _cuts(root: Value, stored: set[Value], bound: Regions) -> set[Value]:
             else:
                 is_packed = x.is_constant and table_of(node) is None
                 sources |= sources_of([x]) if is_packed else {x}
+        if is_anchor(node) and node.size == bound[node].size:
+            sources = apart_from_epilogue(node, sources)
         needs[node] = sources, operators
 
     def fits(node: Value) -> bool:

@@ -112,7 +112,9 @@ class Block:
             text = self.let("int", 1, text, "i").text
         if not index.constant:
             return text or "0"
-        offset = number("offset", index.constant)
+        # GLSL refuses a negative literal as an index, even where it is never read.
+        spell = self.signature.argument if index.constant < 0 and not text else number
+        offset = spell("offset", index.constant)
         return f"({text} + {offset})" if text else f"({offset})"
 
     def load(self, storage: Storage, address: Index, lanes: int, guard: str = "") -> Vector:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilework.core.capabilities import Capabilities
-from tilework.core.errors import UnsupportedError
+from tilework.core.capabilities import MAX_BUFFERS, Capabilities
+from tilework.core.errors import DeviceError, UnsupportedError
 from tilework.core.kernel import KernelText
 from tilework.core.spec import Form
 from tilework.core.templates import Vocabulary, template
@@ -181,6 +181,8 @@ class Signature:
         buffers = dict(self._buffers)
         if f"{_CONSTANTS}_" in body or f"{_CONSTANTS}," in body:
             buffers[apply(Packed(), *(part for part, _ in self._constants.values()))] = _CONSTANTS
+        if len(buffers) >= MAX_BUFFERS:
+            raise DeviceError(f"the kernel {name} would need {len(buffers) + 1} buffers")
         arguments = dict(self._arguments.values())
         names, values = tuple(arguments), tuple(arguments.values())
         functions = _prelude(self.capabilities.features).definitions(body)
