@@ -105,6 +105,7 @@ def test_the_embedded_runtime_needs_no_icd_file_no_egl_and_no_writable_home(tmp_
         before = dict(os.environ)
         (device,) = devices()
         changed = {name for name, _ in set(os.environ.items()) ^ set(before.items())}
+        changed.discard("PYOPENCL_HOME")  # pyopencl's own
         print(device.id, run_affine(device, [2], 3, 1), list(problems()), changed)
     """
     output = run_python(
@@ -114,7 +115,7 @@ def test_the_embedded_runtime_needs_no_icd_file_no_egl_and_no_writable_home(tmp_
         HOME=os.devnull,
         XDG_CACHE_HOME="",
     )
-    assert output == "opencl:0 [7] ['gles'] {'PYOPENCL_HOME'}"
+    assert output == "opencl:0 [7] ['gles'] set()"
 
 
 def test_pocl_starts_without_a_writable_home():

@@ -1,6 +1,7 @@
 """Plans: their memory, their weights, and their answers for graphs of any shape."""
 
 import itertools
+import weakref
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from tilework.graph.passes import lower
 from tilework.graph.value import placeholder
 from tilework.runtime.arena import Arena, Life
 from tilework.runtime.plan import make_plan
+from tilework.runtime.resident import Pool
 from tilework.runtime.workspace import Workspace
 
 lives = st.builds(
@@ -103,3 +105,12 @@ def test_random_graphs(device, examples):
         assert_close(plan.run(arrays, False)[0], evaluate(graph.outputs, feeds)[0])
 
     check()
+
+
+def test_spare_buffers_do_not_pile_up_as_shapes_change(device):
+    pool, buffers = Pool(device), weakref.WeakSet()
+    with device.lock():
+        for extra in range(40):
+            buffers.add(pool.lease((4 << 20) + 256 * extra).region.buffer)
+        assert sum(buffer.nbytes for buffer in buffers) < 25 << 20
+        assert pool.lease((4 << 20) + 256 * extra).region.buffer in buffers

@@ -37,5 +37,6 @@ def _next_value(draw, pool):
         lambda: draw(st.sampled_from([operator.add, g.maximum]))(x, other),
         lambda: g.matmul(x, g.relu(weights((x.shape[-1], 3)))),
         lambda: g.matmul(x, g.move_axis(other, -1, -2)),
+        lambda: g.matmul(x, g.relu(weights((x.shape[-1],) * 2))) + x + other,
     ]
     return draw(st.sampled_from(moves))()

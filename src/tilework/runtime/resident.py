@@ -18,6 +18,7 @@ from tilework.core.types import INT32, INT64, Array, Shape, extremes
 MAX_INDEX = 2**31 - 2**20
 _SPARE_BYTES = 1 << 30
 _SPARE_BUFFERS = 64
+_IDLE_BYTES = 16 << 20
 
 
 def padded(nbytes: int) -> int:
@@ -71,7 +72,9 @@ class Pool:
         if buffer is not None:
             self._spare.remove(buffer)
         del self._spare[:-_SPARE_BUFFERS]
-        while sum(spare.nbytes for spare in self._spare) > self._limit:
+        # A size that no spare has suggests that shapes are changing, and old ones will not return.
+        limit = self._limit if buffer else min(self._limit, max(_IDLE_BYTES, 2 * size))
+        while sum(spare.nbytes for spare in self._spare) > limit:
             del self._spare[0]
         lease = Lease(Region(buffer or self._allocate(size), 0, size))
         if size <= self._limit:

@@ -21,15 +21,15 @@ def merge_projections(graph: Graph) -> Graph:
     readers = graph.readers()
     siblings: dict[Value, list[Value]] = defaultdict(list)
     for node in graph.nodes():
-        layer = _dense(node)
+        dense = _dense(node)
         splits = all(x is not None and isinstance(x.op, Reshape) for x in readers[node])
-        if layer and splits and (layer[0] is node or len(readers[layer[0]]) == 1):
-            siblings[layer[0].inputs[0]].append(node)
+        if dense and splits and (dense[0] is node or len(readers[dense[0]]) == 1):
+            siblings[dense[0].inputs[0]].append(node)
     merged: dict[Value, Value] = {}
 
     def rule(node: Value, inputs: tuple[Value, ...]) -> Value | None:
-        layer = _dense(node)
-        source = layer[0].inputs[0] if layer else node
+        dense = _dense(node)
+        source = dense[0].inputs[0] if dense else node
         group = siblings.get(source, [])
         if len(group) < 2 or node not in group:
             return None
@@ -37,11 +37,16 @@ def merge_projections(graph: Graph) -> Graph:
             x = inputs[0] if isinstance(node.op, MatMul) else inputs[0].inputs[0]
             layers = [found for found in map(_dense, group) if found]
             weights = g.concat([product.inputs[1] for product, _ in layers], 1)
-            merged[source] = g.matmul(x, weights) + g.concat([bias for _, bias in layers], 0)
+            with _layers_of(*(product for product, _ in layers), *group):
+                merged[source] = g.matmul(x, weights) + g.concat([bias for _, bias in layers], 0)
         first = sum(earlier.shape[-1] for earlier in group[: group.index(node)])
         return g.slice_axis(merged[source], -1, first, first + node.shape[-1])
 
     return rewrite(graph, rule)
+
+
+def _layers_of(*values: Value) -> g.layer:
+    return g.layer(*dict.fromkeys(name for value in values for name in value.layers))
 
 
 def _dense(node: Value) -> tuple[Value, Value] | None:
@@ -64,7 +69,10 @@ def fuse_attention(graph: Graph) -> Graph:
         if not isinstance(node.op, MatMul) or len(readers[node.inputs[0]]) > 1:
             return None
         scores = _before_softmax(inputs[0])
-        return None if scores is None else _masked_attention(node, scores, inputs[1])
+        if scores is None:
+            return None
+        with _layers_of(*scores.inputs, scores, inputs[0], node):
+            return _masked_attention(node, scores, inputs[1])
 
     return rewrite(graph, rule)
 

@@ -47,7 +47,7 @@ class Bench:
             if form.dtype.kind == "f":
                 pattern = self._rng.random(count, FLOAT32) * 2 - 0.75
             else:
-                pattern = self._rng.integers(0, 2 if form.dtype == BOOL else 256, count, np.uint8)
+                pattern = self._rng.integers(*(0, 2) if form.dtype == BOOL else (-128, 128), count)
             self._operands[form, position] = self._filled(
                 self.empty(form), pattern.astype(form.dtype)
             )
