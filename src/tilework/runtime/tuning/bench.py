@@ -45,7 +45,7 @@ class Bench:
         if (form, position) not in self._operands:
             count = min(form.size, _PATTERN_BYTES // form.dtype.itemsize)
             if form.dtype.kind == "f":
-                pattern = self._rng.random(count, FLOAT32) * 2 - 0.75
+                pattern: Array = self._rng.random(count, FLOAT32) * 2 - 0.75
             else:
                 pattern = self._rng.integers(*(0, 2) if form.dtype == BOOL else (-128, 128), count)
             self._operands[form, position] = self._filled(
