@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from support.candidates import Case, covering
 from support.environment import open_device
-from support.steps import STEPS
+from support.steps import STEPS, weights, window
 
+from tilework.graph import build as g
 from tilework.kernels.family import Family
 from tilework.runtime.choices import spelled, tuning_key
 
@@ -54,3 +55,12 @@ def test_the_gpu_schedules_with_emulated_instructions(name, count):
         # Emulated, a large tile takes the compiler very long.
         small = [x for x in sample(case, name, 24, schedule) if x.rows * x.vectors <= 16]
         case.check(small[:count])
+
+
+@pytest.mark.parametrize(("precision", "may_round"), [("fp32", False), ("fp16", True)])
+def test_a_photo_is_rounded_for_the_matrix_units_only_in_fp16(precision, may_round):
+    def first_layer(x):
+        return g.conv(x, g.convert(weights((8, 3, 3, 3), "float16"), "float32"), window(3))
+
+    case = Case(open_device("desktop"), first_layer, ((1, 9, 9, 3), "float32"), precision=precision)
+    assert any(choice.schedule == "matrix" for choice in case.family.choices()) == may_round
