@@ -65,8 +65,8 @@ def traces(monkeypatch):
     """Grows by one whenever an executor traces."""
     heard, original = [], Executor.__init__
 
-    def listening(self, trace, *options):
-        original(self, lambda inputs: heard.append(inputs) or trace(inputs), *options)
+    def listening(self, trace, *options, **named):
+        original(self, lambda inputs: heard.append(inputs) or trace(inputs), *options, **named)
 
     monkeypatch.setattr(Executor, "__init__", listening)
     return heard
