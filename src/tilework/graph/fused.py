@@ -11,7 +11,7 @@ from tilework.graph.value import Value
 from tilework.ops.base import Op
 from tilework.ops.contraction import Contraction
 from tilework.ops.elementwise import Convert
-from tilework.ops.movement import Reshape, Take
+from tilework.ops.movement import Broadcast, Reshape, Slice, Take, Transpose
 from tilework.ops.reduction import Reduce
 
 _LARGE_TABLE = 1 << 16
@@ -26,7 +26,7 @@ def table_of(node: Value) -> Value | None:
     """A large table gets a buffer of its own, so that no new input shape packs it again."""
     if not isinstance(node.op, Take):
         return None
-    table = node.inputs[0].inputs[0] if widens_halves(node.inputs[0]) else node.inputs[0]
+    table = behind_widening(node.inputs[0])
     return table if table.is_constant and table.ndim > 1 and table.size >= _LARGE_TABLE else None
 
 
@@ -39,6 +39,15 @@ def behind_reshapes(value: Value) -> Value:
 
 def widens_halves(value: Value) -> bool:
     return value.op == Convert(FLOAT32) and value.inputs[0].dtype == FLOAT16
+
+
+def behind_widening(value: Value) -> Value:
+    return value.inputs[0] if widens_halves(value) else value
+
+
+def is_view(value: Value) -> bool:
+    """Whether an operator only changes the strides by which its input is read."""
+    return isinstance(value.op, Reshape | Transpose | Slice | Broadcast) or widens_halves(value)
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,7 +13,7 @@ from tilework.backends.device import Buffer, Device, Driver, Region
 from tilework.core.capabilities import ALIGNMENT, Capabilities
 from tilework.core.errors import DeviceError, InputError
 from tilework.core.spec import Form
-from tilework.core.types import INT32, INT64, Array, Shape, extremes
+from tilework.core.types import Array, Shape
 
 MAX_INDEX = 2**31 - 2**20
 _SPARE_BYTES = 1 << 30
@@ -35,10 +35,8 @@ def check_fits(form: Form, capabilities: Capabilities) -> None:
 
 
 def check_representable(array: Array, capabilities: Capabilities) -> None:
-    if array.dtype == INT64 and not capabilities.int64 and array.size:
-        lowest, highest = extremes(INT32)
-        if array.min() < lowest or array.max() > highest:
-            raise InputError("this device holds int64 in 32 bits, and a value does not fit")
+    if not capabilities.holds(array):
+        raise InputError("this device holds int64 in 32 bits, and a value does not fit")
 
 
 class Lease:

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from tilework.graph import build as g
-from tilework.graph.fused import Fused, behind_reshapes, is_anchor, table_of, widens_halves
+from tilework.graph.fused import Fused, behind_reshapes, is_anchor, is_view, table_of
 from tilework.graph.graph import Graph, rewrite, substitute
 from tilework.graph.passes.regions import (
     MAX_OPERATORS,
@@ -27,8 +27,6 @@ from tilework.ops.movement import (
     Movement,
     Pad,
     Reshape,
-    Slice,
-    Transpose,
     Windows,
 )
 from tilework.ops.reduction import Reduce
@@ -129,9 +127,7 @@ def _moves_without_growing(node: Value) -> bool:
 
 def _behind_views(value: Value) -> Value:
     """The tensor that `value` is a strided view of."""
-    while not value.is_constant and (
-        isinstance(value.op, Reshape | Transpose | Slice | Broadcast) or widens_halves(value)
-    ):
+    while not value.is_constant and is_view(value):
         value = value.inputs[0]
     return value
 

@@ -12,7 +12,7 @@ from tilework.core.errors import DeviceError, UnsupportedError
 from tilework.core.kernel import KernelText
 from tilework.core.spec import Form
 from tilework.core.templates import Vocabulary, template
-from tilework.core.types import FLOAT32, INT32, INT64, UINT8, Array, DType, extremes
+from tilework.core.types import FLOAT32, INT32, UINT8, Array, DType
 from tilework.graph.evaluate import known
 from tilework.graph.fused import widens_halves
 from tilework.graph.value import Value, apply, at_run_time
@@ -210,10 +210,6 @@ def _aligned_bytes(form: Form) -> int:
 
 
 def _representable(array: Array, capabilities: Capabilities) -> Array:
-    if array.dtype == INT64 and not capabilities.int64 and array.size:
-        lowest, highest = extremes(INT32)
-        if array.min() < lowest or array.max() > highest:
-            raise UnsupportedError(
-                "this device holds int64 in 32 bits, and a constant does not fit"
-            )
+    if not capabilities.holds(array):
+        raise UnsupportedError("this device holds int64 in 32 bits, and a constant does not fit")
     return array

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilework.core.types import Shape
-from tilework.graph.fused import widens_halves
+from tilework.graph.fused import is_view
 from tilework.graph.value import Value
 from tilework.kernels.codegen.index import (
     ZERO,
@@ -21,8 +21,6 @@ from tilework.kernels.codegen.index import (
 )
 from tilework.ops import movement
 from tilework.ops.elementwise import Pointwise
-
-_STRIDED = movement.Reshape | movement.Transpose | movement.Slice | movement.Broadcast
 
 
 class View(NamedTuple):
@@ -48,7 +46,7 @@ def view_of(value: Value) -> View | None:
     names = [Variable(f"axis{axis}", size) for axis, size in enumerate(value.shape)]
     at: Coordinates = tuple(variable(*name) for name in names)
     while not value.is_constant and isinstance(value.op, movement.Movement | Pointwise):
-        if not (isinstance(value.op, _STRIDED) or widens_halves(value)):
+        if not is_view(value):
             return None
         at, value = source_coordinates(value, at), value.inputs[0]
     address = flatten(at, value.shape)

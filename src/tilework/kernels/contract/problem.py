@@ -6,7 +6,7 @@ from typing import Literal
 from tilework.core.capabilities import Capabilities
 from tilework.core.types import Shape
 from tilework.graph import build as g
-from tilework.graph.fused import widens_halves
+from tilework.graph.fused import behind_widening
 from tilework.graph.value import Value
 from tilework.ops.contraction import Conv
 
@@ -20,7 +20,7 @@ class Product:
     def __init__(self, anchor: Value, capabilities: Capabilities) -> None:
         self.anchor = anchor
         self.conv = anchor.op if isinstance(anchor.op, Conv) else None
-        a, b = (x.inputs[0] if widens_halves(x) else x for x in anchor.inputs)
+        a, b = map(behind_widening, anchor.inputs)
         self.window: Shape = (1, 1)
         if self.conv is not None:
             groups = self.conv.groups

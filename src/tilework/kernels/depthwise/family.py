@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tilework.graph import build as g
-from tilework.graph.fused import widens_halves
+from tilework.graph.fused import behind_widening
 from tilework.graph.value import Value
 from tilework.kernels.codegen.expression import Expression
 from tilework.kernels.codegen.index import variable
@@ -58,7 +58,7 @@ class DepthwiseFamily(Family):
         anchor, lanes = self.step.anchors[0], choice.lanes
         conv = anchor.op
         assert isinstance(conv, Conv)
-        x, weights = (x.inputs[0] if widens_halves(x) else x for x in anchor.inputs)
+        x, weights = map(behind_widening, anchor.inputs)
         image, taps = (
             viewed(
                 value,
