@@ -61,6 +61,8 @@ STEPS = {
     "pool": (lambda x: g.max_pool(x, window(3, 2, 1)), ((2, 9, 11, 8), F32)),
     "softmax": (g.softmax, ((13, 1000), F32)),
     "layer norm": (lambda x: g.convert(g.standardize(x, -1, 1e-5), F16), ((3, 9, 70), F16)),
+    "odd rows of halves": (lambda x: g.convert(g.softmax(x), F16), ((13, 301), F32)),
+    "odd rows of bytes": (lambda x: x - g.reduce("min", x, 1, keepdims=True), ((7, 129), U8)),
     "attention": (attention, ((2, 3, 9, 16), F32), ((2, 3, 131, 16), F32), ((2, 3, 131, 24), F32)),
     "masked attention": (
         lambda x, mask: attention(x, x, x, mask),

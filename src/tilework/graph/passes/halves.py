@@ -45,7 +45,7 @@ def store_halves(graph: Graph) -> Graph:
         for weights in [] if node in amplifiers or node in amplified else _weights(node.op):
             changes[weights] = at_run_time(Convert(FLOAT32), g.convert(weights, FLOAT16))
         root = substitute(node.op.root, changes)
-        if node.dtype == FLOAT32 and node not in wide and not _has_odd_rows(node.op):
+        if node.dtype == FLOAT32 and node not in wide:
             root = g.convert(root, FLOAT16)
         return apply(Fused(parameters, root), *inputs)
 
@@ -69,12 +69,6 @@ def _amplifies(step: Value) -> bool:
 
 def _producers(steps: set[Value]) -> set[Value]:
     return {behind_reshapes(source) for step in steps for source in step.inputs}
-
-
-def _has_odd_rows(step: Fused) -> bool:
-    """Two rows of a softmax or a normalisation must not share a word of halves."""
-    rows = (anchor.size for anchor in step.anchors if isinstance(anchor.op, Reduce))
-    return any(count < step.root.size and step.root.size // count % 2 for count in rows)
 
 
 def _weights(step: Fused) -> list[Value]:

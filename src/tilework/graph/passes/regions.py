@@ -131,10 +131,8 @@ class _Finder:
         return list(members)[:length]
 
     def _may_end(self, node: Value, anchor: Value, whole_rows: bool) -> bool:
-        if whole_rows:
-            row_bytes = node.form.nbytes // anchor.size
-            if node.shape != anchor.inputs[0].shape or row_bytes % 4:
-                return False
+        if whole_rows and node.shape != anchor.inputs[0].shape:
+            return False
         readers = (reader for reader in self._readers[node] if reader is not None)
         multiplied = any(isinstance(reader.op, Contraction) for reader in readers)
         needed = node in self._kept or (multiplied and not isinstance(node.op, Reshape))
