@@ -7,8 +7,9 @@ from tilework.core.kernel import KernelSource
 from tilework.runtime.resident import padded
 
 _OPENCL = """
-kernel void affine(global const int *x, uint x_at, global int *y, uint y_at,
-                   int count, int scale, int unused_1, int unused_2, int shift) {
+kernel void affine(global const int *x, global int *y, uint4 offsets, int8 arguments) {
+    uint x_at = offsets.s0, y_at = offsets.s1;
+    int count = arguments.s0, scale = arguments.s1, shift = arguments.s4;
     int group = get_group_id(1) * get_num_groups(0) + get_group_id(0);
     int i = group * GROUP + get_local_id(0);
     if (i < count) y[y_at + i] = EXPRESSION;

@@ -13,7 +13,7 @@ from tilework.runtime.devices import select_device
 
 
 def overrun(device):
-    source = KernelSource("k", "kernel void k(global int *out, uint at) { out[64] = 1; }", 1)
+    source = KernelSource("k", "kernel void k(global int *out, uint4 at) { out[64] = 1; }", 1)
     with device.lock():
         launch = device.prepare(*device.compile([source]), 1, ())
         launch.bind(0, Region(device.allocate(256), 0, 256))

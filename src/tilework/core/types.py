@@ -1,7 +1,7 @@
 """The element types that tensors may have, and scalars that fit them."""
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -26,6 +26,7 @@ FLOAT32: DType = np.dtype("float32")
 
 SUPPORTED = (FLOAT32, FLOAT16, INT64, INT32, UINT32, INT16, UINT16, INT8, UINT8, BOOL)
 BYTES = (INT8, UINT8)
+_NUMBERS = frozenset(SUPPORTED) - {BOOL}
 
 
 def element_type(dtype: DTypeLike, argument: str = "dtype") -> DType:
@@ -44,6 +45,9 @@ def element_type(dtype: DTypeLike, argument: str = "dtype") -> DType:
 
 def plain_array(value: Any, argument: str = "array") -> Array:
     """`value` as an aligned, C-ordered array of a supported type. Copies only if it must."""
+    is_numbers = type(value) is np.ndarray and value.dtype in _NUMBERS
+    if is_numbers and value.flags.c_contiguous and value.flags.aligned:
+        return cast("Array", value)
     try:
         array = np.asarray(value)
     except (TypeError, ValueError) as error:

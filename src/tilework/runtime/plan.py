@@ -88,6 +88,8 @@ class Plan:
         self._read: set[Value] = set(self._results)
         self.arena = Arena(self._bind_weights(), self.driver.capabilities.max_buffer_bytes)
         self._regions: dict[Value, Region] = {}
+        #: The launches are bound as a run from arrays to arrays needs them.
+        self._takes_arrays = False
         # Neighbouring steps on the device are queued in one call.
         self._stretches: list[Value | list[Launch]] = []
         for on_host, steps in groupby(self.steps, lambda step: step.routine is None):
@@ -164,6 +166,7 @@ class Plan:
         for launch, index, _ in self._edge_buffers + self._inner_buffers:
             launch.bind(index, None)
         self._regions.clear()
+        self._takes_arrays = False
 
     def _prepare(self, node: Value, routine: Routine | None) -> Step:
         if routine is None:
@@ -200,6 +203,9 @@ class Plan:
         return lives
 
     def _bind(self, leases: dict[Value, Lease], resident: bool) -> None:
+        if self._takes_arrays and not (leases or resident):
+            return
+        self._takes_arrays = False
         workspace, regions = self.workspace, {}
         for number, value in enumerate(self._edges):
             size = padded(value.form.nbytes)
@@ -219,3 +225,4 @@ class Plan:
         self._regions.update(regions)
         for launch, index, value in self._edge_buffers:
             launch.bind(index, regions[value])
+        self._takes_arrays = not leases

@@ -13,12 +13,8 @@ import pyopencl as cl
 from tilework.backends.common import MAX_GROUP_SIZE, Built, CachingDriver, bytes_of
 from tilework.backends.device import Buffer, Launch, Program, Region
 from tilework.backends.opencl.dialect import OpenCLDialect
-from tilework.backends.opencl.programs import (
-    OpenCLBuffer,
-    OpenCLLaunch,
-    OpenCLProgram,
-    build_program,
-)
+from tilework.backends.opencl.launches import OpenCLLaunch, enqueue
+from tilework.backends.opencl.programs import OpenCLBuffer, OpenCLProgram, build_program
 from tilework.backends.opencl.runtimes import INTEL_TARGET, intel_has_avx2
 from tilework.backends.opencl.transfer import DirectTransfer, StagedTransfer
 from tilework.backends.process import ForkGuard, Handles, environment
@@ -153,17 +149,14 @@ class OpenCLDriver(CachingDriver, Handles):
 
     def prepare(self, program: Program, groups: int, arguments: Sequence[int]) -> Launch:
         try:
-            return OpenCLLaunch(cast("OpenCLProgram", program), groups, arguments)
+            return OpenCLLaunch(self._queue, cast("OpenCLProgram", program), groups, arguments)
         except cl.Error as error:
             raise self._failure("preparing a launch", error) from None
 
     def launch(self, launches: Sequence[Launch]) -> None:
-        enqueue = cl.enqueue_nd_range_kernel
+        enqueue(cast("Sequence[OpenCLLaunch]", launches))
         try:
-            queue = self._queue
-            for launch in cast("Sequence[OpenCLLaunch]", launches):
-                enqueue(queue, launch.kernel, launch.global_size, launch.local_size)
-            queue.flush()
+            self._queue.flush()
         except cl.Error as error:
             raise self._failure("launching", error) from None
 

@@ -1,9 +1,7 @@
-"""Building OpenCL programs, and binding their arguments."""
+"""Building OpenCL programs."""
 
 import functools
 import re
-import struct
-from collections.abc import Sequence
 from contextlib import suppress
 from typing import cast
 
@@ -13,16 +11,14 @@ from pyopencl import invoker
 # `cl.Program` adds a cache, an include path and a warning for any build log; none is wanted.
 from pyopencl._cl import _Program
 
-from tilework.backends.common import Built, fold_grid
-from tilework.backends.device import Buffer, Launch, Program, Region
+from tilework.backends.common import Built
+from tilework.backends.device import Buffer, Program
 from tilework.backends.opencl.dialect import HIDDEN
 from tilework.backends.process import ForkGuard, Handles
 from tilework.core.errors import DeviceError
 from tilework.core.kernel import KernelSource
 
 _NO_WARNINGS = b"-w"
-_pack_int = struct.Struct("i").pack
-_pack_uint = struct.Struct("I").pack
 
 # With its disk cache off, pyopencl generates and compiles Python for every kernel object, which
 # takes longer than all the rest of preparing a launch.
@@ -38,36 +34,6 @@ class OpenCLBuffer(Buffer, Handles):
 class OpenCLProgram(Program, Handles):
     def __init__(self, guard: ForkGuard, handle: _Program, source: KernelSource) -> None:
         self.guard, self.handle, self.source = guard, handle, source
-
-
-class OpenCLLaunch(Launch, Handles):
-    """A kernel object of its own, so that a replay sets no argument."""
-
-    def __init__(self, program: OpenCLProgram, groups: int, arguments: Sequence[int]) -> None:
-        self.guard = program.guard
-        self.kernel = cl.Kernel(program.handle, program.source.name)
-        columns, rows = fold_grid(groups)
-        self.local_size = (program.source.group_size, 1)
-        self.global_size = (columns * program.source.group_size, rows)
-        first = self.kernel.num_args - len(arguments)
-        for index, value in enumerate(arguments, first):
-            self.kernel.set_arg(index, _pack_int(value))
-        self._regions: list[Region | None] = [None] * (first // 2)
-
-    def bind(self, index: int, region: Region | None) -> None:
-        if region == self._regions[index]:
-            return
-        try:
-            if region is None:
-                # Some drivers keep an argument's memory until it is replaced.
-                self.kernel.set_arg(2 * index, None)
-            else:
-                assert isinstance(region.buffer, OpenCLBuffer)
-                self.kernel.set_arg(2 * index, region.buffer.memory)
-                self.kernel.set_arg(2 * index + 1, _pack_uint(region.offset // 4))
-        except cl.Error as error:
-            raise DeviceError(f"a buffer cannot be bound: {error}") from None
-        self._regions[index] = region
 
 
 def build_program(

@@ -1,0 +1,86 @@
+"""Binding a kernel's arguments once, and queueing it in as little host time as possible."""
+
+import ctypes
+import functools
+import struct
+import sys
+from collections.abc import Callable, Sequence
+
+import pyopencl as cl
+
+from tilework.backends.common import fold_grid
+from tilework.backends.device import Launch, Region
+from tilework.backends.opencl.programs import OpenCLBuffer, OpenCLProgram
+from tilework.backends.process import Handles
+from tilework.core.capabilities import MAX_BUFFERS
+from tilework.core.errors import DeviceError
+
+# A kernel takes its buffers, then their offsets in words, then its integers in vectors.
+_OFFSETS = struct.Struct(f"{MAX_BUFFERS}I")
+_LANES = 8
+_INTEGERS = struct.Struct(f"{_LANES}i")
+_Sizes = ctypes.c_size_t * 2
+
+
+class OpenCLLaunch(Launch, Handles):
+    """A kernel object of its own, so that a replay sets no argument."""
+
+    def __init__(
+        self, queue: cl.CommandQueue, program: OpenCLProgram, groups: int, arguments: Sequence[int]
+    ) -> None:
+        self.guard = program.guard
+        self.kernel = cl.Kernel(program.handle, program.source.name)
+        columns, rows = fold_grid(groups)
+        self.local_size = (program.source.group_size, 1)
+        self.global_size = (columns * program.source.group_size, rows)
+        handles = ctypes.c_void_p(queue.int_ptr), ctypes.c_void_p(self.kernel.int_ptr)
+        sizes = _Sizes(*self.global_size), _Sizes(*self.local_size)
+        #: The arguments of `clEnqueueNDRangeKernel`.
+        self.call = (*handles, 2, None, *sizes, 0, None, None)
+        integers = [*arguments, *[0] * (-len(arguments) % _LANES)]
+        buffers = self.kernel.num_args - 1 - len(integers) // _LANES
+        for index, first in enumerate(range(0, len(integers), _LANES), buffers + 1):
+            self.kernel.set_arg(index, _INTEGERS.pack(*integers[first : first + _LANES]))
+        self._regions: list[Region | None] = [None] * buffers
+        self._offsets = [0] * MAX_BUFFERS
+        self._set_offsets()
+
+    def bind(self, index: int, region: Region | None) -> None:
+        if region == self._regions[index]:
+            return
+        try:
+            if region is None:
+                # Some drivers keep an argument's memory until it is replaced.
+                self.kernel.set_arg(index, None)
+            else:
+                assert isinstance(region.buffer, OpenCLBuffer)
+                self.kernel.set_arg(index, region.buffer.memory)
+                if self._offsets[index] != region.offset // 4:
+                    self._offsets[index] = region.offset // 4
+                    self._set_offsets()
+        except cl.Error as error:
+            raise DeviceError(f"a buffer cannot be bound: {error}") from None
+        self._regions[index] = region
+
+    def _set_offsets(self) -> None:
+        self.kernel.set_arg(len(self._regions), _OFFSETS.pack(*self._offsets))
+
+
+def enqueue(launches: Sequence[OpenCLLaunch]) -> None:
+    """Asks for no events: pyopencl always does, and that adds a quarter to a launch."""
+    call = _enqueue_kernel()
+    for launch in launches:
+        if status := call(*launch.call):
+            cause = cl.status_code.to_string(status, "the status %d")  # type: ignore[operator]
+            raise DeviceError(f"launching {launch.kernel.function_name} failed: {cause}")
+
+
+@functools.cache
+def _enqueue_kernel() -> Callable[..., int]:
+    """The function that pyopencl is linked to: a preloaded library's, else its own loader's."""
+    if sys.platform == "win32":
+        return ctypes.WinDLL("OpenCL").clEnqueueNDRangeKernel
+    try:
+        return ctypes.CDLL(None).clEnqueueNDRangeKernel
+    except AttributeError:
+        return ctypes.CDLL(cl._cl.__file__).clEnqueueNDRangeKernel
