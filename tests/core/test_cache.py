@@ -109,6 +109,25 @@ def test_format_1_is_read_in_place_and_never_written(tmp_path):
     assert path.read_bytes() == FORMAT_1.read_bytes()
 
 
+def test_a_missing_export_is_named_once_and_nothing_takes_its_place(tmp_path, monkeypatch, caplog):
+    path = tmp_path / "models" / "fleet.sqlite"
+    monkeypatch.setenv("TILEWORK_CACHE_DIR", str(path))
+    assert content(fill(open_cache())) == (*FILLED[:2], None)
+    assert not list(tmp_path.iterdir())
+    path.parent.mkdir()
+    shutil.copy(FORMAT_1, path)
+    assert content(open_cache()) == FILLED
+    assert [f"{path} is missing" in message for message in caplog.messages] == [True]
+
+
+def test_a_folder_may_have_any_name(tmp_path, caplog):
+    (tmp_path / "old.sqlite").mkdir()
+    for name in ("old.sqlite", "new.v2"):
+        fill(Cache(tmp_path / name))
+        assert content(Cache(tmp_path / name)) == FILLED
+    assert not caplog.messages
+
+
 def test_a_newer_format_is_left_untouched(tmp_path):
     path = Path(shutil.copy(FORMAT_1, tmp_path / FILE_NAME))
     with closing(sqlite3.connect(path)) as db:

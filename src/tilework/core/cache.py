@@ -5,6 +5,7 @@ for the process, and what cannot be read is done without.
 """
 
 import hashlib
+import logging
 import os
 import sqlite3
 import threading
@@ -21,6 +22,8 @@ from tilework.core.errors import InputError
 FORMAT = 1
 FILE_NAME = "cache.sqlite"
 CHOICE, FACT, BINARY = "choice", "fact", "binary"
+#: Python code, so it is never exported, imported or read from an export.
+TEMPLATE = "template"
 
 _SCHEMA = f"""
 BEGIN IMMEDIATE;
@@ -31,6 +34,8 @@ CREATE TABLE IF NOT EXISTS entries (
 PRAGMA user_version = {FORMAT};
 COMMIT;
 """
+_EXPORT_SUFFIXES = (".sqlite", ".sqlite3", ".db")
+_SHARED = f"entries WHERE kind != '{TEMPLATE}'"
 _LOCK_TIMEOUT_SECONDS = 10
 # These say something about the disk or about other processes. Any other failure is damage.
 _CIRCUMSTANCES = {
@@ -73,7 +78,13 @@ class Cache:
     """The cache in a folder; or an exported file, which is only ever read."""
 
     def __init__(self, location: Path) -> None:
-        self._exported = os.path.isfile(location)  # noqa: PTH113 - Path.is_file may raise
+        is_missing = location.suffix in _EXPORT_SUFFIXES and not os.access(location, os.F_OK)
+        if is_missing:
+            # Unlike a warning, a log record never becomes an error.
+            logging.getLogger("tilework").warning(
+                "the exported cache %s is missing: nothing tuned or compiled is kept", location
+            )
+        self._exported = is_missing or os.path.isfile(location)  # noqa: PTH113 - is_file may raise
         self.path = location if self._exported else location / FILE_NAME
         #: Every entry that this process has found or stored: what its models need.
         self.used: set[Key] = set()
@@ -107,8 +118,15 @@ class Cache:
         self.compiled.update(keys)
         self._store({key: x for key, x in zip(keys, by_source.values(), strict=True) if x})
 
+    def template(self, name: str) -> bytes | None:
+        key = Key(TEMPLATE, "", "", name)
+        return None if self._exported else self._attempt(lambda db: _read(db, key))
+
+    def store_template(self, name: str, code: bytes) -> None:
+        self._attempt(lambda db: _write(db, {Key(TEMPLATE, "", "", name): code}))
+
     def holdings(self) -> list[Holding]:
-        query = "SELECT identity, kind, count(*), sum(length(value)) FROM entries GROUP BY 1, 2"
+        query = f"SELECT identity, kind, count(*), sum(length(value)) FROM {_SHARED} GROUP BY 1, 2"
         return self._attempt(lambda db: [Holding(*row) for row in db.execute(query)]) or []
 
     def clear(self) -> None:
@@ -184,7 +202,8 @@ class Cache:
 
     def _open(self) -> sqlite3.Connection:
         if self._connection is None:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
+            if not self._exported:
+                self.path.parent.mkdir(parents=True, exist_ok=True)
             with suppress(FileNotFoundError):
                 self._inode = self.path.stat().st_ino
             self._connection = _connect(self.path, "ro" if self._exported else "rwc")
@@ -240,7 +259,9 @@ def _read(db: sqlite3.Connection, key: Key) -> bytes | None:
 
 
 def _read_all(db: sqlite3.Connection) -> dict[Key, bytes]:
-    rows = db.execute("SELECT kind, identity, driver_version, name, value, checksum FROM entries")
+    rows = db.execute(
+        f"SELECT kind, identity, driver_version, name, value, checksum FROM {_SHARED}"
+    )
     return {Key(*key): _checked(Key(*key), value, checksum) for *key, value, checksum in rows}
 
 
