@@ -8,10 +8,12 @@ from onnx import TensorProto, helper
 from support.onnx_draws import Draw, sweep
 from support.onnx_models import (
     MICROSOFT,
+    assert_close,
     assert_matches_runtime,
     model_of,
     one_node,
     run,
+    session,
 )
 
 import tilework as tw
@@ -208,3 +210,34 @@ def test_quantizing_rounds_ties_to_even_and_saturates(device, dtype):
 def test_dynamic_quantization_gives_the_same_bits(device, offset):
     model, inputs = one_node("DynamicQuantizeLinear", Draw(0).floats(9, 37) + offset, outputs=3)
     assert_matches_runtime(model, inputs, device, tolerance=0)
+
+
+@pytest.mark.parametrize(
+    ("weights", "channels", "precision"), [("int8", (), "fp32"), ("uint8", (8,), "fp16")]
+)
+def test_a_dynamically_quantized_layer_rescales_in_its_product(
+    device, weights, channels, precision
+):
+    draw = Draw(0)
+    # A scale this small has few digits as a half.
+    inputs = {"x": draw.floats(2, 5, 24) * np.float32(1e-5)}
+    constants = {
+        "w": draw.codes(weights, 24, 8),
+        "ws": draw.scales(*channels, around=100),
+        "wz": np.array(120 * (weights == "uint8"), weights),
+        "b": draw.floats(8),
+    }
+    nodes = [
+        helper.make_node("DynamicQuantizeLinear", "x", ["q", "qs", "qz"]),
+        helper.make_node("MatMulInteger", ["q", "w", "qz", "wz"], "t"),
+        helper.make_node("Cast", "t", "f", to=TensorProto.FLOAT),
+        helper.make_node("Mul", ["qs", "ws"], "s"),
+        helper.make_node("Mul", "fs", "r"),
+        helper.make_node("Add", "br", "y"),
+    ]
+    model = model_of(nodes, inputs, constants=constants)
+    loaded = tw.load(model.SerializeToString(), device=device, precision=precision)
+    assert_close([loaded(inputs["x"])], session(model).run(None, inputs))
+    steps = loaded.profile(inputs)
+    assert len(steps) <= 5 + (weights == "uint8")
+    assert steps[-1].kernel.startswith("matmul") and "y" in steps[-1].layers

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from tilework.core.errors import InputError
-from tilework.core.types import BYTES, INT16, INT32
+from tilework.core.types import BYTES, INT16, INT32, Shape
 from tilework.graph.build.arithmetic import convert
 from tilework.graph.build.movement import (
     broadcast_to,
@@ -22,6 +22,7 @@ from tilework.graph.build.reduction import reduce
 from tilework.graph.evaluate import known
 from tilework.graph.value import Operand, Value, apply, as_value
 from tilework.ops.contraction import Conv, MatMul
+from tilework.ops.elementwise import Convert
 
 
 def matmul(a: Value, b: Value) -> Value:
@@ -59,7 +60,8 @@ def matmul_integer(a: Value, b: Value, a_zero: Operand = 0, b_zero: Operand = 0)
         return reduce("sum", move_axis(convert(a, INT32) - za, -1, -2) * right, -2, keepdims=True)
     if za is not None:
         column_sums = reduce("sum", b, -2, keepdims=True)
-        total = total - za * (column_sums if zb is None else column_sums - zb * a.shape[-1])
+        centred = column_sums if zb is None else column_sums - zb * a.shape[-1]
+        total = total - _spread(za, centred.shape) * centred
     if zb is not None:
         total = total - zb * reduce("sum", a, -1, keepdims=True)
     return total
@@ -120,6 +122,15 @@ def _window_sums(x: Value, window: Window, groups: int, fill: int, filters: int)
         return sums
     spread = broadcast_to(expand_dims(sums, -1), (*sums.shape, filters // groups))
     return reshape(spread, (*sums.shape[:3], filters))
+
+
+def _spread(zero: Value, shape: Shape) -> Value:
+    """Broadcasts a measured scalar before its conversions, which then need no step of their own."""
+    if zero.is_constant or zero.ndim:
+        return zero
+    if isinstance(zero.op, Convert):
+        return convert(_spread(zero.inputs[0], shape), zero.dtype)
+    return broadcast_to(zero, shape)
 
 
 def _zero_point(zero: Operand) -> Value | None:

@@ -10,7 +10,7 @@ from tilework.graph.fused import is_anchor
 from tilework.graph.graph import Graph
 from tilework.graph.value import Value
 from tilework.ops.contraction import Contraction, Conv, MatMul
-from tilework.ops.elementwise import Convert, Pointwise
+from tilework.ops.elementwise import Bitcast, Convert, Pointwise
 from tilework.ops.movement import Broadcast, Pad, Reshape, Slice, Take, Transpose, Windows
 from tilework.ops.reduction import Reduce
 
@@ -30,7 +30,7 @@ def is_free(node: Value) -> bool:
         return node.dtype.itemsize >= node.inputs[0].dtype.itemsize
     if isinstance(node.op, Pad):
         return node.inputs[1].is_constant
-    return isinstance(node.op, Reshape | Transpose | Slice | Broadcast | Windows)
+    return isinstance(node.op, Bitcast | Reshape | Transpose | Slice | Broadcast | Windows)
 
 
 def keeps_position(node: Value, source: Value) -> bool:

@@ -10,6 +10,7 @@ from tilework.core.types import FLOAT32, INT32, DType
 from tilework.graph import build as g
 from tilework.graph.value import Value
 from tilework.importers.onnx.arguments import scalar
+from tilework.importers.onnx.operators import coded
 from tilework.importers.onnx.registry import operator
 from tilework.importers.onnx.tensors import boundary_type
 
@@ -28,7 +29,6 @@ _UNARY = {
 _BINARY = {
     "Add": "add",
     "Sub": "subtract",
-    "Mul": "multiply",
     "Div": "divide",
     "Equal": "equal",
     "Less": "less",
@@ -62,6 +62,12 @@ def _variadic(function: str) -> Callable[..., Value]:
 for _make, _functions in ((_unary, _UNARY), (_binary, _BINARY), (_variadic, _VARIADIC)):
     for _name, _function in _functions.items():
         operator(_name)(_make(_function))
+
+
+@operator("Mul")
+def multiply(a: Value, b: Value) -> Value:
+    accumulators, scale = coded.sharing_a_table(a, b)
+    return accumulators * scale
 
 
 @operator("Greater")

@@ -6,12 +6,15 @@ dequantized operands is the integer product times both scales, so it is computed
 
 import math
 from dataclasses import dataclass, replace
+from functools import reduce
+from operator import sub
 
 from tilework.core.types import BYTES, FLOAT32, INT32
 from tilework.graph import build as g
 from tilework.graph.build.convolution import conv_nd
 from tilework.graph.value import Value
 from tilework.importers.onnx.arguments import along, one_int
+from tilework.ops.contraction import MatMul
 from tilework.ops.elementwise import Convert, Elementwise
 
 # No sum of this many products of centred bytes leaves int32.
@@ -107,8 +110,29 @@ def suits_convolution(x: Coded, weights: Coded) -> bool:
 
 
 def to_real(total: Value, scale: Value, bias: Value | None = None) -> Value:
-    real = exactly("multiply", g.convert(total, FLOAT32), scale)
+    real = exactly("multiply", *sharing_a_table(g.convert(total, FLOAT32), scale))
     return real if bias is None else exactly("add", real, g.widen(bias))
+
+
+def sharing_a_table(real: Value, scale: Value) -> tuple[Value, Value]:
+    """The same two values. If `real` is a product's accumulators and `scale` is measured in each
+    run, the scale and the zero points' terms come from one table, so that one step has buffers
+    enough to multiply and rescale.
+    """
+    if real.op != Convert(FLOAT32) or scale.dtype != FLOAT32 or scale.is_constant:
+        return real, scale
+    total, terms = real.inputs[0], []
+    while total.op == Elementwise("subtract") and total.inputs[1].size < total.size:
+        total, term = total.inputs
+        terms.append(term)
+    if not isinstance(total.op, MatMul) or not terms or scale.size >= total.size:
+        return real, scale
+    parts = [g.bitcast(scale, INT32), *terms]
+    table, start = g.concat([g.reshape(part, (-1,)) for part in parts], 0), 0
+    for index, part in enumerate(parts):
+        parts[index] = g.reshape(g.slice_axis(table, 0, start, start + part.size), part.shape)
+        start += part.size
+    return g.convert(reduce(sub, parts[1:], total), FLOAT32), g.bitcast(parts[0], FLOAT32)
 
 
 def requantize(total: Value, scale: Value, y_scale: Value, y_zero: Value) -> Value:

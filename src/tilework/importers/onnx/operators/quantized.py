@@ -1,11 +1,12 @@
 """ONNX's own operators on quantized tensors."""
 
 from tilework.core.errors import InputError, UnsupportedError
-from tilework.core.types import FLOAT16, FLOAT32, UINT8, DType
+from tilework.core.types import FLOAT16, FLOAT32, INT32, UINT8, DType
 from tilework.graph import build as g
 from tilework.graph.value import Value
 from tilework.importers.onnx.arguments import Ints, along
 from tilework.importers.onnx.operators import coded
+from tilework.importers.onnx.operators.control import at
 from tilework.importers.onnx.operators.convolution import kernel_of
 from tilework.importers.onnx.operators.generators import counting
 from tilework.importers.onnx.operators.geometry import AutoPad, window_of
@@ -74,17 +75,22 @@ def _parameters(
 @operator("DynamicQuantizeLinear")
 def dynamic_quantize_linear(x: Value) -> tuple[Value, Value, Value]:
     real = g.convert(x, FLOAT32) if x.size else g.constant(0, FLOAT32)
-    lowest, highest = g.minimum(g.reduce("min", real), 0), g.maximum(g.reduce("max", real), 0)
-    span = highest - lowest
-    scale = g.where(g.equal(span, 0), 1, coded.exactly("divide", span, 255))
+    # One step finds both ends of the range, and one more both the scale and the zero point. They
+    # are stored as integers, which are never rounded to halves, and order as positive floats do.
+    reach = g.relu(g.reshape(real, (1, -1)) * g.constant([[-1], [1]], FLOAT32))
+    ends = g.bitcast(g.reduce("max", g.bitcast(reach, INT32), 1), FLOAT32)
+    below, above = (g.broadcast_to(at(ends, 0, end), (2,)) for end in range(2))
+    scale = g.where(g.equal(below + above, 0), 1, coded.exactly("divide", below + above, 255))
+    words = g.bitcast(scale, INT32), g.convert(_codes(below, scale, 0), INT32)
+    pair = g.where(g.constant([True, False]), *words)
+    scale, zero = g.bitcast(at(pair, 0, 0), FLOAT32), at(pair, 0, 1)
+    codes = _codes(x, scale, g.convert(zero, FLOAT32))
+    return g.convert(codes, UINT8), scale, g.convert(zero, UINT8)
 
-    # The zero point is added as a float, so that one step reads only it, the scale and `x`.
-    def codes(value: Value, zero: g.Operand) -> Value:
-        steps = g.elementwise("round_even", coded.exactly("divide", g.widen(value), scale))
-        return g.clip(steps + zero, 0, 255)
 
-    zero = codes(-lowest, 0)
-    return g.convert(codes(x, zero), UINT8), scale, g.convert(zero, UINT8)
+def _codes(real: Value, scale: Value, zero: g.Operand) -> Value:
+    steps = g.elementwise("round_even", coded.exactly("divide", g.widen(real), scale))
+    return g.clip(steps + zero, 0, 255)
 
 
 @operator("MatMulInteger")
