@@ -16,7 +16,7 @@ def test_the_limits_are_current():
     limits = [
         *(common.MAX_ELEMENTS, common.MAX_RANK, common.MAX_LAYERS, common.MAX_NESTING),
         *(common.MAX_TRIPS, control.MAX_DATA_DEPENDENT_TRIPS, fourier.MAX_LENGTH),
-        *(geometry.MAX_LISTED, common.MAX_GENERATED),
+        *(fourier.MAX_FACTOR, geometry.MAX_LISTED, common.MAX_GENERATED),
     ]
     section = PAGE.read_text(encoding="utf-8").partition("## Limits")[2].partition("\n## ")[0]
     rows = [line for line in section.splitlines() if line.startswith("|")][2:]
