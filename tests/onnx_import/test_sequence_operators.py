@@ -143,6 +143,20 @@ def embedding(draw):
     )
 
 
+def quantized_embedding(draw):
+    shapes = (9, 6), (7, 6), (2, 6), (6,), (6,)
+    return one_node(
+        f"{MICROSOFT}.QEmbedLayerNormalization",
+        *(draw.indices(0, most, 2, 5, dtype="int32") for most in (8, 1)),
+        *(draw.codes("uint8", *shape) for shape in shapes),
+        draw.maybe((np.arange(5) < draw.indices(1, 5, 2, 1)).astype(np.int32)),
+        *(draw.scales() for _ in shapes),
+        *(draw.codes("uint8") for _ in shapes),
+        fed=2,
+        outputs=2,
+    )
+
+
 def fused(draw):
     x, row, matrix = draw.floats(2, 5, 6), draw.floats(6), draw.floats(6, 4)
     clipped = {"activation": "Clip", "activation_params": [-0.5, 1.0]}
@@ -162,5 +176,5 @@ def fused(draw):
 test_on_the_reference, test_on_a_device, test_at_length = sweep(
     *map(layer, GATES),
     *(quantized_lstm, attention, multi_head_attention, group_query_attention),
-    *(rotary_embedding, embedding, fused),
+    *(rotary_embedding, embedding, quantized_embedding, fused),
 )

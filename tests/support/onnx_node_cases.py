@@ -53,8 +53,8 @@ def outcome(case, device):
     try:
         prepared = tw.onnx_backend.prepare(case.model, device)
         for inputs, outputs in case.data_sets:
-            results = prepared.run(list(map(_array, inputs)))
-            for got, want in zip(results, map(_array, outputs), strict=True):
+            results = prepared.run(list(map(as_array, inputs)))
+            for got, want in zip(results, map(as_array, outputs), strict=True):
                 assert (got.shape, got.dtype) == (want.shape, want.dtype)
                 np.testing.assert_allclose(got, want, case.rtol, case.atol)
     except tw.UnsupportedError:
@@ -64,5 +64,5 @@ def outcome(case, device):
     return "passed"
 
 
-def _array(item):
+def as_array(item):
     return numpy_helper.to_array(item) if isinstance(item, TensorProto) else np.asarray(item)

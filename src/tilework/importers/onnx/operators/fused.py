@@ -1,5 +1,7 @@
 """Chains of operators that ONNX Runtime's optimiser saves as one, in `com.microsoft`."""
 
+from typing import Literal
+
 from tilework.core.errors import UnsupportedError
 from tilework.core.types import INT32
 from tilework.graph import build as g
@@ -65,6 +67,7 @@ def _activated(x: Value, name: str, alpha: float | None = None, beta: float | No
 
 
 @operator("FusedMatMul", domain=MICROSOFT)
+@operator("TransposeMatMul", domain=MICROSOFT)
 def fused_matmul(
     a: Value,
     b: Value,
@@ -121,7 +124,7 @@ def embed_layer_normalization(
     position_ids: Value | None = None,
     *,
     epsilon: float = 1e-12,
-    mask_index_type: int = 1,
+    mask_index_type: Literal[0, 1] = 1,
 ) -> tuple[Value, ...]:
     batch, length = input_ids.shape
     positions = counting(length) if position_ids is None else position_ids

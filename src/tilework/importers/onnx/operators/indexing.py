@@ -11,7 +11,7 @@ from tilework.graph.value import Value
 from tilework.importers.common import count_generated
 from tilework.importers.onnx.arguments import along, one_int, scalar
 from tilework.importers.onnx.operators.generators import counting
-from tilework.importers.onnx.registry import operator
+from tilework.importers.onnx.registry import MICROSOFT, operator
 
 
 @operator("Gather")
@@ -95,6 +95,7 @@ def one_hot(indices: Value, depth: Value, values: Value, *, axis: int = -1) -> V
 
 
 @operator("Trilu")
+@operator("Trilu", domain=MICROSOFT)
 def trilu(x: Value, k: Value | None = None, *, upper: bool = True) -> Value:
     rows, columns = x.shape[-2:]
     offset = 0 if k is None else g.convert(g.clip(scalar(k), -rows, columns), INT32)

@@ -103,6 +103,16 @@ def rms_normalization(
 
 
 @operator("MeanVarianceNormalization")
+def mean_variance_normalization_1(
+    x: Value, *, across_channels: bool = False, normalize_variance: bool = True
+) -> Value:
+    axes = (0, *range(1 if across_channels else 2, x.ndim))
+    if normalize_variance:
+        return mean_variance_normalization(x, axes=axes)
+    return g.convert(g.widen(x) - g.mean(g.widen(x), axes, keepdims=True), x.dtype)
+
+
+@operator("MeanVarianceNormalization", since=9)
 def mean_variance_normalization(
     x: Value, *, axes: Ints = (0, 2, 3), epsilon: float = 1e-9
 ) -> Value:

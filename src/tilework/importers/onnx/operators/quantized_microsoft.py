@@ -1,15 +1,15 @@
 """The operators that ONNX Runtime's quantizers write into the `com.microsoft` domain."""
 
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
-from tilework.core.errors import InputError, UnsupportedError
+from tilework.core.errors import InputError, ModelError, UnsupportedError
 from tilework.core.types import FLOAT32, INT32, UINT8, DType
 from tilework.graph import build as g
 from tilework.graph.build import activation
 from tilework.graph.value import Value
 from tilework.importers.onnx.arguments import Ints, scalar
-from tilework.importers.onnx.operators import coded, pooling
+from tilework.importers.onnx.operators import coded, fused, pooling
 from tilework.importers.onnx.operators.generators import counting
 from tilework.importers.onnx.operators.geometry import AutoPad
 from tilework.importers.onnx.operators.quantized import dynamic_quantize_linear
@@ -162,6 +162,23 @@ def dynamic_quantize_matmul(
 ) -> Value:
     codes, scale, zero = dynamic_quantize_linear(a)
     return matmul_integer_to_float(codes, b, scale, b_scale, zero, b_zero_point, bias)
+
+
+@operator("QEmbedLayerNormalization", domain=MICROSOFT)
+def quantized_embed_layer_normalization(
+    input_ids: Value, segment_ids: Value | None, *inputs: Any, epsilon: float = 1e-12
+) -> tuple[Value, ...]:
+    """`inputs` are five tables of codes, the mask, and the tables' scales and zero points."""
+    tables, mask, scales, zeros = inputs[:5], inputs[5], inputs[6:11], inputs[11:]
+    words, positions, segments, gamma, beta = (
+        None if parts[0] is None else _real(*parts)
+        for parts in zip(tables, scales, zeros, strict=True)
+    )
+    if words is None or positions is None or gamma is None or beta is None:
+        raise ModelError("a table is missing")
+    return fused.embed_layer_normalization(
+        input_ids, segment_ids, words, positions, segments, gamma, beta, mask, epsilon=epsilon
+    )[:2]
 
 
 # `accuracy_level` permits less exact arithmetic, and does not ask for it.

@@ -17,7 +17,7 @@ from tilework.importers.onnx.operators.control import at
 from tilework.importers.onnx.operators.convolution import finish, kernel_of
 from tilework.importers.onnx.operators.generators import counting
 from tilework.importers.onnx.operators.geometry import window_of
-from tilework.importers.onnx.registry import operator
+from tilework.importers.onnx.registry import MICROSOFT, operator
 from tilework.ops.movement import window_count
 
 Mode = Literal["linear", "nearest", "cubic", "bilinear", "bicubic"]
@@ -30,6 +30,7 @@ _MAX_GRID_RANK = 3
 
 
 @operator("GridSample")
+@operator("GridSample", domain=MICROSOFT)
 def grid_sample(
     x: Value,
     grid: Value,
