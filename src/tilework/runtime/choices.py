@@ -40,9 +40,12 @@ def chosen(driver: Driver, family: Family) -> Choice:
     """The tuned choice, if there is one and it suits this very step; else the default."""
     stored = open_cache().choice(driver.identity, tuning_key(family.step))
     if stored is not None:
-        fields = json.loads(stored)
-        for choice in family.space():
-            # A parameter that is newer than the stored choice has its default.
-            if choice._asdict() == choice._field_defaults | fields:
-                return choice
+        example = next(family.space())
+        # A parameter that is newer than the stored choice has its default.
+        fields = example._field_defaults | json.loads(stored)
+        if fields.keys() == example._asdict().keys():
+            wanted = tuple(fields[name] for name in example._asdict())
+            found: Choice | None = next((x for x in family.space() if x == wanted), None)
+            if found is not None:
+                return found
     return family.default()

@@ -1,6 +1,7 @@
 """Guesses at a tiling's time in cycles. They pick the default, and the tuner's first tries."""
 
 import math
+from typing import Any, NamedTuple
 
 from tilework.core.capabilities import Capabilities
 from tilework.kernels.contract.problem import Product
@@ -25,7 +26,41 @@ def serial_cost(product: Product, tiling: Tiling, *, for_any_rows: bool = False)
     return tiles * per_tile * (1.1 if tiling.rows_first == weights_stay else 1)
 
 
-def parallel_cost(product: Product, tiling: Tiling, device: Capabilities) -> float:
+class Traits(NamedTuple):
+    """A tiling's side of its cost. Each is a number, or an array for many tilings."""
+
+    height: Any
+    width: Any
+    depth: Any
+    group_size: Any
+    #: A work-item's cycles in one turn, its wait for memory there, and its cycles outside the loop.
+    per_turn: Any
+    wait: Any
+    ends: Any
+    #: Groups that one compute unit holds at once.
+    resident: Any
+    handicap: Any
+
+
+def traits_of(tiling: Tiling, *, device: Capabilities, gathers: bool, has_units: bool) -> Traits:
+    """`gathers`: the channels are not whole vectors. `has_units`: matrix units could serve."""
+    sums, on_units = tiling.rows * tiling.vectors * 4, tiling.schedule in _ON_UNITS
+    per_turn, latency, registers = _turn(tiling, device, 6 if gathers else 1)
+    local = max(device.local_memory_bytes, min(2 * device.local_memory_bytes, 96 << 10))
+    by_memory = local // max(16 * tiling.local_vectors, 1)
+    by_registers = min(65536 // (registers + sums + 32), 2048) // tiling.group_size
+    return Traits(
+        *(tiling.height, tiling.width, tiling.depth, tiling.group_size),
+        per_turn=per_turn,
+        wait=latency / max(tiling.stages - 1, 1),
+        ends=17 * sums + (160 if on_units else 18),
+        resident=max(min(by_memory, by_registers), 1),
+        # Where matrix units can take a product, the other schedules seldom win.
+        handicap=1.3 if has_units and not on_units else 1,
+    )
+
+
+def parallel_cost(product: Product, tiling: Traits, splits: Any, device: Capabilities) -> Any:
     """A soft maximum of the time to issue instructions, to move bytes and to wait for them.
 
     The constants are rounded from a fit to the layers of several networks on a desktop GPU.
@@ -34,31 +69,25 @@ def parallel_cost(product: Product, tiling: Tiling, device: Capabilities) -> flo
     unit = 1 if product.conv else 1 << max(product.rows.bit_length() - 2, 0)
     rows = ceil_div(product.rows, unit) * unit
     tiles = ceil_div(rows, tiling.height) * ceil_div(product.columns, tiling.width)
-    groups = ceil_div(tiles * product.batches * tiling.splits, device.compute_units)
-    turns = ceil_div(product.cells, tiling.depth * tiling.splits)
-    sums = tiling.rows * tiling.vectors * 4
-    per_turn, latency, registers = _turn(product, tiling, device)
-    ends = 17 * sums + (160 if tiling.schedule in _ON_UNITS else 18)
-    local = max(device.local_memory_bytes, min(2 * device.local_memory_bytes, 96 << 10))
-    by_memory = local // max(16 * tiling.local_vectors, 1)
-    by_registers = min(65536 // (registers + sums + 32), 2048) // tiling.group_size
-    waves = ceil_div(groups, max(min(by_memory, by_registers), 1))
+    groups = ceil_div(tiles * product.batches * splits, device.compute_units)
+    turns = ceil_div(product.cells, tiling.depth * splits)
+    waves = ceil_div(groups, tiling.resident)
     itemsize = product.b.dtype.itemsize
     elements = rows * (product.columns + product.channels) + product.columns * product.depth
     terms = (
-        groups * (turns * per_turn + ends) * tiling.group_size / 128,
-        groups * (tiling.height + tiling.width) * product.depth * itemsize / (58 * tiling.splits),
-        waves * (turns * (latency / max(tiling.stages - 1, 1) + 0.7 * per_turn) + 2 * ends),
+        groups * (turns * tiling.per_turn + tiling.ends) * tiling.group_size / 128,
+        groups * (tiling.height + tiling.width) * product.depth * itemsize / (58 * splits),
+        waves * (turns * (tiling.wait + 0.7 * tiling.per_turn) + 2 * tiling.ends),
         elements * product.batches * itemsize / (18 * device.compute_units),
     )
-    merging = 14000 + 0.2 * product.anchor.size * tiling.splits / device.compute_units
-    return sum(term**1.6 for term in terms) ** (1 / 1.6) + merging * (tiling.splits > 1) + 15000
+    merging = 14000 + 0.2 * product.anchor.size * splits / device.compute_units
+    longest = sum(term**1.6 for term in terms) ** (1 / 1.6)
+    return tiling.handicap * (longest + merging * (splits > 1) + 15000)
 
 
-def _turn(product: Product, tiling: Tiling, device: Capabilities) -> tuple[float, int, int]:
+def _turn(tiling: Tiling, device: Capabilities, gathering: int) -> tuple[float, int, int]:
     """For one turn of a work-item: its cycles, its wait for memory, its operands' registers."""
     sums = tiling.rows * tiling.vectors * 4
-    gathering = 6 if product.channels % 4 else 1
     copies = (
         gathering
         * (tiling.height + tiling.width)
