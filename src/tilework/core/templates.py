@@ -3,10 +3,34 @@
 import functools
 import re
 from collections.abc import Iterator
+from typing import Any
 
 import jinja2
+from jinja2.bccache import Bucket
+
+from tilework.core.cache import open_cache
 
 _WORD = re.compile(r"\b([A-Za-z_]+?)(2|4|8|16|)\b")
+_TEXTS_KEPT = 128
+_SYNTAX: dict[str, Any] = {
+    "extensions": ["jinja2.ext.do"],
+    "trim_blocks": True,
+    "lstrip_blocks": True,
+}
+
+
+class _Compiled(jinja2.BytecodeCache):
+    """Compiling the templates takes longer than generating a model's kernels from them."""
+
+    def load_bytecode(self, bucket: Bucket) -> None:
+        # The bucket itself drops code from another Python, or from another text.
+        bucket.bytecode_from_string(open_cache().template(self._name(bucket)) or b"")
+
+    def dump_bytecode(self, bucket: Bucket) -> None:
+        open_cache().store_template(self._name(bucket), bucket.bytecode_to_string())
+
+    def _name(self, bucket: Bucket) -> str:
+        return f"{bucket.key} {jinja2.__version__} {_SYNTAX}"
 
 
 @functools.cache
@@ -14,10 +38,9 @@ def _environment() -> jinja2.Environment:
     return jinja2.Environment(
         loader=jinja2.PackageLoader("tilework", "."),
         undefined=jinja2.StrictUndefined,
-        extensions=["jinja2.ext.do"],
-        trim_blocks=True,
-        lstrip_blocks=True,
         auto_reload=False,
+        bytecode_cache=_Compiled(),
+        **_SYNTAX,
     )
 
 
@@ -40,8 +63,10 @@ class Vocabulary:
             if isinstance(macro, jinja2.runtime.Macro)
         }
         self._definitions: dict[tuple[str, str], str] = {}
+        # A new input shape generates the same kernels again.
+        self.definitions = functools.lru_cache(_TEXTS_KEPT)(self._definitions_for)
 
-    def definitions(self, text: str) -> str:
+    def _definitions_for(self, text: str) -> str:
         """Defines every word that `text` needs, each after the words that it needs itself."""
         return "\n".join(self._define(text, set()))
 
