@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import hashlib
+import math
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -47,7 +48,7 @@ class Value:
     """
 
     __slots__ = (
-        *("__weakref__", "digest", "dtype", "form", "inputs", "layers"),
+        *("__weakref__", "digest", "dtype", "form", "inputs", "is_constant", "layers"),
         *("memo", "ndim", "op", "origin", "shape", "size"),
     )
     __array_ufunc__ = None
@@ -57,18 +58,18 @@ class Value:
         self.inputs = inputs
         self.form = form
         self.shape, self.dtype = form
-        self.ndim, self.size = len(form.shape), form.size
+        self.ndim, self.size = len(self.shape), math.prod(self.shape)
         self.layers = _layers.get()
+        self.memo: Array | None = None
         self.digest = _digest(op, inputs)
         #: The size of the largest array that a constant is made from.
-        self.origin: int = max([x.origin for x in inputs] or [self.size]) if self.digest else 0
-        if self.size > max(_FOLDED_ELEMENTS, _FOLDED_GROWTH * self.origin) and not op.only_stores:
-            self.digest = b""
-        self.memo: Array | None = None
-
-    @property
-    def is_constant(self) -> bool:
-        return bool(self.digest)
+        self.origin = 0
+        if self.digest:
+            self.origin = max([x.origin for x in inputs] or [self.size])
+            most = max(_FOLDED_ELEMENTS, _FOLDED_GROWTH * self.origin)
+            if self.size > most and not op.only_stores:
+                self.digest = b""
+        self.is_constant = bool(self.digest)
 
     def __repr__(self) -> str:
         return f"<{self.op.name} {self.form}>"
@@ -122,7 +123,7 @@ def apply(op: Op, *inputs: Value) -> Value:
 def at_run_time(op: Op, *inputs: Value) -> Value:
     """A result that the device computes, even if it follows from constants alone."""
     value = Value(op, inputs, op.infer(*(source.form for source in inputs)))
-    value.digest = b""
+    value.digest, value.is_constant = b"", False
     return value
 
 
@@ -139,7 +140,7 @@ def constant(data: Any, dtype: DTypeLike | None = None) -> Value:
     digest = content.digest()
     value = _constants.get(digest)
     if value is None:
-        array = array.copy()
+        array = array.view() if _is_frozen(array) else array.copy()
         array.flags.writeable = False
         value = Value(Constant(digest, array), (), Form(array.shape, array.dtype))
         value.layers = ()
@@ -172,23 +173,34 @@ def ancestry(
     """`outputs` and all that they depend on, inputs first, not looking behind a `stop`."""
     order: list[Value] = []
     seen: set[Value] = set()
-    pending = [(value, False) for value in reversed(list(outputs))]
-    while pending:
-        value, expanded = pending.pop()
-        if expanded:
-            order.append(value)
-        elif value not in seen:
-            seen.add(value)
-            pending.append((value, True))
-            if not stop(value):
-                pending += [(x, False) for x in reversed(value.inputs) if x not in seen]
+    # Each value waits here with the inputs that are still to be visited.
+    path: list[tuple[Value | None, Iterator[Value]]] = [(None, iter(outputs))]
+    while path:
+        for value in path[-1][1]:
+            if value not in seen:
+                seen.add(value)
+                if not stop(value) and value.inputs:
+                    path.append((value, iter(value.inputs)))
+                    break
+                order.append(value)
+        else:
+            if (done := path.pop()[0]) is not None:
+                order.append(done)
     return order
+
+
+def _is_frozen(array: Array) -> bool:
+    """Whether an array is the whole of some bytes, as a file's weights are."""
+    owner: object = array
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    return isinstance(owner, bytes) and len(owner) == array.nbytes
 
 
 def _digest(op: Op, inputs: tuple[Value, ...]) -> bytes:
     if isinstance(op, Constant):
         return op.digest
-    if not inputs or not all(value.digest for value in inputs):
+    if not (inputs and inputs[0].digest and all(digests := [value.digest for value in inputs])):
         return b""
-    recipe = repr(op).encode() + b"".join(value.digest for value in inputs)
+    recipe = repr(op).encode() + b"".join(digests)
     return hashlib.sha1(recipe, usedforsecurity=False).digest()

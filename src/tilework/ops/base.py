@@ -1,6 +1,6 @@
 """The interface of a primitive operator, and the operators that stand outside any family."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -11,11 +11,13 @@ from tilework.core.spec import Form
 from tilework.core.types import Array
 
 
-class Op(ABC):
+class Op:
     """A primitive operator with its attributes: a frozen value with one output.
 
     A reference receives halves widened to float32 and may answer in any type that converts to
     its output's, because halves are only a storage type.
+
+    It is no `ABC`, because that makes `isinstance`, which the passes live on, many times slower.
     """
 
     #: Whether the result only holds its inputs, so that its size is no sign of growth.

@@ -1,5 +1,6 @@
 """Operators that compute each element from the same element of their broadcast inputs."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -104,6 +105,7 @@ FUNCTIONS: dict[str, Function] = {
 }
 
 
+@functools.lru_cache(1024)
 def broadcast_shapes(*shapes: Shape) -> Shape:
     if all(shape in (shapes[0], ()) for shape in shapes):
         return shapes[0]

@@ -5,10 +5,10 @@ from __future__ import annotations
 import itertools
 import math
 import re
-from collections import ChainMap
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, Self
 
+from tilework.core import types
 from tilework.core.types import DType
 from tilework.kernels.codegen.index import Atom, Index, Variable, variable
 from tilework.kernels.codegen.signature import Signature, Storage
@@ -17,13 +17,13 @@ from tilework.kernels.codegen.vector import Vector, arithmetic_type, join, suffi
 _WORD = re.compile(r"\w+")
 _UNBOUNDED = 1 << 31
 _STORED_AS = {
-    "bool": "uchar",
-    "int8": "char",
-    "uint8": "uchar",
-    "int16": "short",
-    "uint16": "ushort",
-    "int64": "long",
-    "float16": "half",
+    types.BOOL: "uchar",
+    types.INT8: "char",
+    types.UINT8: "uchar",
+    types.INT16: "short",
+    types.UINT16: "ushort",
+    types.INT64: "long",
+    types.FLOAT16: "half",
 }
 
 
@@ -38,14 +38,14 @@ class Block:
         self.ragged = False
         self._widest = max(signature.capabilities.vector_lanes, 4)
         self._lines: list[str] = []
-        self._known: ChainMap[Hashable, Any] = ChainMap()
+        self._known: dict[Hashable, Any] = {}
         self._numbers: Iterator[int] = itertools.count()
 
     def nested(self, span: int = 1, ragged: bool = False) -> Self:
         """A block inside braces: it sees what this one has computed, and not the other way."""
         inner = type(self)(self.signature)
         inner.span, inner.ragged = span, ragged
-        inner._known, inner._numbers = self._known.new_child(), self._numbers
+        inner._known, inner._numbers = dict(self._known), self._numbers
         return inner
 
     def flush(self) -> str:
@@ -60,8 +60,8 @@ class Block:
         early, late = [], []
         values: set[str] = set()
         for line in self._lines:
-            _, name, *words = _WORD.findall(line)
-            if name.startswith("v") or not values.isdisjoint(words):
+            _, name, rest = line.split(" ", 2)
+            if name.startswith("v") or not values.isdisjoint(_WORD.findall(rest)):
                 values.add(name)
                 late.append(line)
             else:
@@ -91,10 +91,11 @@ class Block:
 
     def let(self, base: str, lanes: int, expression: str, hint: str = "v") -> Vector:
         key = (base, lanes, expression)
-        if key not in self._known:
-            self._known[key] = Vector(f"{hint}{next(self._numbers)}", base, lanes)
-            self._lines.append(f"{base}{suffix(lanes)} {self._known[key]} = {expression};")
-        return self._known[key]
+        vector: Vector | None = self._known.get(key)
+        if vector is None:
+            vector = self._known[key] = Vector(f"{hint}{next(self._numbers)}", base, lanes)
+            self._lines.append(f"{base}{suffix(lanes)} {vector.text} = {expression};")
+        return vector
 
     def named(self, vector: Vector) -> Vector:
         simple = vector.text.isidentifier()
@@ -205,14 +206,14 @@ class Block:
 def unpack(words: str, dtype: DType, lanes: int) -> str:
     n = suffix(lanes)
     if dtype.itemsize != 4:
-        return f"unpack_{_STORED_AS[dtype.name]}{n}({words})"
+        return f"unpack_{_STORED_AS[dtype]}{n}({words})"
     return {"f": f"from_bits{n}({words})", "i": f"to_int{n}({words})", "u": words}[dtype.kind]
 
 
 def pack(vector: Vector, dtype: DType) -> Vector:
     n = suffix(vector.lanes)
     if dtype.itemsize != 4:
-        word = "pack_" + _STORED_AS[dtype.name].removeprefix("u")
+        word = "pack_" + _STORED_AS[dtype].removeprefix("u")
     else:
         word = "to_bits" if dtype.kind == "f" else "to_uint"
     return Vector(f"{word}{n}({vector})", "uint", vector.lanes * dtype.itemsize // 4)

@@ -13,7 +13,7 @@ import numpy as np
 
 from tilework.core.types import DType
 from tilework.graph.evaluate import known
-from tilework.graph.fused import table_of
+from tilework.graph.fused import is_view, table_of
 from tilework.graph.value import Value
 from tilework.kernels.codegen import operators
 from tilework.kernels.codegen.block import Block, pack, unpack
@@ -27,8 +27,9 @@ from tilework.kernels.codegen.index import (
     variable,
 )
 from tilework.kernels.codegen.vector import Vector, arithmetic_type, join
-from tilework.kernels.codegen.views import source_coordinates
+from tilework.kernels.codegen.views import View, source_coordinates, view_of
 from tilework.ops import elementwise, movement
+from tilework.ops.base import Input
 
 
 class Place(NamedTuple):
@@ -79,20 +80,26 @@ class Expression(Block):
     def _value(self, value: Value, place: Place) -> Vector:
         if value in self._given:
             return self._given[value]
-        key = (value, place)
-        if key not in self._known:
-            self._known[key] = self._compute(value, place)
-        return self._known[key]
+        is_scalar = value.size == 1 and value.is_constant
+        key = value if is_scalar else (value, place)
+        vector: Vector | None = self._known.get(key)
+        if vector is None:
+            vector = (
+                self.signature.scalar(known(value)) if is_scalar else self._compute(value, place)
+            )
+            self._known[key] = vector
+        return vector
 
     def _compute(self, value: Value, place: Place) -> Vector:
         op, at = value.op, place.coordinates
-        if value.is_constant and value.size == 1:
-            return self.signature.scalar(known(value))
         if isinstance(op, movement.Broadcast):
             return self._broadcast(value.inputs[0], place)
         if value.is_constant or not isinstance(op, movement.Movement | elementwise.Pointwise):
             storage = self.signature.storage(value)
             return self.load(storage, flatten(at, value.shape), place.lanes, place.guard)
+        if view := self._view_of_input(value):
+            storage, address = self.signature.storage(view.source), view.distance(at) + view.offset
+            return self.load(storage, address, place.lanes, place.guard)
         source = value.inputs[0]
         match op:
             case movement.Reshape() | movement.Transpose() | movement.Slice() | movement.Windows():
@@ -110,7 +117,21 @@ class Expression(Block):
                 if (table := table_of(value)) is not None:
                     self.signature.set_apart(table)
                 return self._take(source, value.inputs[1], axis, place)
-        return self._pointwise(value, [self._broadcast(x, place) for x in value.inputs])
+        operands = [
+            self._value(x, place)
+            if x.shape == value.shape or (x.size == 1 and x.is_constant)
+            else self._broadcast(x, place)
+            for x in value.inputs
+        ]
+        return self._pointwise(value, operands)
+
+    def _view_of_input(self, value: Value) -> View | None:
+        """A chain of moves is followed once, however many of its elements are read."""
+        views = self.signature.views
+        if value not in views:
+            view = view_of(value) if is_view(value) else None
+            views[value] = view if view and isinstance(view.source.op, Input) else None
+        return views[value]
 
     def _broadcast(self, value: Value, place: Place) -> Vector:
         return self._value(value, place.moved(broadcast_from(place.coordinates, value.shape)))

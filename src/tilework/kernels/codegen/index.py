@@ -7,8 +7,9 @@ nothing, and only the divisions that a kernel really needs are ever emitted.
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from tilework.core.types import Shape
@@ -39,13 +40,16 @@ class Index:
     def __init__(self, terms: dict[Atom, int], constant: int = 0) -> None:
         self.terms = terms
         self.constant = constant
-        self.has_lane: bool = any(
-            atom.name == _LANE if isinstance(atom, Variable) else atom.dividend.has_lane
-            for atom in terms
-        )
-        self._hash = hash((frozenset(terms.items()), constant))
+        self.has_lane = False
+        for atom in terms:
+            if atom.name == _LANE if isinstance(atom, Variable) else atom.dividend.has_lane:
+                self.has_lane = True
+                break
+        self._hash = 0
 
     def __hash__(self) -> int:
+        if not self._hash:
+            self._hash = hash((frozenset(self.terms.items()), self.constant))
         return self._hash
 
     def __eq__(self, other: object) -> bool:
@@ -56,15 +60,10 @@ class Index:
     def __add__(self, other: Index | int) -> Index:
         if isinstance(other, int):
             return Index(self.terms, self.constant + other) if other else self
-        terms = dict(self.terms)
-        for atom, factor in other.terms.items():
-            terms[atom] = terms.get(atom, 0) + factor
-            if not terms[atom]:
-                del terms[atom]
-        return Index(terms, self.constant + other.constant)
+        return weighted_sum((self, other), (1, 1))
 
     def __sub__(self, other: Index | int) -> Index:
-        return self + other * -1
+        return self + -other if isinstance(other, int) else weighted_sum((self, other), (1, -1))
 
     def __mul__(self, factor: int) -> Index:
         if factor in (0, 1):
@@ -74,6 +73,9 @@ class Index:
     def __floordiv__(self, divisor: int) -> Index:
         if divisor == 1:
             return self
+        if math.gcd(divisor, *self.terms.values()) == divisor:
+            whole = {atom: factor // divisor for atom, factor in self.terms.items()}
+            return Index(whole, self.constant // divisor)
         # With self = unit * high + low and 0 <= low < unit, `low` cannot affect the quotient.
         ordered = sorted(self.terms.items(), key=lambda term: -math.gcd(term[1], divisor))
         for count in range(len(ordered) + 1):
@@ -134,30 +136,50 @@ def variable(name: str, extent: int) -> Index:
     return Index({Variable(name, extent): 1}) if extent > 1 else ZERO
 
 
+@functools.cache
 def lane_index(lanes: int) -> Index:
     """Stands for every lane of a vector at once."""
     return variable(_LANE, lanes)
 
 
+def weighted_sum(indices: Iterable[Index], weights: Iterable[int]) -> Index:
+    """Of as many pairs as there are."""
+    terms: dict[Atom, int] = {}
+    constant = 0
+    for index, weight in zip(indices, weights, strict=False):
+        if weight:
+            constant += index.constant * weight
+            for atom, factor in index.terms.items():
+                if total := terms.get(atom, 0) + factor * weight:
+                    terms[atom] = total
+                else:
+                    del terms[atom]
+    return Index(terms, constant)
+
+
 def flatten(coordinates: Sequence[Index], shape: Shape) -> Index:
-    flat = ZERO
-    for coordinate, size in zip(coordinates, shape, strict=True):
-        if size > 1:
-            flat = flat * size + coordinate
-    return flat
+    assert len(coordinates) == len(shape)
+    return weighted_sum(coordinates, _strides(shape))
+
+
+@functools.lru_cache(256)
+def _strides(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) * (size > 1) for axis, size in enumerate(shape))
 
 
 def unflatten(flat: Index, shape: Shape) -> Coordinates:
-    coordinates = []
-    for axis in reversed(range(len(shape))):
-        size = shape[axis]
-        higher = flat // size if size == 1 or math.prod(shape[:axis]) > 1 else ZERO
-        coordinates.append(flat - higher * size)
+    coordinates = [ZERO] * len(shape)
+    long_axes = [axis for axis, size in enumerate(shape) if size > 1]
+    for axis in long_axes[:0:-1]:
+        higher = flat // shape[axis]
+        coordinates[axis] = weighted_sum((flat, higher), (1, -shape[axis]))
         flat = higher
-    return tuple(reversed(coordinates))
+    if long_axes:
+        coordinates[long_axes[0]] = flat
+    return tuple(coordinates)
 
 
 def broadcast_from(coordinates: Coordinates, shape: Shape) -> Coordinates:
     """Where an operand of `shape` is read for an output at `coordinates`."""
     trailing = coordinates[len(coordinates) - len(shape) :]
-    return tuple(ZERO if size == 1 else at for at, size in zip(trailing, shape, strict=True))
+    return tuple([ZERO if size == 1 else at for at, size in zip(trailing, shape, strict=True)])

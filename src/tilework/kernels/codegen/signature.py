@@ -17,6 +17,7 @@ from tilework.graph.evaluate import known
 from tilework.graph.fused import widens_halves
 from tilework.graph.value import Value, apply, at_run_time
 from tilework.kernels.codegen.vector import Vector, arithmetic_type, zero
+from tilework.kernels.codegen.views import View
 from tilework.ops.base import Op
 from tilework.ops.movement import Reshape
 
@@ -88,21 +89,24 @@ class Signature:
     def __init__(self, capabilities: Capabilities, constants: Sequence[Value] = ()) -> None:
         """Launches that are given the same `constants` share one buffer of them."""
         self.capabilities = capabilities
+        #: The values that have been asked whether they are strided views of a parameter.
+        self.views: dict[Value, View | None] = {}
         self._buffers: dict[Value, str] = {}
         self._constants: dict[bytes, tuple[Value, int]] = {}
         self._apart: dict[bytes, Value] = {}
         self._packed_bytes = 0
-        self._arguments: dict[tuple[str, object], tuple[str, int]] = {}
+        self._arguments: dict[tuple[str, int, object], tuple[str, int]] = {}
         for constant in constants:
             self.storage(constant)
 
     def argument(self, hint: str, value: int, key: object = None) -> str:
         """The name of a run-time `int`. Equal values under one hint and key share a name."""
-        if (hint, (value, key)) not in self._arguments:
-            earlier = sum(other == hint for other, _ in self._arguments)
-            signed = (value + 2**31) % 2**32 - 2**31
-            self._arguments[hint, (value, key)] = (f"{hint}_{earlier}" if earlier else hint, signed)
-        return self._arguments[hint, (value, key)][0]
+        if argument := self._arguments.get((hint, value, key)):
+            return argument[0]
+        earlier = sum(other[0] == hint for other in self._arguments)
+        name = f"{hint}_{earlier}" if earlier else hint
+        self._arguments[hint, value, key] = name, (value + 2**31) % 2**32 - 2**31
+        return name
 
     def size(self, hint: str, value: int, fixed: bool) -> str:
         """A literal if `value` follows from the weights, else an argument."""

@@ -4,8 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from tilework.core.types import Shape
 from tilework.graph.fused import is_view
 from tilework.graph.value import Value
@@ -18,6 +16,7 @@ from tilework.kernels.codegen.index import (
     flatten,
     unflatten,
     variable,
+    weighted_sum,
 )
 from tilework.ops import movement
 from tilework.ops.elementwise import Pointwise
@@ -32,7 +31,7 @@ class View(NamedTuple):
 
     def distance(self, coordinates: Sequence[Index]) -> Index:
         """From the first element. Missing coordinates at the end are 0."""
-        return sum((at * step for at, step in zip(coordinates, self.strides, strict=False)), ZERO)
+        return weighted_sum(coordinates, self.strides)
 
     def run(self, length: int, most: int) -> int:
         """How many neighbours on the last axis, of `length`, one aligned access reads."""
@@ -62,7 +61,7 @@ def source_coordinates(value: Value, at: Coordinates) -> Coordinates:
         case movement.Reshape():
             return _reshaped(at, value.shape, source.shape)
         case movement.Transpose(axes):
-            return tuple(at[i] for i in np.argsort(axes))
+            return tuple(at[axes.index(axis)] for axis in range(len(axes)))
         case movement.Slice(ranges):
             return tuple(i * kept.step + kept.start for i, kept in zip(at, ranges, strict=True))
         case movement.Windows(size, stride, dilation):
