@@ -1,5 +1,6 @@
 """What the back ends share: folding grids, reusing programs, and probing a device once."""
 
+import re
 from abc import abstractmethod
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -31,6 +32,15 @@ def bytes_of(array: Array, limit: int) -> Array:
     if not array.flags.c_contiguous or array.nbytes > limit:
         raise DeviceError(f"a copy needs a C-ordered array of at most {limit} bytes")
     return array.reshape(-1).view(np.uint8)
+
+
+def without_versions(name: str) -> str:
+    """Mesa puts the versions of LLVM and Linux in a device's name; tuned choices outlive those."""
+
+    def shorten(details: re.Match[str]) -> str:
+        return ", ".join(x for x in details[0].split(", ") if not re.search(r"\d\.\d", x))
+
+    return re.sub(r"(?<=\()[^()]*(?=\))", shorten, name)
 
 
 class Built(NamedTuple):

@@ -24,13 +24,19 @@ with environment({"PYOPENGL_PLATFORM": "egl"}):
 
 __all__ = ["EGL", "GLES3", "egl", "gl"]
 
+RESET = "the GPU was reset, as after a kernel that ran too long; start the process again"
+
+_ALL_ADDRESSES = "EGL_KHR_client_get_all_proc_addresses"
+_CAUSES = {0x0505: "out of memory", 0x0507: RESET}
 # The result's type, then the arguments' types.
 _TYPES = {"v": None, "i": c_int, "u": c_uint, "z": c_ssize_t, "p": c_void_p, "s": c_char_p}
 _SIGNATURES = {
     "eglBindAPI": "u u",
     "eglChooseConfig": "u pppip",
     "eglCreateContext": "p pppp",
+    "eglCreatePbufferSurface": "p ppp",
     "eglDestroyContext": "u pp",
+    "eglDestroySurface": "u pp",
     "eglGetCurrentContext": "p ",
     "eglGetCurrentDisplay": "p ",
     "eglGetCurrentSurface": "p i",
@@ -64,12 +70,15 @@ _SIGNATURES = {
     "glGenBuffers": "v ip",
     "glGenQueriesEXT": "v ip",
     "glGetError": "u ",
+    "glGetGraphicsResetStatusEXT": "u ",
+    "glGetGraphicsResetStatusKHR": "u ",
     "glGetInteger64v": "v up",
     "glGetIntegeri_v": "v uup",
     "glGetProgramBinary": "v uippp",
     "glGetProgramInfoLog": "v uipp",
     "glGetProgramiv": "v uup",
     "glGetQueryObjectui64vEXT": "v uup",
+    "glGetQueryivEXT": "v uup",
     "glGetShaderInfoLog": "v uipp",
     "glGetString": "s u",
     "glGetUniformLocation": "i us",
@@ -97,17 +106,34 @@ class _Functions:
             raise AttributeError(name)
         result, arguments = _SIGNATURES[name].split(" ")
         types: list[Any] = [_TYPES[letter] for letter in result + arguments]
-        prototype = ctypes.CFUNCTYPE(*types)
-        # Before EGL 1.5, only extensions are sure to have an address.
-        if address := _address_of(name.encode()):
-            function = prototype(address)
-        else:
-            function = prototype((name, _LIBRARY if self._prefix == "egl" else PLATFORM.GLES3))
+        function = ctypes.CFUNCTYPE(*types)(_find(name))
         setattr(self, short_name, function)
         return function
 
 
 egl, gl = _Functions("egl"), _Functions("gl")
+
+
+def _find(name: str) -> int:
+    """Unless EGL says otherwise it knows only extensions, and other addresses may be false."""
+    is_egl = name.startswith("egl")
+    address = None
+    if not name.endswith(("EXT", "KHR")) and (is_egl or _ALL_ADDRESSES not in egl_extensions(None)):
+        exported = getattr(_LIBRARY if is_egl else PLATFORM.GLES3, name, None)
+        address = ctypes.cast(exported or 0, c_void_p).value
+    if address := address or _address_of(name.encode()):
+        return int(address)
+    raise DeviceError(f"the driver lacks {name}")
+
+
+def egl_extensions(display: int | None) -> set[str]:
+    """Those of a display, or of the library itself."""
+    return set((egl.QueryString(display, EGL.EGL_EXTENSIONS) or b"").decode().split())
+
+
+def require(result: int | None, action: str) -> None:
+    if not result:
+        raise DeviceError(f"{action} failed with EGL error {egl.GetError():#06x}")
 
 
 def integer(name: int) -> int:
@@ -124,7 +150,7 @@ def check_errors(action: str) -> None:
     """Raises for whatever has gone wrong since the last check."""
     if code := gl.GetError():
         discard_errors()
-        cause = "out of memory" if code == GLES3.GL_OUT_OF_MEMORY else f"GL error {code:#06x}"
+        cause = _CAUSES.get(code, f"GL error {code:#06x}")
         raise DeviceError(f"{action} failed: {cause}")
 
 

@@ -1,15 +1,15 @@
 """A headless EGL context that any thread can borrow."""
 
-import ctypes
 import threading
 from collections import deque
 from collections.abc import Callable
-from typing import Any
 
-from tilework.backends.gles.calls import EGL, egl
-from tilework.core.errors import DeviceError
+from tilework.backends.gles import glx
+from tilework.backends.gles.calls import EGL, egl, require
+from tilework.backends.gles.creation import create_context
 
 _DRAW, _READ = int(EGL.EGL_DRAW), int(EGL.EGL_READ)
+_GLES, _OPENVG = int(EGL.EGL_OPENGL_ES_API), int(EGL.EGL_OPENVG_API)
 
 
 class Context:
@@ -17,29 +17,32 @@ class Context:
 
     def __init__(self, display: int) -> None:
         self._display = display
-        self._handle = _create_context(display)
+        self._handle, self._surface, self.reports_resets = create_context(display)
         self._lock = threading.RLock()
         self._depth = 0
+        # What the application had current in this thread.
         self._displaced: tuple[int | None, ...] = ()
+        self._displaced_glx: glx.Binding | None = None
+        self._displaced_openvg = False
         #: Deletions, which finalizers leave here because they may run with no context current.
         self.garbage: deque[tuple[Callable[[int], None], int]] = deque()
 
     def __enter__(self) -> None:
         self._lock.acquire()
+        self._depth += 1
         try:
-            if not self._depth:
+            if self._depth == 1:
                 self._make_current()
             self.collect()
         except BaseException:
-            self._lock.release()
+            self.__exit__()
             raise
-        self._depth += 1
 
     def __exit__(self, *_: object) -> None:
         try:
             self._depth -= 1
             if not self._depth:
-                egl.MakeCurrent(*self._displaced)
+                self._put_back()
         finally:
             self._lock.release()
 
@@ -50,40 +53,30 @@ class Context:
 
     def destroy(self) -> None:
         egl.DestroyContext(self._display, self._handle)
+        if self._surface:
+            egl.DestroySurface(self._display, self._surface)
 
     def _make_current(self) -> None:
+        # A context is found and released through the bound API. GL and GLES count as one.
+        self._displaced_openvg = egl.QueryAPI() == _OPENVG
+        if self._displaced_openvg:
+            egl.BindAPI(_GLES)
         if current := egl.GetCurrentContext():
             surfaces = egl.GetCurrentSurface(_DRAW), egl.GetCurrentSurface(_READ)
             self._displaced = (egl.GetCurrentDisplay(), *surfaces, current)
         else:
             self._displaced = (self._display, None, None, None)
-        _require(egl.MakeCurrent(self._display, None, None, self._handle), "eglMakeCurrent")
+        ours = self._display, self._surface, self._surface, self._handle
+        if not egl.MakeCurrent(*ours):
+            self._displaced_glx = glx.release()
+            require(egl.MakeCurrent(*ours), "eglMakeCurrent")
 
-
-def _create_context(display: int) -> int:
-    _require(egl.Initialize(display, None, None), "eglInitialize")
-    config, count = ctypes.c_void_p(), ctypes.c_int()
-    if b"_no_config_context" not in egl.QueryString(display, EGL.EGL_EXTENSIONS):
-        wanted = _attributes(
-            EGL.EGL_RENDERABLE_TYPE, EGL.EGL_OPENGL_ES3_BIT, EGL.EGL_SURFACE_TYPE, 0
-        )
-        egl.ChooseConfig(display, wanted, ctypes.byref(config), 1, ctypes.byref(count))
-        _require(count.value, "eglChooseConfig")
-    version = _attributes(EGL.EGL_CONTEXT_MAJOR_VERSION, 3, EGL.EGL_CONTEXT_MINOR_VERSION, 1)
-    api = egl.QueryAPI()
-    egl.BindAPI(EGL.EGL_OPENGL_ES_API)
-    try:
-        handle: int = egl.CreateContext(display, config, None, version)
-        _require(handle, "creating an OpenGL ES 3.1 context")
-    finally:
-        egl.BindAPI(api)
-    return handle
-
-
-def _attributes(*pairs: int) -> Any:
-    return (ctypes.c_int * (len(pairs) + 1))(*pairs, EGL.EGL_NONE)
-
-
-def _require(result: int | None, action: str) -> None:
-    if not result:
-        raise DeviceError(f"{action} failed with EGL error {egl.GetError():#06x}")
+    def _put_back(self) -> None:
+        # The application may have destroyed its context, which lasted only while it was current.
+        if self._displaced and not egl.MakeCurrent(*self._displaced):
+            egl.MakeCurrent(self._display, None, None, None)
+        if self._displaced_openvg:
+            egl.BindAPI(_OPENVG)
+        if self._displaced_glx:
+            glx.restore(self._displaced_glx)
+        self._displaced, self._displaced_glx = (), None

@@ -1,21 +1,23 @@
 """An OpenGL ES 3.1 device as a `Driver`."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import cast
 
-from tilework.backends.common import Built, CachingDriver, bytes_of
+from tilework.backends.common import Built, CachingDriver, bytes_of, without_versions
 from tilework.backends.device import Buffer, Launch, Program, Region
 from tilework.backends.gles.buffers import READBACK_BYTES, GLESBuffer
-from tilework.backends.gles.calls import GLES3, check_errors, gl, text
+from tilework.backends.gles.calls import GLES3, RESET, check_errors, gl, text
 from tilework.backends.gles.context import Context
 from tilework.backends.gles.dialect import GLESDialect
 from tilework.backends.gles.limits import family_of, query_limits
 from tilework.backends.gles.programs import GLESLaunch, GLESProgram, build_programs, dispatch
-from tilework.backends.gles.timing import TIMER_EXTENSION, time_by_queries, time_by_waiting
+from tilework.backends.gles.timing import has_timer, time_by_queries, time_by_waiting
 from tilework.backends.process import ForkGuard
 from tilework.core.capabilities import Capabilities
+from tilework.core.errors import DeviceError
 from tilework.core.kernel import Dialect, KernelSource
 from tilework.core.types import Array
 
@@ -34,14 +36,19 @@ class GLESDriver(CachingDriver):
         super().__init__()
         self._context, self._guard = context, guard
         with context:
-            self.name = text(GLES3.GL_RENDERER)
-            self.identity = f"gles | {text(GLES3.GL_VENDOR)} | {self.name}"
-            self.driver_version = text(GLES3.GL_VERSION)
+            self.name, version = text(GLES3.GL_RENDERER), text(GLES3.GL_VERSION)
+            if [int(number) for number in re.findall(r"\d+", version)[:2]] < [3, 1]:
+                raise DeviceError(f"{self.name} has {version}, and compute shaders need 3.1")
+            self.identity = f"gles | {text(GLES3.GL_VENDOR)} | {without_versions(self.name)}"
+            self.driver_version = f"{version} | {self.name}"
+            extensions = text(GLES3.GL_EXTENSIONS).split()
             family = family_of(self.name)
             self.kind = family.kind
             self._limits = query_limits(family)
             # A software renderer's timer covers drawing only.
-            self._has_timer = self.kind == "gpu" and TIMER_EXTENSION in text(GLES3.GL_EXTENSIONS)
+            self._has_timer = self.kind == "gpu" and has_timer(extensions)
+        self._reset_status = _reset_query(extensions) if context.reports_resets else None
+        self._was_reset = False
 
     @property
     def limits(self) -> Capabilities:
@@ -63,6 +70,7 @@ class GLESDriver(CachingDriver):
         with self.lock():
             gl.Finish()
             check_errors("waiting")
+            self._check_reset()
 
     def allocate(self, nbytes: int) -> Buffer:
         self._context.collect()
@@ -77,6 +85,7 @@ class GLESDriver(CachingDriver):
             return self.finish()
         data = bytes_of(array, region.nbytes)
         cast("GLESBuffer", region.buffer).read(region.offset, data, self._readback)
+        self._check_reset()
 
     def build(self, jobs: Sequence[tuple[KernelSource, bytes | None]]) -> list[Built]:
         self._context.collect()
@@ -93,3 +102,14 @@ class GLESDriver(CachingDriver):
     def time(self, launches: Sequence[Launch]) -> list[float]:
         prepared = cast("Sequence[GLESLaunch]", launches)
         return (self._has_timer and time_by_queries(prepared)) or time_by_waiting(prepared)
+
+    def _check_reset(self) -> None:
+        """A reset drops the queued work and sets no error. The driver may tell of it only once."""
+        if self._was_reset or (self._reset_status and self._reset_status()):
+            self._was_reset = True
+            raise DeviceError(RESET)
+
+
+def _reset_query(extensions: Sequence[str]) -> Callable[[], int] | None:
+    authors = (author for author in ("KHR", "EXT") if f"GL_{author}_robustness" in extensions)
+    return next((getattr(gl, f"GetGraphicsResetStatus{author}") for author in authors), None)

@@ -4,12 +4,19 @@ import ctypes
 import time
 from collections.abc import Sequence
 
-from tilework.backends.gles.calls import check_errors, gl, integer
+from tilework.backends.gles.calls import check_errors, discard_errors, gl, integer
 from tilework.backends.gles.programs import GLESLaunch, dispatch
 
-TIMER_EXTENSION = "GL_EXT_disjoint_timer_query"
+_TIME_ELAPSED, _COUNTER_BITS, _QUERY_RESULT, _GPU_DISJOINT = 0x88BF, 0x8864, 0x8866, 0x8FBB
 
-_TIME_ELAPSED, _QUERY_RESULT, _GPU_DISJOINT = 0x88BF, 0x8866, 0x8FBB
+
+def has_timer(extensions: Sequence[str]) -> bool:
+    """A driver may offer the extension with a counter of no bits, whose results mean nothing."""
+    bits = ctypes.c_int()
+    if "GL_EXT_disjoint_timer_query" in extensions:
+        gl.GetQueryivEXT(_TIME_ELAPSED, _COUNTER_BITS, ctypes.byref(bits))
+        discard_errors()
+    return bits.value > 0
 
 
 def time_by_queries(launches: Sequence[GLESLaunch]) -> list[float] | None:

@@ -1,0 +1,38 @@
+"""Stepping around an application's GLX context: a thread that has one cannot take an EGL one."""
+
+import ctypes
+import os
+from typing import NamedTuple
+
+
+class Binding(NamedTuple):
+    display: int
+    draw: int | None
+    read: int | None
+    context: int | None
+
+
+def release() -> Binding | None:
+    """Lets go of this thread's GLX context, if it has one."""
+    try:
+        library = _library()
+    except OSError:
+        return None
+    parts = ("Display", "Drawable", "ReadDrawable", "Context")
+    getters = [getattr(library, f"glXGetCurrent{part}") for part in parts]
+    for getter in getters:
+        getter.restype = ctypes.c_void_p
+    binding = Binding(*(getter() for getter in getters))
+    if not binding.context:
+        return None
+    restore(Binding(binding.display, None, None, None))
+    return binding
+
+
+def restore(binding: Binding) -> None:
+    _library().glXMakeContextCurrent(*map(ctypes.c_void_p, binding))
+
+
+def _library() -> ctypes.CDLL:
+    """Only if the application has loaded it."""
+    return ctypes.CDLL("libGLX.so.0", os.RTLD_NOLOAD)
