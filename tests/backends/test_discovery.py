@@ -127,7 +127,7 @@ def test_pocl_starts_without_a_writable_home():
     assert run_python(code, HOME=os.devnull, XDG_CACHE_HOME="") == "[7]"
 
 
-def test_a_forked_child_is_told_to_spawn_and_exits(any_device):
+def test_a_forked_child_is_told_to_spawn_and_exits(any_device, tmp_path):
     if any_device.id == "reference":
         pytest.skip("the reference has no driver")
     code = f"""
@@ -150,4 +150,6 @@ def test_a_forked_child_is_told_to_spawn_and_exits(any_device):
             sys.exit()
         print(os.wait()[1], run_affine(device, [2], 3, 1))
     """
-    assert run_python(code).splitlines() == ["True", "True", "0 [7]"]
+    # With nothing in its cache, PoCL is still compiling when the launch has returned.
+    output = run_python(code, POCL_CACHE_DIR=str(tmp_path))
+    assert output.splitlines() == ["True", "True", "0 [7]"]

@@ -2,8 +2,8 @@
 
 import ctypes
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 
 from tilework.core.errors import DeviceError
 
@@ -30,7 +30,9 @@ class ForkGuard:
         self._backend = backend
         self._opened = False
         self.inherited = False
-        os.register_at_fork(after_in_child=self._after_fork)
+        #: Called before each fork, to wait for work that the child's exit would disturb.
+        self.waits: list[Callable[[], object]] = []
+        os.register_at_fork(before=self._before_fork, after_in_child=self._after_fork)
 
     def enter(self) -> None:
         """Comes before any use of the back end, and before waiting for any of its locks."""
@@ -40,6 +42,12 @@ class ForkGuard:
                 "survive a fork: start workers with multiprocessing's 'spawn' method"
             )
         self._opened = True
+
+    def _before_fork(self) -> None:
+        for wait in () if self.inherited else self.waits:
+            # A failure belongs to whoever reads the result.
+            with suppress(Exception):
+                wait()
 
     def _after_fork(self) -> None:
         self.inherited = self._opened

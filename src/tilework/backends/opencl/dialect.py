@@ -6,21 +6,35 @@ from tilework.core.templates import Vocabulary, template, tidy
 
 #: Starts an instruction that the compiler takes only in its own intermediate code.
 HIDDEN = "//specific "
+#: The parameter that stands for all the integer arguments of a kernel that has too many.
+ARGUMENT_TABLE = "argument_table"
+#: The extension that marks NVIDIA's driver.
+NVIDIA = "cl_nv_device_attribute_query"
 _DOT_EXTENSIONS = ("cl_khr_integer_dot_product", "cl_arm_integer_dot_product_int8")
 
 
 class OpenCLDialect:
     def __init__(
-        self, capabilities: Capabilities, extensions: frozenset[str], targets_avx: bool = False
+        self,
+        capabilities: Capabilities,
+        extensions: frozenset[str],
+        targets_avx: bool = False,
+        parameter_bytes: int = 1024,
+        compares_nans: bool = True,
     ) -> None:
-        """`targets_avx`: the code is for AVX2 or more, though the compiler does not say so."""
+        """`targets_avx`: the code is for AVX2 or more, though the compiler does not say so.
+
+        The other defaults are what the full profile guarantees, and the embedded one does not.
+        """
         self._capabilities = capabilities
+        # The buffers and their offsets take the room of two vectors of eight integers.
+        self._most_arguments = (parameter_bytes // 32 - 2) * 8
         self.guaranteed = frozenset({"accurate_math", "set_lane"})
         if capabilities.serial_groups and capabilities.int64:
             self.guaranteed |= {"dot", "fixed_products"}
         # Another maker's assembly may crash a compiler, so it is not even tried there.
         self.optional: tuple[str, ...] = ()
-        if "cl_nv_device_attribute_query" in extensions:
+        if NVIDIA in extensions:
             self.optional = ("dot", "matrix", "warpgroup")
         elif not extensions.isdisjoint(_DOT_EXTENSIONS):
             self.optional = ("dot",)
@@ -32,9 +46,14 @@ class OpenCLDialect:
             hidden=HIDDEN,
             targets_avx=targets_avx,
             in_pairs=capabilities.serial_groups,
+            has_long=capabilities.int64,
+            compares_nans=compares_nans,
         )
 
     def source(self, kernel: KernelText) -> str:
         words = self._words.definitions(kernel.functions + kernel.local_memory + kernel.body)
         frame = template("backends/opencl/kernel.cl.jinja")
-        return tidy(frame.render(kernel=kernel, words=words, capabilities=self._capabilities))
+        table = ARGUMENT_TABLE if len(kernel.arguments) > self._most_arguments else ""
+        return tidy(
+            frame.render(kernel=kernel, words=words, capabilities=self._capabilities, table=table)
+        )

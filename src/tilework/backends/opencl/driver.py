@@ -10,12 +10,18 @@ from typing import cast
 import numpy as np
 import pyopencl as cl
 
-from tilework.backends.common import MAX_GROUP_SIZE, Built, CachingDriver, bytes_of
+from tilework.backends.common import (
+    MAX_GROUP_SIZE,
+    Built,
+    CachingDriver,
+    bytes_of,
+    without_versions,
+)
 from tilework.backends.device import Buffer, Launch, Program, Region
 from tilework.backends.opencl.dialect import OpenCLDialect
 from tilework.backends.opencl.launches import OpenCLLaunch, enqueue
 from tilework.backends.opencl.programs import OpenCLBuffer, OpenCLProgram, build_program
-from tilework.backends.opencl.runtimes import INTEL_TARGET, intel_has_avx2
+from tilework.backends.opencl.runtimes import INTEL_TARGET, POCL, intel_has_avx2
 from tilework.backends.opencl.transfer import DirectTransfer, StagedTransfer
 from tilework.backends.process import ForkGuard, Handles, environment
 from tilework.core.capabilities import ALIGNMENT, Capabilities
@@ -41,8 +47,10 @@ class OpenCLDriver(CachingDriver, Handles):
         platform = device.platform
         self.name = device.name.strip()
         self.kind = "gpu" if device.type & cl.device_type.GPU else "cpu"
-        self.identity = f"opencl | {platform.name} | {self.name}"
+        self.identity = f"opencl | {platform.name} | {without_versions(self.name)}"
         versions = [platform.version, device.version, device.driver_version]
+        if self.name not in self.identity:
+            versions.append(self.name)
         if self.kind == "cpu" and "Intel" in platform.name:
             # Equally named processors of a cloud differ in their instructions.
             versions += [intel_target, f"{device.native_vector_width_float} lanes"]
@@ -71,7 +79,11 @@ class OpenCLDriver(CachingDriver, Handles):
         is_intel = self.kind == "cpu" and "Intel" in self._device.platform.name
         extensions = frozenset(self._device.extensions.split())
         return OpenCLDialect(
-            self.limits, extensions, is_intel and intel_has_avx2(self._intel_target)
+            self.limits,
+            extensions,
+            targets_avx=is_intel and intel_has_avx2(self._intel_target),
+            parameter_bytes=self._device.max_parameter_size,
+            compares_nans=bool(self._device.single_fp_config & cl.device_fp_config.INF_NAN),
         )
 
     @cached_property
@@ -85,7 +97,11 @@ class OpenCLDriver(CachingDriver, Handles):
 
     @cached_property
     def _queue(self) -> cl.CommandQueue:
-        return cl.CommandQueue(self._context)
+        queue = cl.CommandQueue(self._context)
+        if self._device.platform.name == POCL:
+            # PoCL compiles at a kernel's first launch, through files that an exiting child removes.
+            self.guard.waits.append(queue.finish)
+        return queue
 
     @cached_property
     def _timing_queue(self) -> cl.CommandQueue:

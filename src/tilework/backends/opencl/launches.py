@@ -6,10 +6,12 @@ import struct
 import sys
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import pyopencl as cl
 
 from tilework.backends.common import fold_grid
 from tilework.backends.device import Launch, Region
+from tilework.backends.opencl.dialect import ARGUMENT_TABLE
 from tilework.backends.opencl.programs import OpenCLBuffer, OpenCLProgram
 from tilework.backends.process import Handles
 from tilework.core.capabilities import MAX_BUFFERS
@@ -37,10 +39,10 @@ class OpenCLLaunch(Launch, Handles):
         sizes = _Sizes(*self.global_size), _Sizes(*self.local_size)
         #: The arguments of `clEnqueueNDRangeKernel`.
         self.call = (*handles, 2, None, *sizes, 0, None, None)
-        integers = [*arguments, *[0] * (-len(arguments) % _LANES)]
-        buffers = self.kernel.num_args - 1 - len(integers) // _LANES
-        for index, first in enumerate(range(0, len(integers), _LANES), buffers + 1):
-            self.kernel.set_arg(index, _INTEGERS.pack(*integers[first : first + _LANES]))
+        self._integers = _parameters(queue, program, arguments)
+        buffers = self.kernel.num_args - 1 - len(self._integers)
+        for index, parameter in enumerate(self._integers, buffers + 1):
+            self.kernel.set_arg(index, parameter)
         self._regions: list[Region | None] = [None] * buffers
         self._offsets = [0] * MAX_BUFFERS
         self._set_offsets()
@@ -64,6 +66,17 @@ class OpenCLLaunch(Launch, Handles):
 
     def _set_offsets(self) -> None:
         self.kernel.set_arg(len(self._regions), _OFFSETS.pack(*self._offsets))
+
+
+def _parameters(
+    queue: cl.CommandQueue, program: OpenCLProgram, arguments: Sequence[int]
+) -> Sequence[bytes | cl.Buffer]:
+    """Vectors, or one buffer where those would be more than the device takes."""
+    if ARGUMENT_TABLE in program.source.text:
+        flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
+        return [cl.Buffer(queue.context, flags, hostbuf=np.array(arguments, np.int32))]
+    integers = [*arguments, *[0] * (-len(arguments) % _LANES)]
+    return [_INTEGERS.pack(*integers[at : at + _LANES]) for at in range(0, len(integers), _LANES)]
 
 
 def enqueue(launches: Sequence[OpenCLLaunch]) -> None:

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from tilework.backends.opencl.runtimes import INTEL_TARGET, startup_variables
+from tilework.backends.opencl.runtimes import INTEL_TARGET, POCL, startup_variables
 from tilework.backends.process import ForkGuard, environment
+from tilework.core.capabilities import Capabilities
 from tilework.core.errors import DeviceError
 
 if TYPE_CHECKING:
     import pyopencl as cl
 
     from tilework.backends.opencl.driver import OpenCLDriver
+
+_LEAST_GROUP = Capabilities().max_group_size
+_LEAST_LOCAL_BYTES = 4096
 
 
 def list_drivers(guard: ForkGuard) -> list[OpenCLDriver | DeviceError]:
@@ -33,8 +38,14 @@ def list_drivers(guard: ForkGuard) -> list[OpenCLDriver | DeviceError]:
             return [DeviceError("no OpenCL driver is installed")]
         devices, faults = distinct_devices(platforms)
         target = variables.get(INTEL_TARGET, "")
-        drivers = [OpenCLDriver(device, guard, target) for device in sorted(devices, key=_rank)]
-    return [*drivers, *faults]
+        ranks = {}
+        for device in devices:
+            try:
+                _check_minimums(device)
+                ranks[OpenCLDriver(device, guard, target)] = _rank(device)
+            except (cl.Error, DeviceError) as error:
+                faults.append(DeviceError(f"{device.name.strip()} cannot be used: {error}"))
+    return [*sorted(ranks, key=ranks.__getitem__), *faults]
 
 
 def distinct_devices(platforms: Iterable[cl.Platform]) -> tuple[list[cl.Device], list[DeviceError]]:
@@ -56,7 +67,19 @@ def distinct_devices(platforms: Iterable[cl.Platform]) -> tuple[list[cl.Device],
     return list(found.values()), faults
 
 
+def _check_minimums(device: cl.Device) -> None:
+    """OpenCL promises far less than the kernels need. Such a GPU may still serve through GLES."""
+    if [int(number) for number in re.findall(r"\d+", device.version)[:2]] < [1, 2]:
+        raise DeviceError(f"it has {device.version.strip()}, and 1.2 is needed")
+    if not device.endian_little:
+        raise DeviceError("it is big-endian")
+    if (group := min(device.max_work_group_size, device.max_work_item_sizes[0])) < _LEAST_GROUP:
+        raise DeviceError(f"its groups have {group} work-items, of {_LEAST_GROUP} needed")
+    if (local := device.local_mem_size) < _LEAST_LOCAL_BYTES:
+        raise DeviceError(f"it has {local} bytes of local memory, of {_LEAST_LOCAL_BYTES} needed")
+
+
 def _rank(device: cl.Device) -> tuple[bool, bool, int]:
     """Cards before integrated GPUs, and a vendor's runtime before PoCL, which builds slower."""
-    portable = device.platform.name == "Portable Computing Language"
+    portable = device.platform.name == POCL
     return bool(device.host_unified_memory), portable, -device.max_compute_units

@@ -13,7 +13,7 @@ from pyopencl._cl import _Program
 
 from tilework.backends.common import Built
 from tilework.backends.device import Buffer, Program
-from tilework.backends.opencl.dialect import HIDDEN
+from tilework.backends.opencl.dialect import HIDDEN, NVIDIA
 from tilework.backends.process import ForkGuard, Handles
 from tilework.core.errors import DeviceError
 from tilework.core.kernel import KernelSource
@@ -74,3 +74,8 @@ def _build(handle: _Program, device: cl.Device, source: KernelSource) -> None:
     limit = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device)
     if limit < source.group_size:
         raise DeviceError(f"its groups can have {limit} work-items, not {source.group_size}")
+    # A driver need not object until the launch, when it is too late to choose another kernel.
+    # NVIDIA's has more than it reports, which `features` finds by trying.
+    local = kernel.get_work_group_info(cl.kernel_work_group_info.LOCAL_MEM_SIZE, device)
+    if local > device.local_mem_size and NVIDIA not in device.extensions:
+        raise DeviceError(f"it needs {local} bytes of local memory, of {device.local_mem_size}")

@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 INTEL_TARGET = "CL_CONFIG_CPU_TARGET_ARCH"
+POCL = "Portable Computing Language"
 
 _AVX2 = {"avx2", "fma", "f16c", "bmi1", "bmi2", "movbe"}
 _SKYLAKE = _AVX2 | {"avx512f", "avx512cd", "avx512bw", "avx512dq", "avx512vl"}

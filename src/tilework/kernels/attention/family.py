@@ -36,7 +36,7 @@ class AttentionFamily(Family):
             yield from (AttentionChoice(width, 1, 1) for width in (lanes, 4))
             return
         # Beside the scores, each work-item has two floats of local memory.
-        most_rows = (device.local_memory_bytes - 8 * 256) // (4 * (self._room + lanes))
+        most_rows = max((device.local_memory_bytes - 8 * 256) // (4 * (self._room + lanes)), 1)
         for team in powers_of_two(1, math.gcd(values.shape[-1] // lanes, 32)):
             sizes = powers_of_two(team, min(device.max_group_size, 256, most_rows * team))
             yield from (AttentionChoice(lanes, team, size) for size in sizes[-3:])
