@@ -121,7 +121,10 @@ def test_a_matrix_vector_product_never_stores_its_terms():
 
 def test_halves_are_stored_except_where_a_constant_is_beyond_them():
     def attend(x, mask):
-        scores = g.matmul(g.relu(x), weights((12, 12))) + g.maximum(mask, 0) * -1e30
+        scores = (
+            g.matmul(g.maximum(g.elementwise("tanh", x), 0), weights((12, 12)))
+            + g.maximum(mask, 0) * -1e30
+        )
         return g.matmul(g.softmax(scores), weights((12, 3)))
 
     steps = steps_of(attend, (6, 12), (12,), precision="fp16")
