@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 from support.candidates import Case, covering
 from support.environment import open_device
-from support.steps import STEPS, weights, window
+from support.steps import STEPS, attention, weights, window
 
 from tilework.graph import build as g
+from tilework.graph.passes.attention import MAX_KEYS
 from tilework.kernels.family import Family
 from tilework.runtime.choices import spelled, tuning_key
 
@@ -64,3 +65,14 @@ def test_a_photo_is_rounded_for_the_matrix_units_only_in_fp16(precision, may_rou
 
     case = Case(open_device("desktop"), first_layer, ((1, 9, 9, 3), "float32"), precision=precision)
     assert any(choice.schedule == "matrix" for choice in case.family.choices()) == may_round
+
+
+@pytest.mark.parametrize(("keys", "channels"), [(1, 4), (MAX_KEYS, 256)])
+def test_attention_is_one_step_from_the_least_to_the_most_that_it_takes(device, keys, channels):
+    case = Case(
+        device,
+        lambda q, k: attention(q * 0.1, k, k),
+        ((1, 1, 17, channels), "float32"),
+        ((1, 1, keys, channels), "float32"),
+    )
+    case.check([case.family.default()])

@@ -4,6 +4,7 @@ import numpy as np
 
 from support.operators import random_array
 from tilework.graph import build as g
+from tilework.ops.elementwise import FUNCTIONS
 
 
 def weights(shape, dtype="float32"):
@@ -34,6 +35,10 @@ def reduction(monoid, axes):
     return lambda x: g.reduce(monoid, x, axes)
 
 
+def near_one(x):
+    return g.where(x > 0.5, np.float32(1.25), np.float32(0.8125))
+
+
 def half_matmul(a, b):
     return g.convert(g.matmul(a, b), "float16")
 
@@ -41,6 +46,20 @@ def half_matmul(a, b):
 def attention(queries, keys, values, *mask):
     scores = g.matmul(queries, g.move_axis(keys, -1, -2)) * 0.25
     return g.move_axis(g.matmul(g.softmax(sum(mask, scores)), values), -2, -3)
+
+
+def causal_mask(queries, keys):
+    """Query `i` sees only the last `i + 1` keys, so whole blocks of its first keys are masked."""
+    return g.constant(np.triu(np.full((queries, keys), -np.inf), 1)[:, ::-1], "float32")
+
+
+def function_steps(int64=False):
+    """Every element-wise function on every type that it takes."""
+    for name, function in FUNCTIONS.items():
+        count = getattr(function.reference, "nin", None) or function.reference.__code__.co_argcount
+        for dtype in function.accepts:
+            if int64 or dtype != "int64":
+                yield lambda *xs, name=name: g.elementwise(name, *xs), *[((8,), dtype)] * count
 
 
 F32, F16, I8, U8, I32 = "float32", "float16", "int8", "uint8", "int32"
@@ -52,6 +71,9 @@ STEPS = {
     "sum rows": (reduction("sum", 1), ((7, 4099), F32)),
     "sum flat": (reduction("sum", None), ((70_001,), U8)),
     "sum columns": (reduction("sum", 0), ((1031, 48), F16)),
+    "product columns": (lambda x: g.reduce("prod", near_one(x), 0), ((1031, 6), F32)),
+    "product flat": (lambda x: g.reduce("prod", near_one(x), None), ((1501,), F32)),
+    "rows by their product": (lambda x: x / g.reduce("prod", x, 1, keepdims=True), ((9, 12), F32)),
     "max ragged": (reduction("max", 1), ((5, 333, 7), I8)),
     "argmax rows": (reduction("argmax", 1), ((259, 1200), F16)),
     "argmax flat": (reduction("argmax", None), ((70_001,), U8)),
@@ -68,6 +90,11 @@ STEPS = {
         lambda x, mask: attention(x, x, x, mask),
         ((1, 2, 7, 32), F16),
         ((7,), F32),
+    ),
+    "causal attention": (
+        lambda q, k: attention(q, k, k, causal_mask(35, 70)),
+        ((1, 2, 35, 80), F32),
+        ((1, 2, 70, 80), F32),
     ),
     "matrix by vector": (lambda x: g.matmul(x, weights((700, 259))), ((1, 700), F32)),
     "matmul": (g.matmul, ((131, 260), F32), ((260, 132), F32)),

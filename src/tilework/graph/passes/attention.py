@@ -11,9 +11,9 @@ from tilework.ops.contraction import Attention, MatMul
 from tilework.ops.movement import Reshape, Transpose
 from tilework.ops.reduction import Reduce
 
-#: A group holds whole rows of scores. Longer ones are computed faster as separate products.
-MAX_KEYS = 512
-_MAX_HEAD = 64
+#: One work-item walks through all the keys, and its loops are limited.
+MAX_KEYS = 16384
+_MAX_HEAD = 256
 
 
 def merge_projections(graph: Graph) -> Graph:

@@ -1,62 +1,99 @@
 """The attention family's parameter space."""
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from tilework.core.capabilities import MAX_LOOP_ITERATIONS
 from tilework.core.types import FLOAT32
 from tilework.graph.value import Value
 from tilework.kernels.codegen.expression import Expression
-from tilework.kernels.codegen.index import broadcast_from, lane_index, unflatten, variable
+from tilework.kernels.codegen.index import broadcast_from, flatten, lane_index, unflatten, variable
 from tilework.kernels.codegen.signature import Signature
 from tilework.kernels.codegen.vector import Vector, join
 from tilework.kernels.family import Family, ceil_div, powers_of_two, type_tag
-from tilework.kernels.reduce.monoids import Monoid
 from tilework.ops.contraction import Attention
 
-_FEWEST_KEYS = 128
+#: A work-item multiplies its queries by this many keys, or channels of the values, at once.
+_QUAD = 4
+# On a GPU, more quads of results than this in one work-item overflow its registers.
+_MOST_QUADS = 8
 
 
 class AttentionChoice(NamedTuple):
-    """A team of work-items takes one query: they share its keys, and then its result's channels."""
+    """A team takes `vectors` of `lanes` queries. It shares out keys, and then result channels."""
 
     lanes: int
     team: int
     group_size: int
+    vectors: int = 1
+    #: Quads of keys that each member scores before the team weighs their values.
+    rounds: int = 1
+
+    @property
+    def queries(self) -> int:
+        return self.lanes * self.vectors
+
+    @property
+    def block(self) -> int:
+        """The keys whose scores are in local memory at once."""
+        return _QUAD * self.rounds * self.team
+
+    @property
+    def pitch(self) -> int:
+        """Vectors in a line of local memory. It is odd, so that members get different banks."""
+        return self.group_size // self.team * self.vectors | (self.team > 1)
 
 
 class AttentionFamily(Family):
     def space(self) -> Iterator[AttentionChoice]:
-        queries, _, values = self.step.anchors[0].inputs[:3]
-        device = self.capabilities
-        lanes = math.gcd(queries.shape[-1], values.shape[-1], device.vector_lanes)
+        device, depth = self.capabilities, self.step.anchors[0].inputs[0].shape[3]
         if device.serial_groups:
-            yield from (AttentionChoice(width, 1, 1) for width in (lanes, 4))
-            return
-        # Beside the scores, each work-item has two floats of local memory.
-        most_rows = max((device.local_memory_bytes - 8 * 256) // (4 * (self._room + lanes)), 1)
-        for team in powers_of_two(1, math.gcd(values.shape[-1] // lanes, 32)):
-            sizes = powers_of_two(team, min(device.max_group_size, 256, most_rows * team))
-            yield from (AttentionChoice(lanes, team, size) for size in sizes[-3:])
+            shapes = itertools.product({device.vector_lanes, 4}, (1, 2, 3), (8, 16))
+            choices = [AttentionChoice(lanes, 1, 1, *rest) for lanes, *rest in shapes]
+        else:
+            sizes = powers_of_two(8, min(device.max_group_size, 256))
+            points = itertools.product(powers_of_two(1, 32), sizes, (1, 2), (1, 2))
+            choices = list(filter(self._suits_gpu, (AttentionChoice(4, *x) for x in points)))
+        for choice in choices:
+            lines = depth + choice.block + choice.team
+            if 4 * choice.lanes * choice.pitch * lines <= device.local_memory_bytes:
+                yield choice
 
     def cost(self, choice: AttentionChoice) -> float:
-        misfit = abs(math.log2(choice.team / 8)) + 0.3 * abs(math.log2(choice.group_size / 128))
-        return misfit + 4 / choice.lanes
+        queries, keys = self.step.anchors[0].inputs[:2]
+        device, vectors = self.capabilities, choice.vectors
+        # A new length must seldom change the kernel, so only its magnitude counts.
+        tokens, length = (1 << (x.shape[2] - 1).bit_length() for x in (queries, keys))
+        if device.serial_groups:
+            fits = 5 * vectors + 2 <= (32 if device.vector_lanes == 16 else 16)
+            per_tile = (max(vectors, 2) + 0.4) * (1 if fits else 1.5) * (1 + 1 / choice.rounds)
+            return ceil_div(min(tokens, 32), choice.queries) * per_tile
+        items = math.prod(queries.shape[:2]) * ceil_div(tokens, choice.queries) * choice.team
+        scoring = choice.rounds * (queries.shape[3] * (4 * vectors + 3) + 40 * vectors)
+        weighing = self._quads(choice) * choice.block * (4 * vectors + 3)
+        per_block = scoring + weighing + (2 * choice.team + 30) * vectors
+        misfit = 1 + 0.03 * abs(math.log2(choice.group_size / 128)) + 0.05 * choice.rounds
+        busy = max(items * max(32 // choice.group_size, 1), 512 * device.compute_units)
+        return busy * ceil_div(max(length, 128), choice.block) * per_block * misfit
 
     def build(self, choice: AttentionChoice) -> Value:
         anchor, root = self.step.anchors[0], self.step.root
         assert isinstance(anchor.op, Attention)
         queries, keys, values, *mask = anchor.inputs
-        rows = math.prod(queries.shape[:3])
-        batch, head, query = unflatten(variable("row", rows), queries.shape[:3])
+        grid = (*queries.shape[:2], ceil_div(queries.shape[2], choice.queries))
+        batch, head, tile = unflatten(variable("task", math.prod(grid)), grid)
         signature = Signature(self.capabilities, self.constants)
+        # A CPU spreads a float over a vector as it loads it, which a wider load would prevent.
+        singly = self.capabilities.serial_groups and not _holds_halves(keys)
         return signature.launch(
             "attention/attention.jinja",
-            f"attention_{type_tag(root.dtype)}_by{choice.team}",
+            f"attention_{type_tag(root.dtype)}_{choice.queries}by{choice.team}",
             root.form,
-            ceil_div(rows * choice.team, choice.group_size),
+            ceil_div(math.prod(grid) * choice.team, choice.group_size),
             choice.group_size,
             code=Expression(signature),
             choice=choice,
@@ -66,21 +103,42 @@ class AttentionFamily(Family):
             keys=keys,
             values=values,
             masks=mask,
-            row_count=rows,
-            room=self._room,
-            at=(batch, head, query),
-            start=((batch * queries.shape[2] + query) * queries.shape[1] + head) * values.shape[-1],
+            tasks=math.prod(grid),
+            batch=batch,
+            head=head,
+            first_query=tile * choice.queries,
+            quads=self._quads(choice),
+            piece=1 if singly else _QUAD,
             scale=signature.scalar(np.array(anchor.op.scale, FLOAT32)),
-            highest=Monoid("max", FLOAT32),
-            summed=Monoid("sum", FLOAT32),
-            lane=lane_index(choice.lanes),
+            lane_index=lane_index,
             broadcast_from=broadcast_from,
             variable=variable,
-            Vector=Vector,
+            flatten=flatten,
+            across=_across,
             join=join,
         )
 
-    @property
-    def _room(self) -> int:
-        """Scores that a row has room for. It is coarse, so that a new length seldom compiles."""
-        return max(1 << (self.step.anchors[0].inputs[1].shape[2] - 1).bit_length(), _FEWEST_KEYS)
+    def _suits_gpu(self, choice: AttentionChoice) -> bool:
+        _, _, length, depth = self.step.anchors[0].inputs[1].shape
+        quads = self._quads(choice)
+        per_block = (
+            choice.rounds * (depth // _QUAD + 9) + quads * (choice.block + 1) + 2 * choice.team
+        )
+        loops = (ceil_div(length, choice.block) + 1) * per_block
+        fits = quads * choice.vectors <= _MOST_QUADS and loops < MAX_LOOP_ITERATIONS
+        return fits and choice.team <= choice.group_size
+
+    def _quads(self, choice: AttentionChoice) -> int:
+        """Of the result's channels, for each member."""
+        return ceil_div(self.step.anchors[0].shape[3], _QUAD * choice.team)
+
+
+def _across(vectors: Sequence[Vector], lane: int) -> Vector:
+    """One lane of each, as a vector."""
+    return join([vector.part(lane) for vector in vectors])
+
+
+def _holds_halves(operand: Value) -> bool:
+    while operand.inputs and not operand.is_constant:
+        operand = operand.inputs[0]
+    return operand.dtype.itemsize == 2
