@@ -9,6 +9,13 @@ import tilework as tw
 QUANT = tw.Quant(0.5, 3)
 
 
+def test_powers_of_special_values(device):
+    values = np.float32([0, -0.0, 1, -1, 0.5, -0.5, 2, -2, 3, -3, -2e38, np.inf, -np.inf, np.nan])
+    x, y = np.meshgrid(values, values)
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose((tw.tensor(x, device=device) ** y).numpy(), x**y, 1e-4, 1e-37)
+
+
 def test_products_of_nothing(device):
     def codes(*shape):
         return tw.tensor(np.ones(shape, "int8"), device=device, quant=QUANT)
