@@ -77,6 +77,13 @@ def test_a_float_model_runs_on_the_device(shared, device, name, precision):
     assert {step.device for step in steps} == {device.id}
 
 
+@slow
+@pytest.mark.parametrize("profile", ["gles minimum", "raspberry pi 4", "mali", "adreno"])
+def test_models_run_within_the_limits_of_small_gpus(shared, profile):
+    check(shared, "ppocr_v2_cls", open_device(profile), "fp32", TOLERANCES["fp32"])
+    check(shared, "shufflenet_v2_qoperator", open_device(profile), "fp32", 0.15)
+
+
 @pytest.mark.parametrize("name", quick_first(QUANTIZED_MODELS, 1))
 def test_a_quantized_model_runs_on_the_integer_kernels(shared, device, name):
     steps = check(shared, name, device, "fp32", 0.15)

@@ -9,20 +9,9 @@ import numpy as np
 import pytest
 from support.candidates import Case, covering
 from support.environment import open_device, program
-from support.steps import STEPS
+from support.steps import STEPS, function_steps
 
-from tilework.graph import build as g
-from tilework.ops.elementwise import FUNCTIONS
 from tilework.runtime.routines import Routine
-
-
-def function_steps():
-    """Every element-wise function on every type that it takes."""
-    for name, function in FUNCTIONS.items():
-        count = getattr(function.reference, "nin", None) or function.reference.__code__.co_argcount
-        for dtype in function.accepts:
-            if dtype != "int64":
-                yield lambda *xs, name=name: g.elementwise(name, *xs), *[((8,), dtype)] * count
 
 
 def test_shaders_are_valid_es_310(tmp_path):
@@ -35,6 +24,7 @@ def test_shaders_are_valid_es_310(tmp_path):
             sources.update(device.dialect.source(call.kernel.text) for call in calls)
     for number, source in enumerate(sources):
         assert source.startswith("#version 310 es")
+        assert "__" not in source, "such names belong to the driver"
         (tmp_path / f"{number}.comp").write_text(source)
     checked = subprocess.run([validator, *tmp_path.iterdir()], capture_output=True, text=True)
     assert checked.returncode == 0, [x for x in checked.stdout.splitlines() if "ERROR" in x][:10]
@@ -62,4 +52,10 @@ def test_no_access_is_out_of_bounds_or_races(names):
 
 
 def test_oclgrind_would_notice():
-    assert "Invalid write" in under_oclgrind("overrun")
+    reports = under_oclgrind("faults")
+    assert "Invalid write" in reports and "data race" in reports
+
+
+@pytest.mark.slow
+def test_every_function_is_opencl_c_12():
+    assert under_oclgrind("functions") == ""

@@ -1,5 +1,7 @@
 """Smaller and stricter GPUs than ours. A launch beyond a profile's limits fails in `Pretender`."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from support.candidates import Case
@@ -27,6 +29,20 @@ def test_every_choice_keeps_within_the_limits(small_device):
         assert max(choice.group_size for choice in choices) <= limits.max_group_size
         for call in Routine(case.step, case.family, choices[-1]).calls:
             small_device.dialect.source(call.kernel.text)
+
+
+def test_a_profile_would_notice(small_device):
+    limits, case = small_device.capabilities, Case(small_device, *STEPS["map"])
+    (call,) = Routine(case.step, case.family, case.family.default()).calls
+    for excess in (
+        {"group_size": limits.max_group_size + 1},
+        {"local_memory": f"GROUP_SHARED float4 tile[{limits.local_memory_bytes // 16 + 1}];"},
+        {"buffers": tuple("abcde")},
+    ):
+        with pytest.raises(AssertionError):
+            small_device.dialect.source(dataclasses.replace(call.kernel.text, **excess))
+    with pytest.raises(AssertionError):
+        small_device.allocate(limits.max_buffer_bytes + 1)
 
 
 @pytest.mark.parametrize("profile", ["gles minimum", "mali"])

@@ -10,7 +10,7 @@ import pytest
 from support.workload import X, check, finish, network, start
 
 import tilework as tw
-from tilework.core.cache import BINARY, CHOICE, FILE_NAME, Cache, open_cache
+from tilework.core.cache import BINARY, CHOICE, FILE_NAME, FORMAT, Cache, open_cache
 from tilework.runtime import choices
 
 
@@ -68,6 +68,30 @@ def test_a_damaged_cache_is_set_aside_and_never_reaches_the_driver(restart, tmp_
 def test_a_cache_that_cannot_be_created(restart, tmp_path):
     (tmp_path / "file").touch()
     assert not restart(tmp_path / "file" / "cache")
+
+
+@pytest.mark.parametrize("named", ["", FILE_NAME], ids=["cache", "export"])
+def test_a_file_of_a_newer_format_is_neither_used_nor_touched(restart, tmp_path, named):
+    restart(tmp_path / "old")
+    (folder := tmp_path / "new").mkdir()
+    Cache(tmp_path / "old").export(folder / FILE_NAME)
+    with closing(sqlite3.connect(folder / FILE_NAME)) as db:
+        assert db.execute("PRAGMA user_version").fetchone() == (FORMAT,)
+        db.execute(f"PRAGMA user_version = {FORMAT + 1}")
+    before = (folder / FILE_NAME).read_bytes()
+    assert not restart(folder / named)
+    assert [path.read_bytes() for path in folder.iterdir()] == [before]
+
+
+def test_a_damaged_or_missing_export_is_left_as_it_is(restart, tmp_path):
+    restart(tmp_path / "old")
+    (folder := tmp_path / "board").mkdir()
+    damaged = (tmp_path / "old" / FILE_NAME).read_bytes()[:5000]
+    (folder / "damaged.sqlite").write_bytes(damaged)
+    assert not restart(folder / "damaged.sqlite") + restart(folder / "missing.sqlite")
+    assert {path.name: path.read_bytes() for path in folder.iterdir()} == {
+        "damaged.sqlite": damaged
+    }
 
 
 def test_a_changed_driver_rebuilds_its_binaries(restart, device, tmp_path, monkeypatch):

@@ -109,6 +109,24 @@ def test_a_candidate_that_does_not_launch_is_discarded(device, plant, monkeypatc
     assert kernel_of(model) == "repeats_2_"
 
 
+def test_a_candidate_that_the_driver_refuses_to_queue_is_discarded(device, plant, monkeypatch):
+    plant(lambda kernel: dataclasses.replace(kernel, groups=-1))
+    prepare = type(device).prepare
+
+    def misshaping(driver, program, groups, arguments):
+        launch = prepare(driver, program, abs(groups), arguments)
+        if groups < 0 and driver.backend == "gles":
+            launch.grid = (1, 1, 2**32 - 1)
+        elif groups < 0:
+            launch.call = (*launch.call[:2], 0, *launch.call[3:])  # A grid of no dimensions.
+        return launch
+
+    monkeypatch.setattr(type(device), "prepare", misshaping)
+    model = model_on(device)
+    assert model.tune({"x": X}).discarded == 1
+    assert kernel_of(model) == "repeats_2_"
+
+
 def test_a_wrong_default_is_seen_by_verify_and_replaced_by_tuning(device, plant):
     plant(rewriting(" ^ ", " | "), spoiled=DEFAULT)
     model = model_on(device)

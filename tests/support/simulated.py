@@ -6,14 +6,16 @@ import numpy as np
 
 from support.candidates import Case, covering
 from support.pretend import Pretender
-from support.steps import STEPS
+from support.steps import STEPS, function_steps
 from tilework.backends.device import Region
 from tilework.core.kernel import KernelSource
 from tilework.runtime.devices import select_device
+from tilework.runtime.routines import Routine, compile_routines
 
 
-def overrun(device):
-    source = KernelSource("k", "kernel void k(global int *out, uint4 at) { out[64] = 1; }", 1)
+def faults(device):
+    text = "kernel void k(global int *out, uint4 at) { out[64] = 1; out[0] = get_local_id(0); }"
+    source = KernelSource("k", text, 2)
     with device.lock():
         launch = device.prepare(*device.compile([source]), 1, ())
         launch.bind(0, Region(device.allocate(256), 0, 256))
@@ -21,11 +23,22 @@ def overrun(device):
     device.finish()
 
 
+def build_functions(devices):
+    for device in devices:
+        cases = [Case(device, *step) for step in function_steps(int64=True)]
+        routines = [Routine(case.step, case.family, case.family.default()) for case in cases]
+        with device.lock():
+            assert not any(failures := compile_routines(device, routines)), failures
+
+
 def main(names):
     real = select_device("Oclgrind")
-    if names == ["overrun"]:
-        return overrun(real)
-    for device in (Pretender(real, "adreno"), Pretender(real, "processor")):
+    devices = Pretender(real, "adreno"), Pretender(real, "processor")
+    if names == ["faults"]:
+        return faults(real)
+    if names == ["functions"]:
+        return build_functions(devices)
+    for device in devices:
         for name in names:
             case = Case(device, *STEPS[name])
             choices = covering(case.family.choices(), np.random.default_rng(0), 4)
