@@ -152,3 +152,13 @@ def test_the_standard_backend_runs_models_and_nodes(device):
         assert results[0].tolist() == results["y0"].tolist() == [0, 2]
     with pytest.raises(tw.InputError, match="expected 1 inputs"):
         backend.run_model(model, [x, x], device.id)
+
+
+@pytest.mark.parametrize("limit", [0, 150, 1000])
+def test_suppression_of_many_boxes(limit):
+    rng = np.random.default_rng(0)
+    boxes = rng.random((1, 700, 4), np.float32) * np.float32([1, 1, 0.2, 0.2])
+    feed = [boxes, rng.random((1, 2, 700), np.float32)]
+    limits = [limit], np.float32([0.2])
+    model, _ = one_node("NonMaxSuppression", *feed, *limits, fed=2, center_point_box=1)
+    check(model, "reference", feed)

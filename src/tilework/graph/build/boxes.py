@@ -13,6 +13,9 @@ from tilework.graph.evaluate import known
 from tilework.graph.value import Operand, Value, apply, as_value
 from tilework.ops.base import Host
 
+# Boxes are tried a block at a time, best first, so those past the limit are never looked at.
+_BLOCK = 128
+
 
 def suppress(
     boxes: Array, scores: Array, iou: float, score: float, limit: int, classes: Array | None = None
@@ -22,23 +25,48 @@ def suppress(
     A box is two opposite corners. It must score above `score`, and is dropped if its intersection
     over union with a kept box of its class is above `iou`.
     """
-    corners = boxes.astype(FLOAT32).reshape(-1, 2, 2)
-    low, high = corners.min(1), corners.max(1)
-    areas = (high - low).prod(1)
     waiting = np.flatnonzero(scores > score)
     waiting = waiting[np.argsort(-scores[waiting].astype(np.float64), kind="stable")]
-    kept: list[int] = []
-    while waiting.size and len(kept) < limit:
-        best, waiting = waiting[0], waiting[1:]
-        kept.append(best)
-        sides = np.minimum(high[waiting], high[best]) - np.maximum(low[waiting], low[best])
-        shared = np.maximum(sides, 0).prod(1)
-        with np.errstate(invalid="ignore"):
-            dropped = shared / (areas[waiting] + areas[best] - shared) > iou
-        if classes is not None:
-            dropped &= classes[waiting] == classes[best]
-        waiting = waiting[~dropped]
-    return np.array(kept, INT32)
+    corners = boxes.astype(FLOAT32).reshape(-1, 2, 2)
+
+    def clashes(rows: Array, columns: Array) -> Array:
+        overlapping = _overlaps(corners[rows], corners[columns]) > iou
+        return (
+            overlapping
+            if classes is None
+            else overlapping & np.equal.outer(classes[rows], classes[columns])
+        )
+
+    kept = waiting[:0]
+    for start in range(0, waiting.size, _BLOCK):
+        if kept.size >= limit:
+            break
+        block = waiting[start : start + _BLOCK]
+        block = block[~clashes(kept, block).any(0)]
+        among, dropped = np.triu(clashes(block, block), 1), np.zeros(block.size, bool)
+        for place in np.flatnonzero(among.any(1)):
+            if not dropped[place]:
+                dropped |= among[place]
+        kept = np.concatenate([kept, block[~dropped]])
+    return kept[:limit].astype(INT32)
+
+
+def _overlaps(first: Array, second: Array) -> Array:
+    """The intersection over union of each pair of `[boxes, corner, axis]`."""
+    (low, high), (other_low, other_high) = (
+        (np.minimum(x[:, 0], x[:, 1]).T, np.maximum(x[:, 0], x[:, 1]).T) for x in (first, second)
+    )
+    with np.errstate(all="ignore"):
+        height, width = (
+            np.maximum(
+                np.minimum.outer(high[n], other_high[n]) - np.maximum.outer(low[n], other_low[n]), 0
+            )
+            for n in range(2)
+        )
+        shared = height * width
+        return shared / (
+            np.add.outer((high - low).prod(0), (other_high - other_low).prod(0)) - shared
+        )
 
 
 def non_max_suppression(
