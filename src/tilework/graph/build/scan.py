@@ -3,11 +3,12 @@
 import math
 from typing import Literal
 
-from tilework.graph.build.arithmetic import convert
+from tilework.core.types import FLOAT32, INT32
+from tilework.graph.build.arithmetic import bitcast, clip, convert, where
 from tilework.graph.build.movement import axis_index, pad_axis, reshape, slice_axis
 from tilework.graph.build.pooling import Window, windows
 from tilework.graph.build.reduction import reduce, widen
-from tilework.graph.value import Value
+from tilework.graph.value import Value, elementwise
 
 Running = Literal["sum", "prod"]
 
@@ -25,7 +26,9 @@ def cumulative(
         step = -1 if reverse else 1
         lines = reshape(wide, (math.prod(x.shape[:axis]), x.shape[axis], -1))
         lines = slice_axis(lines, 1, None, None, step)
-        totals = _inclusive(monoid, _delayed(monoid, lines) if exclusive else lines)
+        lines = _delayed(monoid, lines) if exclusive else lines
+        may_overflow = monoid == "prod" and lines.dtype == FLOAT32 and lines.shape[1] > _BLOCK
+        totals = _balanced_products(lines) if may_overflow else _inclusive(monoid, lines)
         wide = reshape(slice_axis(totals, 1, None, None, step), x.shape)
     return convert(wide, x.dtype) if x.dtype.kind == "f" else wide
 
@@ -43,6 +46,22 @@ def _inclusive(monoid: Running, lines: Value) -> Value:
     within = _inclusive(monoid, blocks)
     joined = before + within if monoid == "sum" else before * within
     return slice_axis(reshape(joined, padded.shape), 1, 0, length)
+
+
+def _balanced_products(lines: Value) -> Value:
+    """Takes powers of two out first, or a block could overflow where no running product does."""
+    size = elementwise("abs", lines)
+    logarithms = elementwise("log", where((size > 0) & (size < math.inf), size, 1)) / math.log(2)
+    exponents = elementwise("round_even", _inclusive("sum", logarithms))
+    balanced = _times_power_of_two(lines, _delayed("sum", exponents) - exponents)
+    return _times_power_of_two(_inclusive("prod", balanced), exponents)
+
+
+def _times_power_of_two(x: Value, exponent: Value) -> Value:
+    whole = convert(clip(exponent, -252, 254), INT32)
+    for half in (whole >> 1, (whole + 1) >> 1):
+        x = elementwise("multiply_exactly", x, bitcast((half + 127) << 23, FLOAT32))
+    return x
 
 
 def _delayed(monoid: Running, lines: Value) -> Value:

@@ -13,7 +13,7 @@ from tilework.graph.value import Value
 from tilework.kernels.codegen.expression import Expression
 from tilework.kernels.codegen.signature import Signature
 from tilework.kernels.family import Family, ceil_div, per_word, powers_of_two, type_tag
-from tilework.kernels.reduce.monoids import KEYED_POSITIONS, Keyed, Located
+from tilework.kernels.reduce.monoids import KEYED_POSITIONS, Keyed
 from tilework.kernels.reduce.problem import Reduction
 from tilework.kernels.reduce.walk import ReduceChoice, Walk
 
@@ -25,8 +25,8 @@ _SCRATCH_SHARE = 0.015
 
 
 class ReduceFamily(Family):
-    #: In the second stage of an argmax: the index that each split found.
-    positions: Value | None = None
+    #: In a second stage: the index that each split of an argmax found, or its product's exponent.
+    carried: Value | None = None
 
     @cached_property
     def _problem(self) -> Reduction:
@@ -45,7 +45,7 @@ class ReduceFamily(Family):
             if unrolled <= min(_UNROLLED_VECTORS, problem.outputs):
                 yield from (ReduceChoice(along_rows, run, outputs, 0, 1, size, 1) for size in sizes)
             state_bytes = outputs * (8 if problem.source.dtype.itemsize == 8 else 4)
-            state_bytes += outputs * 4 * isinstance(problem.monoid, Located)
+            state_bytes += outputs * 4 * problem.monoid.is_paired
             for size, team in itertools.product(sizes, powers_of_two(1, sizes[-1])):
                 fits = size * state_bytes <= device.local_memory_bytes and not device.serial_groups
                 if team > 1 and not (fits and team <= min(size, places)):
@@ -93,13 +93,13 @@ class ReduceFamily(Family):
             else 1,
             1,
         )
-        partial_bytes = problem.outputs * 4 * (1 + problem.op.gives_index)
+        partial_bytes = problem.outputs * 4 * problem.planes
         affordable = int(_SCRATCH_SHARE * problem.source.size * problem.itemsize / partial_bytes)
         groups = ceil_div(
             ceil_div(problem.outputs, choice.outputs) * choice.team, choice.group_size
         )
         wanted = (ceil_div(self.capabilities.compute_units * waves, groups) for waves in (2, 8, 32))
-        if self.positions is not None:
+        if self.carried is not None and problem.op.gives_index:
             return {1} if steps <= _STEPS else set()
         return {fewest, *(max(min(count, steps // 2, affordable), fewest) for count in wanted)}
 
@@ -135,7 +135,7 @@ class ReduceFamily(Family):
 
     def build(self, choice: ReduceChoice) -> Value:
         problem, root = self._problem, self.step.root
-        walk = Walk(problem, choice, self.capabilities, root, self.positions)
+        walk = Walk(problem, choice, self.capabilities, root, self.carried)
         tiles = ceil_div(walk.tasks * choice.team, choice.group_size)
         signature = Signature(self.capabilities, self.constants)
         direction = "rows" if choice.along_rows else "columns"
@@ -165,7 +165,7 @@ class ReduceFamily(Family):
         total = g.reshape(g.reduce(problem.op.monoid, planes[0], 0), anchor.shape)
         root = substitute(self.step.root, {anchor: g.convert(total, anchor.dtype)})
         stage = ReduceFamily(Fused(self.step.parameters, root), self.capabilities, self.constants)
-        if problem.op.gives_index:
+        if problem.planes > 1:
             as_integers = g.bitcast if partials.dtype == FLOAT32 else g.convert
-            stage.positions = as_integers(planes[1], INT32)
+            stage.carried = as_integers(planes[1], INT32)
         return stage.build_default()

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tilework.core.types import INT32, INT64, DType, extremes
+from tilework.core.types import FLOAT32, INT32, INT64, DType, extremes
 from tilework.kernels.codegen.expression import Expression
-from tilework.kernels.codegen.vector import Vector, join, zero
+from tilework.kernels.codegen.vector import Vector, join, suffix, zero
 from tilework.ops.reduction import Reduce
 
 State = tuple[Vector, ...]
@@ -15,11 +15,16 @@ Items = Sequence[tuple[Vector, int]]
 
 #: A byte and its position share one `int` if the position is below this.
 KEYED_POSITIONS = 1 << 23
+# Two such exponents and a carry still fit an `int`.
+_LARGEST_EXPONENT = 10**9
 _FUNCTIONS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 
 
 class Monoid:
     """A sum, product or extremum: the state is the result so far."""
+
+    #: Whether the state also has an `int`.
+    is_paired = False
 
     def __init__(self, kind: str, dtype: DType) -> None:
         self.kind, self.dtype = kind, dtype
@@ -58,6 +63,10 @@ class Monoid:
         """The value and, if one is wanted, its index. Positions were counted from `first`."""
         return state
 
+    def hand_over(self, code: Expression, state: State, first: str) -> State:
+        """What a split leaves for the second launch."""
+        return self.finish(code, state, first)
+
     def _tree(self, code: Expression, states: Sequence[State]) -> State:
         if len(states) == 1:
             return states[0]
@@ -67,6 +76,8 @@ class Monoid:
 
 class Located(Monoid):
     """An extremum with its position. If nothing beats the identity, position 0 is right."""
+
+    is_paired = True
 
     def identity(self, code: Expression, lanes: int) -> State:
         return (*super().identity(code, lanes), zero("int", lanes))
@@ -140,7 +151,70 @@ class Keyed(Monoid):
         return code.let("int", keys.lanes, f"{keys} {'-' if self._sign < 0 else '+'} {distance}")
 
 
+class Scaled(Monoid):
+    """A product of floats as a fraction and an exponent, so that no part of it overflows.
+
+    Zeros, infinities and NaNs are fractions as they stand.
+    """
+
+    is_paired = True
+
+    def identity(self, code: Expression, lanes: int) -> State:
+        return (*super().identity(code, lanes), zero("int", lanes))
+
+    def absorb(self, code: Expression, state: State, items: Items, position: str) -> State:
+        # A work-item reads at most 64 at once, and each fraction is below 2.
+        fractions, exponents = zip(*(self._split_any(code, x) for x, _ in items), strict=True)
+        lanes = fractions[0].lanes
+        product = code.let("float", lanes, " * ".join(map(str, fractions)))
+        total = code.let("int", lanes, " + ".join(map(str, exponents)))
+        return self.merge(code, state, (product, total))
+
+    def merge(self, code: Expression, a: State, b: State) -> State:
+        fraction, carry = self._split(code, code.combine("multiply", FLOAT32, a[0], b[0]))
+        return self.raised(code, (fraction, a[1]), code.combine("add", INT32, b[1], carry))
+
+    def raised(self, code: Expression, state: State, exponent: Vector) -> State:
+        total = code.combine("add", INT32, state[1], exponent)
+        limited = f"clamp({total}, {-_LARGEST_EXPONENT}, {_LARGEST_EXPONENT})"
+        return state[0], code.let("int", total.lanes, limited)
+
+    def hand_over(self, code: Expression, state: State, first: str) -> State:
+        return state
+
+    def finish(self, code: Expression, state: State, first: str) -> State:
+        fraction, exponent = state
+        lanes, n = fraction.lanes, suffix(fraction.lanes)
+        # A compiler may multiply the two factors first, and their infinity must not meet a zero.
+        is_normal = self._field(code, fraction)[1]
+        whole = code.let("int", lanes, f"clamp({exponent}, -252, 254) * {is_normal}")
+        parts = (f"({whole} >> 1)", f"(({whole} + 1) >> 1)")
+        low, high = (f"from_bits{n}(to_uint{n}(({part} + 127) << 23))" for part in parts)
+        return (code.let("float", lanes, f"{fraction} * {low} * {high}"),)
+
+    def _field(self, code: Expression, x: Vector) -> State:
+        """The exponent's bits, and whether they are those of a normal number."""
+        n = suffix(x.lanes)
+        field = code.let("int", x.lanes, f"to_int{n}(to_bits{n}({x}) >> 23u) & 255")
+        return field, code.let("int", x.lanes, f"min(({field} + 1) & 254, 1)")
+
+    def _split(self, code: Expression, x: Vector) -> State:
+        n, (field, is_normal) = suffix(x.lanes), self._field(code, x)
+        exponent = code.let("int", x.lanes, f"({field} - 127) * {is_normal}")
+        bits = f"to_bits{n}({x}) - (to_uint{n}({exponent}) << 23u)"
+        return code.let("float", x.lanes, f"from_bits{n}({bits})"), exponent
+
+    def _split_any(self, code: Expression, x: Vector) -> State:
+        """Makes a denormal a normal number first."""
+        is_normal = self._field(code, x)[1]
+        lifted = code.choose(is_normal, x, code.let("float", x.lanes, f"{x} * 16777216.0f"))
+        fraction, exponent = self._split(code, lifted)
+        return fraction, code.let("int", x.lanes, f"{exponent} + ({is_normal} - 1) * 24")
+
+
 def monoid_of(op: Reduce, dtype: DType) -> Monoid:
+    if op.monoid == "prod" and dtype.kind == "f":
+        return Scaled(op.monoid, dtype)
     if not op.gives_index:
         return Monoid(op.monoid, dtype)
     kind = op.monoid.removeprefix("arg")

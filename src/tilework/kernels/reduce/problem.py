@@ -18,6 +18,8 @@ class Reduction:
         assert isinstance(anchor.op, Reduce)
         self.anchor, self.op, self.source = anchor, anchor.op, anchor.inputs[0]
         self.monoid = monoid_of(self.op, self.source.dtype)
+        #: What a split hands over: a value, and its index or its exponent.
+        self.planes = 1 + (self.op.gives_index or self.monoid.is_paired)
         self.reduced = tuple(self.source.shape[axis] for axis in self.op.axes)
         self.length = math.prod(self.reduced)
         self.outputs = anchor.size

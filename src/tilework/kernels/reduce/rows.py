@@ -11,6 +11,7 @@ from tilework.kernels.codegen.index import flatten, lane_index, variable
 from tilework.kernels.codegen.signature import Signature, Storage
 from tilework.kernels.codegen.vector import Vector, join
 from tilework.kernels.family import Family, ceil_div, per_word, powers_of_two, type_tag
+from tilework.kernels.reduce.monoids import State
 from tilework.kernels.reduce.problem import Reduction
 
 
@@ -70,7 +71,7 @@ class RowsFamily(Family):
             at=at,
             start=flatten(at, root.shape).at_lane(0),
             root=root,
-            Vector=Vector,
+            named=_named,
         )
 
     def _word(self, code: Expression, totals: Mapping[Value, Vector], result: Storage) -> str:
@@ -89,3 +90,7 @@ class RowsFamily(Family):
             lanes.append(code.at(root, first.coordinates(row, place), 1, given))
         start = variable("(first_word + word)", ceil_div(root.size, elements)) * elements
         return code.store(result, start, [join(lanes)])
+
+
+def _named(name: str, like: State, lanes: int) -> State:
+    return tuple(Vector(f"{name}_{i}_", part.base, lanes) for i, part in enumerate(like))

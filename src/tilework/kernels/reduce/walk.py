@@ -1,18 +1,19 @@
 """The elements that one work-item of a reduction reads, and the results that it writes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tilework.core.capabilities import Capabilities
 from tilework.core.spec import Form
 from tilework.core.types import FLOAT32, INT32
+from tilework.graph import build as g
 from tilework.graph.value import Value
 from tilework.kernels.codegen.expression import Expression
 from tilework.kernels.codegen.index import ZERO, Index, variable
 from tilework.kernels.codegen.signature import Storage
 from tilework.kernels.codegen.vector import Vector, arithmetic_type, join
 from tilework.kernels.family import ceil_div
-from tilework.kernels.reduce.monoids import Located, State
+from tilework.kernels.reduce.monoids import Items, Scaled, State
 from tilework.kernels.reduce.problem import Reduction
 
 
@@ -39,11 +40,15 @@ class Walk:
         choice: ReduceChoice,
         capabilities: Capabilities,
         root: Value,
-        positions: Value | None,
+        carried: Value | None,
     ) -> None:
-        """`positions` has the index that each element stands for, where that is not its own."""
+        """In a second stage, `carried` has each element's index, or else its exponent."""
         self._problem, self._choice, self._capabilities = problem, choice, capabilities
-        self._root, self._positions = root, positions
+        self._root = root
+        self._positions = carried if problem.op.gives_index else None
+        self._exponents = None
+        if carried is not None and self._positions is None:
+            self._exponents = Reduction(g.reduce("sum", carried, 0, keepdims=True))
         self._rows: list[Index] = []
         self.tasks = ceil_div(problem.outputs, choice.outputs)
         self.places, self.leftover = divmod(problem.length, choice.run)
@@ -59,17 +64,14 @@ class Walk:
 
     @property
     def partials(self) -> Form:
-        """What the splits give: their values, and then their indices if there are any."""
+        """What the splits give: their values, and then any indices or exponents."""
         dtype = self._problem.source.dtype
         wide = dtype if dtype.itemsize >= 4 else FLOAT32 if dtype.kind == "f" else INT32
-        planes = 1 + self._problem.op.gives_index
-        return Form((planes, self.splits, self.tasks * self._choice.outputs), wide)
+        return Form((self._problem.planes, self.splits, self.tasks * self._choice.outputs), wide)
 
     def variables(self, name: str, lanes: int, count: int) -> list[State]:
         base = arithmetic_type(self._problem.source.dtype, self._capabilities)
-        parts = [(name, base), (f"{name}_at", "int")][
-            : 1 + isinstance(self._problem.monoid, Located)
-        ]
+        parts = [(name, base), (f"{name}_at", "int")][: 1 + self._problem.monoid.is_paired]
         return [tuple(Vector(f"{x}_{i}_", kind, lanes) for x, kind in parts) for i in range(count)]
 
     def start(self, code: Expression) -> list[State]:
@@ -82,35 +84,48 @@ class Walk:
         return self.variables("acc", self.lanes, outputs)
 
     def absorb(self, code: Expression, states: Sequence[State], unroll: int) -> list[State]:
-        problem, run, team = self._problem, self._choice.run, self._choice.team
+        run, team = self._choice.run, self._choice.team
         if self.is_unrolled:
             places, position = [ZERO + place for place in range(unroll)], "0"
         else:
             names = (code.let("int", 1, f"first + place + {i * team}", "i") for i in range(unroll))
             places, position = [variable(x.text, self.places) for x in names], f"place * {run}"
         reads = [(place * run, i * team * run) for i, place in enumerate(places)]
-        if self._choice.along_rows:
-            parts = [(at + i, gap + i) for at, gap in reads for i in range(0, run, self.lanes)]
-            items = [
-                [(problem.along(code, row, at, self.lanes), gap) for at, gap in parts]
-                for row in self._rows
-            ]
-        else:
-            firsts = (self._first_output + i * self.lanes for i in range(len(states)))
-            items = [
-                [(problem.across(code, first, at, self.lanes), gap) for at, gap in reads]
-                for first in firsts
-            ]
-        pairs = zip(states, items, strict=True)
-        return [problem.monoid.absorb(code, state, read, position) for state, read in pairs]
+
+        def read(problem: Reduction, state: int) -> Items:
+            if self._choice.along_rows:
+                parts = ((at + i, gap + i) for at, gap in reads for i in range(0, run, self.lanes))
+                row = self._rows[state]
+                return [(problem.along(code, row, at, self.lanes), gap) for at, gap in parts]
+            first = self._first_output + state * self.lanes
+            return [(problem.across(code, first, at, self.lanes), gap) for at, gap in reads]
+
+        return self._absorbed(code, states, read, position)
 
     def absorb_leftover(self, code: Expression, states: Sequence[State]) -> list[State]:
-        problem, position = self._problem, f"(tail - first * {self._choice.run})"
-        reads = (
-            problem.along(code, row, variable("tail", problem.length), 1) for row in self._rows
-        )
-        pairs = zip(states, reads, strict=True)
-        return [problem.monoid.absorb(code, state, [(x, 0)], position) for state, x in pairs]
+        def read(problem: Reduction, state: int) -> Items:
+            tail = variable("tail", problem.length)
+            return [(problem.along(code, self._rows[state], tail, 1), 0)]
+
+        return self._absorbed(code, states, read, f"(tail - first * {self._choice.run})")
+
+    def _absorbed(
+        self,
+        code: Expression,
+        states: Sequence[State],
+        read: Callable[[Reduction, int], Items],
+        position: str,
+    ) -> list[State]:
+        monoid = self._problem.monoid
+        # All the reads come first, so that they are under way together.
+        items = [read(self._problem, i) for i in range(len(states))]
+        updated = [monoid.absorb(code, *pair, position) for pair in zip(states, items, strict=True)]
+        if self._exponents is not None:
+            assert isinstance(monoid, Scaled)
+            for i in range(len(states)):
+                for exponent, _ in read(self._exponents, i):
+                    updated[i] = monoid.raised(code, updated[i], exponent)
+        return updated
 
     def side_by_side(self, rows: Sequence[State], vector: int) -> State:
         chosen = rows[vector * self.output_lanes :][: self.output_lanes]
@@ -118,9 +133,11 @@ class Walk:
 
     def store(self, code: Expression, states: Sequence[State], result: Storage) -> str:
         first = f"first * {self._choice.run}"
-        totals = [self._problem.monoid.finish(code, state, first) for state in states]
+        monoid = self._problem.monoid
         if self._choice.splits > 1:
-            return self._store_partials(code, totals, result)
+            partials = [monoid.hand_over(code, state, first) for state in states]
+            return self._store_partials(code, partials, result)
+        totals = [monoid.finish(code, state, first) for state in states]
         values = []
         for vector, total in enumerate(totals):
             start = self._first_output + vector * self.output_lanes
