@@ -72,3 +72,31 @@ def test_a_refusal_comes_before_any_launch(device, monkeypatch):
     monkeypatch.setattr(device, "launch", pytest.fail, raising=False)
     with pytest.raises(tw.InputError, match="axis"):
         tw.compile(lambda x: tw.max(x + tw.sum(x), 1), device=device)(x)
+
+
+@pytest.mark.parametrize(
+    ("length", "axis"), [(4096, 1), pytest.param(4096, 0, marks=pytest.mark.slow), (200_002, 1)]
+)
+def test_no_part_of_a_product_overflows(device, length, axis):
+    """Whichever elements a lane, a team or a split takes, their product is out of range."""
+    alternating = np.resize(np.float32([2.0**100, 2.0**-100]), length)
+    x = np.stack([alternating, np.sort(alternating), np.full(length, 1e30), alternating] * 2)
+    x[:4, 7] *= -1.5, 3, 0, np.inf
+    x[4:, -1] = np.nan, 2.0**-20, 1, 2.0**-124
+    x = tw.tensor(np.moveaxis(x, 1, axis), device=device)
+    want = np.float32([-1.5, 3, 0, np.inf, np.nan, 2.0**-120, np.inf, 2.0**-24])
+    assert_equal(tw.prod(x, axis), want)
+
+
+def test_no_part_of_a_running_product_overflows(device):
+    x = np.full((2, 48), 1e4, "float32")
+    x[0, 3] = 0
+    x[1, :16], x[1, 32:] = 1e-2, 1e-4
+    got = tw.cumprod(tw.tensor(x, device=device), 1).numpy()
+    np.testing.assert_allclose(got, np.cumprod(x, 1, np.float64), 1e-5)
+
+
+def test_the_border_of_an_int64_max_pool(device):
+    x = np.int64([-(2**31), -7, -9, -8]).reshape(1, 1, 4, 1)
+    got = tw.max_pool(tw.tensor(x, device=device), (1, 2), padding=((0, 0), (1, 1)))
+    assert_equal(got.numpy().ravel(), np.int64([-(2**31), -7, -7, -8, -8]))
