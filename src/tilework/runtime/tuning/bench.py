@@ -53,6 +53,14 @@ class Bench:
             )
         return self._operands[form, position]
 
+    def tied_operand(self, form: Form, spacing: int) -> Resident:
+        """Floats of a few values, with a NaN in about one of every `spacing` places, or in none."""
+        count = min(form.size, _PATTERN_BYTES // form.dtype.itemsize)
+        pattern = self._rng.integers(1, 5, count).astype(form.dtype)
+        if spacing:
+            pattern[self._rng.integers(0, count, max(count // spacing, 2))] = np.nan
+        return self._filled(self.empty(form), pattern)
+
     def empty(self, form: Form) -> Resident:
         return Resident(self._driver, form, pool_of(self._driver).lease(form.nbytes))
 

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -18,6 +19,14 @@ from tilework.runtime.tuning.bench import Bench
 _MARGIN = 0.985
 _REFERENCE_OPERATIONS = 1 << 31
 _REFERENCE_BYTES = 1 << 26
+_EXTREMA = ("max", "min", "argmax", "argmin")
+
+
+@dataclass
+class _Trial:
+    inputs: list[Resident]
+    expected: Resident
+    is_refereed: bool = False
 
 
 class Subject:
@@ -33,9 +42,8 @@ class Subject:
         self._untried = [choice for choice in self._guesses if choice != self.best]
         self.left = len(self._untried) if limit is None else min(limit, len(self._untried))
         self._surprises: dict[Choice, float] = {}
-        self._inputs: list[Resident] = []
-        self._expected: Resident | None = None
-        self._is_referee_asked = self._is_champion_wrong = False
+        self._trials: list[_Trial] = []
+        self._is_champion_wrong = False
         self._champion: Plan | None = None
 
     def routine(self, choice: Choice) -> Routine:
@@ -62,11 +70,26 @@ class Subject:
 
     def start(self, bench: Bench, routine: Routine) -> None:
         """Measures the current choice, whose output the candidates must match."""
-        self._inputs = [bench.operand(x.form, i) for i, x in enumerate(self.step.inputs)]
-        self._expected, self._champion = bench.empty(self.step.form), bench.plan(routine)
-        (self.seconds,) = bench.seconds([self._champion], self._inputs, self._expected)
+        inputs = [bench.operand(x.form, i) for i, x in enumerate(self.step.inputs)]
+        self._champion = bench.plan(routine)
+        self._trials = [_Trial(inputs, bench.empty(self.step.form))]
+        (self.seconds,) = bench.seconds([self._champion], inputs, self._trials[0].expected)
+        for spacing in self._nan_spacings():
+            tied = [
+                bench.tied_operand(x.form, spacing) if x.form.dtype.kind == "f" else x
+                for x in inputs
+            ]
+            self._trials.append(_Trial(tied, bench.empty(self.step.form)))
+            bench.run(self._champion, tied, self._trials[-1].expected)
         self.seconds_before = self.seconds
         self._surprises[self.best] = math.log(self.seconds) - self._guesses[self.best]
+
+    def _nan_spacings(self) -> tuple[int, ...]:
+        """Random floats have no ties and no NaNs, so an extremum is tried on each as well."""
+        for anchor in self.family.step.anchors:
+            if anchor.op.name in _EXTREMA and anchor.inputs[0].dtype.kind == "f":
+                return 0, anchor.inputs[0].size // anchor.size
+        return ()
 
     def examine(self, bench: Bench, routine: Routine | None) -> None:
         """Times a candidate, and checks it if it would win. `None` is one that did not build."""
@@ -80,34 +103,32 @@ class Subject:
     def _passes(self, bench: Bench, routine: Routine) -> bool:
         assert self._champion is not None
         plan, result = bench.plan(routine), bench.empty(self.step.form)
-        seconds = 0.0
+        inputs, seconds = self._trials[0].inputs, 0.0
         # Among many noisy timings some win by luck, so a win must be repeated.
         for _ in range(2):
             if seconds < _MARGIN * self.seconds:
-                challenger, champion = bench.seconds([plan, self._champion], self._inputs, result)
+                challenger, champion = bench.seconds([plan, self._champion], inputs, result)
                 seconds = max(seconds, self.seconds * challenger / champion)
         self._surprises[routine.choice] = math.log(seconds) - self._guesses[routine.choice]
         if seconds < _MARGIN * self.seconds or self._is_champion_wrong:
-            bench.run(plan, self._inputs, result)
-            if not self._is_right(bench, result):
+            if not all(self._is_right(bench, plan, trial, result) for trial in self._trials):
                 return False
             self.best, self.seconds, self._champion = routine.choice, seconds, plan
             self._is_champion_wrong = False
             store_choice(plan.driver, self.family.step, self.best)
         return True
 
-    def _is_right(self, bench: Bench, result: Resident) -> bool:
-        assert self._expected is not None
-        if bench.agree(result, self._expected):
+    def _is_right(self, bench: Bench, plan: Plan, trial: _Trial, result: Resident) -> bool:
+        bench.run(plan, trial.inputs, result)
+        if bench.agree(result, trial.expected):
             return True
         nbytes = sum(value.form.nbytes for value in (self.step, *self.step.inputs))
         too_slow = nbytes > _REFERENCE_BYTES or operations(self.family.step) > _REFERENCE_OPERATIONS
-        if self._is_referee_asked or too_slow:
+        if trial.is_refereed or too_slow:
             return False
         # Either may be the wrong one, so NumPy decides.
-        self._is_referee_asked = True
-        want = self.family.step.reference(*(tensor.download() for tensor in self._inputs))
+        want = self.family.step.reference(*(tensor.download() for tensor in trial.inputs))
         truth = Resident.upload(np.array(want, order="C"), result.device)
-        self._is_champion_wrong = not bench.agree(self._expected, truth)
-        self._expected = truth
-        return bench.agree(result, self._expected)
+        self._is_champion_wrong |= not bench.agree(trial.expected, truth)
+        trial.expected, trial.is_refereed = truth, True
+        return bench.agree(result, truth)
