@@ -70,9 +70,16 @@ def _with_inputs(node: Value, inputs: tuple[Value, ...]) -> Value:
 
 def substitute(root: Value, replacements: Mapping[Value, Value]) -> Value:
     """`root` computed from other values in place of some that it depends on."""
+    return substitute_all((root,), replacements)[0]
+
+
+def substitute_all(
+    roots: tuple[Value, ...], replacements: Mapping[Value, Value]
+) -> tuple[Value, ...]:
     replaced = dict(replacements)
-    for node in ancestry([root], lambda value: value in replacements or value.is_constant):
-        inputs = tuple(replaced.get(source, source) for source in node.inputs)
+    for node in ancestry(roots, lambda value: value in replacements or value.is_constant):
+        inputs = tuple([replaced.get(source, source) for source in node.inputs])
         if node not in replacements and inputs != node.inputs:
             replaced[node] = Value(node.op, inputs, node.form)
-    return replaced.get(root, root)
+            replaced[node].layers = node.layers
+    return tuple(replaced.get(root, root) for root in roots)

@@ -5,25 +5,23 @@ from __future__ import annotations
 import math
 import threading
 import time
-from collections import OrderedDict
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import astuple
 
 import numpy as np
 
 from tilework.backends.device import Device, Driver
 from tilework.core.spec import Form
-from tilework.core.types import Array
 from tilework.graph.blueprint import Trace
 from tilework.graph.evaluate import answering
 from tilework.graph.graph import Graph
 from tilework.graph.passes import lower
-from tilework.graph.value import Value, ancestry, placeholder
 from tilework.runtime import inspection
 from tilework.runtime.plan import Plan, make_plan
 from tilework.runtime.reference import ReferencePlan
 from tilework.runtime.reports import MemoryUse, StepProfile, Tuning, Verification
-from tilework.runtime.resident import Data, form_of, on_host
+from tilework.runtime.resident import Data
+from tilework.runtime.stages import Course, Inquiry, Stage, Stages
 from tilework.runtime.tuning.search import CANDIDATES, Progress, search
 from tilework.runtime.workspace import Workspace, common_workspace
 
@@ -31,22 +29,6 @@ MODES = tuple(CANDIDATES)
 PRECISIONS = ("fp32", "fp16")
 
 Inputs = Mapping[str, Data]
-
-_PLANS = 64
-_SHAPE_ARITHMETIC_ELEMENTS = 64
-
-
-@dataclass(frozen=True)
-class _Question:
-    """A value that the trace asked for, and so the next part of the plan's key."""
-
-    plan: Plan | ReferencePlan
-
-
-@dataclass(frozen=True)
-class _Planned:
-    names: tuple[str, ...]
-    plan: Plan | ReferencePlan
 
 
 class Executor:
@@ -59,43 +41,47 @@ class Executor:
         self._trace = trace
         self._precision = precision
         self._open_workspace = common_workspace if is_eager else Workspace
-        self._entries: OrderedDict[Hashable, _Question | _Planned] = OrderedDict()
+        self._stages = Stages()
         self._workspace: Workspace | None = None
         self._lock = threading.RLock()
 
     def run(self, inputs: Inputs, *, resident: bool = False) -> dict[str, Data]:
         """The outputs by name: new arrays, or tensors on the device if `resident`."""
-        planned = self._find(inputs)
-        results = planned.plan.run(list(inputs.values()), resident)
-        return dict(zip(planned.names, results, strict=True))
+        last, course = self._find(inputs)
+        results = last.plan.run(course.inputs_of(last), resident)
+        return dict(zip(last.names or (), results, strict=True))
 
     def prepare(self, forms: Mapping[str, Form]) -> None:
         """Compiles the kernels that inputs of these forms need."""
         self._find({name: np.zeros(*form) for name, form in forms.items()})
 
     def profile(self, inputs: Inputs) -> list[StepProfile]:
-        plan, data = self._find(inputs).plan, list(inputs.values())
-        return inspection.profile(plan, data) if isinstance(plan, Plan) else plan.profile(data)
+        if not isinstance(self.device, Driver):
+            last, course = self._find(inputs)
+            assert isinstance(last.plan, ReferencePlan)
+            return last.plan.profile(course.inputs_of(last))
+        return [row for run in self._device_runs(inputs) for row in inspection.profile(*run)]
 
     def verify(self, inputs: Inputs) -> Verification:
         """The reference device has no step that could differ from the reference."""
-        plan, data = self._find(inputs).plan, list(inputs.values())
-        return inspection.verify(plan, data) if isinstance(plan, Plan) else Verification(())
+        runs = self._device_runs(inputs)
+        return Verification(tuple(step for run in runs for step in inspection.verify(*run)))
 
     def memory(self, inputs: Inputs) -> MemoryUse:
-        plan = self._find(inputs).plan
-        return inspection.memory(plan) if isinstance(plan, Plan) else MemoryUse(0, 0, 0, 0)
+        """Stages run in turn in the same blocks, so the largest counts."""
+        uses = [astuple(inspection.memory(plan)) for plan, _ in self._device_runs(inputs)]
+        return MemoryUse(*map(max, zip((0, 0, 0, 0), *uses, strict=True)))
 
     def tune(
         self, inputs: Inputs, mode: str, budget: float | None, progress: Progress | None = None
     ) -> Tuning:
         """`progress` hears what share of the search is done. An interrupt keeps what was found."""
         deadline = time.monotonic() + (math.inf if budget is None else budget)
-        plan = self._find(inputs).plan
-        if not isinstance(plan, Plan):
+        plans = [plan for plan, _ in self._device_runs(inputs)]
+        if not plans:
             return Tuning(0, 0, 0, 0.0, 0.0)
         try:
-            report = search(plan, mode, deadline, progress)
+            report = search(plans, mode, deadline, progress)
         finally:
             self.close()
         self._find(inputs)
@@ -104,69 +90,32 @@ class Executor:
     def close(self) -> None:
         """Frees the plans and their memory. A later run makes them again."""
         with self._lock:
-            self._entries.clear()
+            self._stages = Stages()
             self._workspace = None
 
-    def _find(self, inputs: Inputs) -> _Planned:
-        data = list(inputs.values())
-        root: tuple[Hashable, ...] = (tuple(inputs), *map(form_of, data))
+    def _find(self, inputs: Inputs) -> tuple[Stage, Course]:
+        """The last stage, after running the questions before it."""
         with self._lock:
-            key = root
-            while (entry := self._entries.get(key)) is not None:
-                self._entries.move_to_end(key)
-                if isinstance(entry, _Planned):
-                    return entry
-                key += (_ask(entry, data).tobytes(),)
-            return self._trace_and_plan(root, list(inputs), data)
+            course = Course.start(inputs)
+            while (stage := self._stages.get(course.key)) is not None and course.suits(stage):
+                if stage.names is not None:
+                    return stage, course
+                course.advance(stage)
+            course = Course.start(inputs)
+            inquiry = Inquiry(course, self._stages, self._plan)
+            with answering(inquiry.ask):
+                outputs = self._trace(dict(zip(inputs, inquiry.inputs, strict=True)))
+            last = inquiry.conclude(outputs)
+            return (last, course) if inquiry.is_consistent else self._find(inputs)
 
-    def _trace_and_plan(
-        self, key: tuple[Hashable, ...], names: list[str], data: list[Data]
-    ) -> _Planned:
-        inputs = tuple(placeholder(form_of(item)) for item in data)
-        answers: dict[Value, Array] = {}
-        # Exporters repeat themselves, and each question costs a run: equal values share one.
-        firsts: dict[Hashable, Value] = {}
-        equal = {value: value for value in inputs}
-
-        def oracle(value: Value) -> Array:
-            nonlocal key
-            for node in ancestry([value], lambda x: x in equal or x.is_constant):
-                if node not in equal and not node.is_constant:
-                    recipe = (node.op, *(x.digest or equal[x] for x in node.inputs))
-                    equal[node] = firsts.setdefault(recipe, node)
-            value = equal[value]
-            if value not in answers:
-                question = self._entries.get(key)
-                if not isinstance(question, _Question):
-                    question = _Question(self._plan_question(Graph(inputs, (value,))))
-                self._remember(key, question)
-                answers[value] = _ask(question, data)
-                key += (answers[value].tobytes(),)
-            return answers[value]
-
-        with answering(oracle):
-            outputs = self._trace(dict(zip(names, inputs, strict=True)))
-        planned = _Planned(tuple(outputs), self._plan(Graph(inputs, tuple(outputs.values()))))
-        self._remember(key, planned)
-        return planned
-
-    def _plan_question(self, graph: Graph) -> Plan | ReferencePlan:
-        sizes = (value.size for value in ancestry(graph.outputs, lambda value: value.is_constant))
-        if not graph.nodes() or max(sizes) <= _SHAPE_ARITHMETIC_ELEMENTS:
-            return ReferencePlan(graph)
-        return self._plan(graph)
+    def _device_runs(self, inputs: Inputs) -> list[tuple[Plan, list[Data]]]:
+        """The plans that a call runs on the device, each with its inputs."""
+        last, course = self._find(inputs)
+        stages = [*course.questions.values(), last]
+        return [(x.plan, course.inputs_of(x)) for x in stages if isinstance(x.plan, Plan)]
 
     def _plan(self, graph: Graph) -> Plan | ReferencePlan:
         if not isinstance(self.device, Driver):
             return ReferencePlan(graph)
         self._workspace = self._workspace or self._open_workspace(self.device)
         return make_plan(self._workspace, lower(graph, self.device.capabilities, self._precision))
-
-    def _remember(self, key: Hashable, entry: _Question | _Planned) -> None:
-        self._entries[key] = entry
-        while len(self._entries) > _PLANS:
-            self._entries.popitem(last=False)
-
-
-def _ask(question: _Question, data: Sequence[Data]) -> Array:
-    return on_host(question.plan.run(data, False)[0])

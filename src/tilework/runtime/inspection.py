@@ -10,7 +10,7 @@ from tilework.graph.fused import Fused
 from tilework.graph.value import Value
 from tilework.kernels.codegen.signature import Kernel
 from tilework.runtime.plan import Plan, Step
-from tilework.runtime.reports import MemoryUse, StepCheck, StepProfile, Verification
+from tilework.runtime.reports import MemoryUse, StepCheck, StepProfile
 from tilework.runtime.resident import Data
 from tilework.runtime.routines import operations
 
@@ -27,7 +27,7 @@ def profile(plan: Plan, inputs: Sequence[Data]) -> list[StepProfile]:
     return [_row(plan, step, float(taken)) for step, taken in zip(plan.steps, seconds, strict=True)]
 
 
-def verify(plan: Plan, inputs: Sequence[Data]) -> Verification:
+def verify(plan: Plan, inputs: Sequence[Data]) -> list[StepCheck]:
     checks = []
     with plan.loaded(inputs):
         for node, routine, launches in plan.steps:
@@ -38,7 +38,7 @@ def verify(plan: Plan, inputs: Sequence[Data]) -> Verification:
             plan.driver.launch(launches)
             verdict = _compare(plan.read(node), want, routine.family.step)
             checks.append(StepCheck(node.layers, routine.name, *verdict))
-    return Verification(tuple(checks))
+    return checks
 
 
 def memory(plan: Plan) -> MemoryUse:

@@ -1,10 +1,10 @@
-"""Shares a budget of time among a plan's kernels."""
+"""Shares a budget of time among the kernels of a call's plans."""
 
 import math
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from tilework.runtime.choices import store_choice, tuning_key
 from tilework.runtime.plan import Plan
@@ -19,10 +19,10 @@ CANDIDATES = {"rapid": 24, "normal": 96, "exhaustive": None}
 Progress = Callable[[float], None]
 
 
-def search(plan: Plan, mode: str, deadline: float, progress: Progress | None) -> Tuning:
+def search(plans: Sequence[Plan], mode: str, deadline: float, progress: Progress | None) -> Tuning:
     """Each winner is stored as soon as it is found. `deadline` is on the monotonic clock."""
-    driver, bench, started = plan.driver, Bench(plan.workspace), time.monotonic()
-    subjects = _subjects(plan, CANDIDATES[mode])
+    driver, bench, started = plans[0].driver, Bench(plans[0].workspace), time.monotonic()
+    subjects = _subjects(plans, CANDIDATES[mode])
     with driver.lock():
         baselines = [subject.routine(subject.best) for subject in subjects]
         compile_routines(driver, baselines)
@@ -55,9 +55,9 @@ def search(plan: Plan, mode: str, deadline: float, progress: Progress | None) ->
     )
 
 
-def _subjects(plan: Plan, limit: int | None) -> list[Subject]:
+def _subjects(plans: Sequence[Plan], limit: int | None) -> list[Subject]:
     alike: dict[str, list[Routine]] = defaultdict(list)
-    for step in plan.steps:
+    for step in (step for plan in plans for step in plan.steps):
         if step.routine is not None:
             alike[tuning_key(step.routine.family.step)].append(step.routine)
     return [Subject(routines[0], len(routines), limit) for routines in alike.values()]
