@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from support.candidates import Case
 from support.drivers import affine_source, run_affine
-from support.environment import open_device
+from support.environment import missing, open_device
 from support.operators import assert_equal, random_array
 from support.steps import F32, STEPS, attention
 
@@ -154,6 +154,15 @@ def test_a_device_that_cannot_serve_is_named_and_spares_the_others(pretend, fact
 def test_an_upgrade_of_linux_keeps_the_choices_and_not_the_binaries(pretend):
     old, new = (pretend(name=f"Radeon (radeonsi, DRM 3.49, {x})") for x in ("6.1.0", "6.12.9"))
     assert old.identity == new.identity and old.driver_version != new.driver_version
+
+
+@pytest.mark.parametrize("version", ["OpenCL 2.1 ", "OpenCL 3.0 "])
+def test_a_real_driver_gives_its_dot_products_to_a_gpu(pretend, version):
+    if KHR not in open_device("opencl:0")._device.extensions:
+        missing(f"no driver has {KHR}")
+    case = Case(pretend(version=version), *STEPS["conv bytes"])
+    assert "dot" in case.device.capabilities.features
+    case.check([case.family.default()])
 
 
 def emulated(name, a, b):

@@ -10,6 +10,8 @@ HIDDEN = "//specific "
 ARGUMENT_TABLE = "argument_table"
 #: The extension that marks NVIDIA's driver.
 NVIDIA = "cl_nv_device_attribute_query"
+#: Appears in a source whose built-in functions may be declared only from OpenCL C 2.0 on.
+NEWER_LANGUAGE = "__opencl_c_"
 _DOT_EXTENSIONS = ("cl_khr_integer_dot_product", "cl_arm_integer_dot_product_int8")
 
 
@@ -36,6 +38,7 @@ class OpenCLDialect:
         self.optional: tuple[str, ...] = ()
         if NVIDIA in extensions:
             self.optional = ("dot", "matrix", "warpgroup")
+            extensions -= set(_DOT_EXTENSIONS)
         elif not extensions.isdisjoint(_DOT_EXTENSIONS):
             self.optional = ("dot",)
         self._words = Vocabulary(

@@ -13,12 +13,10 @@ from pyopencl._cl import _Program
 
 from tilework.backends.common import Built
 from tilework.backends.device import Buffer, Program
-from tilework.backends.opencl.dialect import HIDDEN, NVIDIA
+from tilework.backends.opencl.dialect import HIDDEN, NEWER_LANGUAGE, NVIDIA
 from tilework.backends.process import ForkGuard, Handles
 from tilework.core.errors import DeviceError
 from tilework.core.kernel import KernelSource
-
-_NO_WARNINGS = b"-w"
 
 # With its disk cache off, pyopencl generates and compiles Python for every kernel object, which
 # takes longer than all the rest of preparing a launch.
@@ -64,9 +62,17 @@ def _uncovered(ptx: bytes) -> bytes:
     return re.sub(rb"(\.target sm_\d+)", rb"\1a", ptx.replace(HIDDEN.encode(), b""), count=1)
 
 
+def _options(device: cl.Device, source: KernelSource) -> bytes:
+    """No warnings. Unless asked, even a newer driver compiles OpenCL C 1.2."""
+    if NEWER_LANGUAGE not in source.text or device.version.startswith("OpenCL 1."):
+        return b"-w"
+    language = b"2.0" if device.version.startswith("OpenCL 2.") else b"3.0"
+    return b"-w -cl-std=CL%b -cl-uniform-work-group-size" % language
+
+
 def _build(handle: _Program, device: cl.Device, source: KernelSource) -> None:
     try:
-        handle._build(options=_NO_WARNINGS, devices=[device])
+        handle._build(options=_options(device, source), devices=[device])
     except cl.Error as error:
         log = handle.get_build_info(device, cl.program_build_info.LOG)
         raise DeviceError(f"{error}\n{log}") from None
