@@ -11,7 +11,7 @@ from tilework.core.capabilities import MAX_LOOP_ITERATIONS
 from tilework.core.types import FLOAT32
 from tilework.graph.value import Value
 from tilework.kernels.codegen.expression import Expression
-from tilework.kernels.codegen.index import broadcast_from, flatten, lane_index, unflatten, variable
+from tilework.kernels.codegen.index import broadcast_from, flatten, lane_index, variable
 from tilework.kernels.codegen.signature import Signature
 from tilework.kernels.codegen.vector import Vector, join
 from tilework.kernels.family import Family, ceil_div, powers_of_two, type_tag
@@ -85,7 +85,6 @@ class AttentionFamily(Family):
         assert isinstance(anchor.op, Attention)
         queries, keys, values, *mask = anchor.inputs
         grid = (*queries.shape[:2], ceil_div(queries.shape[2], choice.queries))
-        batch, head, tile = unflatten(variable("task", math.prod(grid)), grid)
         signature = Signature(self.capabilities, self.constants)
         # A CPU spreads a float over a vector as it loads it, which a wider load would prevent.
         singly = self.capabilities.serial_groups and not _holds_halves(keys)
@@ -104,9 +103,7 @@ class AttentionFamily(Family):
             values=values,
             masks=mask,
             tasks=math.prod(grid),
-            batch=batch,
-            head=head,
-            first_query=tile * choice.queries,
+            grid=grid,
             quads=self._quads(choice),
             piece=1 if singly else _QUAD,
             scale=signature.scalar(np.array(anchor.op.scale, FLOAT32)),
