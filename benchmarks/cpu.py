@@ -2,11 +2,22 @@
 
 import itertools
 import os
+import statistics
+import time
+from functools import partial
 
 import networks
 import numpy as np
 import onnxruntime
-from harness import Row, check, empty_cache, faster, median_seconds, untuned_and_tuned
+from harness import (
+    Row,
+    check,
+    empty_cache,
+    faster,
+    median_seconds,
+    model_beside_peer,
+    untuned_and_tuned,
+)
 from shapes import REDUCTION_TYPES, reduction_shapes
 
 import tilework as tw
@@ -49,13 +60,28 @@ def models(options):
 
 
 def minilm(options):
-    from huggingface_hub import hf_hub_download
-
-    path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     for batch in (1, 32):
-        ids = np.random.default_rng(0).integers(1000, 20000, (batch, 128))
-        inputs = [ids, np.ones_like(ids), np.zeros_like(ids)]
-        yield _beside_onnx_runtime(f"MiniLM, batch {batch}", path, inputs, options.device, 1 / 1.5)
+        case, inputs = f"MiniLM, batch {batch}", _tokens(batch, 128)
+        yield _beside_onnx_runtime(case, _minilm(), inputs, options.device, 1 / 1.5)
+
+
+def new_lengths(options):
+    """What the first call at a length takes beyond the second, after a few others have run."""
+    oracle, added = onnxruntime.InferenceSession(_minilm()), []
+    lengths = np.random.default_rng(0).permutation(np.arange(5, 257)).tolist()
+    with empty_cache(), tw.load(_minilm(), device=options.device) as model:
+        for length in lengths[:16]:
+            model(*_tokens(1, length))
+        for length in lengths[16:80]:
+            inputs, times = _tokens(1, length), []
+            for _ in range(2):
+                start = time.perf_counter()
+                got = model(*inputs)
+                times.append(time.perf_counter() - start)
+            added.append(times[0] - times[1])
+            check(got, oracle.run(None, dict(zip(model.inputs, inputs, strict=True)))[0], 1e-4)
+    middle, worst = statistics.median(added), max(added)
+    yield faster("MiniLM, a new length", middle, "the limit", 0.1, 1.0, slowest=worst)
 
 
 def memory(options):
@@ -78,6 +104,17 @@ def memory(options):
             0.8,
             extra,
         )
+
+
+def _minilm():
+    from huggingface_hub import hf_hub_download
+
+    return hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+
+
+def _tokens(batch, length):
+    ids = np.random.default_rng(0).integers(1000, 20000, (batch, length))
+    return [ids, np.ones_like(ids), np.zeros_like(ids)]
 
 
 def _reduction(case, kind, x, axis, device):
@@ -104,8 +141,8 @@ def _beside_onnx_runtime(case, source, arrays, device, target):
     settings.log_severity_level = 3
     session = onnxruntime.InferenceSession(source, settings, providers=["CPUExecutionProvider"])
     feeds = {given.name: x for given, x in zip(session.get_inputs(), arrays, strict=True)}
-    untuned, tuned = _times(source, arrays, session.run(None, feeds)[0], 1e-4, device)
-    theirs = median_seconds(lambda: session.run(None, feeds), at_least=2)
+    peer = partial(session.run, None, feeds)
+    untuned, tuned, theirs = _times(source, arrays, peer()[0], 1e-4, peer, device)
     return faster(case, tuned, "ONNX Runtime", theirs, target, untuned=untuned)
 
 
@@ -129,17 +166,10 @@ def _beside_litert(path, device):
 
     want, xnnpack = opened(OpResolverType.BUILTIN_REF)(), opened(OpResolverType.AUTO)
     check(xnnpack(), want, 0.25)
-    untuned, tuned = _times(path, [photo], want, 0, device)
-    theirs = median_seconds(xnnpack, at_least=2)
+    untuned, tuned, theirs = _times(path, [photo], want, 0, xnnpack, device)
     return faster(path.stem, tuned, "LiteRT with XNNPACK", theirs, 0.5, untuned=untuned)
 
 
-def _times(source, arrays, want, tolerance, device):
-    with empty_cache(), tw.load(source, device=device) as model:
-
-        def measure():
-            check(model(*arrays), want, tolerance)
-            return median_seconds(lambda: model(*arrays), at_least=2)
-
-        inputs = dict(zip(model.inputs, arrays, strict=True))
-        return untuned_and_tuned(model, inputs, measure, budget=BUDGET)
+def _times(source, arrays, want, tolerance, peer, device):
+    load = partial(tw.load, source, device=device)
+    return model_beside_peer(load, arrays, want, tolerance, peer, BUDGET, seconds=3)

@@ -1,19 +1,21 @@
 """Whole models on an NVIDIA GPU, from a host array to a host array, beside PyTorch."""
 
+import compileall
 import itertools
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import networks
 import numpy as np
 import torch_peer
-from harness import Row, check, empty_cache, faster, median_seconds, untuned_and_tuned
+from harness import Row, empty_cache, faster, model_beside_peer
 
 import tilework as tw
 
-BUDGET = 30
+_times = partial(model_beside_peer, budget=30, seconds=0.6)
 _PEER = "PyTorch, CUDA graph"
 _TOLERANCES = {"fp32": 1e-3, "fp16": 0.1}
 _FIRST_RESULT = """
@@ -41,9 +43,8 @@ def int8(options):
     )
     photo = np.random.default_rng(0).integers(0, 256, (1, 224, 224, 3), np.uint8)
     want = tw.load(path, device="reference")(photo)
-    with empty_cache(), tw.load(path, device=options.device) as model:
-        untuned, tuned = _times(model, photo, want, 0)
-    theirs = median_seconds(lambda: peer(image))
+    load = partial(tw.load, path, device=options.device)
+    untuned, tuned, theirs = _times(load, [photo], want, 0, partial(peer, image))
     yield faster("MobileNetV2 int8, batch 1", tuned, f"{_PEER}, fp32", theirs, 0.7, untuned=untuned)
 
 
@@ -57,6 +58,8 @@ def encoder(options):
 
 def startup(options):
     """From `tw.load` to the first result, in a new process whose devices are listed."""
+    # As pip does when it installs.
+    compileall.compile_dir(Path(tw.__file__).parent, quiet=2)
     with empty_cache() as folder:
         path = Path(folder, "resnet50.onnx")
         path.write_bytes(networks.resnet50().SerializeToString())
@@ -80,15 +83,6 @@ def _networks(options, precision):
 
 
 def _beside(case, network, x, peer, options, precision, target):
-    source = network.SerializeToString()
-    with empty_cache(), tw.load(source, device=options.device, precision=precision) as model:
-        untuned, tuned = _times(model, x, peer(x), _TOLERANCES[precision])
-    return faster(case, tuned, _PEER, median_seconds(lambda: peer(x)), target, untuned=untuned)
-
-
-def _times(model, x, want, tolerance):
-    def measure():
-        check(model(x), want, tolerance)
-        return median_seconds(lambda: model(x))
-
-    return untuned_and_tuned(model, dict.fromkeys(model.inputs, x), measure, budget=BUDGET)
+    load = partial(tw.load, network.SerializeToString(), device=options.device, precision=precision)
+    untuned, tuned, theirs = _times(load, [x], peer(x), _TOLERANCES[precision], partial(peer, x))
+    return faster(case, tuned, _PEER, theirs, target, untuned=untuned)

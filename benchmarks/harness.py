@@ -19,6 +19,7 @@ _PACKAGES = (
     "onnxruntime",
     "ai-edge-litert",
 )
+_TURNS = 5
 
 
 class Row(NamedTuple):
@@ -78,6 +79,22 @@ def untuned_and_tuned(model, inputs, measure, **search):
     before = measure()
     model.tune(inputs, **search)
     return before, measure()
+
+
+def model_beside_peer(load, arrays, want, tolerance, peer, budget, seconds):
+    """The times of a model untuned, of the same tuned from an empty cache, and of `peer()`.
+
+    A host's speed drifts, so the three take turns, each for about `seconds` in all.
+    """
+    with empty_cache(), load() as untuned, load() as tuned:
+        check(untuned(*arrays), want, tolerance)
+        tuned.tune(dict(zip(tuned.inputs, arrays, strict=True)), budget=budget)
+        check(tuned(*arrays), want, tolerance)
+        calls = (lambda: untuned(*arrays), lambda: tuned(*arrays), peer)
+        turns = [
+            [median_seconds(x, at_least=seconds / _TURNS) for x in calls] for _ in range(_TURNS)
+        ]
+    return np.median(turns, axis=0).tolist()
 
 
 def environment(device):

@@ -26,6 +26,7 @@ PARTS = {
     "cpu-reductions": ("cpu", "reductions", "cpu"),
     "cpu-models": ("cpu", "models", "cpu"),
     "cpu-minilm": ("cpu", "minilm", "cpu"),
+    "new-lengths": ("cpu", "new_lengths", "cpu"),
     "command-line": ("command_line", "command_line", "opencl"),
 }
 RESULTS = Path(__file__).with_name("results.json")
