@@ -4,10 +4,7 @@ import functools
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from support.operators import assert_close, random_array
-from support.random_graphs import random_function
 from support.steps import attention, weights, window
 
 from tilework.core.capabilities import Capabilities
@@ -138,9 +135,3 @@ def test_halves_are_stored_except_where_a_constant_is_beyond_them():
         "divide": "float16",
         "matmul": "float32",
     }
-
-
-@settings(max_examples=300)
-@given(st.data())
-def test_random_graphs_keep_their_answer(data):
-    steps_of(random_function(data.draw), (2, 1, 3, 4), (2, 1, 3, 4))

@@ -1,25 +1,16 @@
-"""Plans: their memory, their weights, and their answers for graphs of any shape."""
+"""Plans: their memory, their weights and their reports."""
 
 import itertools
 import weakref
 
 import numpy as np
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.operators import assert_close, random_array
-from support.random_graphs import random_function
 
 import tilework as tw
-from tilework.core.spec import Form
-from tilework.graph.evaluate import evaluate
-from tilework.graph.graph import Graph
-from tilework.graph.passes import lower
-from tilework.graph.value import placeholder
 from tilework.runtime.arena import Arena, Life
-from tilework.runtime.plan import make_plan
 from tilework.runtime.resident import Pool
-from tilework.runtime.workspace import Workspace
 
 lives = st.builds(
     lambda first, span, size: Life(first, first + span, size),
@@ -91,20 +82,6 @@ def test_profile_and_verify_cover_every_step(device):
     assert [(row.device, row.operations) for row in rows] == [(device.id, 2 * 64 * 16 * 144)] * 2
     assert all(row.seconds > 0 and row.kernel.startswith("conv_f32") for row in rows)
     assert verdict.ok and [step.layers for step in verdict.steps] == [row.layers for row in rows]
-
-
-@pytest.mark.parametrize("examples", [8, pytest.param(300, marks=pytest.mark.slow)])
-def test_random_graphs(device, examples):
-    @settings(max_examples=examples)
-    @given(st.data(), st.sampled_from([(2, 1, 3, 4), (5, 16), (3, 8, 20)]))
-    def check(data, shape):
-        arrays = list(random_array(np.random.default_rng(0), (2, *shape), "float32"))
-        feeds = {placeholder(Form(shape, x.dtype)): x for x in arrays}
-        graph = Graph(tuple(feeds), (random_function(data.draw)(*feeds),))
-        plan = make_plan(Workspace(device), lower(graph, device.capabilities))
-        assert_close(plan.run(arrays, False)[0], evaluate(graph.outputs, feeds)[0])
-
-    check()
 
 
 def test_spare_buffers_do_not_pile_up_as_shapes_change(device):

@@ -1,0 +1,85 @@
+"""Random graphs give the reference's answers: once lowered, and on devices with any schedules."""
+
+import numpy as np
+import pytest
+from support.environment import open_device
+from support.random_graphs import RandomGraph
+
+from tilework.core.capabilities import Capabilities
+from tilework.graph.evaluate import evaluate
+from tilework.graph.fused import Fused
+from tilework.graph.passes import lower
+from tilework.graph.passes.regions import MAX_SOURCES, sources_of
+from tilework.runtime.plan import Plan
+from tilework.runtime.routines import Routine, compile_routines, routines_for
+from tilework.runtime.workspace import Workspace
+
+slow = pytest.mark.slow
+
+
+def check_answers(case, results):
+    in_halves = case.precision == "fp16" or any(x.dtype == "float16" for x in case.arrays)
+    for output, got in zip(case.graph.outputs, results, strict=False):
+        want = case.arrays[output]
+        assert (got.shape, got.dtype) == (want.shape, want.dtype)
+        if output in case.rounded:
+            # What follows a rounding may cancel, so the error is held to the operands' size.
+            size = max(np.abs(case.arrays[x]).max() for x in case.rounded)
+            np.testing.assert_allclose(got, want, 0, max(size, 1) * (4e-3 if in_halves else 2e-5))
+        else:
+            np.testing.assert_array_equal(got, want)
+
+
+def steps_of(lowered):
+    return [node for node in lowered.graph.nodes() if isinstance(node.op, Fused)]
+
+
+def check_lowering(seed):
+    case = RandomGraph(seed)
+    lowered = lower(case.graph, Capabilities(int64=True), case.precision)
+    check_answers(case, evaluate(lowered.graph.outputs, case.feeds))
+    for step in steps_of(lowered):
+        leaves = (x for node in step.op.nodes for x in node.inputs if not x.inputs or x.is_constant)
+        assert len(sources_of(leaves)) <= MAX_SOURCES
+
+
+def check_on(device, seed):
+    """An odd seed takes schedules at random, as tuning on some other device might."""
+    case = RandomGraph(seed)
+    lowered = lower(case.graph, device.capabilities, case.precision)
+    routines = routines_for(device, steps_of(lowered))
+    if seed % 2:
+        routines = [Routine(x.step, x.family, case.pick(x.family.choices())) for x in routines]
+    with device.lock():
+        assert not any(failures := compile_routines(device, routines)), failures
+        plan = Plan(Workspace(device), lowered, routines)
+    check_answers(case, plan.run(list(case.feeds.values()), False))
+
+
+def for_seeds(check, seeds):
+    for seed in seeds:
+        try:
+            check(seed)
+        except Exception as error:
+            raise AssertionError(f"the graph of seed {seed} fails") from error
+
+
+@pytest.mark.parametrize("seeds", [range(200), pytest.param(range(200, 5000), marks=slow)])
+def test_lowering_keeps_the_answer(seeds):
+    for_seeds(check_lowering, seeds)
+
+
+def test_a_few_graphs(device):
+    for_seeds(lambda seed: check_on(device, seed), range(6))
+
+
+@slow
+@pytest.mark.parametrize("first", range(6, 306, 50))
+def test_many_graphs(any_device, first):
+    for_seeds(lambda seed: check_on(any_device, seed), range(first, first + 50))
+
+
+@slow
+@pytest.mark.parametrize("profile", ["gles minimum", "mali", "adreno"])
+def test_graphs_within_the_limits_of_other_gpus(profile):
+    for_seeds(lambda seed: check_on(open_device(profile), seed), range(400, 460))
