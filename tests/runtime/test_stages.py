@@ -70,5 +70,12 @@ def test_each_trip_of_an_open_loop_runs_once(device):
 @pytest.mark.parametrize("kept", [1, 2, 3])
 def test_stages_that_are_forgotten_are_made_again(device, monkeypatch, kept):
     monkeypatch.setattr(stages, "_KEPT", kept)
+    monkeypatch.setattr(stages, "_KEPT_COURSES", 0)
     checked(DETECTOR, device, 2 * np.eye(8), [3.9, 1, 3.9, 3.8, 1, 3.9])
     checked(HALVING, device, np.eye(8) / 2, [0.2, 0.1, 0.2])
+
+
+def test_a_call_with_more_stages_than_are_usually_kept_is_planned_once(monkeypatch):
+    model, inputs = checked(HALVING, "reference", np.eye(8) / 2, [2.0**-70])
+    monkeypatch.delattr(stages.Inquiry, "ask")
+    np.testing.assert_array_equal(model.run(inputs)["y"], X * 2.0**-70)

@@ -103,9 +103,12 @@ class Executor:
                 course.advance(stage)
             course = Course.start(inputs)
             inquiry = Inquiry(course, self._stages, self._plan)
-            with answering(inquiry.ask):
-                outputs = self._trace(dict(zip(inputs, inquiry.inputs, strict=True)))
-            last = inquiry.conclude(outputs)
+            try:
+                with answering(inquiry.ask):
+                    outputs = self._trace(dict(zip(inputs, inquiry.inputs, strict=True)))
+                last = inquiry.conclude(outputs)
+            finally:
+                self._stages.trim(course)
             return (last, course) if inquiry.is_consistent else self._find(inputs)
 
     def _device_runs(self, inputs: Inputs) -> list[tuple[Plan, list[Data]]]:

@@ -21,7 +21,7 @@ from tilework.runtime.plan import Plan
 from tilework.runtime.reference import ReferencePlan
 from tilework.runtime.resident import Data, form_of, on_host
 
-_KEPT = 64
+_KEPT, _KEPT_COURSES = 64, 3
 _SHAPE_ARITHMETIC_ELEMENTS = 64
 
 #: Names a value in every trace that has had the same answers: its turn, and its form.
@@ -52,7 +52,11 @@ class Stages:
 
     def __setitem__(self, key: Hashable, stage: Stage) -> None:
         self._entries[key] = stage
-        while len(self._entries) > _KEPT:
+        self._entries.move_to_end(key)
+
+    def trim(self, course: Course) -> None:
+        """However many questions a call has, there is room for a few such calls."""
+        while len(self._entries) > _KEPT + _KEPT_COURSES * len(course.questions):
             self._entries.popitem(last=False)
 
 
