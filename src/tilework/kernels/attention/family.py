@@ -44,8 +44,8 @@ class AttentionChoice(NamedTuple):
 
     @property
     def pitch(self) -> int:
-        """Vectors in a line of local memory. It is odd, so that members get different banks."""
-        return self.group_size // self.team * self.vectors | (self.team > 1)
+        """Vectors in a line of local memory."""
+        return self.group_size // self.team * self.vectors
 
 
 class AttentionFamily(Family):
