@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from contextvars import ContextVar
 
 import numpy as np
 
@@ -11,6 +12,9 @@ from tilework.graph.value import Operand, Value, apply, as_value
 from tilework.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Take, Transpose
 
 Axes = int | Iterable[int] | None
+
+#: Collects the bounds of slices that lie beyond their axis, and so would matter on a longer one.
+overreaching_bounds: ContextVar[set[int] | None] = ContextVar("overreaching_bounds", default=None)
 
 
 def axis_index(axis: int, rank: int, argument: str = "axis") -> int:
@@ -94,6 +98,9 @@ def strided_slice(x: Value, slices: Sequence[slice]) -> Value:
         raise InputError("a slice's step must not be 0")
     parts = [*slices, *[slice(None)] * (x.ndim - len(slices))]
     ranges = tuple(range(size)[part] for size, part in zip(x.shape, parts, strict=True))
+    if (overreaching := overreaching_bounds.get()) is not None:
+        for size, part in zip(x.shape, parts, strict=True):
+            overreaching.update(abs(n) for n in (part.start, part.stop) if n and abs(n) > size)
     return x if ranges == tuple(map(range, x.shape)) else apply(Slice(ranges), x)
 
 
