@@ -116,6 +116,7 @@ def selections(draw):
 
 @case("RELU RELU6 RELU_N1_TO_1 RELU_0_TO_1 HARD_SWISH", f"float32 {CODES}")
 @case("ABS EXP", "float32 int8")
+@case("NEG", "int8")
 @case("ELU", "float32 int8", resolver=BUILTIN)
 @case("SIN COS FLOOR SQUARE")
 @case("CEIL ROUND", resolver=BUILTIN)
@@ -242,6 +243,15 @@ def reductions(draw):
     if draw.op == "REDUCE_PROD":
         x.data = x.data % 2 + 1 if draw.dtype == "int32" else 1 + x.data / 16
     output = like(x) if draw.op.startswith("REDUCE") else draw.output(scale_of(x))
+    return draw.node([x, axes], output, options("Reducer", keep_dims=draw.flag()))
+
+
+@case("REDUCE_PROD", "int8")
+def products_of_codes(draw):
+    x = draw.input((draw.size(1, 2), 40, draw.size(1, 2)))
+    axes, gain = draw.pick([0], [-1], [2, 0]), draw.pick(0.01, 1, 30)
+    count = np.prod([x.shape[axis] for axis in axes])
+    output = result("int8", np.float32(gain * (60 * x.scale) ** count / 60), draw.zero())
     return draw.node([x, axes], output, options("Reducer", keep_dims=draw.flag()))
 
 

@@ -24,8 +24,9 @@ def plain(node: Node, x: Value) -> Value:
     return g.elementwise(_PLAIN[node.operator], x)
 
 
-@operator("NEG", FLOAT + INDICES)
+@operator("NEG", (*FLOAT, "int8", *INDICES))
 def negative(node: Node, x: Value) -> Value:
+    """LiteRT negates codes as they are, whatever their zero point."""
     return -x
 
 

@@ -5,10 +5,12 @@ from typing import Literal
 
 import numpy as np
 
+from tilework.core.errors import UnsupportedError
 from tilework.core.fixed_point import quantize_multiplier
 from tilework.core.types import BYTES, FLOAT32, extremes
 from tilework.graph import build as g
 from tilework.graph.build import Value, scan, sorting
+from tilework.importers.common import count_layers
 from tilework.importers.tflite import rounding
 from tilework.importers.tflite.geometry import integer, integers
 from tilework.importers.tflite.model import Node, Tensor
@@ -41,8 +43,10 @@ def total(node: Node, x: Value, axes: Value) -> Value:
     return g.reduce("sum", x, _axes(x, axes), keepdims=node.options.keep_dims)
 
 
-@operator("REDUCE_PROD", FLOAT + INDICES)
+@operator("REDUCE_PROD", (*FLOAT, "int8", *INDICES))
 def product(node: Node, x: Value, axes: Value) -> Value:
+    if x.dtype in BYTES:
+        return _quantized_product(node, x, _axes(x, axes))
     return g.reduce("prod", x, _axes(x, axes), keepdims=node.options.keep_dims)
 
 
@@ -107,3 +111,31 @@ def _quantized_sum(node: Node, x: Value, axes: list[int], divisor: int) -> Value
     acc = codes - source.zero * math.prod(x.shape[axis] for axis in axes)
     steps = g.scale_fixed(acc, (multiplier << headroom) // divisor, shift + headroom)
     return rounding.to_codes(steps, output)
+
+
+def _quantized_product(node: Node, x: Value, axes: list[int]) -> Value:
+    """In order, rescaling after each factor by a multiplier of 15 bits that rounds once."""
+    source, output = node.input(), node.output
+    count = math.prod(x.shape[axis] for axis in axes)
+    count_layers(count)
+    real = source.step / output.step ** (1 / max(count, 1))
+    multiplier, shift = map(int, quantize_multiplier(real))
+    if not count or shift < -7:
+        raise UnsupportedError("a product of no codes, or one that rescales by over 128")
+    short, raised = min((multiplier + 2**15) >> 16, 2**15 - 1), max(-shift, 0)
+
+    def rescaled(acc: Value) -> Value:
+        high, low = (acc >> 15) * short, (acc & 2**15 - 1) * short
+        if shift <= 0:
+            return (high << raised) + ((low + 2 ** (14 - raised)) >> 15 - raised)
+        return (((high + (low >> 15)) >> shift - 1) + 1) >> 1
+
+    others = [axis for axis in range(x.ndim) if axis not in axes]
+    shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+    rows = g.reshape(g.transpose(g.centre(x, source.zero), axes + others), (count, *shape))
+    acc, *factors = (g.squeeze(g.slice_axis(rows, 0, n, n + 1), 0) for n in range(count))
+    for factor in factors:
+        fits = g.elementwise("abs", acc) < 2 ** (23 - raised)
+        acc = rescaled(g.require(acc, fits, "a product of codes leaves 32 bits") * factor)
+    codes = rounding.to_codes(rescaled(acc), output)
+    return codes if node.options.keep_dims else g.squeeze(codes, axes)
