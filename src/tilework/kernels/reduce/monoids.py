@@ -176,7 +176,7 @@ class Scaled(Monoid):
 
     def raised(self, code: Expression, state: State, exponent: Vector) -> State:
         total = code.combine("add", INT32, state[1], exponent)
-        limited = f"clamp({total}, {-_LARGEST_EXPONENT}, {_LARGEST_EXPONENT})"
+        limited = _clamped(total, -_LARGEST_EXPONENT, _LARGEST_EXPONENT)
         return state[0], code.let("int", total.lanes, limited)
 
     def hand_over(self, code: Expression, state: State, first: str) -> State:
@@ -187,7 +187,7 @@ class Scaled(Monoid):
         lanes, n = fraction.lanes, suffix(fraction.lanes)
         # A compiler may multiply the two factors first, and their infinity must not meet a zero.
         is_normal = self._field(code, fraction)[1]
-        whole = code.let("int", lanes, f"clamp({exponent}, -252, 254) * {is_normal}")
+        whole = code.let("int", lanes, f"{_clamped(exponent, -252, 254)} * {is_normal}")
         parts = (f"({whole} >> 1)", f"(({whole} + 1) >> 1)")
         low, high = (f"from_bits{n}(to_uint{n}(({part} + 127) << 23))" for part in parts)
         return (code.let("float", lanes, f"{fraction} * {low} * {high}"),)
@@ -196,7 +196,7 @@ class Scaled(Monoid):
         """The exponent's bits, and whether they are those of a normal number."""
         n = suffix(x.lanes)
         field = code.let("int", x.lanes, f"to_int{n}(to_bits{n}({x}) >> 23u) & 255")
-        return field, code.let("int", x.lanes, f"min(({field} + 1) & 254, 1)")
+        return field, code.let("int", x.lanes, f"min(({field} + 1) & 254, make_int{n}(1))")
 
     def _split(self, code: Expression, x: Vector) -> State:
         n, (field, is_normal) = suffix(x.lanes), self._field(code, x)
@@ -219,6 +219,10 @@ def monoid_of(op: Reduce, dtype: DType) -> Monoid:
         return Monoid(op.monoid, dtype)
     kind = op.monoid.removeprefix("arg")
     return Keyed(kind) if dtype.itemsize == 1 else Located(kind, dtype)
+
+
+def _clamped(x: Vector, lowest: int, highest: int) -> str:
+    return f"clamp({x}, make_{x.type}({lowest}), make_{x.type}({highest}))"
 
 
 def _ramp(like: Vector) -> Vector:
