@@ -77,6 +77,7 @@ BEYOND_HALVES = {
     "log of a softmax": (lambda x: log(stored(g.softmax(g.relu(dense(x))))), 8),
     "phases": (lambda x: g.elementwise("sin", stored(dense(x))), 1e3),
     "coordinates": (lambda x: g.elementwise("fmod", stored(dense(x)), 1.0), 300),
+    "durations": (lambda x: g.elementwise("ceil", exp(dense(g.relu(dense(x)))) * 9), 1),
     "a large input": (lambda x: dense(g.relu(x), 1e-3), 1e6),
     "a large factor": (lambda x: dense(g.relu(dense(x) * 5e4)), 1),
     "large weights": (lambda x: dense(g.relu(dense(x, 1e5))), 1),

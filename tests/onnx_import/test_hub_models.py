@@ -76,9 +76,9 @@ def test_a_piper_voice_speaks(device):
     phonemes = np.array([[1, 0, 20, 0, 59, 0, 24, 0, 120, 0, 27, 0, 2]])
     # Without noise, since no two runtimes draw the same.
     scales = np.float32([0, 1, 0])
-    check(
-        path, device, 1e-4, {"input": phonemes, "input_lengths": np.array([13]), "scales": scales}
-    )
+    inputs = {"input": phonemes, "input_lengths": np.array([13]), "scales": scales}
+    check(path, device, 1e-4, inputs)
+    check(path, device, 2e-2, inputs, precision="fp16")
 
 
 @slow

@@ -143,6 +143,14 @@ def test_float_models_match_in_halves(shared, device, name):
     check_float_model(shared, device, name, "fp16")
 
 
+@pytest.mark.slow
+def test_a_narrow_mobilenet_matches_on_noise_in_halves(shared, device):
+    data = contents(shared, "mobilenet_v1_025_224_f32")
+    model = tw.load(data, device=device, precision="fp16")
+    for image in np.random.default_rng(0).uniform(-1, 1, (8, 1, 224, 224, 3)).astype("float32"):
+        assert_same(run(model, [image]), litert(data, [image]), TOLERANCES["fp16"])
+
+
 @pytest.mark.parametrize("precision", ["fp32", *slow("fp16")])
 @pytest.mark.parametrize("name", ["dtln_1_hybrid", "kws_dscnn_hybrid"])
 def test_dynamic_range_models_match_in_the_median(shared, device, name, precision):

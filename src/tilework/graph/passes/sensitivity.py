@@ -53,6 +53,8 @@ class Sensitivity:
         self._delicate: set[Value] = set()
         #: A delicate value is a sum of these, or of their squares, in which most may cancel.
         self._signals: set[Value] = set()
+        #: These lead to a count, such as a duration, which the least error may change by one.
+        self._decisive: set[Value] = set()
         for node in nodes:
             if node.dtype.kind == "f":
                 self._degrees[node] = self._degree_of(node)
@@ -64,7 +66,7 @@ class Sensitivity:
 
     def is_exacting(self, value: Value) -> bool:
         """Whether the weights that go into `value` must keep their digits too."""
-        return value in self._delicate or value in self._signals
+        return value in self._delicate or value in self._signals or value in self._decisive
 
     def leaves_range(self, value: Value) -> bool:
         return self._degree(value) not in (_ORDINARY, _UNKNOWN)
@@ -135,6 +137,8 @@ class Sensitivity:
 
     def _pass_back(self, node: Value) -> None:
         name = node.op.name
+        if node in self._decisive or self._rounds_to_a_count(node):
+            self._decisive.update(self._makers.get(x, x) for x in node.inputs)
         truncates = isinstance(node.op, Convert) and node.dtype.kind in "iu"
         if name in _EXACTING or truncates:
             self._mark(self._delicate, node.inputs)
@@ -156,6 +160,12 @@ class Sensitivity:
                 self._mark(self._delicate, node.inputs)
         elif _is_linear(node):
             self._mark(self._signals, node.inputs)
+
+    def _rounds_to_a_count(self, node: Value) -> bool:
+        """Quantizing rounds too, and interpolating takes floors, but their steps are small."""
+        if node.op.name not in ("ceil", "round_even"):
+            return False
+        return not self._origin(node.inputs[0]).op.name.endswith("_exactly")
 
     def _mark(self, marked: set[Value], values: Sequence[Value]) -> None:
         marked.update(self._makers.get(x, x) for x in values if x.dtype.kind == "f")
