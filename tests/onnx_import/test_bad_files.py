@@ -13,6 +13,7 @@ from support.onnx_fuzzing import damaged_bytes, damaged_fields, try_model
 from support.onnx_models import model_of, one_node, run
 
 import tilework as tw
+from tilework.ops.elementwise import Elementwise
 
 X = np.float32([[1, -2, 3]])
 HOSTILE = [
@@ -226,3 +227,16 @@ def test_a_response_window_far_wider_than_the_channels_costs_no_more():
     x = Draw(0).floats(1, 3, 2, 2)
     (got,) = run(*one_node("LRN", x, size=2**62, alpha=2.0**62, beta=1.0))
     np.testing.assert_allclose(got, x / (1 + (x * x).sum(1)), 1e-5)
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_infinite_attribute_gives_nan_and_no_warning():
+    model, inputs = one_node("Resize", X, None, None, [1, 7], mode="cubic", cubic_coeff_a=np.inf)
+    assert np.isnan(run(model, inputs)[0]).any()
+
+
+def test_the_reference_device_runs_out_of_memory_as_others_do(monkeypatch):
+    model = load(one_node("Exp", X)[0])
+    monkeypatch.setattr(Elementwise, "reference", lambda *_: np.empty(2**62, np.uint8))
+    with pytest.raises(tw.DeviceError, match="out of memory"):
+        model(X)

@@ -8,6 +8,8 @@ from graphlib import CycleError, TopologicalSorter
 from math import prod
 from typing import Any
 
+import numpy as np
+
 from tilework.core.errors import Error, InputError, ModelError, UnsupportedError
 from tilework.core.spec import Form, Spec
 from tilework.graph import build as g
@@ -159,7 +161,9 @@ def checked(
     def trace(inputs: Mapping[str, Value], tracing: _Tracing) -> Mapping[str, Value]:
         token = _tracing.set(tracing)
         try:
-            return blueprint.trace(inputs)
+            # A table made from a file's infinities holds NaN, as the device's arithmetic would.
+            with np.errstate(all="ignore"):
+                return blueprint.trace(inputs)
         finally:
             _tracing.reset(token)
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tilework.core.errors import DeviceError
 from tilework.core.types import Array
 from tilework.graph.evaluate import evaluate
 from tilework.graph.graph import Graph
@@ -22,7 +23,10 @@ class ReferencePlan:
 
     def run(self, inputs: Sequence[Data], resident: bool) -> list[Data]:
         feeds = self._feeds(inputs)
-        results = [np.array(result, order="C") for result in evaluate(self.graph.outputs, feeds)]
+        try:
+            results = [np.array(x, order="C") for x in evaluate(self.graph.outputs, feeds)]
+        except MemoryError as error:
+            raise DeviceError(f"the host is out of memory: {error}") from None
         if not resident:
             return list(results)
         forms = (output.form for output in self.graph.outputs)
