@@ -127,6 +127,22 @@ def test_pocl_starts_without_a_writable_home():
     assert run_python(code, HOME=os.devnull, XDG_CACHE_HOME="") == "[7]"
 
 
+def test_a_forked_child_runs_none_of_the_drivers_exit_handlers(device):
+    code = f"""
+        import ctypes, warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
+        find_device("{device.id}").finish()
+        libc = ctypes.CDLL(None)
+        libc.strdup.restype = ctypes.c_void_p
+        libc["__cxa_atexit"](libc.puts, ctypes.c_void_p(libc.strdup(b"torn down")), None)
+        if os.fork() == 0:
+            libc.puts(b"flushed")
+            sys.exit(3)
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
+    """
+    assert run_python(code).splitlines() == ["flushed", "3", "torn down"]
+
+
 def test_a_forked_child_is_told_to_spawn_and_exits(any_device, tmp_path):
     if any_device.id == "reference":
         pytest.skip("the reference has no driver")

@@ -4,10 +4,12 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from support.drivers import affine_source, run_affine
 from support.environment import open_device
 
 from tilework.backends.opencl.loader import distinct_devices
 from tilework.backends.opencl.runtimes import intel_target, unregistered_libraries
+from tilework.core.errors import DeviceError
 
 AVX2 = "avx2 fma f16c bmi1 bmi2 movbe"
 AVX512 = f"{AVX2} avx512f avx512cd avx512bw avx512dq avx512vl"
@@ -86,3 +88,13 @@ def test_a_mali_library_is_found_without_an_icd_file(monkeypatch, tmp_path):
     (tmp_path / "libmali.so").touch()
     monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
     assert str(tmp_path / "libmali.so") in unregistered_libraries()
+
+
+def test_a_refused_launch_is_an_error_that_names_its_status():
+    device = open_device("opencl")
+    with device.lock():
+        (program,) = device.compile([affine_source(device)])
+        unbound = device.prepare(program, 1, [0] * 5)
+        with pytest.raises(DeviceError, match="affine failed: INVALID_KERNEL_ARGS"):
+            device.launch([unbound])
+    assert run_affine(device, [2], 3, 1) == [7]

@@ -51,6 +51,17 @@ class ForkGuard:
 
     def _after_fork(self) -> None:
         self.inherited = self._opened
+        if self.inherited:
+            _skip_exit_handlers()
+
+
+def _skip_exit_handlers() -> None:
+    """In a forked child, a driver's handlers would tear down what the parent still uses."""
+    libc = ctypes.CDLL(None)
+    # Only glibc tells a handler the status. The last registered runs first.
+    if hasattr(libc, "on_exit"):
+        libc.on_exit(libc._exit, None)
+        libc["__cxa_atexit"](libc.fflush, None, None)
 
 
 class Handles:
