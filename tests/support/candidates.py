@@ -1,5 +1,7 @@
 """Runs chosen points of a kernel family's parameter space, beside the NumPy reference."""
 
+import dataclasses
+
 import numpy as np
 
 from support.operators import assert_close, assert_equal, random_array
@@ -24,7 +26,11 @@ class Case:
         self.arrays = [random_array(rng, *operand) for operand in operands]
         inputs = tuple(placeholder(Form(array.shape, array.dtype)) for array in self.arrays)
         self._graph = Graph(inputs, (function(*inputs),))
-        self._lowered = lower(self._graph, device.capabilities, precision)
+        # Every device is given every kind of step, also those that would not pay on it.
+        fusing = dataclasses.replace(
+            device.capabilities, fast_local_memory=True, features=frozenset()
+        )
+        self._lowered = lower(self._graph, fusing, precision)
         (self.step,) = (x for x in self._lowered.graph.nodes() if isinstance(x.op, Fused))
         self.family = family_of(self.step.op, device.capabilities)
 

@@ -31,6 +31,10 @@ def quantized_conv(shape, geometry, dtype="int8", groups=1):
     return function
 
 
+def chain(first, second):
+    return lambda x: second(first(x))
+
+
 def reduction(monoid, axes):
     return lambda x: g.reduce(monoid, x, axes)
 
@@ -109,6 +113,21 @@ STEPS = {
     "conv bytes": (quantized_conv((40, 3, 3, 48), window(3, 1, 1)), ((1, 9, 9, 48), I8)),
     "conv odd bytes": (quantized_conv((21, 3, 3, 12), window(3, 2, 1), U8), ((2, 9, 9, 12), U8)),
     "depthwise": (conv((16, 3, 3, 1), window(3, 1, 1), groups=16), ((2, 9, 15, 16), F32)),
+    "pair": (
+        chain(conv((20, 1, 1, 24), window(1)), conv((20, 3, 3, 1), window(3, 1, 1), groups=20)),
+        ((2, 9, 15, 24), F32),
+    ),
+    "pair of a photo": (
+        chain(conv((8, 3, 3, 3), window(3, 2, 1)), conv((8, 5, 5, 1), window(5, 2, 2), F16, 8)),
+        ((1, 33, 29, 3), F32),
+    ),
+    "pair bytes": (
+        chain(
+            quantized_conv((36, 1, 1, 40), window(1)),
+            quantized_conv((36, 3, 3, 1), window(3, 2, 1, 2), groups=36),
+        ),
+        ((1, 13, 17, 40), I8),
+    ),
     "depthwise bytes": (
         quantized_conv((6, 3, 3, 1), window(3, 2, 1, 2), groups=6),
         ((1, 13, 17, 6), I8),

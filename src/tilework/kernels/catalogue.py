@@ -5,6 +5,7 @@ from tilework.graph.fused import Fused
 from tilework.kernels.attention.family import AttentionFamily
 from tilework.kernels.contract.family import ContractFamily
 from tilework.kernels.depthwise.family import DepthwiseFamily
+from tilework.kernels.depthwise.paired import PairedFamily
 from tilework.kernels.family import Family
 from tilework.kernels.map.family import MapFamily
 from tilework.kernels.reduce.family import ReduceFamily
@@ -22,6 +23,8 @@ def family_of(step: Fused, capabilities: Capabilities) -> Family:
         return (RowsFamily if keeps_rows else ReduceFamily)(step, capabilities)
     if isinstance(anchor.op, Attention):
         return AttentionFamily(step, capabilities)
+    if len(step.anchors) > 1:
+        return PairedFamily(step, capabilities)
     if isinstance(anchor.op, Conv) and anchor.op.is_depthwise(anchor.inputs[1].form):
         return DepthwiseFamily(step, capabilities)
     return ContractFamily(step, capabilities)

@@ -1,5 +1,6 @@
 """From a traced graph to one of steps. Each pass is a pure function from graph to graph."""
 
+from functools import partial
 from typing import NamedTuple
 
 from tilework.core.capabilities import Capabilities
@@ -10,6 +11,7 @@ from tilework.graph.passes.folding import fold_into_contractions, share_common
 from tilework.graph.passes.fusion import fuse, split_wide_concats
 from tilework.graph.passes.halves import store_halves
 from tilework.graph.passes.layout import sink_transposes
+from tilework.graph.passes.pairing import pair_convolutions
 from tilework.graph.passes.products import shape_products
 
 
@@ -32,11 +34,13 @@ def lower(graph: Graph, capabilities: Capabilities, precision: str = "fp32") -> 
         share_common,
         fold_into_contractions,
         merge_projections,
-        fuse_attention,
+        partial(fuse_attention, capabilities=capabilities),
         shape_products,
         sink_transposes,
         split_wide_concats,
         fuse,
     ):
         graph = transform(graph)
-    return Lowered(store_halves(graph) if precision == "fp16" else graph, refusals)
+    if precision == "fp16":
+        graph = store_halves(graph)
+    return Lowered(pair_convolutions(graph, capabilities), refusals)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from tilework.core.capabilities import Capabilities
 from tilework.core.types import FLOAT32
 from tilework.graph import build as g
 from tilework.graph.graph import Graph, rewrite
@@ -14,6 +15,7 @@ from tilework.ops.reduction import Reduce
 #: One work-item walks through all the keys, and its loops are limited.
 MAX_KEYS = 16384
 _MAX_HEAD = 256
+_FEW_KEYS, _FEW_QUERIES = 512, 16
 
 
 def merge_projections(graph: Graph) -> Graph:
@@ -64,7 +66,7 @@ def _dense(node: Value) -> tuple[Value, Value | None] | None:
     return (product, bias) if bias.is_constant and bias.shape == weights.shape[1:] else None
 
 
-def fuse_attention(graph: Graph) -> Graph:
+def fuse_attention(graph: Graph, capabilities: Capabilities) -> Graph:
     readers = graph.readers()
 
     def rule(node: Value, inputs: tuple[Value, ...]) -> Value | None:
@@ -74,9 +76,22 @@ def fuse_attention(graph: Graph) -> Graph:
         if scores is None:
             return None
         with _layers_of(*scores.inputs, scores, inputs[0], node):
-            return _masked_attention(node, scores, inputs[1])
+            mixed = _masked_attention(node, scores, inputs[1])
+        if mixed is None or not _is_better_fused(mixed, capabilities):
+            return None
+        return g.reshape(g.transpose(mixed, (0, 2, 1, 3)), node.shape)
 
     return rewrite(graph, rule)
+
+
+def _is_better_fused(attention: Value, device: Capabilities) -> bool:
+    (batch, heads, queries, depth), keys = attention.inputs[0].shape, attention.inputs[1].shape[2]
+    widest = min(_MAX_HEAD, device.local_memory_bytes // 32)
+    if keys > MAX_KEYS or max(depth, attention.shape[3]) > widest:
+        return False
+    # Over many keys, separate products make better use of matrix units, or of idle cores.
+    prefers_apart = keys > _FEW_KEYS and ("matrix" in device.features or queries < _FEW_QUERIES)
+    return not prefers_apart or 4 * batch * heads * queries * keys > device.max_buffer_bytes // 8
 
 
 def _before_softmax(shares: Value) -> Value | None:
@@ -111,9 +126,9 @@ def _attention(
     keys = g.move_axis(keys, -1, -2)
     batches = {x.shape[:-2] for x in (queries, keys, values, result)}
     heads = queries.shape[-1], values.shape[-1]
-    if len(batches) > 1 or result.ndim > 4 or keys.shape[-2] > MAX_KEYS:
+    if len(batches) > 1 or result.ndim > 4:
         return None
-    if any(size % 4 or size > _MAX_HEAD for size in heads) or values.dtype.kind != "f":
+    if any(size % 4 for size in heads) or values.dtype.kind != "f":
         return None
     if len(sources_of([queries, keys, values, *mask])) > MAX_SOURCES:
         if keys.dtype != values.dtype:
@@ -121,8 +136,7 @@ def _attention(
         both = g.concat([keys, values], -1)
         keys, values = g.slice_axis(both, -1, 0, heads[0]), g.slice_axis(both, -1, heads[0], None)
     operands = (g.reshape(x, (1,) * (4 - x.ndim) + x.shape) for x in (queries, keys, values, *mask))
-    mixed = apply(Attention(scale * first * second), *operands)
-    return g.reshape(g.transpose(mixed, (0, 2, 1, 3)), result.shape)
+    return apply(Attention(scale * first * second), *operands)
 
 
 def _unscaled(x: Value) -> tuple[Value, float]:

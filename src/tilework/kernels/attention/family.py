@@ -73,11 +73,11 @@ class AttentionFamily(Family):
             per_tile = (max(vectors, 2) + 0.4) * (1 if fits else 1.5) * (1 + 1 / choice.rounds)
             return ceil_div(min(tokens, 32), choice.queries) * per_tile
         items = math.prod(queries.shape[:2]) * ceil_div(tokens, choice.queries) * choice.team
-        scoring = choice.rounds * (queries.shape[3] * (4 * vectors + 3) + 40 * vectors)
-        weighing = self._quads(choice) * choice.block * (4 * vectors + 3)
-        per_block = scoring + weighing + (2 * choice.team + 30) * vectors
-        misfit = 1 + 0.03 * abs(math.log2(choice.group_size / 128)) + 0.05 * choice.rounds
-        busy = max(items * max(32 // choice.group_size, 1), 512 * device.compute_units)
+        scoring = choice.rounds * (queries.shape[3] * (4 * vectors + 4) + 40 * vectors)
+        weighing = self._quads(choice) * choice.block * (4 * vectors + 4)
+        per_block = scoring + weighing + (2 * choice.team + 150) * vectors
+        misfit = 1 + 0.03 * abs(math.log2(choice.group_size / 128))
+        busy = max(items * max(32 // choice.group_size, 1), 256 * device.compute_units)
         return busy * ceil_div(max(length, 128), choice.block) * per_block * misfit
 
     def build(self, choice: AttentionChoice) -> Value:
