@@ -17,6 +17,7 @@ from tilework.ops.reduction import Reduce
 _SMALLEST_PEAK = 2.0**-11
 _FEW_WEIGHTS = 4096
 _LARGEST_GAIN = 10
+_LARGEST_STRETCH = 16
 
 
 def store_halves(graph: Graph) -> Graph:
@@ -27,6 +28,10 @@ def store_halves(graph: Graph) -> Graph:
     sensitivity = Sensitivity(steps)
     amplifiers = set(filter(_amplifies, steps))
     amplified = _producers(amplifiers) | _producers(_producers(amplifiers))
+    if sensitivity.has_counts:
+        # Each element that durations stretch sets the phase of many samples, and costs little.
+        largest = max(step.size for step in steps)
+        amplified |= {step for step in steps if step.size * _LARGEST_STRETCH < largest}
     # A network that magnifies rounding does it most to that of its first, small filters.
     fewest = _FEW_WEIGHTS if amplifiers else 0
     wide = {*map(behind_reshapes, seen), *_unfinished_sums(steps), *amplified}
