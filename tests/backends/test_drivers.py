@@ -151,8 +151,7 @@ def test_timing_runs_each_launch_in_order(driver):
 
 def test_running_out_of_memory_is_survived(driver):
     with pytest.raises(DeviceError, match="memory"):
-        # A card's GLES driver looks for the memory only when it is used.
-        driver.write(Region(driver.allocate(1 << 46), 1 << 45, 256), np.zeros(1, np.uint8))
+        driver.allocate(1 << 46)
     assert run_affine(driver, [1], 1, 1) == [2]
 
 

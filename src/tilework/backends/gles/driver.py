@@ -73,6 +73,9 @@ class GLESDriver(CachingDriver):
             self._check_reset()
 
     def allocate(self, nbytes: int) -> Buffer:
+        # NVIDIA's driver accepts any size, and writes to it, without an error.
+        if nbytes > self._limits.max_buffer_bytes:
+            raise DeviceError(f"{nbytes} bytes of memory are more than one buffer can have")
         self._context.collect()
         return GLESBuffer(self._context, nbytes)
 

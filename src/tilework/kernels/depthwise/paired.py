@@ -40,7 +40,7 @@ class PairedFamily(Family):
 
     def space(self) -> Iterator[PairedChoice]:
         device = self.capabilities
-        sizes = powers_of_two(64, min(device.max_group_size, 512))
+        sizes = powers_of_two(64, min(device.max_group_size, 256))
         for tile, vectors, size in itertools.product(_TILES, (1, 2, 4, 8), sizes):
             choice = PairedChoice(*tile, vectors, size)
             cells = math.prod(self._patch(choice)) * vectors
@@ -55,9 +55,9 @@ class PairedFamily(Family):
         made = math.prod(map(min, self._patch(choice), sides)) * choice.vectors
         rounds = ceil_div(pixels * choice.vectors, choice.group_size)
         groups = ceil_div(math.prod(self._grid(choice)), self.capabilities.compute_units)
-        loads = groups * made * (cells * (1 + 8 / choice.vectors) + 60) / 32
-        waves = ceil_div(groups * choice.group_size, 2048)
-        return loads + waves * rounds * (25 * cells + 600)
+        loads = groups * made * (cells * (1 + 1 / choice.vectors) + 60) / 32
+        waves = ceil_div(groups * choice.group_size, 512)
+        return loads + waves * rounds * (25 * cells + 150)
 
     def build(self, choice: PairedChoice) -> Value:
         (dense, depthwise), root, product = self.step.anchors, self.step.root, self._product
