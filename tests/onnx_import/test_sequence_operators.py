@@ -1,8 +1,10 @@
 """Recurrent layers, attention and ONNX Runtime's fused operators, against ONNX Runtime."""
 
 import numpy as np
-from support.onnx_draws import sweep
-from support.onnx_models import MICROSOFT, one_node
+from support.onnx_draws import Draw, sweep
+from support.onnx_models import MICROSOFT, assert_matches_runtime, one_node
+
+import tilework as tw
 
 GATES = {"RNN": (1, 1), "GRU": (3, 2), "LSTM": (4, 3)}
 PARAMETERS = ("activation_alpha", "activation_beta")
@@ -178,3 +180,13 @@ test_on_the_reference, test_on_a_device, test_at_length = sweep(
     *(quantized_lstm, attention, multi_head_attention, group_query_attention),
     *(rotary_embedding, embedding, quantized_embedding, fused),
 )
+
+
+def test_both_directions_share_their_steps(device):
+    def steps(direction, ways):
+        operands = (Draw(0).floats(*shape) for shape in ((9, 1, 8), (ways, 32, 8), (ways, 32, 8)))
+        model, inputs = one_node("LSTM", *operands, direction=direction, hidden_size=8)
+        assert_matches_runtime(model, inputs, device)
+        return len(tw.load(model.SerializeToString(), device=device).profile(inputs))
+
+    assert steps("bidirectional", 2) <= steps("forward", 1) + 3

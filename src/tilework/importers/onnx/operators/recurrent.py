@@ -1,4 +1,7 @@
-"""Recurrent layers, unrolled. One product projects all inputs; each step adds one more."""
+"""Recurrent layers, unrolled. One product projects all inputs; each step adds one more.
+
+Tensors have the direction as their first axis, so that both directions share each step's launches.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Literal
@@ -11,6 +14,7 @@ from tilework.importers.common import MAX_TRIPS, check_limit, count_layers
 from tilework.importers.onnx.arguments import Floats, Strings
 from tilework.importers.onnx.operators.activations import Activation, named
 from tilework.importers.onnx.operators.control import at
+from tilework.importers.onnx.operators.generators import counting
 from tilework.importers.onnx.operators.indexing import checked_lengths
 from tilework.importers.onnx.operators.quantized_microsoft import dynamic_quantize_matmul
 from tilework.importers.onnx.operators.shapes import pieces
@@ -19,10 +23,10 @@ from tilework.importers.onnx.registry import MICROSOFT, operator
 Direction = Literal["forward", "reverse", "bidirectional"]
 #: From a step's projected input and the states to the next states, the output first.
 Cell = Callable[..., tuple[Value, ...]]
-#: For a direction's number: the projected input of all steps, and the cell.
-Lane = Callable[[int, Value], tuple[Value, Cell]]
-#: Multiplies by the weights of a direction.
-Projection = Callable[[Value, int], Value]
+#: For some directions: the projected input of all steps, and the cell.
+Lane = Callable[[range, Value], tuple[Value, Cell]]
+#: Multiplies by the weights of some directions.
+Projection = Callable[[Value, range], Value]
 
 
 @operator("RNN", since=7)
@@ -45,13 +49,14 @@ def rnn(
     size = _state_size(r.shape, 1, direction, hidden_size)
     functions = _functions(activations, ("Tanh",), activation_alpha, activation_beta)
 
-    def lane(index: int, inputs: Value) -> tuple[Value, Cell]:
+    def lane(ways: range, inputs: Value) -> tuple[Value, Cell]:
         def cell(step: Value, h: Value) -> tuple[Value]:
-            return (functions[index](_clipped(step + _by(r)(h, index), clip)),)
+            return (functions[ways[0]](_clipped(step + _by(r)(h, ways), clip)),)
 
-        return _by(w)(inputs, index) + sum(_row(b, index, size, 2)), cell
+        return _by(w)(inputs, ways) + sum(_row(b, ways, size, 2)), cell
 
-    return _unroll(lane, x, sequence_lens, [initial_h], size, direction, layout)
+    alike = _are_alike(activations, activation_alpha + activation_beta)
+    return _unroll(lane, x, sequence_lens, [initial_h], size, direction, layout, alike)
 
 
 @operator("GRU", since=7)
@@ -76,24 +81,25 @@ def gru(
     functions = _functions(activations, ("Sigmoid", "Tanh"), activation_alpha, activation_beta)
     parts = [2 * size, size]
 
-    def lane(index: int, inputs: Value) -> tuple[Value, Cell]:
-        gate, propose = functions[2 * index : 2 * index + 2]
-        input_bias, state_bias = _row(b, index, 3 * size, 2)
-        (r_gates, r_new), (b_gates, b_new) = pieces(r, 1, parts), pieces(state_bias, 0, parts)
+    def lane(ways: range, inputs: Value) -> tuple[Value, Cell]:
+        gate, propose = functions[2 * ways[0] :][:2]
+        input_bias, state_bias = _row(b, ways, 3 * size, 2)
+        (r_gates, r_new), (b_gates, b_new) = pieces(r, 1, parts), pieces(state_bias, 2, parts)
 
         def cell(step: Value, h: Value) -> tuple[Value]:
-            x_gates, x_new = pieces(step, 1, parts)
-            gates = gate(_clipped(x_gates + _by(r_gates)(h, index) + b_gates, clip))
-            update, reset = pieces(gates, 1, [size, size])
+            x_gates, x_new = pieces(step, 2, parts)
+            gates = gate(_clipped(x_gates + _by(r_gates)(h, ways) + b_gates, clip))
+            update, reset = pieces(gates, 2, [size, size])
             if linear_before_reset:
-                recalled = reset * (_by(r_new)(h, index) + b_new)
+                recalled = reset * (_by(r_new)(h, ways) + b_new)
             else:
-                recalled = _by(r_new)(reset * h, index) + b_new
+                recalled = _by(r_new)(reset * h, ways) + b_new
             return ((1 - update) * propose(_clipped(x_new + recalled, clip)) + update * h,)
 
-        return _by(w)(inputs, index) + input_bias, cell
+        return _by(w)(inputs, ways) + input_bias, cell
 
-    return _unroll(lane, x, sequence_lens, [initial_h], size, direction, layout)
+    alike = _are_alike(activations, activation_alpha + activation_beta)
+    return _unroll(lane, x, sequence_lens, [initial_h], size, direction, layout, alike)
 
 
 @operator("LSTM", since=7)
@@ -125,23 +131,26 @@ def lstm(
     defaults = ("Sigmoid", "Tanh", "Tanh")
     functions = _functions(activations, defaults, activation_alpha, activation_beta)
 
-    def lane(index: int, inputs: Value) -> tuple[Value, Cell]:
-        squash, propose, emit = functions[3 * index : 3 * index + 3]
-        peepholes = _row(p, index, size, 3)
+    def lane(ways: range, inputs: Value) -> tuple[Value, Cell]:
+        squash, propose, emit = functions[3 * ways[0] :][:3]
+        peepholes = _row(p, ways, size, 3)
 
         def gate(total: Value, number: int, c: Value) -> Value:
             return squash(_clipped(total if p is None else total + peepholes[number] * c, clip))
 
         def cell(step: Value, h: Value, c: Value) -> tuple[Value, Value]:
-            admit, output, forget, new = pieces(step + by_r(h, index), 1, [size] * 4)
+            admit, output, forget, new = pieces(step + by_r(h, ways), 2, [size] * 4)
             admitted = gate(admit, 0, c)
             kept = 1 - admitted if input_forget else gate(forget, 2, c)
             c = kept * c + admitted * propose(_clipped(new, clip))
             return gate(output, 1, c) * emit(c), c
 
-        return by_w(inputs, index) + sum(_row(b, index, 4 * size, 2)), cell
+        return by_w(inputs, ways) + sum(_row(b, ways, 4 * size, 2)), cell
 
-    return _unroll(lane, x, sequence_lens, [initial_h, initial_c], size, direction, layout)
+    alike = (
+        _are_alike(activations, activation_alpha + activation_beta) and not scales_and_zero_points
+    )
+    return _unroll(lane, x, sequence_lens, [initial_h, initial_c], size, direction, layout, alike)
 
 
 def _unroll(
@@ -152,38 +161,68 @@ def _unroll(
     size: int,
     direction: Direction,
     batch_first: bool,
+    alike: bool,
 ) -> tuple[Value, ...]:
-    """The outputs of all steps, and the last states."""
+    """The outputs of all steps, and the last states. Directions that are `alike` run together."""
     inputs = g.move_axis(g.widen(x), int(batch_first), 0)
-    steps, batch, _ = inputs.shape
+    steps, batch, width = inputs.shape
     check_limit(steps, MAX_TRIPS, "steps of a recurrent layer")
     count_layers(steps)
     if lengths is not None:
         lengths = g.reshape(checked_lengths(lengths, steps), (batch, 1))
         lengths = None if lengths.is_constant and (g.known(lengths) == steps).all() else lengths
+    count = 1 + (direction == "bidirectional")
+
+    def in_order(sequences: Sequence[Value], ways: range) -> Value:
+        """Reverses time for the backward direction, on the way in and on the way out."""
+        signs = (-1 if way or direction == "reverse" else 1 for way in ways)
+        return g.stack(
+            [g.slice_axis(x, 0, None, None, n) for x, n in zip(sequences, signs, strict=True)], 0
+        )
+
     lanes = []
-    for index in range(1 + (direction == "bidirectional")):
-        projected, cell = lane(index, inputs)
-        states = [_initial(state, index, (batch, size), batch_first) for state in initial]
-        outputs = [states[0]] * steps
-        for step in range(steps)[:: -1 if index or direction == "reverse" else 1]:
-            following = cell(at(projected, 0, step), *states)
-            outputs[step] = _while(lengths, step, following[0], 0)
-            states = [_while(lengths, step, *pair) for pair in zip(following, states, strict=True)]
-        every = g.stack(outputs, 0) if steps else g.full((0, batch, size), 0, FLOAT32)
-        lanes.append([every, *(_while(lengths, 0, state, 0) for state in states)])
-    results = (g.convert(g.stack(parts, -3), x.dtype) for parts in zip(*lanes, strict=True))
+    for ways in [range(count)] if alike else [range(way, way + 1) for way in range(count)]:
+        rows = g.reshape(in_order([inputs] * len(ways), ways), (len(ways), steps * batch, width))
+        projected, cell = lane(ways, rows)
+        projected = g.reshape(projected, (len(ways), steps, batch, projected.shape[2]))
+        running = (
+            None if lengths is None else in_order([counting(steps, 2) < lengths] * len(ways), ways)
+        )
+        states = [_initial(state, ways, (batch, size), batch_first) for state in initial]
+        outputs = []
+        for step in range(steps):
+            following = cell(at(projected, 1, step), *states)
+            going = None if running is None else at(running, 1, step)
+            outputs.append(_while(going, following[0], 0))
+            states = [_while(going, *pair) for pair in zip(following, states, strict=True)]
+        every = g.stack(outputs, 1) if steps else g.full((len(ways), 0, batch, size), 0, FLOAT32)
+        every = in_order([at(every, 0, n) for n in range(len(ways))], ways)
+        started = None if lengths is None else lengths > 0
+        lanes.append([every, *(_while(started, state, 0) for state in states)])
+    y, *last = (g.convert(g.concat(parts, 0), x.dtype) for parts in zip(*lanes, strict=True))
+    results = g.move_axis(y, 0, 1), *last
     return tuple(g.move_axis(result, -2, 0) if batch_first else result for result in results)
 
 
-def _while(lengths: Value | None, step: int, running: Value, ended: g.Operand) -> Value:
-    return running if lengths is None else g.where(lengths > step, running, ended)
+def _while(going: Value | None, running: Value, ended: g.Operand) -> Value:
+    return running if going is None else g.where(going, running, ended)
 
 
-def _initial(state: Value | None, index: int, shape: tuple[int, int], batch_first: bool) -> Value:
+def _initial(state: Value | None, ways: range, shape: tuple[int, int], batch_first: bool) -> Value:
     if state is None:
-        return g.full(shape, 0, FLOAT32)
-    return g.reshape(g.widen(at(state, int(batch_first), index)), shape)
+        return g.full((len(ways), *shape), 0, FLOAT32)
+    return g.reshape(
+        g.widen(_of(g.move_axis(state, int(batch_first), 0), ways)), (len(ways), *shape)
+    )
+
+
+def _of(table: Value, ways: range) -> Value:
+    return g.slice_axis(table, 0, ways.start, ways.stop)
+
+
+def _are_alike(names: Strings, parameters: Floats) -> bool:
+    half = len(names) // 2
+    return not parameters and names[:half] == names[half:]
 
 
 def _state_size(shape: tuple[int, ...], gates: int, direction: Direction, given: int | None) -> int:
@@ -198,19 +237,23 @@ def _functions(names: Strings, defaults: Strings, alpha: Floats, beta: Floats) -
     return [named(name, alphas, betas) for name in names or defaults * 2]
 
 
-def _row(table: Value | None, index: int, size: int, count: int) -> tuple[Value, ...]:
-    """A direction's `count` vectors of biases or peepholes."""
+def _row(table: Value | None, ways: range, size: int, count: int) -> tuple[Value, ...]:
+    """The directions' `count` vectors of biases or peepholes."""
     if table is None:
-        return (g.full((size,), 0, FLOAT32),) * count
-    return pieces(g.widen(at(table, 0, index)), 0, [size] * count)
+        return (g.full((1, 1, size), 0, FLOAT32),) * count
+    return pieces(g.expand_dims(g.widen(_of(table, ways)), 1), 2, [size] * count)
 
 
 def _by(weights: Value) -> Projection:
-    return lambda x, index: g.matmul(x, g.transpose(at(weights, 0, index)))
+    def project(x: Value, ways: range) -> Value:
+        matrices = at(weights, 0, ways[0]) if len(ways) == 1 else weights
+        return g.matmul(x, g.move_axis(matrices, -1, -2))
+
+    return project
 
 
 def _by_codes(*weights: Value) -> Projection:
-    return lambda x, index: dynamic_quantize_matmul(x, *(at(part, 0, index) for part in weights))
+    return lambda x, ways: dynamic_quantize_matmul(x, *(at(part, 0, ways[0]) for part in weights))
 
 
 def _clipped(x: Value, limit: float | None) -> Value:
