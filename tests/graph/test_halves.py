@@ -2,6 +2,8 @@
 
 import numpy as np
 import pytest
+from onnx import helper
+from support.onnx_models import model_of, run
 from support.steps import attention, weights, window
 from support.tflite_oracle import relative_error
 
@@ -166,3 +168,34 @@ def test_a_new_shape_does_not_read_the_weights_again(monkeypatch):
     for rows in (3, 4, 5):
         lowered(lambda x: g.matmul(x, weights((64, 77)) * 0.123), (rows, 64))
     assert reads.count(64 * 77) == 1
+
+
+@pytest.mark.parametrize(("stretch", "expected"), [(8, [True, True]), (64, [False, True])])
+def test_what_a_vocoder_stretches(stretch, expected):
+    def network(x):
+        for filters, length in ((8, 8), (8 * stretch, 8 * stretch), (1, 8 * stretch)):
+            x = g.relu(g.conv(x, weights((filters, 1, 1, 8)), window(1)))
+            x = g.reshape(x, (1, 1, length, -1))
+        return x
+
+    assert narrowed(network, (1, 1, 8, 8))[0] == expected
+
+
+@pytest.mark.parametrize("rows", [1, 100])
+def test_rounding_changes_no_shape(device, rows):
+    """As halves, the two sums would be equal."""
+    inputs = {"x": np.float32([[1, 1e-4], *[[1, 0]] * rows])}
+    nodes = [
+        helper.make_node("MatMul", ["x", "ones"], ["sums"]),
+        helper.make_node("MatMul", ["sums", "ones"], ["totals"]),
+        helper.make_node("Greater", ["totals", "two"], ["above"]),
+        helper.make_node("NonZero", ["above"], ["y"]),
+    ]
+    constants = {"ones": np.ones((2, 2), "float32"), "two": np.array(2, "float32")}
+    (found,) = run(model_of(nodes, inputs, ["y"], constants), inputs, device, "fp16")
+    np.testing.assert_array_equal(found, [[0, 0], [0, 1]])
+
+
+def test_verify_allows_for_narrowed_weights(device):
+    model = tw.compile(lambda x: x @ MIXER, device=device, precision="fp16")
+    assert model.verify({"x": NOISE}).ok

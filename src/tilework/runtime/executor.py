@@ -102,7 +102,7 @@ class Executor:
                     return stage, course
                 course.advance(stage)
             course = Course.start(inputs)
-            inquiry = Inquiry(course, self._stages, self._plan)
+            inquiry = Inquiry(course, self._stages, self._plan, self._precision)
             try:
                 with answering(inquiry.ask):
                     outputs = self._trace(dict(zip(inputs, inquiry.inputs, strict=True)))
@@ -117,8 +117,8 @@ class Executor:
         stages = [*course.questions.values(), last]
         return [(x.plan, course.inputs_of(x)) for x in stages if isinstance(x.plan, Plan)]
 
-    def _plan(self, graph: Graph) -> Plan | ReferencePlan:
+    def _plan(self, graph: Graph, precision: str) -> Plan | ReferencePlan:
         if not isinstance(self.device, Driver):
             return ReferencePlan(graph)
         self._workspace = self._workspace or self._open_workspace(self.device)
-        return make_plan(self._workspace, lower(graph, self.device.capabilities, self._precision))
+        return make_plan(self._workspace, lower(graph, self.device.capabilities, precision))

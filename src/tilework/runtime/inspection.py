@@ -9,6 +9,7 @@ from tilework.core.types import FLOAT16, Array
 from tilework.graph.fused import Fused
 from tilework.graph.value import Value
 from tilework.kernels.codegen.signature import Kernel
+from tilework.ops.elementwise import Convert
 from tilework.runtime.plan import Plan, Step
 from tilework.runtime.reports import MemoryUse, StepCheck, StepProfile
 from tilework.runtime.resident import Data
@@ -94,7 +95,9 @@ def _compare(got: Array, want: Array, step: Fused) -> tuple[float, bool]:
             return count, count <= allowed and not far.any()
         gap = float(np.linalg.norm(got[differs].astype(np.float64) - want[differs]))
         size = float(np.linalg.norm(want[np.isfinite(want)].astype(np.float64)))
-    tolerance = _HALF_TOLERANCE if got.dtype == FLOAT16 else _TOLERANCE
+    # The reference does not round the weights that fp16 narrows.
+    narrows = any(x.op == Convert(FLOAT16) and x.is_constant for y in step.nodes for x in y.inputs)
+    tolerance = _HALF_TOLERANCE if got.dtype == FLOAT16 or narrows else _TOLERANCE
     ok = gap <= max(tolerance * size, _NEARLY_ZERO * np.sqrt(got.size))
     return gap / size if size else gap, bool(ok)
 

@@ -100,8 +100,11 @@ class Inquiry:
         self,
         course: Course,
         stages: Stages,
-        plan: Callable[[Graph], Plan | ReferencePlan],
+        plan: Callable[[Graph, str], Plan | ReferencePlan],
+        precision: str,
     ) -> None:
+        """`precision` is the last stage's. A question is fp32: rounding could change its answer."""
+        self._precision = precision
         self._course, self._stages, self._plan = course, stages, plan
         self.inputs = tuple(placeholder(form_of(item)) for item in course.data)
         #: False if a question that was planned again then had another answer.
@@ -125,13 +128,16 @@ class Inquiry:
                 stage = self._stages[course.key] = self._question(value)
             if isinstance(stage.plan, Plan):
                 self._own(new)
+            elif any(is_anchor(x) and x.inputs[0].dtype.kind == "f" for x in new):
+                # The last stage repeats this work, and must come to the same answer.
+                self._precision = "fp32"
             self._asked.append((course.key, value))
             self._answers[value] = course.advance(stage)
         return self._answers[value]
 
     def conclude(self, outputs: Mapping[str, Value]) -> Stage:
         graph, takes = self._cut(tuple(outputs.values()), len(self._asked))
-        stage = Stage(self._plan(graph), takes, names=tuple(outputs))
+        stage = Stage(self._plan(graph, self._precision), takes, names=tuple(outputs))
         self._stages[self._course.key] = stage
         return stage
 
@@ -159,7 +165,7 @@ class Inquiry:
         graph, takes = self._cut((value,), len(self._asked))
         sizes = (x.size for x in ancestry(graph.outputs, lambda x: x.is_constant))
         is_small = not graph.nodes() or max(sizes) <= _SHAPE_ARITHMETIC_ELEMENTS
-        return Stage(ReferencePlan(graph) if is_small else self._plan(graph), takes)
+        return Stage(ReferencePlan(graph) if is_small else self._plan(graph, "fp32"), takes)
 
     def _cut(self, outputs: tuple[Value, ...], turn: int) -> tuple[Graph, tuple[Label, ...]]:
         """The graph of stage `turn`, and what it takes from earlier ones, which now give it."""
@@ -186,7 +192,7 @@ class Inquiry:
             key, value = self._asked[turn]
             gives = (*self._course.questions[key].gives, *wanted[turn])
             graph, takes = self._cut((value, *(self._labelled[label] for label in gives)), turn)
-            stage = self._stages[key] = Stage(self._plan(graph), takes, gives)
+            stage = self._stages[key] = Stage(self._plan(graph, "fp32"), takes, gives)
             # Fused in another way, a float may fall on the other side of a threshold.
             answer = self._course.answer(key, stage)
             self.is_consistent &= answer.tobytes() == self._answers[value].tobytes()

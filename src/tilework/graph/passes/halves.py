@@ -1,5 +1,7 @@
 """`precision="fp16"`: weights, and the tensors that pass between steps, are stored as halves."""
 
+import math
+
 from tilework.core.types import FLOAT16, FLOAT32
 from tilework.graph import build as g
 from tilework.graph.fused import Fused, behind_reshapes
@@ -17,7 +19,7 @@ from tilework.ops.reduction import Reduce
 _SMALLEST_PEAK = 2.0**-11
 _FEW_WEIGHTS = 4096
 _LARGEST_GAIN = 10
-_LARGEST_STRETCH = 16
+_VOCODER_STRETCH, _SMALL_SHARE = 32, 1 / 16
 
 
 def store_halves(graph: Graph) -> Graph:
@@ -28,10 +30,7 @@ def store_halves(graph: Graph) -> Graph:
     sensitivity = Sensitivity(steps)
     amplifiers = set(filter(_amplifies, steps))
     amplified = _producers(amplifiers) | _producers(_producers(amplifiers))
-    if sensitivity.has_counts:
-        # Each element that durations stretch sets the phase of many samples, and costs little.
-        largest = max(step.size for step in steps)
-        amplified |= {step for step in steps if step.size * _LARGEST_STRETCH < largest}
+    amplified |= _stretched(steps)
     # A network that magnifies rounding does it most to that of its first, small filters.
     fewest = _FEW_WEIGHTS if amplifiers else 0
     wide = {*map(behind_reshapes, seen), *_unfinished_sums(steps), *amplified}
@@ -63,6 +62,18 @@ def _amplifies(step: Value) -> bool:
     return any(
         x.is_constant and x.dtype == FLOAT32 and magnitudes(x).gain > _LARGEST_GAIN for x in filters
     )
+
+
+def _stretched(steps: list[Value]) -> set[Value]:
+    """A vocoder's small steps cost little, and each element sets the phase of many samples."""
+    shortest = math.inf
+    for anchor in (x for step in steps if isinstance(step.op, Fused) for x in step.op.anchors):
+        if isinstance(anchor.op, Conv) and anchor.shape[1] == 1 < anchor.shape[2]:
+            shortest = min(shortest, anchor.shape[2])
+            if anchor.shape[2] >= _VOCODER_STRETCH * shortest:
+                largest = max(step.size for step in steps)
+                return {step for step in steps if step.size < _SMALL_SHARE * largest}
+    return set()
 
 
 def _producers(steps: set[Value]) -> set[Value]:

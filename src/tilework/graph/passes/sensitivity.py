@@ -61,10 +61,6 @@ class Sensitivity:
         for node in reversed(nodes):
             self._pass_back(node)
 
-    @property
-    def has_counts(self) -> bool:
-        return bool(self._decisive)
-
     def suits_halves(self, value: Value) -> bool:
         return self._degree(value) == _ORDINARY and not self.is_exacting(value)
 
