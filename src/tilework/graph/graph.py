@@ -4,10 +4,13 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from operator import attrgetter
+from operator import attrgetter, eq
+from types import UnionType
 
 from tilework.graph.value import Value, ancestry, apply, layer
 from tilework.ops.base import Input
+
+_form = attrgetter("form")
 
 
 @dataclass(frozen=True)
@@ -44,18 +47,25 @@ class Graph:
 Rule = Callable[[Value, tuple[Value, ...]], Value | None]
 
 
-def rewrite(graph: Graph, rule: Rule) -> Graph:
-    """`rule(node, new_inputs)` gives each node's replacement, or `None` to keep its operator."""
+def rewrite(graph: Graph, rule: Rule, only: type | UnionType | None = None) -> Graph:
+    """`rule(node, new_inputs)` gives each node's replacement, or `None` to keep its operator.
+
+    With `only`, it is asked just about operators of that type.
+    """
     replaced: dict[Value, Value] = {}
     own = set(graph.nodes())
     for node in graph.nodes():
-        inputs = tuple([replaced.get(source, source) for source in node.inputs])
-        with layer(*node.layers):
-            new = rule(node, inputs)
-            if new is None:
-                new = node if inputs == node.inputs else _with_inputs(node, inputs)
+        inputs, new = node.inputs, None
+        if not replaced.keys().isdisjoint(inputs):
+            inputs = tuple(map(replaced.get, inputs, inputs))
+        if only is None or isinstance(node.op, only):
+            with layer(*node.layers):
+                new = rule(node, inputs)
+        if new is None:
+            if inputs is not node.inputs:
+                replaced[node] = _with_inputs(node, inputs)
         # A rule that makes the same node again has changed nothing.
-        if new is not node and (new in own or new.inputs != node.inputs or new.op != node.op):
+        elif new is not node and (new in own or new.inputs != node.inputs or new.op != node.op):
             replaced[node] = new
     if not replaced:
         return graph
@@ -63,9 +73,10 @@ def rewrite(graph: Graph, rule: Rule) -> Graph:
 
 
 def _with_inputs(node: Value, inputs: tuple[Value, ...]) -> Value:
-    if [x.form for x in inputs] == [x.form for x in node.inputs]:
-        return Value(node.op, inputs, node.form)
-    return apply(node.op, *inputs)
+    if all(map(eq, map(_form, inputs), map(_form, node.inputs))):
+        return node.reading(inputs)
+    with layer(*node.layers):
+        return apply(node.op, *inputs)
 
 
 def substitute(root: Value, replacements: Mapping[Value, Value]) -> Value:
@@ -80,6 +91,5 @@ def substitute_all(
     for node in ancestry(roots, lambda value: value in replacements or value.is_constant):
         inputs = tuple([replaced.get(source, source) for source in node.inputs])
         if node not in replacements and inputs != node.inputs:
-            replaced[node] = Value(node.op, inputs, node.form)
-            replaced[node].layers = node.layers
+            replaced[node] = node.reading(inputs)
     return tuple(replaced.get(root, root) for root in roots)

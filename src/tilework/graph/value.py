@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import math
 import weakref
@@ -30,6 +31,7 @@ from tilework.ops.elementwise import Elementwise
 _FOLDED_ELEMENTS, _FOLDED_GROWTH = 2**24, 16
 
 _layers: ContextVar[tuple[str, ...]] = ContextVar("layers", default=())
+_function = functools.cache(Elementwise)
 _constants: weakref.WeakValueDictionary[bytes, Value] = weakref.WeakValueDictionary()
 
 
@@ -61,7 +63,7 @@ class Value:
         self.ndim, self.size = len(self.shape), math.prod(self.shape)
         self.layers = _layers.get()
         self.memo: Array | None = None
-        self.digest = _digest(op, inputs)
+        self.digest: bytes = b"" if inputs and not inputs[0].digest else _digest(op, inputs)
         #: The size of the largest array that a constant is made from.
         self.origin = 0
         if self.digest:
@@ -70,6 +72,12 @@ class Value:
             if self.size > most and not op.only_stores:
                 self.digest = b""
         self.is_constant = bool(self.digest)
+
+    def reading(self, inputs: tuple[Value, ...]) -> Value:
+        """The same operator of the same layers, on other inputs of the same forms."""
+        value = Value(self.op, inputs, self.form)
+        value.layers = self.layers
+        return value
 
     def __repr__(self) -> str:
         return f"<{self.op.name} {self.form}>"
@@ -164,7 +172,7 @@ def as_value(operand: Operand, dtype: DType | None = None) -> Value:
 
 def elementwise(function: str, *operands: Operand) -> Value:
     """Applies one of `ops.elementwise.FUNCTIONS`."""
-    return apply(Elementwise(function), *as_values(*operands))
+    return apply(_function(function), *as_values(*operands))
 
 
 def ancestry(
@@ -200,7 +208,7 @@ def _is_frozen(array: Array) -> bool:
 def _digest(op: Op, inputs: tuple[Value, ...]) -> bytes:
     if isinstance(op, Constant):
         return op.digest
-    if not (inputs and inputs[0].digest and all(digests := [value.digest for value in inputs])):
+    if not (inputs and all(digests := [value.digest for value in inputs])):
         return b""
     recipe = repr(op).encode() + b"".join(digests)
     return hashlib.sha1(recipe, usedforsecurity=False).digest()

@@ -140,11 +140,18 @@ def trace_layers(
     for layer in layers:
         count_layers(1)
         # In a trial, a layer that fails leaves a gap, and the others are still tried.
-        if all(key in values for key in layer.inputs):
-            with tracing.entering(layer):
+        if all(map(values.__contains__, layer.inputs)):
+            tracing.depth += 1
+            try:
                 check_limit(tracing.depth, MAX_NESTING, "levels of nesting")
-                results = _build(layer, [values[key] for key in layer.inputs])
-                values.update(pair for pair in results if pair[0] is not None)
+                with g.layer(layer.name):
+                    values.update(_build(layer, [values[key] for key in layer.inputs]))
+            except (Error, *INCONSISTENCIES) as error:
+                tracing.fail(layer, error)
+            finally:
+                tracing.depth -= 1
+                # An absent output must not become an absent input's value.
+                values[None] = None
     if not all(key in values for key in wanted):
         raise DependsOnDataError("the trial did not reach the outputs")
     return [values[key] for key in wanted]
@@ -184,17 +191,6 @@ class _Tracing:
     generated: int = field(default=0, init=False)
     depth: int = field(default=0, init=False)
 
-    @contextmanager
-    def entering(self, layer: Layer) -> Iterator[None]:
-        self.depth += 1
-        try:
-            with g.layer(layer.name):
-                yield
-        except (Error, *INCONSISTENCIES) as error:
-            self.fail(layer, error)
-        finally:
-            self.depth -= 1
-
     def fail(self, layer: Layer, error: Exception) -> None:
         kind = type(error) if isinstance(error, Error) else ModelError
         raise kind(f"{layer}: {error}") from error
@@ -221,10 +217,13 @@ _tracing: ContextVar[_Tracing] = ContextVar("tracing")
 def _build(layer: Layer, inputs: list[Any]) -> Iterable[tuple[Hashable | None, Any]]:
     built = layer.build(*inputs)
     results = built if isinstance(built, tuple) else (built,)
-    if any(key is not None for key in layer.outputs[len(results) :]):
+    missing = layer.outputs[len(results) :]
+    if missing.count(None) < len(missing):
         raise ModelError(f"it has {len(results)} outputs, not {len(layer.outputs)}")
     for result in results:
-        if isinstance(result, Value):
+        if isinstance(result, Value) and not (
+            0 < result.size <= MAX_ELEMENTS and result.ndim <= MAX_RANK
+        ):
             check_shape(result.shape)
     return zip(layer.outputs, results, strict=False)
 

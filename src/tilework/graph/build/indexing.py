@@ -13,6 +13,8 @@ from tilework.graph.evaluate import known
 from tilework.graph.value import Operand, Value, apply, as_value, constant
 from tilework.ops.base import Require
 
+_OUT_OF_RANGE = "an index is out of range for an axis of length {}"
+
 
 def require(x: Value, condition: Value, message: str) -> Value:
     """`x`, provided that all of `condition` holds; else the run raises `InputError(message)`."""
@@ -23,18 +25,24 @@ def require(x: Value, condition: Value, message: str) -> Value:
     return apply(Require(message), x, reduce("min", condition))
 
 
+def checked_index(index: Value, length: int) -> int:
+    """As `checked_indices`, for one constant. Shape arithmetic is full of these."""
+    number = known(index).item()
+    if index.dtype.kind not in "iu":
+        raise InputError(f"indices must be integers, not {index.dtype}")
+    if not -length <= number < length:
+        raise InputError(_OUT_OF_RANGE.format(length))
+    return int(number % length)
+
+
 def checked_indices(indices: Operand, length: int) -> Value:
     """Int32 indices from 0. Negative ones count from the end; others are an `InputError`."""
     given = as_value(indices)
     if given.dtype.kind not in "iu":
         raise InputError(f"indices must be integers, not {given.dtype}")
-    message = f"an index is out of range for an axis of length {length}"
+    message = _OUT_OF_RANGE.format(length)
     if given.is_constant and given.size == 1:
-        # Shape arithmetic is full of these.
-        index = known(given).item()
-        if not -length <= index < length:
-            raise InputError(message)
-        return constant(np.full(given.shape, index % length, INT32))
+        return constant(np.full(given.shape, checked_index(given, length), INT32))
     wide = convert(given, INT64 if given.dtype in (INT64, UINT32) else INT32)
     narrow = convert(require(wide, (wide >= -length) & (wide < length), message), INT32)
     return where(narrow < 0, narrow + length, narrow)

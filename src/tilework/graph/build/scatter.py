@@ -1,4 +1,7 @@
-"""Gathers by tuples of indices, and scatters, in which each output searches the updates."""
+"""Gathers by tuples of indices, and scatters, in which each output searches the updates.
+
+It looks at all of them if they are few; else they are sorted by their rows, and it bisects.
+"""
 
 import math
 from typing import Literal
@@ -15,17 +18,29 @@ from tilework.graph.build.movement import (
     full,
     move_axis,
     pad,
+    pad_axis,
     reshape,
     slice_axis,
     take_clamped,
 )
 from tilework.graph.build.reduction import reduce, widen
+from tilework.graph.build.sorting import gather_rows, top_k
 from tilework.graph.evaluate import known
-from tilework.graph.value import Value, constant
+from tilework.graph.value import Value, constant, elementwise
+from tilework.ops.reduction import Monoid
 
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 
-_MAX_COMPARISONS = 2**31 - 1
+MAX_SORTED = 2**22
+_MOST_COMPARISONS = 2**28
+_COMBINED = {"add": "add", "mean": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
+# With no neutral element given, the row's own value serves.
+_MONOIDS: dict[str, tuple[Monoid, int | None]] = {
+    "add": ("sum", 0),
+    "multiply": ("prod", 1),
+    "maximum": ("max", None),
+    "minimum": ("min", None),
+}
 
 
 def gather_nd(x: Value, indices: Value, batch_dims: int = 0) -> Value:
@@ -97,24 +112,56 @@ def _scatter(x: Value, places: Value, updates: Value, reduction: Reduction) -> V
         chosen = take_clamped(reshape(updates, (places.size, width)), maximum(source, 0))
         return where(expand_dims(source >= 0, -1), chosen, x)
 
-    hits = expand_dims(_hits(places, rows, width), -1)
-    offered = expand_dims(updates, 1)
-    if reduction in ("max", "min") or x.dtype == BOOL:
-        larger = reduction in ("max", "add")
-        best = reduce("max" if larger else "min", where(hits, offered, expand_dims(x, 2)), 2)
-        return maximum(x, best) if larger else minimum(x, best)
-    if reduction == "mul":
-        return convert(widen(x) * reduce("prod", where(hits, widen(offered), 1), 2), x.dtype)
-    total = widen(x) + reduce("sum", where(hits, widen(offered), 0), 2)
-    if reduction == "mean":
-        count = convert(reduce("sum", hits, 2) + 1, total.dtype)
-        total = total / count if x.dtype.kind == "f" else floor_divide(total, count)
+    function = _COMBINED[reduction]
+    if x.dtype == BOOL:
+        function = "maximum" if reduction in ("max", "add") else "minimum"
+    is_few = places.size * rows * width <= _MOST_COMPARISONS
+    combine = _combine_all if is_few else _combine_sorted
+    total, count = combine(widen(x), places, widen(updates), function)
+    if reduction == "mean" and x.dtype != BOOL:
+        divisor = convert(count + 1, total.dtype)
+        total = total / divisor if x.dtype.kind == "f" else floor_divide(total, divisor)
     return convert(total, x.dtype)
+
+
+def _combine_all(x: Value, places: Value, updates: Value, function: str) -> tuple[Value, Value]:
+    """`x` combined with each row's updates, and how many those are."""
+    hits = expand_dims(_hits(places, x.shape[1]), -1)
+    monoid, neutral = _MONOIDS[function]
+    offered = where(
+        hits, expand_dims(updates, 1), expand_dims(x, 2) if neutral is None else neutral
+    )
+    return elementwise(function, x, reduce(monoid, offered, 2)), reduce("sum", hits, 2)
+
+
+def _combine_sorted(x: Value, places: Value, updates: Value, function: str) -> tuple[Value, Value]:
+    """The same by a scan, after which the last of each row's updates stands for them all."""
+    rows, (count, width) = _row_numbers(x.shape[1]), updates.shape[1:]
+    keys, numbers = _sorted(places)
+    totals = take_clamped(reshape(updates, (places.size, width)), numbers)
+    for gap in (2**power for power in range((count - 1).bit_length())):
+        earlier_keys, earlier = (
+            pad_axis(slice_axis(part, 1, 0, -gap), 1, gap, 0, fill)
+            for part, fill in ((keys, -1), (totals, 0))
+        )
+        same = expand_dims(equal(keys, earlier_keys), -1)
+        totals = where(same, elementwise(function, earlier, totals), totals)
+    ends = _count_up_to(keys, rows)
+    counts = expand_dims(ends - _count_up_to(keys, rows - 1), -1)
+    last = maximum(ends - 1, 0) + np.arange(0, places.size, count)[:, None]
+    chosen = take_clamped(reshape(totals, (places.size, width)), last)
+    return where(counts > 0, elementwise(function, x, chosen), x), counts
 
 
 def _last_update(places: Value, rows: int) -> Value:
     """For each row, the flat number of the last update that names it, or -1."""
     batch, count = places.shape
+    if not places.is_constant and places.size * rows > _MOST_COMPARISONS:
+        keys, order = _sorted(places)
+        last = maximum(_count_up_to(keys, _row_numbers(rows)) - 1, 0)
+        return where(
+            equal(gather_rows(keys, last), _row_numbers(rows)), gather_rows(order, last), -1
+        )
     numbers = np.arange(places.size, dtype=INT32).reshape(batch, count)
     if not places.is_constant:
         return reduce("max", where(_hits(places, rows), constant(numbers[:, None]), -1), 2)
@@ -123,8 +170,29 @@ def _last_update(places: Value, rows: int) -> Value:
     return constant(table[:, :rows])
 
 
-def _hits(places: Value, rows: int, width: int = 1) -> Value:
+def _hits(places: Value, rows: int) -> Value:
     """Bool `[B, rows, count]`."""
-    if places.size * rows * width > _MAX_COMPARISONS:
-        raise UnsupportedError(f"a scatter of {places.size} updates into {rows} rows is too large")
     return equal(expand_dims(places, 1), np.arange(rows)[:, None])
+
+
+def _row_numbers(rows: int) -> Value:
+    return constant(np.arange(rows, dtype=INT32)[None])
+
+
+def _sorted(places: Value) -> tuple[Value, Value]:
+    """The places in order, and the flat number of the update that each belongs to."""
+    count = places.shape[1]
+    if count > MAX_SORTED:
+        raise UnsupportedError(f"a scatter of {count} updates is over the limit of {MAX_SORTED}")
+    keys, order = top_k(places, count, largest=False)
+    return keys, order + np.arange(0, places.size, count)[:, None]
+
+
+def _count_up_to(keys: Value, bounds: Value) -> Value:
+    """How many of each line's sorted keys are at most each bound."""
+    batch, count = keys.shape
+    found = full((batch, bounds.shape[1]), 0, INT32)
+    for power in reversed(range(count.bit_length())):
+        further = minimum(found + 2**power, count)
+        found = where(gather_rows(keys, further - 1) <= bounds, further, found)
+    return found

@@ -42,7 +42,7 @@ def top_k(x: Value, k: int, axis: int = -1, *, largest: bool = True) -> tuple[Va
         best = _best(keys if largest else ~keys, int(k))
     else:
         best = constant(np.empty((rows.shape[0], k), INT32))
-    values, indices = (reshape(part, (*outer, k)) for part in (_gather(rows, best), best))
+    values, indices = (reshape(part, (*outer, k)) for part in (gather_rows(rows, best), best))
     return move_axis(values, -1, axis), move_axis(indices, -1, axis)
 
 
@@ -66,7 +66,7 @@ def _best(keys: Value, k: int) -> Value:
     padded = _pad_with_losers(keys, -length % width)
     blocks = _best(reduce("max", reshape(padded, (rows, -1, width)), 2), k)
     candidates = reshape(expand_dims(blocks, 2) * width + _count(width), (rows, -1))
-    return _in_order(_gather(padded, candidates), candidates, k)
+    return _in_order(gather_rows(padded, candidates), candidates, k)
 
 
 def _in_order(keys: Value, positions: Value, k: int) -> Value:
@@ -111,7 +111,7 @@ def _pad_with_losers(keys: Value, count: int) -> Value:
     return pad_axis(keys, 1, 0, count, lowest)
 
 
-def _gather(rows: Value, positions: Value) -> Value:
+def gather_rows(rows: Value, positions: Value) -> Value:
     count, length = rows.shape
     starts = expand_dims(_count(count), 1) * length
     return take_clamped(reshape(rows, (rows.size,)), positions + starts)

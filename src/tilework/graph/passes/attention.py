@@ -70,7 +70,7 @@ def fuse_attention(graph: Graph, capabilities: Capabilities) -> Graph:
     readers = graph.readers()
 
     def rule(node: Value, inputs: tuple[Value, ...]) -> Value | None:
-        if not isinstance(node.op, MatMul) or len(readers[node.inputs[0]]) > 1:
+        if len(readers[node.inputs[0]]) > 1:
             return None
         scores = _before_softmax(inputs[0])
         if scores is None:
@@ -81,7 +81,7 @@ def fuse_attention(graph: Graph, capabilities: Capabilities) -> Graph:
             return None
         return g.reshape(g.transpose(mixed, (0, 2, 1, 3)), node.shape)
 
-    return rewrite(graph, rule)
+    return rewrite(graph, rule, MatMul)
 
 
 def _is_better_fused(attention: Value, device: Capabilities) -> bool:

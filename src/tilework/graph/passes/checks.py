@@ -20,13 +20,12 @@ def hoist_checks(graph: Graph) -> tuple[Graph, tuple[str, ...]]:
     conditions: dict[str, Value] = {}
 
     def rule(node: Value, inputs: tuple[Value, ...]) -> Value | None:
-        if not isinstance(node.op, Require):
-            return None
+        assert isinstance(node.op, Require)
         earlier = conditions.get(node.op.message)
         conditions[node.op.message] = inputs[1] if earlier is None else earlier & inputs[1]
         return inputs[0]
 
-    outputs = rewrite(graph, rule).outputs
+    outputs = rewrite(graph, rule, Require).outputs
     return Graph(graph.inputs, (*outputs, *conditions.values())), tuple(conditions)
 
 

@@ -19,10 +19,8 @@ def share_common(graph: Graph) -> Graph:
     seen: dict[Hashable, Value] = {}
 
     def rule(node: Value, inputs: tuple[Value, ...]) -> Value:
-        key = (node.op, *(x.digest or x for x in inputs))
-        if key not in seen:
-            seen[key] = node if inputs == node.inputs else apply(node.op, *inputs)
-        return seen[key]
+        key = (node.op, *[x.digest or x for x in inputs])
+        return seen.setdefault(key, node if inputs == node.inputs else node.reading(inputs))
 
     return rewrite(graph, rule)
 
@@ -35,7 +33,7 @@ def fold_into_contractions(graph: Graph) -> Graph:
 
     def rule(node: Value, inputs: tuple[Value, ...]) -> Value | None:
         pairs = zip(node.inputs, inputs, strict=True)
-        private.update(new for old, new in pairs if len(readers[old]) == 1)
+        private.update([new for old, new in pairs if len(readers[old]) == 1])
         if isinstance(node.op, Conv):
             return _with_padding(node.op, *inputs)
         if not isinstance(node.op, Elementwise) or len(inputs) != 2:
@@ -50,7 +48,7 @@ def fold_into_contractions(graph: Graph) -> Graph:
             return _scaled(x, amount, private)
         return None
 
-    return rewrite(graph, rule)
+    return rewrite(graph, rule, Conv | Elementwise)
 
 
 def _with_padding(op: Conv, x: Value, weights: Value) -> Value | None:

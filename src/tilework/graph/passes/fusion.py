@@ -62,9 +62,10 @@ def split_wide_concats(graph: Graph) -> Graph:
         )
 
     def rule(node: Value, inputs: tuple[Value, ...]) -> Value | None:
-        return joined(list(inputs), node.op.axis) if isinstance(node.op, Concat) else None
+        assert isinstance(node.op, Concat)
+        return joined(list(inputs), node.op.axis)
 
-    return rewrite(graph, rule)
+    return rewrite(graph, rule, Concat)
 
 
 def fuse(graph: Graph) -> Graph:

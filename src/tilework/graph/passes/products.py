@@ -16,11 +16,9 @@ _BYTES_PER_WORD = 4
 
 def shape_products(graph: Graph) -> Graph:
     def rule(node: Value, inputs: tuple[Value, ...]) -> Value | None:
-        if isinstance(node.op, MatMul):
-            return _matmul(*inputs)
-        return _conv(node, node.op, *inputs) if isinstance(node.op, Conv) else None
+        return _conv(node, node.op, *inputs) if isinstance(node.op, Conv) else _matmul(*inputs)
 
-    return rewrite(graph, rule)
+    return rewrite(graph, rule, MatMul | Conv)
 
 
 def _matmul(a: Value, b: Value) -> Value:

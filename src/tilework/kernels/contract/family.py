@@ -11,7 +11,7 @@ from tilework.core.types import Array
 from tilework.graph.value import Value
 from tilework.kernels.contract.costs import Traits, parallel_cost, serial_cost, traits_of
 from tilework.kernels.contract.matrix import MatrixTiles, MatrixTiling, chunk_cells
-from tilework.kernels.contract.problem import Product
+from tilework.kernels.contract.problem import Cell, Product
 from tilework.kernels.contract.tiles import Tiles, Tiling
 from tilework.kernels.contract.tilings import parallel_tilings, serial_tilings
 from tilework.kernels.family import Family, ceil_div
@@ -38,6 +38,11 @@ class _Table:
 _table = functools.cache(_Table)
 
 
+@functools.cache
+def _serial_tilings(widest: int, cell: Cell) -> list[Tiling]:
+    return list(serial_tilings(widest, cell))
+
+
 class ContractFamily(Family):
     @functools.cached_property
     def product(self) -> Product:
@@ -49,7 +54,7 @@ class ContractFamily(Family):
 
     @functools.cached_property
     def _serial(self) -> list[Tiling]:
-        return list(serial_tilings(self.capabilities.vector_lanes, self.product.cell))
+        return _serial_tilings(self.capabilities.vector_lanes, self.product.cell)
 
     @functools.cached_property
     def _panel(self) -> int:

@@ -7,8 +7,9 @@ from tilework.core.errors import InputError
 from tilework.core.types import INT32, INT64
 from tilework.graph import build as g
 from tilework.graph.build import scatter
+from tilework.graph.build.indexing import checked_index
 from tilework.graph.value import Value
-from tilework.importers.common import count_generated
+from tilework.importers.common import MAX_RANK, count_generated
 from tilework.importers.onnx.arguments import along, one_int, scalar
 from tilework.importers.onnx.operators.generators import counting
 from tilework.importers.onnx.registry import MICROSOFT, operator
@@ -19,8 +20,11 @@ def gather(data: Value, indices: Value, *, axis: int = 0) -> Value:
     if indices.is_constant and indices.size == 1:
         # A slice needs no table of indices, and the passes can see through it.
         axis = g.axis_index(axis, data.ndim)
-        start = one_int(g.checked_indices(indices, data.shape[axis]))
+        start = checked_index(indices, data.shape[axis])
         shape = (*data.shape[:axis], *indices.shape, *data.shape[axis + 1 :])
+        if data.is_constant and data.ndim == 1 and data.size <= MAX_RANK:
+            # One size of a shape, as exporters ask for again and again.
+            return g.constant(g.known(data)[start].reshape(shape))
         return g.reshape(g.slice_axis(data, axis, start, start + 1), shape)
     return g.take(data, indices, axis)
 
