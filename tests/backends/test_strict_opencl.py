@@ -15,6 +15,7 @@ import tilework as tw
 from tilework.backends.opencl.loader import list_drivers
 from tilework.backends.process import ForkGuard
 from tilework.core.errors import DeviceError
+from tilework.runtime.devices import warming_up
 
 KHR, ARM = "cl_khr_integer_dot_product", "cl_arm_integer_dot_product_int8"
 PARAMETER_BYTES = {"*": 8, "uint4": 16, "int8": 32}
@@ -196,3 +197,13 @@ def test_dot_products_use_only_what_is_promised(pretend, extensions, has_vector_
         return given + re.sub(r"\b(arm_dot|dot|dot_4x8packed_\w+)\(", r"plain_\1(", text)
 
     assert "dot" in pretend(compiler, extensions=" ".join(extensions)).capabilities.features
+
+
+def test_a_gpu_is_opened_while_a_model_is_read_unless_it_is_busy(pretend):
+    device = pretend()
+    with device.lock(), warming_up(device):
+        pass
+    assert "_context" not in vars(device)
+    with pytest.raises(tw.ModelError):
+        tw.load(b"", device=device)
+    assert "_context" in vars(device)

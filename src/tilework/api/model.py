@@ -18,7 +18,7 @@ from tilework.core.errors import InputError
 from tilework.core.spec import Form, Spec
 from tilework.core.types import FLOAT32, typed_scalar
 from tilework.importers import ModelFile, Source
-from tilework.runtime.devices import select_device
+from tilework.runtime.devices import select_device, warming_up
 from tilework.runtime.executor import MODES, PRECISIONS
 from tilework.runtime.reports import MemoryUse, StepProfile, Tuning, Verification
 from tilework.runtime.resident import Data, form_of
@@ -237,7 +237,8 @@ def load(source: Source, *, device: Device | str | None = None, precision: str =
 
     `precision="fp16"` stores float tensors as halves; inputs and outputs keep the file's types.
     """
-    return _opened(FileSource(ModelFile.read(source)), device, precision)
+    with warming_up(device):
+        return _opened(FileSource(ModelFile.read(source)), device, precision)
 
 
 def compile(

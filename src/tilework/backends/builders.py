@@ -19,6 +19,8 @@ from tilework.core.kernel import KernelSource
 #: Fewer kernels are done sooner than a process starts.
 FEWEST_JOBS = 8
 _MOST_BUILDERS = 12
+# A driver opens its device for one process at a time, and holds up the others meanwhile.
+_STARTED_AT_ONCE = 6
 # Each builder opens the device, so small machines get few or none.
 _HOST_BYTES_EACH, _DEVICE_BYTES_EACH = 4 << 30, 256 << 20
 _IDLE_SECONDS = 10
@@ -59,6 +61,7 @@ class Builders:
         """
         self._threads = [thread for thread in self._threads if thread.is_alive()]
         wanted = min(count, len(sources) // 2) if len(sources) >= FEWEST_JOBS else 0
+        wanted = min(wanted, len(self._threads) + _STARTED_AT_ONCE)
         # No thread starts while the interpreter shuts down.
         with suppress(RuntimeError):
             while len(self._threads) < wanted and not self._is_broken:

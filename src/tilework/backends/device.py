@@ -23,6 +23,9 @@ class Device(ABC):
     def finish(self) -> None:
         """Waits for all queued work."""
 
+    def warm_up(self) -> None:  # noqa: B027
+        """Does now, in a thread of its own, what the first use would wait for."""
+
     def __repr__(self) -> str:
         return f"<Device {self.id}: {self.name}>"
 

@@ -1,9 +1,13 @@
 """Choosing a device, the reference device included."""
 
 import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 
 from tilework.backends.device import Device
 from tilework.core.errors import DeviceError
+from tilework.core.threads import submit
 
 
 class ReferenceDevice(Device):
@@ -33,3 +37,12 @@ def select_device(wanted: Device | str | None = None) -> Device:
     from tilework.backends.discovery import find_device
 
     return find_device(wanted)
+
+
+@contextmanager
+def warming_up(wanted: Device | str | None) -> Iterator[None]:
+    """Opens a device while the block runs. Its faults are left for its first use to find."""
+    with ThreadPoolExecutor(1, "tilework") as pool:
+        with suppress(DeviceError):
+            submit(pool, select_device(wanted).warm_up)
+        yield

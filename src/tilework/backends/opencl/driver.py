@@ -18,6 +18,7 @@ from tilework.backends.common import (
     without_versions,
 )
 from tilework.backends.device import Buffer, Launch, Program, Region
+from tilework.backends.opencl.calls import create_context
 from tilework.backends.opencl.dialect import OpenCLDialect
 from tilework.backends.opencl.launches import OpenCLLaunch, enqueue
 from tilework.backends.opencl.programs import OpenCLBuffer, OpenCLProgram, build_program
@@ -88,12 +89,10 @@ class OpenCLDriver(CachingDriver, Handles):
 
     @cached_property
     def _context(self) -> cl.Context:
-        try:
-            # Intel's runtime reads its target when the first context opens.
-            with environment({INTEL_TARGET: self._intel_target} if self._intel_target else {}):
-                return cl.Context([self._device])
-        except cl.Error as error:
-            raise self._failure("opening the device", error) from None
+        # Intel's runtime reads its target when the first context opens.
+        is_wanted = self.kind == "cpu" and self._intel_target
+        with environment({INTEL_TARGET: self._intel_target} if is_wanted else {}):
+            return create_context(self._device)
 
     @cached_property
     def _queue(self) -> cl.CommandQueue:
@@ -117,6 +116,15 @@ class OpenCLDriver(CachingDriver, Handles):
     def lock(self) -> AbstractContextManager[object]:
         self.guard.enter()
         return self._lock
+
+    def warm_up(self) -> None:
+        # A CPU opens at once, and sets variables, which is not safe beside other threads.
+        self.guard.enter()
+        if self.kind == "gpu" and self._lock.acquire(blocking=False):
+            try:
+                _ = self._transfer, self.capabilities
+            finally:
+                self._lock.release()
 
     def finish(self) -> None:
         with self.lock():

@@ -1,16 +1,15 @@
 """Binding a kernel's arguments once, and queueing it in as little host time as possible."""
 
 import ctypes
-import functools
 import struct
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import pyopencl as cl
 
 from tilework.backends.common import fold_grid
 from tilework.backends.device import Launch, Region
+from tilework.backends.opencl.calls import failure, function
 from tilework.backends.opencl.dialect import ARGUMENT_TABLE
 from tilework.backends.opencl.programs import OpenCLBuffer, OpenCLProgram
 from tilework.backends.process import Handles
@@ -81,19 +80,7 @@ def _parameters(
 
 def enqueue(launches: Sequence[OpenCLLaunch]) -> None:
     """Asks for no events: pyopencl always does, and that adds a quarter to a launch."""
-    call = _enqueue_kernel()
+    call = function("clEnqueueNDRangeKernel")
     for launch in launches:
         if status := call(*launch.call):
-            cause = cl.status_code.to_string(status, "the status %d")  # type: ignore[operator]
-            raise DeviceError(f"launching {launch.kernel.function_name} failed: {cause}")
-
-
-@functools.cache
-def _enqueue_kernel() -> Callable[..., int]:
-    """The function that pyopencl is linked to: a preloaded library's, else its own loader's."""
-    if sys.platform == "win32":
-        return ctypes.WinDLL("OpenCL").clEnqueueNDRangeKernel
-    try:
-        return ctypes.CDLL(None).clEnqueueNDRangeKernel
-    except AttributeError:
-        return ctypes.CDLL(cl._cl.__file__).clEnqueueNDRangeKernel
+            raise failure(f"launching {launch.kernel.function_name}", status)
