@@ -239,5 +239,5 @@ def test_a_dynamically_quantized_layer_rescales_in_its_product(
     loaded = tw.load(model.SerializeToString(), device=device, precision=precision)
     assert_close([loaded(inputs["x"])], session(model).run(None, inputs))
     steps = loaded.profile(inputs)
-    assert len(steps) <= 5 + (weights == "uint8")
+    assert len(steps) <= 6 + (weights == "uint8")
     assert steps[-1].kernel.startswith("matmul") and "y" in steps[-1].layers

@@ -75,11 +75,10 @@ def _parameters(
 @operator("DynamicQuantizeLinear")
 def dynamic_quantize_linear(x: Value) -> tuple[Value, Value, Value]:
     real = g.convert(x, FLOAT32) if x.size else g.constant(0, FLOAT32)
-    # One step finds both ends of the range, and one more both the scale and the zero point. They
-    # are stored as integers, which are never rounded to halves, and order as positive floats do.
-    reach = g.relu(g.reshape(real, (1, -1)) * g.constant([[-1], [1]], FLOAT32))
-    ends = g.bitcast(g.reduce("max", g.bitcast(reach, INT32), 1), FLOAT32)
-    below, above = (g.broadcast_to(at(ends, 0, end), (2,)) for end in range(2))
+    # One step finds both the scale and the zero point. They and the range's ends are stored as
+    # integers, which are never rounded to halves, and are in the same order as positive floats.
+    ends = (g.reduce("max", g.bitcast(g.relu(side), INT32)) for side in (-real, real))
+    below, above = (g.broadcast_to(g.bitcast(end, FLOAT32), (2,)) for end in ends)
     scale = g.where(g.equal(below + above, 0), 1, coded.exactly("divide", below + above, 255))
     words = g.bitcast(scale, INT32), g.convert(_codes(below, scale, 0), INT32)
     pair = g.where(g.constant([True, False]), *words)
