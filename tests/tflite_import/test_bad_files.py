@@ -251,3 +251,18 @@ def test_an_output_may_be_an_input_or_a_constant(device):
     x, fixed = given(X), constant(2 * X)
     got = run_graph(Graph([], [x], [x, fixed, x]), device=device)
     np.testing.assert_array_equal(got, [X, 2 * X, X])
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_listing_what_is_unsupported_raises_no_warning():
+    settings = {"max_detections": 1, "max_classes_per_detection": 1, "num_classes": 1}
+    builder = flexbuffers.Builder()
+    with builder.Map():
+        for key, value in settings.items():
+            builder.Int(key, value)
+        builder.Float("nms_iou_threshold", 1e300, 8)
+    graph = one(
+        "TFLite_Detection_PostProcess", *map(given, [X] * 3), settings=bytes(builder.Finish())
+    )
+    with pytest.raises(tw.ModelError, match="overlap"):
+        load(graph)

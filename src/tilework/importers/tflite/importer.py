@@ -6,6 +6,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from tilework.core.errors import Error, InputError, ModelError, UnsupportedError
 from tilework.core.spec import Form, Spec
 from tilework.core.types import FLOAT32, Shape
@@ -163,7 +165,7 @@ def _refuse_unsupported(functions: Mapping[int, _Function]) -> None:
             unsupported.add(f"{lacking} as the model's input or output", tensor.name)
     for function in functions.values():
         for node in function.subgraph.nodes:
-            with suppress(Error, *INCONSISTENCIES):
+            with suppress(Error, *INCONSISTENCIES), np.errstate(all="ignore"):
                 try:
                     find(node)
                     build(node, *(_stand_in(x, function.constants) for x in node.inputs))
