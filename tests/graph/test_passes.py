@@ -100,6 +100,14 @@ def test_self_attention_is_one_projection_and_one_step():
     assert [step.op.anchors[0].op.name for step in steps] == ["matmul", "attention"]
 
 
+def test_rows_that_are_marked_as_empty_do_not_keep_attention_apart():
+    def marked(x, marks):
+        shares = g.softmax(g.matmul(x, g.move_axis(x, -1, -2)))
+        return g.matmul(g.where(marks > 0, 0, shares), x)
+
+    assert "attention" in operators(steps_of(marked, (2, 3, 6, 8), (2, 1, 6, 1))[-2])
+
+
 def test_attention_over_four_tensors_joins_two_of_them():
     assert len(steps_of(attention, (3, 5, 8), (3, 6, 8), (3, 6, 4), (5, 6))) == 2
 

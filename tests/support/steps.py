@@ -52,6 +52,14 @@ def attention(queries, keys, values, *mask):
     return g.move_axis(g.matmul(g.softmax(sum(mask, scores)), values), -2, -3)
 
 
+def guarded_attention(x):
+    """As PyTorch exports it. One query sees no key, and another a NaN."""
+    mask = np.zeros((9, 9), np.float32)
+    mask[2], mask[5, 3] = -np.inf, np.nan
+    shares = g.softmax(g.matmul(x, g.move_axis(x, -1, -2)) + mask)
+    return g.move_axis(g.matmul(g.where(g.elementwise("isnan", shares), 0, shares), x), -2, -3)
+
+
 def causal_mask(queries, keys):
     """Query `i` sees only the last `i + 1` keys, so whole blocks of its first keys are masked."""
     return g.constant(np.triu(np.full((queries, keys), -np.inf), 1)[:, ::-1], "float32")
@@ -95,6 +103,7 @@ STEPS = {
         ((1, 2, 7, 32), F16),
         ((7,), F32),
     ),
+    "guarded attention": (guarded_attention, ((1, 2, 9, 8), F32)),
     "causal attention": (
         lambda q, k: attention(q, k, k, causal_mask(35, 70)),
         ((1, 2, 35, 80), F32),

@@ -105,6 +105,8 @@ class Attention(Contraction):
     """
 
     scale: float
+    #: A query whose shares are NaN, as when all its keys are masked, gets zeros.
+    drops_nans: bool = False
 
     def terms(self, *inputs: Form) -> float:
         keys, values = inputs[1].shape, inputs[2].shape
@@ -118,7 +120,8 @@ class Attention(Contraction):
         queries, keys, values, *mask = inputs
         scores = self.scale * _product(queries, keys.swapaxes(2, 3)) + sum(mask)
         powers = np.exp(scores - scores.max(3, keepdims=True))
-        return _product(powers / powers.sum(3, keepdims=True), values).swapaxes(1, 2)
+        shares = powers / powers.sum(3, keepdims=True)
+        return _product(np.nan_to_num(shares) if self.drops_nans else shares, values).swapaxes(1, 2)
 
 
 def _accumulator(a: DType, b: DType, weight_integers: tuple[DType, ...]) -> DType:

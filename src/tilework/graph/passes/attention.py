@@ -1,6 +1,7 @@
 """Finds attention among the products and softmaxes that exporters write."""
 
 from collections import defaultdict
+from dataclasses import replace
 
 from tilework.core.capabilities import Capabilities
 from tilework.core.types import FLOAT32
@@ -9,6 +10,7 @@ from tilework.graph.graph import Graph, rewrite
 from tilework.graph.passes.regions import MAX_SOURCES, sources_of
 from tilework.graph.value import Value, apply
 from tilework.ops.contraction import Attention, MatMul
+from tilework.ops.elementwise import Where
 from tilework.ops.movement import Reshape, Transpose
 from tilework.ops.reduction import Reduce
 
@@ -72,14 +74,19 @@ def fuse_attention(graph: Graph, capabilities: Capabilities) -> Graph:
     def rule(node: Value, inputs: tuple[Value, ...]) -> Value | None:
         if len(readers[node.inputs[0]]) > 1:
             return None
-        scores = _before_softmax(inputs[0])
+        shares, silenced = _before_silencing(inputs[0])
+        scores = _before_softmax(shares)
         if scores is None:
             return None
-        with _layers_of(*scores.inputs, scores, inputs[0], node):
+        with _layers_of(*scores.inputs, scores, shares, inputs[0], node):
             mixed = _masked_attention(node, scores, inputs[1])
-        if mixed is None or not _is_better_fused(mixed, capabilities):
-            return None
-        return g.reshape(g.transpose(mixed, (0, 2, 1, 3)), node.shape)
+            if mixed is None or not _is_better_fused(mixed, capabilities):
+                return None
+            if silenced is not None and _finds_nans(silenced, shares):
+                assert isinstance(mixed.op, Attention)
+                mixed, silenced = apply(replace(mixed.op, drops_nans=True), *mixed.inputs), None
+            result = g.reshape(g.transpose(mixed, (0, 2, 1, 3)), node.shape)
+            return result if silenced is None else g.where(silenced, 0, result)
 
     return rewrite(graph, rule, MatMul)
 
@@ -92,6 +99,21 @@ def _is_better_fused(attention: Value, device: Capabilities) -> bool:
     # Over many keys, separate products make better use of matrix units, or of idle cores.
     prefers_apart = keys > _FEW_KEYS and ("matrix" in device.features or queries < _FEW_QUERIES)
     return not prefers_apart or 4 * batch * heads * queries * keys > device.max_buffer_bytes // 8
+
+
+def _before_silencing(shares: Value) -> tuple[Value, Value | None]:
+    """Exporters put zeros in the rows whose keys are all masked: those marked, or those of NaNs."""
+    if isinstance(shares.op, Where) and not shares.is_constant:
+        test, zero, plain = shares.inputs
+        marks_rows = _finds_nans(test, plain) or test.shape[-1:] in ((), (1,))
+        is_zero = zero.is_constant and zero.size == 1 and not g.known(zero).any()
+        if is_zero and plain.form == shares.form and marks_rows:
+            return plain, test
+    return shares, None
+
+
+def _finds_nans(test: Value, x: Value) -> bool:
+    return test.op.name == "isnan" and test.inputs[0] is x
 
 
 def _before_softmax(shares: Value) -> Value | None:
