@@ -11,6 +11,7 @@ from support.operators import assert_close, random_array
 import tilework as tw
 from tilework.runtime.arena import Arena, Life
 from tilework.runtime.resident import Pool
+from tilework.runtime.routines import Routine
 
 lives = st.builds(
     lambda first, span, size: Life(first, first + span, size),
@@ -91,3 +92,14 @@ def test_spare_buffers_do_not_pile_up_as_shapes_change(device):
             buffers.add(pool.lease((4 << 20) + 256 * extra).region.buffer)
         assert sum(buffer.nbytes for buffer in buffers) < 25 << 20
         assert pool.lease((4 << 20) + 256 * extra).region.buffer in buffers
+
+
+def test_a_new_shape_generates_only_the_steps_that_it_changes(device, monkeypatch):
+    built, original = [], Routine.__init__
+    monkeypatch.setattr(Routine, "__init__", lambda *x: built.append(x) or original(*x))
+    w = np.eye(8, dtype="float32")
+    model = tw.compile(lambda x, past: (x @ (2 * w), -past), device=device)
+    for length in (3, 4, 5):
+        doubled, _ = model(w[:2], np.ones(length, "float32"))
+        np.testing.assert_array_equal(doubled, 2 * w[:2])
+    assert len(built) == 2 + 1 + 1

@@ -11,7 +11,7 @@ from tilework.graph.fused import Fused
 from tilework.graph.passes import lower
 from tilework.graph.passes.regions import MAX_SOURCES, sources_of
 from tilework.runtime.plan import Plan
-from tilework.runtime.routines import Routine, compile_routines, routines_for
+from tilework.runtime.routines import Repertoire, Routine, compile_routines
 from tilework.runtime.workspace import Workspace
 
 slow = pytest.mark.slow
@@ -47,7 +47,7 @@ def check_on(device, seed):
     """An odd seed takes schedules at random, as tuning on some other device might."""
     case = RandomGraph(seed)
     lowered = lower(case.graph, device.capabilities, case.precision)
-    routines = routines_for(device, steps_of(lowered))
+    routines = Repertoire(device).routines(steps_of(lowered))
     if seed % 2:
         routines = [Routine(x.step, x.family, case.pick(x.family.choices())) for x in routines]
     with device.lock():

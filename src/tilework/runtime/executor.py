@@ -21,6 +21,7 @@ from tilework.runtime.plan import Plan, make_plan
 from tilework.runtime.reference import ReferencePlan
 from tilework.runtime.reports import MemoryUse, StepProfile, Tuning, Verification
 from tilework.runtime.resident import Data
+from tilework.runtime.routines import Repertoire
 from tilework.runtime.stages import Course, Inquiry, Stage, Stages
 from tilework.runtime.tuning.search import CANDIDATES, Progress, search
 from tilework.runtime.workspace import Workspace, common_workspace
@@ -43,6 +44,7 @@ class Executor:
         self._open_workspace = common_workspace if is_eager else Workspace
         self._stages = Stages()
         self._workspace: Workspace | None = None
+        self._repertoire: Repertoire | None = None
         self._lock = threading.RLock()
 
     def run(self, inputs: Inputs, *, resident: bool = False) -> dict[str, Data]:
@@ -91,7 +93,7 @@ class Executor:
         """Frees the plans and their memory. A later run makes them again."""
         with self._lock:
             self._stages = Stages()
-            self._workspace = None
+            self._workspace = self._repertoire = None
 
     def _find(self, inputs: Inputs) -> tuple[Stage, Course]:
         """The last stage, after running the questions before it."""
@@ -121,4 +123,6 @@ class Executor:
         if not isinstance(self.device, Driver):
             return ReferencePlan(graph)
         self._workspace = self._workspace or self._open_workspace(self.device)
-        return make_plan(self._workspace, lower(graph, self.device.capabilities, precision))
+        self._repertoire = self._repertoire or Repertoire(self.device)
+        lowered = lower(graph, self.device.capabilities, precision)
+        return make_plan(self._workspace, lowered, self._repertoire)

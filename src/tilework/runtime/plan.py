@@ -30,7 +30,7 @@ from tilework.runtime.resident import (
     padded,
     pool_of,
 )
-from tilework.runtime.routines import Routine, routines_for, working_routines
+from tilework.runtime.routines import Repertoire, Routine, working_routines
 from tilework.runtime.workspace import Workspace
 
 
@@ -42,14 +42,14 @@ class Step(NamedTuple):
     launches: list[Launch]
 
 
-def make_plan(workspace: Workspace, lowered: Lowered) -> Plan:
+def make_plan(workspace: Workspace, lowered: Lowered, repertoire: Repertoire) -> Plan:
     driver = workspace.driver
     nodes = [node for node in lowered.graph.nodes() if node.size]
     for value in (*lowered.graph.inputs, *nodes):
         check_fits(value.form, driver.capabilities)
         if isinstance(value.op, Fused):
             _check_indices(value.op)
-    routines = routines_for(driver, [node for node in nodes if isinstance(node.op, Fused)])
+    routines = repertoire.routines([node for node in nodes if isinstance(node.op, Fused)])
     with driver.lock():
         return Plan(workspace, lowered, working_routines(driver, routines))
 

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -19,6 +20,7 @@ from tilework.runtime.choices import chosen
 from tilework.runtime.likeness import Likeness
 
 _RETRIES = 8
+_KEPT_ROUTINES = 128
 
 
 @dataclass
@@ -63,22 +65,30 @@ class Routine:
         return "+".join(call.kernel.name for call in self.calls)
 
 
-def routines_for(driver: Driver, steps: Sequence[Value]) -> list[Routine]:
-    """With the tuned choices, and the defaults where there are none."""
-    firsts: dict[Hashable, tuple[Routine, Likeness]] = {}
-    routines = []
-    for step in steps:
+class Repertoire:
+    """Generates each kind of step once. A decoder's next length repeats most of its steps."""
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self._firsts: OrderedDict[Hashable, tuple[Routine, Likeness]] = OrderedDict()
+
+    def routines(self, steps: Sequence[Value]) -> list[Routine]:
+        """With the tuned choices, and the defaults where there are none."""
+        routines = list(map(self._routine, steps))
+        while len(self._firsts) > _KEPT_ROUTINES:
+            self._firsts.popitem(last=False)
+        return routines
+
+    def _routine(self, step: Value) -> Routine:
         assert isinstance(step.op, Fused)
-        family, likeness = family_of(step.op, driver.capabilities), Likeness(step.op)
-        if likeness.key in firsts:
-            first, its = firsts[likeness.key]
-            routines.append(
-                first.repeated(step, family, functools.partial(its.translate, other=likeness))
-            )
-        else:
-            routines.append(Routine(step, family, chosen(driver, family)))
-            firsts[likeness.key] = routines[-1], likeness
-    return routines
+        family, likeness = family_of(step.op, self._driver.capabilities), Likeness(step.op)
+        if found := self._firsts.get(likeness.key):
+            self._firsts.move_to_end(likeness.key)
+            first, its = found
+            return first.repeated(step, family, functools.partial(its.translate, other=likeness))
+        routine = Routine(step, family, chosen(self._driver, family))
+        self._firsts[likeness.key] = routine, likeness
+        return routine
 
 
 def compile_routines(driver: Driver, routines: Sequence[Routine]) -> list[DeviceError | None]:

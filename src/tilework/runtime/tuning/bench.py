@@ -16,7 +16,7 @@ from tilework.graph.value import Value, placeholder
 from tilework.runtime.plan import Plan, make_plan
 from tilework.runtime.reference import ReferencePlan
 from tilework.runtime.resident import Resident, on_host, pool_of
-from tilework.runtime.routines import Routine
+from tilework.runtime.routines import Repertoire, Routine
 from tilework.runtime.workspace import Workspace
 
 # A prime number of blocks, so that the pattern that fills a large tensor lines up with no row.
@@ -103,7 +103,11 @@ class Bench:
             self._comparisons[form] = (
                 ReferencePlan(graph)
                 if form.size <= _COMPARED_ON_HOST
-                else make_plan(self._workspace, lower(graph, self._driver.capabilities))
+                else make_plan(
+                    self._workspace,
+                    lower(graph, self._driver.capabilities),
+                    Repertoire(self._driver),
+                )
             )
         gap, size = (float(on_host(x)) for x in self._comparisons[form].run([got, want], False))
         return gap <= size * (_HALF_TOLERANCE if form.dtype == FLOAT16 else _TOLERANCE)
