@@ -47,5 +47,5 @@ def test_pairs_are_made_where_they_can_be_and_change_no_result(name):
         Executor(lambda given: {"y": function(given["x"])}, device)
         for device in (open_device("adreno"), REFERENCE)
     )
-    assert sum("conv_depthwise" in row.kernel for row in ours.profile(inputs)) == pairs
+    assert sum("_depthwise_" in row.kernel for row in ours.profile(inputs)) == pairs
     assert_close(ours.run(inputs)["y"], reference.run(inputs)["y"], "float32")

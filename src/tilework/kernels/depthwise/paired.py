@@ -67,7 +67,7 @@ class PairedFamily(Family):
         a = RowLoader(product, copier(self), _LANES)
         return signature.launch(
             "depthwise/paired.jinja",
-            f"conv_depthwise_{type_tag(product.b.dtype)}_{choice.height}x{choice.width}",
+            f"conv_{type_tag(product.b.dtype)}_depthwise_{choice.height}x{choice.width}",
             root.form,
             math.prod(grid),
             choice.group_size,
