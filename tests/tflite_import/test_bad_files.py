@@ -190,7 +190,7 @@ OVERSIZED = {
     "range": [one("RANGE", 0, 2**31 - 1, 1, output=result("int32"))],
     "resize": [one("RESIZE_BILINEAR", given(IMAGE), [1, 2**30])],
     "one-hot": [one("ONE_HOT", given(np.int32(1)), 2**30, np.float32(1), np.float32(0))],
-    "transform": [one("RFFT2D", given(X), [1, 2**20], output=result("complex64"))],
+    "transform": [one("RFFT2D", given(X), [1, 2**21], output=result("complex64"))],
     "nesting": recursion(),
     "trips": loop(constant(np.int32(0)), given(X), 1, step=0),
     "trips by data": loop(given(np.float32(0)), given(X), np.float32(1), np.float32(0)),

@@ -26,7 +26,7 @@ FLOAT32: DType = np.dtype("float32")
 
 SUPPORTED = (FLOAT32, FLOAT16, INT64, INT32, UINT32, INT16, UINT16, INT8, UINT8, BOOL)
 BYTES = (INT8, UINT8)
-_NUMBERS = frozenset(SUPPORTED) - {BOOL}
+NUMBERS = frozenset(SUPPORTED) - {BOOL}
 
 
 def element_type(dtype: DTypeLike, argument: str = "dtype") -> DType:
@@ -45,7 +45,7 @@ def element_type(dtype: DTypeLike, argument: str = "dtype") -> DType:
 
 def plain_array(value: Any, argument: str = "array") -> Array:
     """`value` as an aligned, C-ordered array of a supported type. Copies only if it must."""
-    is_numbers = type(value) is np.ndarray and value.dtype in _NUMBERS
+    is_numbers = type(value) is np.ndarray and value.dtype in NUMBERS
     if is_numbers and value.flags.c_contiguous and value.flags.aligned:
         return cast("Array", value)
     try:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import math
+import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
@@ -17,6 +18,7 @@ from tilework.core.spec import Form
 from tilework.core.types import (
     BOOL,
     FLOAT32,
+    NUMBERS,
     Array,
     DType,
     Scalar,
@@ -29,6 +31,7 @@ from tilework.ops.elementwise import Elementwise
 
 # A constant that grows beyond both of these is left to the device, and to its limits.
 _FOLDED_ELEMENTS, _FOLDED_GROWTH = 2**24, 16
+_LARGE_BYTES = 1 << 14
 
 _layers: ContextVar[tuple[str, ...]] = ContextVar("layers", default=())
 _function = functools.cache(Elementwise)
@@ -148,11 +151,21 @@ def constant(data: Any, dtype: DTypeLike | None = None) -> Value:
     digest = content.digest()
     value = _constants.get(digest)
     if value is None:
-        array = array.view() if _is_frozen(array) else array.copy()
-        array.flags.writeable = False
-        value = Value(Constant(digest, array), (), Form(array.shape, array.dtype))
-        value.layers = ()
-        _constants[digest] = value
+        value = _constants[digest] = _holding(array.copy(), digest)
+    return value
+
+
+def file_constant(array: Array) -> Value:
+    """For an array that never changes. A large one is neither copied nor compared with others."""
+    if array.nbytes < _LARGE_BYTES or array.dtype not in NUMBERS or not array.flags.c_contiguous:
+        return constant(array)
+    return _holding(array.view(element_type(array.dtype)), os.urandom(20))
+
+
+def _holding(array: Array, digest: bytes) -> Value:
+    array.flags.writeable = False
+    value = Value(Constant(digest, array), (), Form(array.shape, array.dtype))
+    value.layers = ()
     return value
 
 
@@ -195,14 +208,6 @@ def ancestry(
             if (done := path.pop()[0]) is not None:
                 order.append(done)
     return order
-
-
-def _is_frozen(array: Array) -> bool:
-    """Whether an array is the whole of some bytes, as a file's weights are."""
-    owner: object = array
-    while isinstance(owner, np.ndarray):
-        owner = owner.base
-    return isinstance(owner, bytes) and len(owner) == array.nbytes
 
 
 def _digest(op: Op, inputs: tuple[Value, ...]) -> bytes:

@@ -56,7 +56,7 @@ class Input(Op):
 
 @dataclass(frozen=True)
 class Constant(Op):
-    """A fixed array, known by a digest of its content."""
+    """A fixed array, known by a digest of its content or else by a unique token."""
 
     digest: bytes
     array: Array = field(compare=False, repr=False)

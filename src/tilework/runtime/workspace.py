@@ -1,5 +1,6 @@
 """The device memory that the plans of one model share."""
 
+import os
 import weakref
 from collections.abc import Hashable, Iterable
 from functools import cache, partial
@@ -11,7 +12,7 @@ from tilework.graph.value import Value
 from tilework.kernels.codegen.signature import packed_bytes
 from tilework.runtime.resident import Lease, check_fits, padded
 
-_PACKING_THREADS = 4
+_PACKING_THREADS = min(os.cpu_count() or 1, 8)
 
 
 class Tenant(Protocol):

@@ -59,7 +59,16 @@ from tilework.graph.build.quantized import (
 )
 from tilework.graph.build.reduction import log_softmax, mean, reduce, softmax, standardize, widen
 from tilework.graph.evaluate import known
-from tilework.graph.value import Operand, Value, as_value, as_values, constant, elementwise, layer
+from tilework.graph.value import (
+    Operand,
+    Value,
+    as_value,
+    as_values,
+    constant,
+    elementwise,
+    file_constant,
+    layer,
+)
 
 __all__ = [
     "Operand",
@@ -87,6 +96,7 @@ __all__ = [
     "elementwise",
     "equal",
     "expand_dims",
+    "file_constant",
     "floor_divide",
     "full",
     "known",

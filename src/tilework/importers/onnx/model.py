@@ -18,14 +18,16 @@ from tilework.importers.onnx.functions import opset_versions
 from tilework.importers.onnx.parser import parse
 from tilework.importers.onnx.registry import NEWEST_OPSET, OLDEST_OPSET
 from tilework.importers.onnx.tensors import boundary_type
+from tilework.importers.onnx.wire import without_weights
 
 
 def load(data: bytes, path: Path | None) -> Blueprint:
     """External data may be read from the folder of `path`, the model's own file."""
-    model = _decode(data)
+    structure, left_out = without_weights(data)
+    model = _decode(structure)
     unsupported = Unsupported()
     try:
-        body = parse(model, path, unsupported)
+        body = parse(model, left_out, path, unsupported)
         declared = {value.name: value for value in model.graph.input}
         inputs = _specs([declared[name] for name in body.inputs], unsupported)
         outputs = _specs(list(model.graph.output), unsupported)

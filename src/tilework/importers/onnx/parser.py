@@ -36,6 +36,7 @@ from tilework.importers.onnx.attributes import read_attribute
 from tilework.importers.onnx.body import Body, Subgraph
 from tilework.importers.onnx.registry import Handler, find_handler
 from tilework.importers.onnx.tensors import is_packed, read_tensor
+from tilework.importers.onnx.wire import LeftOut
 
 Build = Callable[..., Any]
 
@@ -70,7 +71,14 @@ class Parser:
         self._nodes = 0
         self._expanded_bytes = 0
 
-    def graph(self, graph: GraphProto, scope: Scope, *, nested: bool = False) -> Body:
+    def graph(
+        self,
+        graph: GraphProto,
+        scope: Scope,
+        *,
+        nested: bool = False,
+        left_out: LeftOut | None = None,
+    ) -> Body:
         """Only a `nested` graph may read tensors that it does not define."""
         check_limit(scope.depth, MAX_NESTING, "levels of nesting")
         self._nodes += len(graph.node)
@@ -78,9 +86,10 @@ class Parser:
         constants: dict[str, Value] = {}
         layers: list[Layer] = []
         stored = [(tensor.name, tensor) for tensor in graph.initializer]
-        for name, tensor in [*stored, *((t.values.name, t) for t in graph.sparse_initializer)]:
+        sparse = [(tensor.values.name, tensor) for tensor in graph.sparse_initializer]
+        for number, (name, tensor) in enumerate([*stored, *sparse]):
             try:
-                constants[name] = self._constant(name, tensor)
+                constants[name] = self._constant(name, tensor, (left_out or {}).get(number))
             except UnsupportedError as error:
                 self._unsupported.add(str(error), name)
                 layers.append(Layer(name, "initializer", (), (name,), _skipped))
@@ -95,12 +104,14 @@ class Parser:
         layers = ordered(layers, (*inputs, *constants, *captures), outputs)
         return Body(inputs, outputs, constants, layers, captures)
 
-    def _constant(self, name: str, tensor: TensorProto | SparseTensorProto) -> Value:
+    def _constant(
+        self, name: str, tensor: TensorProto | SparseTensorProto, raw: memoryview | None = None
+    ) -> Value:
         if is_packed(tensor):
             self._packed.add(name)
         if isinstance(tensor, SparseTensorProto):
             self._expand(8 * max(math.prod(tensor.dims), 0))
-        return g.constant(read_tensor(tensor, self._path))
+        return g.file_constant(read_tensor(tensor, self._path, raw))
 
     def _expand(self, size: int) -> None:
         self._expanded_bytes += size
@@ -186,12 +197,14 @@ class Parser:
         return _with_subgraphs(replace(layer, inputs=inputs), handler.build, keywords)
 
 
-def parse(model: ModelProto, path: Path | None, unsupported: Unsupported) -> Body:
+def parse(
+    model: ModelProto, left_out: LeftOut, path: Path | None, unsupported: Unsupported
+) -> Body:
     local = {(functions.domain_name(f.domain), f.name, f.overload): f for f in model.functions}
     if local:
         check_limit(functions.expanded_size(model.graph.node, local), MAX_LAYERS, "layers")
     scope = Scope(functions.opset_versions(model.opset_import))
-    return Parser(local, path, unsupported).graph(model.graph, scope)
+    return Parser(local, path, unsupported).graph(model.graph, scope, left_out=left_out)
 
 
 def _with_subgraphs(layer: Layer, build: Build, keywords: dict[str, Any]) -> Layer:

@@ -28,14 +28,24 @@ def inner_type(code: int) -> DType:
     return FLOAT32 if code == TensorProto.DOUBLE else boundary_type(code)
 
 
-def read_tensor(tensor: TensorProto | SparseTensorProto, model: Path | None) -> Array:
+def read_tensor(
+    tensor: TensorProto | SparseTensorProto,
+    model: Path | None,
+    raw: bytes | memoryview | None = None,
+) -> Array:
+    """`raw` is the tensor's `raw_data`, if that was left out of it."""
     check_shape(tensor.dims)
     if isinstance(tensor, SparseTensorProto):
         return _read_sparse(tensor, model)
     dtype = NIBBLES[tensor.data_type] if is_packed(tensor) else inner_type(tensor.data_type)
     if tensor.data_location == TensorProto.EXTERNAL:
         raw = _read_external(tensor, model)
-        tensor = TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=raw)
+    if raw is not None:
+        is_plain = tensor.data_type in _TYPES and dtype.kind != "b"
+        if is_plain and len(raw) == math.prod(tensor.dims) * dtype.itemsize:
+            return np.frombuffer(raw, dtype.newbyteorder("<")).reshape(tuple(tensor.dims))
+        fields = {"name": tensor.name, "dims": tensor.dims, "data_type": tensor.data_type}
+        tensor = TensorProto(**fields, raw_data=bytes(raw))
     try:
         array = numpy_helper.to_array(tensor)
     except (TypeError, ValueError) as error:

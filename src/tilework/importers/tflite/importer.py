@@ -109,7 +109,7 @@ def _constant(tensor: Tensor) -> Value | Complex | None:
     if content is not None:
         if tensor.type == "complex64":
             return Complex(g.constant(content.real), g.constant(content.imag))
-        return g.constant(content)
+        return g.file_constant(content)
     if tensor.is_variable or 0 in tensor.shape:
         return g.full(tensor.shape, tensor.zero if tensor.is_quantized else 0, tensor.dtype)
     return None
