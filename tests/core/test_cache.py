@@ -160,6 +160,28 @@ def test_a_damaged_export_imports_nothing(tmp_path):
     assert Cache(tmp_path).holdings() == []
 
 
+@pytest.mark.parametrize("lock", ["EXCLUSIVE", "IMMEDIATE"])
+def test_a_lock_that_is_never_released_is_waited_for_once(tmp_path, monkeypatch, lock):
+    monkeypatch.setattr("tilework.core.cache._LOCK_TIMEOUT_SECONDS", 0.05)
+    cache, connect, waits = Cache(tmp_path), sqlite3.connect, []
+
+    def watched(*arguments, timeout, **options):
+        waits.append(timeout > 0)
+        return connect(*arguments, timeout=timeout, **options)
+
+    fill(Cache(tmp_path))
+    with closing(connect(cache.path)) as stopped_process:
+        stopped_process.execute(f"BEGIN {lock}")
+        monkeypatch.setattr(sqlite3, "connect", watched)
+        for _ in range(2):
+            content(fill(cache))
+        assert sum(waits) == 1
+    cache.store_choice("board", "later", "stored")
+    assert content(cache) == FILLED
+    assert waits[-1], "once the file can be written, brief locks are waited for again"
+    assert Cache(tmp_path).choice("board", "later") == "stored"
+
+
 def test_threads_share_a_cache(tmp_path):
     cache = Cache(tmp_path)
     with ThreadPoolExecutor(4) as threads:

@@ -94,6 +94,8 @@ class Cache:
         self._lock = threading.RLock()
         self._connection: sqlite3.Connection | None = None
         self._inode: int | None = None
+        # A stopped process may hold its lock for good, and a model looks up hundreds of entries.
+        self._waits = True
 
     def choice(self, identity: str, key: str) -> str | None:
         return self._text(Key(CHOICE, identity, "", key))
@@ -188,12 +190,17 @@ class Cache:
         with self._lock:
             for _ in range(2):
                 try:
-                    return action(self._open())
+                    result = action(db := self._open())
+                    if not self._waits and db.total_changes:
+                        self._waits = True
+                        self._close()
+                    return result
                 except (OSError, _NewerFormatError):
                     break
                 except _FAILURES as error:
                     self._close()
                     code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT)
+                    self._waits &= code & 0xFF != sqlite3.SQLITE_BUSY
                     if code & 0xFF not in _CIRCUMSTANCES:
                         self._set_aside()
                     elif code != sqlite3.SQLITE_READONLY_DBMOVED:
@@ -206,7 +213,7 @@ class Cache:
                 self.path.parent.mkdir(parents=True, exist_ok=True)
             with suppress(FileNotFoundError):
                 self._inode = self.path.stat().st_ino
-            self._connection = _connect(self.path, "ro" if self._exported else "rwc")
+            self._connection = _connect(self.path, "ro" if self._exported else "rwc", self._waits)
             self._inode = self.path.stat().st_ino
         return self._connection
 
@@ -222,9 +229,10 @@ class Cache:
                 self.path.rename(self.path.with_name(f"{FILE_NAME}.damaged-{time.time_ns()}"))
 
 
-def _connect(path: Path, mode: str) -> sqlite3.Connection:
+def _connect(path: Path, mode: str, waits: bool = True) -> sqlite3.Connection:
     uri = f"{path.absolute().as_uri()}?mode={mode}"
-    db = sqlite3.connect(uri, uri=True, timeout=_LOCK_TIMEOUT_SECONDS, check_same_thread=False)
+    timeout = _LOCK_TIMEOUT_SECONDS if waits else 0
+    db = sqlite3.connect(uri, uri=True, timeout=timeout, check_same_thread=False)
     try:
         (version,) = db.execute("PRAGMA user_version").fetchone()
         if version > FORMAT:
