@@ -140,7 +140,9 @@ def answers():
         "Normalization (local response)": [_image("LRN", x, size=3, alpha=0.1, beta=0.75)],
         "NormalizePlanarYUV": [(x - c) / (2 * c)],
         "Pooling: max, average, L2": [
-            _image(f"{k}Pool", x, **pool) for k in ("Max", "Average", "Lp")
+            *(_image(f"{k}Pool", x, **pool) for k in ("Max", "Average")),
+            # ACL takes the root of the squares' mean, and ONNX that of their sum.
+            _image("LpPool", x, **pool) / 2,
         ],
         "Pooling3D": [
             _image(f"{kind}Pool", v, kernel_shape=cube, strides=cube) for kind in ("Max", "Average")
