@@ -50,3 +50,11 @@ def shared():
     if not (folder / "models").is_dir():
         missing("the published models are not in ../shared")
     return folder
+
+
+@pytest.fixture
+def sources(device, monkeypatch):
+    """Grows by the text of every kernel that a plan asks the device for."""
+    texts, original, _ = [], device.compile, device.capabilities
+    monkeypatch.setattr(device, "compile", lambda x: texts.extend(y.text for y in x) or original(x))
+    return texts

@@ -111,15 +111,18 @@ def test_a_group_larger_than_the_device_allows_is_an_error(driver):
     assert isinstance(error, DeviceError)
 
 
-def forget_programs(driver, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(common, "KEPT_PROGRAMS", 0)
-        driver.compile([])
+def test_a_program_lives_while_it_is_used_or_recent(driver, monkeypatch):
+    monkeypatch.setattr(common, "KEPT_PROGRAMS", 1)
+    sources = [affine_source(driver, group_size=size) for size in (2, 4, 8)]
+    used, unused, recent = map(weakref.ref, programs := driver.compile(sources))
+    del programs[1:]
+    assert unused() is None
+    assert driver.compile(sources[::2]) == [used(), recent()]
 
 
 def test_a_cached_binary_is_what_runs(driver, monkeypatch, tmp_path):
     monkeypatch.setenv("TILEWORK_CACHE_DIR", str(tmp_path))
-    forget_programs(driver, monkeypatch)
+    driver._programs.clear()
     cache, version = open_cache(), (driver.identity, driver.driver_version)
     driver.compile([affine_source(driver)])
     binary = cache.binary(*version, affine_source(driver).text)
@@ -132,7 +135,7 @@ def test_a_cached_binary_is_what_runs(driver, monkeypatch, tmp_path):
 
 def test_a_binary_that_the_driver_refuses_is_rebuilt(driver, monkeypatch, tmp_path):
     monkeypatch.setenv("TILEWORK_CACHE_DIR", str(tmp_path))
-    forget_programs(driver, monkeypatch)
+    driver._programs.clear()
     cache, version = open_cache(), (driver.identity, driver.driver_version)
     text, foreign = affine_source(driver).text, b"from another driver" * 10
     cache.store_binaries(*version, {text: foreign})

@@ -121,7 +121,7 @@ def test_one_error_lists_all_that_is_unsupported():
         load(model_of(nodes, {"x": X}))
 
 
-def test_a_name_is_only_text(device):
+def test_a_name_is_only_text(device, sources):
     def network(names):
         pairs = itertools.pairwise(names)
         nodes = [helper.make_node("Softsign", [old], [new], name=new) for old, new in pairs]
@@ -132,7 +132,9 @@ def test_a_name_is_only_text(device):
     model, plain = network(HOSTILE), network("abcdefg")
     assert (list(model.inputs), list(model.outputs)) == (HOSTILE[:1], HOSTILE[-2:])
     assert model.inputs[HOSTILE[0]].shape == (HOSTILE[2], 3)
-    np.testing.assert_array_equal(model(X), plain(X))
+    got, hostile_sources = model(X), sources[:]
+    np.testing.assert_array_equal(got, plain(X))
+    assert hostile_sources and sources == 2 * hostile_sources
     steps = model.profile({HOSTILE[0]: X})
     assert {name for step in steps for name in step.layers} == set(HOSTILE[1:])
     assert [step.kernel for step in steps] == [step.kernel for step in plain.profile({"a": X})]

@@ -85,6 +85,7 @@ def test_a_model_beyond_a_limit_is_refused_at_load(name):
 
 
 RUN_AND_REPORT = """
+import time
 import sys, numpy as np, tilework as tw
 try:
     print(tw.load(sys.stdin.buffer.read(), device=sys.argv[1])(np.float32([1, 2])))
@@ -92,16 +93,17 @@ except tw.Error as error:
     print(type(error).__name__)
 # Unlike ru_maxrss, this peak is not inherited from the parent.
 print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+print(time.process_time())
 """
 
 
 def run_apart(model, device):
-    """What the model gives, in a process of its own that must stay under 2 GB."""
+    """What the model gives, in a process of its own that must stay under 2 GB and 30 s of CPU."""
     command = [sys.executable, "-c", RUN_AND_REPORT, device.id]
     data = model.SerializeToString()
     done = subprocess.run(command, input=data, capture_output=True, timeout=300, check=True)
-    result, kilobytes = done.stdout.decode().split()
-    assert int(kilobytes) < 2**21
+    result, kilobytes, seconds = done.stdout.decode().split()
+    assert int(kilobytes) < 2**21 and float(seconds) < 30
     return result
 
 

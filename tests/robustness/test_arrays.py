@@ -1,5 +1,7 @@
 """Arrays as programs really hold them, and sizes at both extremes."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from support.operators import assert_close, assert_equal, assert_matches, patches, random_array
@@ -171,3 +173,22 @@ def test_a_product_deeper_than_a_shader_may_loop(device, dtype):
     wide = np.float64 if dtype == "float32" else np.int64
     got = tw.compile(lambda a: a @ b, device=device)(a)
     assert_matches(got, a.astype(wide) @ b, dtype if dtype == "float32" else "int32")
+
+
+@pytest.mark.parametrize("side", [2**16, 2**20])
+def test_an_oversized_view_is_refused_before_it_is_copied(device, side):
+    view = np.broadcast_to(np.float32(1), (side, side))
+    one, model = tw.tensor(np.float32(1), device=device), tw.compile(lambda x: -x, device=device)
+    tracemalloc.start()
+    for attempt in (
+        lambda: model(view),
+        lambda: model.prepare({"x": view.shape}),
+        lambda: tw.tensor(view, device=device),
+        lambda: one + view,
+        lambda: tw.compile(lambda x: x + view, device=device)(one),
+    ):
+        with pytest.raises(tw.Error, match=r"elements|largest buffer"):
+            attempt()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1 << 28

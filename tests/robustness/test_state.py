@@ -155,3 +155,15 @@ def test_memory_is_steady(device, tmp_path, what):
         print((resident[-1] - resident[9]) * os.sysconf("SC_PAGESIZE"))
     """
     assert int(finish(start(code, device, tmp_path))) < 50e6
+
+
+@pytest.mark.slow
+def test_memory_is_steady_over_the_widths_of_a_real_model(device, shared, tmp_path):
+    code = f"""
+        classifier, resident = tw.load({str(shared / "models/onnx/ppocr_v2_cls.onnx")!r}), []
+        for width in range(40, 200):
+            classifier(np.ones((1, 3, 48, width), "float32"))
+            resident.append(int(Path("/proc/self/statm").read_text().split()[1]))
+        print((resident[-1] - resident[9]) * os.sysconf("SC_PAGESIZE"))
+    """
+    assert int(finish(start(code, device, tmp_path))) < 50e6

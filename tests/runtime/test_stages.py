@@ -7,6 +7,7 @@ from support.onnx_models import assert_close, session
 
 import tilework as tw
 from tilework.runtime import stages
+from tilework.runtime.inquiry import Inquiry
 
 HEADER = '<ir_version: 10, opset_import: ["": 21]>'
 # Each branch needs another of the tensors that lie before the question.
@@ -52,6 +53,7 @@ def test_the_layers_before_a_question_run_once(device):
     assert products(model, inputs) == 2
     assert [row.kernel for row in model.profile(inputs) if row.device == "host"] == ["nonzero"]
     assert model.verify(inputs).ok
+    assert model.memory(inputs).planned >= 2 * X.nbytes, "both products are carried"
     resident = model.run({name: tw.tensor(x, device=device) for name, x in inputs.items()})
     assert_close([resident["y"].numpy()], [4 * X])
 
@@ -69,7 +71,7 @@ def test_each_trip_of_an_open_loop_runs_once(device):
 
 @pytest.mark.parametrize("kept", [1, 2, 3])
 def test_stages_that_are_forgotten_are_made_again(device, monkeypatch, kept):
-    monkeypatch.setattr(stages, "_KEPT", kept)
+    monkeypatch.setattr(stages, "_MOST_KEPT", kept)
     monkeypatch.setattr(stages, "_KEPT_COURSES", 0)
     checked(DETECTOR, device, 2 * np.eye(8), [3.9, 1, 3.9, 3.8, 1, 3.9])
     checked(HALVING, device, np.eye(8) / 2, [0.2, 0.1, 0.2])
@@ -77,5 +79,5 @@ def test_stages_that_are_forgotten_are_made_again(device, monkeypatch, kept):
 
 def test_a_call_with_more_stages_than_are_usually_kept_is_planned_once(monkeypatch):
     model, inputs = checked(HALVING, "reference", np.eye(8) / 2, [2.0**-70])
-    monkeypatch.delattr(stages.Inquiry, "ask")
+    monkeypatch.delattr(Inquiry, "ask")
     np.testing.assert_array_equal(model.run(inputs)["y"], X * 2.0**-70)

@@ -153,12 +153,15 @@ def test_quantized_int16_is_refused():
         load(one("ADD", x, x, output=result("int16", 0.1)))
 
 
-def test_names_are_only_text(device):
+def test_names_are_only_text(device, sources):
     names = ['"); */ }} {{ 7*7 }}\n#error', "[bold]输出\\ {% raw %}'"]
     model = load(one("NEG", given(X, name=names[0]), output=result(name=names[1])), device=device)
     assert [*model.inputs, *model.outputs] == names
     np.testing.assert_array_equal(model.run({names[0]: X})[names[1]], -X)
     assert model.profile({names[0]: X})[0].layers == (names[1],)
+    load(one("NEG", given(X, name="a"), output=result(name="b")), device=device)(X)
+    hostile, plain = sources
+    assert hostile == plain
 
 
 def test_repeated_and_missing_names_are_told_apart():

@@ -7,7 +7,7 @@ from numpy.typing import DTypeLike
 from tilework.api.arguments import integers
 from tilework.api.dispatch import call_many
 from tilework.api.quantization import encode_scalar
-from tilework.api.runner import data_of, quant_of
+from tilework.api.runner import common_device, data_of, quant_of
 from tilework.api.tensors import Tensor, TensorLike
 from tilework.api.tracing import Term, current_tracer
 from tilework.backends.device import Device
@@ -37,12 +37,13 @@ def tensor(
     if tracer is not None:
         value = tracer.term(array, "array").value
         return tracer.tensor(Term(value, Spec(*value.form, quant).quant))
-    data = data_of(array, "array")
+    place = select_device(common_device({"array": array}) if device is None else device)
+    data = data_of(array, "array", place)
     if quant is not None:
         Spec(*form_of(data), quant)
-    if isinstance(data, Resident) and (device is None or select_device(device) is data.device):
+    if isinstance(data, Resident) and place is data.device:
         return Tensor(data, quant)
-    return Tensor(Resident.upload(on_host(data), select_device(device)), quant)
+    return Tensor(Resident.upload(on_host(data), place), quant)
 
 
 def full(

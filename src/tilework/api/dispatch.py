@@ -41,9 +41,9 @@ def call_many(
         terms = [tracer.term(operand, argument) for argument, operand in operands.items()]
         results = _build(tracer.layer_name(name), builder, frozen, terms)
         return [tracer.tensor(term) for term in results]
-    inputs = {argument: data_of(operand, argument) for argument, operand in operands.items()}
+    device = common_device(operands, device) or select_device()
+    inputs = {argument: data_of(x, argument, device) for argument, x in operands.items()}
     quants = tuple(map(quant_of, operands.values()))
-    device = common_device(inputs, device) or select_device()
     return _runner(name, builder, frozen, quants, device).tensors(inputs)
 
 

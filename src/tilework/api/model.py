@@ -174,8 +174,9 @@ class Model:
         return [tracer.tensor(term) for term in outputs]
 
     def _admit(self, inputs: dict[str, TensorLike]) -> tuple[Runner, dict[str, Data], Quants]:
-        data = {name: data_of(x, f"input {name!r}") for name, x in self._typed(inputs).items()}
-        common_device(data, self.device)
+        common_device(inputs, self.device)
+        typed = self._typed(inputs).items()
+        data = {name: data_of(x, f"input {name!r}", self.device) for name, x in typed}
         forms = [form_of(item) for item in data.values()]
         quants = self._check(forms, tuple(map(quant_of, inputs.values())))
         return self._runner(quants), data, quants

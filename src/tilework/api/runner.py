@@ -4,17 +4,21 @@ import os
 from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
 
+import numpy as np
+
 from tilework.api.tensors import Tensor, TensorLike
 from tilework.api.tracing import Build, Term
 from tilework.backends.device import Device
 from tilework.core.errors import InputError
-from tilework.core.spec import Quant
-from tilework.core.types import plain_array
+from tilework.core.spec import Form, Quant
+from tilework.core.types import element_type, plain_array
 from tilework.graph.value import Value
 from tilework.runtime.executor import Executor
-from tilework.runtime.resident import Data, Resident, form_of
+from tilework.runtime.resident import Data, Resident, check_size, form_of
 
 Quants = tuple[Quant | None, ...]
+
+_SURELY_FITS = 1 << 27
 
 
 class Runner:
@@ -58,8 +62,11 @@ class Runner:
         return self._output_quants.get(tuple(map(form_of, inputs.values())))
 
 
-def data_of(operand: TensorLike, argument: str) -> Data:
+def data_of(operand: TensorLike, argument: str, device: Device) -> Data:
     """What the runtime takes for a tensor or an array."""
+    if isinstance(operand, np.ndarray) and operand.nbytes > _SURELY_FITS:
+        # A broadcast view costs nothing until it is copied.
+        check_size(Form(operand.shape, element_type(operand.dtype, argument)), device)
     if not isinstance(operand, Tensor):
         return plain_array(operand, argument)
     if isinstance(operand._data, Resident):
@@ -73,10 +80,10 @@ def quant_of(operand: TensorLike) -> Quant | None:
     return operand.quant if isinstance(operand, Tensor) else None
 
 
-def common_device(inputs: Mapping[str, Data], device: Device | None = None) -> Device | None:
+def common_device(inputs: Mapping[str, TensorLike], device: Device | None = None) -> Device | None:
     """The device that all resident inputs are on, which must be `device` if one is given."""
-    for name, data in inputs.items():
-        if isinstance(data, Resident):
+    for name, operand in inputs.items():
+        if isinstance(operand, Tensor) and isinstance(data := operand._data, Resident):
             if device is not None and data.device is not device:
                 raise InputError(
                     f"{name} is on the device {data.device.id}, but {device.id} was expected: "

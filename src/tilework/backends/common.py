@@ -6,6 +6,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -18,7 +19,8 @@ from tilework.core.kernel import KernelSource
 from tilework.core.types import Array
 
 MAX_GROUP_SIZE = 1024
-KEPT_PROGRAMS = 512
+#: Beyond those that plans use. A driver holds megabytes for each, and reloads one in milliseconds.
+KEPT_PROGRAMS = 32
 
 
 def fold_grid(groups: int) -> tuple[int, int]:
@@ -56,7 +58,8 @@ class CachingDriver(Driver):
     trial: KernelSource
 
     def __init__(self) -> None:
-        self._programs: OrderedDict[KernelSource, Program | DeviceError] = OrderedDict()
+        self._programs: WeakValueDictionary[KernelSource, Program] = WeakValueDictionary()
+        self._recent: OrderedDict[Program, None] = OrderedDict()
         self._capabilities: Capabilities | None = None
 
     @property
@@ -79,19 +82,20 @@ class CachingDriver(Driver):
         return self._capabilities
 
     def compile(self, sources: Sequence[KernelSource]) -> list[Program | DeviceError]:
-        missing = [source for source in dict.fromkeys(sources) if source not in self._programs]
-        if missing:
-            self._build_through_cache(missing)
-        programs = [self._programs[source] for source in sources]
-        for source, program in zip(sources, programs, strict=True):
-            if isinstance(program, DeviceError):
-                # The cause may pass, as a lack of memory does.
-                self._programs.pop(source, None)
-            else:
-                self._programs.move_to_end(source)
-        while len(self._programs) > KEPT_PROGRAMS:
-            self._programs.popitem(last=False)
-        return programs
+        found: dict[KernelSource, Program | DeviceError] = {
+            source: known for source in sources if (known := self._programs.get(source))
+        }
+        if missing := [source for source in dict.fromkeys(sources) if source not in found]:
+            found |= self._build_through_cache(missing)
+        for source, program in found.items():
+            # A failure is not remembered: its cause may pass, as a lack of memory does.
+            if isinstance(program, Program):
+                self._programs[source] = program
+                self._recent.pop(program, None)
+                self._recent[program] = None
+        while len(self._recent) > KEPT_PROGRAMS:
+            self._recent.popitem(last=False)
+        return [found[source] for source in sources]
 
     def check_compiler(self) -> None:
         """Raises unless the device builds a kernel: a listed device is not a working one.
@@ -106,7 +110,9 @@ class CachingDriver(Driver):
                 raise built.program
             cache.store_fact(self.identity, self.driver_version, "builds", "true")
 
-    def _build_through_cache(self, sources: Sequence[KernelSource]) -> None:
+    def _build_through_cache(
+        self, sources: Sequence[KernelSource]
+    ) -> dict[KernelSource, Program | DeviceError]:
         cache, driver = open_cache(), (self.identity, self.driver_version)
         binaries = {source: cache.binary(*driver, source.text) for source in sources}
         built: dict[KernelSource, Built] = {}
@@ -121,7 +127,7 @@ class CachingDriver(Driver):
         built.update(zip((source for source, _ in jobs), self.build(jobs), strict=True))
         new = {x.text: result.binary or fresh.get(x, result.binary) for x, result in built.items()}
         cache.store_binaries(*driver, {text: x for text, x in new.items() if x is not None})
-        self._programs.update((source, result.program) for source, result in built.items())
+        return {source: result.program for source, result in built.items()}
 
     @cached_property
     def _builders(self) -> Builders:

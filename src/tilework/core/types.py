@@ -27,6 +27,7 @@ FLOAT32: DType = np.dtype("float32")
 SUPPORTED = (FLOAT32, FLOAT16, INT64, INT32, UINT32, INT16, UINT16, INT8, UINT8, BOOL)
 BYTES = (INT8, UINT8)
 NUMBERS = frozenset(SUPPORTED) - {BOOL}
+_MOST_ELEMENTS = 2**31 - 1
 
 
 def element_type(dtype: DTypeLike, argument: str = "dtype") -> DType:
@@ -54,6 +55,8 @@ def plain_array(value: Any, argument: str = "array") -> Array:
         raise InputError(f"{argument} is not an array: {error}") from None
     if array is not value and isinstance(value, np.ndarray) and np.ma.is_masked(value):
         raise InputError(f"{argument} has masked elements: give them values with its filled()")
+    if array.size > _MOST_ELEMENTS:
+        raise InputError(f"{argument} has {array.size} elements; the limit is {_MOST_ELEMENTS}")
     if array.dtype == BOOL:
         # Any byte but 0 is true to NumPy, and Pillow writes 255. Kernels count on 1.
         array = array.view(UINT8).astype(BOOL)

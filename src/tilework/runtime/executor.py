@@ -6,23 +6,24 @@ import math
 import threading
 import time
 from collections.abc import Mapping
-from dataclasses import astuple
+from dataclasses import astuple, replace
 
 import numpy as np
 
-from tilework.backends.device import Device, Driver
+from tilework.backends.device import Device, Driver, Program
 from tilework.core.spec import Form
 from tilework.graph.blueprint import Trace
 from tilework.graph.evaluate import answering
 from tilework.graph.graph import Graph
 from tilework.graph.passes import lower
 from tilework.runtime import inspection
+from tilework.runtime.inquiry import Inquiry
 from tilework.runtime.plan import Plan, make_plan
 from tilework.runtime.reference import ReferencePlan
 from tilework.runtime.reports import MemoryUse, StepProfile, Tuning, Verification
-from tilework.runtime.resident import Data
+from tilework.runtime.resident import Data, check_size
 from tilework.runtime.routines import Repertoire
-from tilework.runtime.stages import Course, Inquiry, Stage, Stages
+from tilework.runtime.stages import Course, Stage, Stages
 from tilework.runtime.tuning.search import CANDIDATES, Progress, search
 from tilework.runtime.workspace import Workspace, common_workspace
 
@@ -45,6 +46,7 @@ class Executor:
         self._stages = Stages()
         self._workspace: Workspace | None = None
         self._repertoire: Repertoire | None = None
+        self._prepared: set[Program] = set()
         self._lock = threading.RLock()
 
     def run(self, inputs: Inputs, *, resident: bool = False) -> dict[str, Data]:
@@ -55,7 +57,12 @@ class Executor:
 
     def prepare(self, forms: Mapping[str, Form]) -> None:
         """Compiles the kernels that inputs of these forms need."""
-        self._find({name: np.zeros(*form) for name, form in forms.items()})
+        for form in forms.values():
+            check_size(form, self.device)
+        for plan, _ in self._device_runs({name: np.zeros(*form) for name, form in forms.items()}):
+            # They outlast the plan, which may be forgotten before it is first used.
+            routines = (step.routine for step in plan.steps if step.routine)
+            self._prepared.update(program for x in routines for program in x.programs)
 
     def profile(self, inputs: Inputs) -> list[StepProfile]:
         if not isinstance(self.device, Driver):
@@ -70,9 +77,11 @@ class Executor:
         return Verification(tuple(step for run in runs for step in inspection.verify(*run)))
 
     def memory(self, inputs: Inputs) -> MemoryUse:
-        """Stages run in turn in the same blocks, so the largest counts."""
-        uses = [astuple(inspection.memory(plan)) for plan, _ in self._device_runs(inputs)]
-        return MemoryUse(*map(max, zip((0, 0, 0, 0), *uses, strict=True)))
+        """Stages run in turn in the same blocks. What they carry is held until the call ends."""
+        last, course = self._find(inputs)
+        uses = [astuple(inspection.memory(plan)) for plan, _ in course.device_runs(last)]
+        most = MemoryUse(*map(max, zip((0, 0, 0, 0), *uses, strict=True)))
+        return replace(most, planned=most.planned + sum(form.nbytes for _, form in course.carried))
 
     def tune(
         self, inputs: Inputs, mode: str, budget: float | None, progress: Progress | None = None
@@ -92,7 +101,7 @@ class Executor:
     def close(self) -> None:
         """Frees the plans and their memory. A later run makes them again."""
         with self._lock:
-            self._stages = Stages()
+            self._stages, self._prepared = Stages(), set()
             self._workspace = self._repertoire = None
 
     def _find(self, inputs: Inputs) -> tuple[Stage, Course]:
@@ -114,10 +123,8 @@ class Executor:
             return (last, course) if inquiry.is_consistent else self._find(inputs)
 
     def _device_runs(self, inputs: Inputs) -> list[tuple[Plan, list[Data]]]:
-        """The plans that a call runs on the device, each with its inputs."""
         last, course = self._find(inputs)
-        stages = [*course.questions.values(), last]
-        return [(x.plan, course.inputs_of(x)) for x in stages if isinstance(x.plan, Plan)]
+        return course.device_runs(last)
 
     def _plan(self, graph: Graph, precision: str) -> Plan | ReferencePlan:
         if not isinstance(self.device, Driver):

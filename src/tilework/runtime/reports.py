@@ -56,7 +56,7 @@ class Tuning:
 class MemoryUse:
     """Device memory, in bytes."""
 
-    #: The block that the intermediates share.
+    #: The block that the intermediates share, and any that are carried past a question.
     planned: int
     #: The most that the intermediates alive at any one launch add up to.
     largest_live_set: int

@@ -34,6 +34,14 @@ def check_fits(form: Form, capabilities: Capabilities) -> None:
         raise DeviceError(f"a tensor of {form} has more elements than 32-bit indices can reach")
 
 
+def check_size(form: Form, device: Device) -> None:
+    """As `check_fits`, on any device."""
+    if isinstance(device, Driver):
+        check_fits(form, device.capabilities)
+    elif form.size > MAX_INDEX:
+        raise DeviceError(f"a tensor of {form} has more elements than 32-bit indices can reach")
+
+
 def check_representable(array: Array, capabilities: Capabilities) -> None:
     if not capabilities.holds(array):
         raise InputError("this device holds int64 in 32 bits, and a value does not fit")

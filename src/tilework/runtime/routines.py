@@ -132,6 +132,6 @@ def _substitute(driver: Driver, refused: Routine, failure: DeviceError) -> Routi
     raise failure
 
 
-@functools.lru_cache(1024)
+@functools.lru_cache(256)
 def _source(dialect: Dialect, text: KernelText) -> KernelSource:
     return KernelSource(text.name, dialect.source(text), text.group_size)

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import sys
 from typing import Any
 
 import pyopencl as cl
@@ -13,8 +12,6 @@ from tilework.core.errors import DeviceError
 @functools.cache
 def function(name: str) -> Any:
     """The one that pyopencl is linked to: a preloaded library's, else its own loader's."""
-    if sys.platform == "win32":
-        return ctypes.WinDLL("OpenCL")[name]
     try:
         return ctypes.CDLL(None)[name]
     except AttributeError:

@@ -40,9 +40,7 @@ def build_program(
     (device,) = context.devices
     if binary is not None:
         with suppress(cl.Error, DeviceError):
-            handle = _Program(context, [device], [binary])
-            _build(handle, device, source)
-            return Built(OpenCLProgram(guard, handle, source))
+            return Built(OpenCLProgram(guard, _loaded(context, source, binary), source))
     try:
         handle = _Program(context, source.text)
         _build(handle, device, source)
@@ -50,11 +48,21 @@ def build_program(
         (binary,) = cast("list[bytes]", handle.get_info(cl.program_info.BINARIES))
         if HIDDEN in source.text:
             binary = _uncovered(binary)
-            handle = _Program(context, [device], [binary])
-            _build(handle, device, source)
+            handle = _loaded(context, source, binary)
+        elif device.type & cl.device_type.CPU:
+            # Built from source, a program keeps its compiler's memory too, which is most of it.
+            with suppress(cl.Error, DeviceError):
+                handle = _loaded(context, source, binary)
     except (cl.Error, DeviceError) as error:
         return Built(DeviceError(f"kernel {source.name} does not build: {error}"))
     return Built(OpenCLProgram(guard, handle, source), binary)
+
+
+def _loaded(context: cl.Context, source: KernelSource, binary: bytes) -> _Program:
+    (device,) = context.devices
+    handle = _Program(context, [device], [binary])
+    _build(handle, device, source)
+    return handle
 
 
 def _uncovered(ptx: bytes) -> bytes:

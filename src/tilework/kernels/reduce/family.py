@@ -21,6 +21,7 @@ from tilework.kernels.reduce.walk import ReduceChoice, Walk
 _FLOAT_STEPS = 256
 _STEPS = 8192
 _UNROLLED_VECTORS = 64
+_COMMON_PLACES = 9
 _SCRATCH_SHARE = 0.015
 
 
@@ -104,7 +105,11 @@ class ReduceFamily(Family):
         return {fewest, *(max(min(count, steps // 2, affordable), fewest) for count in wanted)}
 
     def cost(self, choice: ReduceChoice) -> float:
-        """Roughly microseconds."""
+        # A longer axis may follow the input's size, and unrolled it would compile for each.
+        is_rare = choice.unroll == 0 and self._problem.length // choice.run > _COMMON_PLACES
+        return self._microseconds(choice) * (2 if is_rare else 1)
+
+    def _microseconds(self, choice: ReduceChoice) -> float:
         problem, device = self._problem, self.capabilities
         tasks = ceil_div(problem.outputs, choice.outputs)
         places = problem.length // choice.run

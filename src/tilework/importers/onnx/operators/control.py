@@ -60,7 +60,7 @@ def loop(
 def _run_ahead(history: list[Any], trip: Callable[[], tuple[Any, ...]], trips: int) -> None:
     """Adds trips up to `trips`, asks how many of them really happen, and drops the others.
 
-    Each question runs the loop from its start, so one for every trip would take quadratic time.
+    Each question costs a plan and a wait for the device, so there is not one for every trip.
     Only trips that can neither fail nor ask a question of their own may be run on a guess.
     """
     sure, seen = len(history), set(ancestry([history[-1][0]]))
