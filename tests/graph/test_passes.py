@@ -112,6 +112,29 @@ def test_attention_over_four_tensors_joins_two_of_them():
     assert len(steps_of(attention, (3, 5, 8), (3, 6, 8), (3, 6, 4), (5, 6))) == 2
 
 
+MASKINGS = {
+    "kept where marked": lambda x, a, b: g.where(a > 0, x, -1e9),
+    "filled where marked": lambda x, a, b: g.where(a > 0, -2.0, x),
+    "two terms": lambda x, a, b: b + (x + a),
+    "filled, then a term": lambda x, a, b: g.where(a > 0, x, -3.4e38) + b,
+    "a term, then filled twice": lambda x, a, b: g.where(b > 1, a, g.where(a > 0, x + b, -2.0)),
+}
+
+
+@pytest.mark.parametrize("heads", [1, 3])
+@pytest.mark.parametrize("masking", MASKINGS)
+def test_attention_fuses_with_any_masks_and_shared_keys(masking, heads):
+    def block(queries, keys, values, a, b):
+        for _ in range(2):
+            scores = MASKINGS[masking](g.matmul(queries, keys) * 0.3, a, b)
+            queries = g.matmul(g.softmax(scores), values)
+        return queries
+
+    shapes = (2, 3, 5, 8), (2, heads, 8, 6), (2, heads, 6, 8), (2, 1, 5, 1), (5, 6)
+    anchors = [x.op.name for step in steps_of(block, *shapes) for x in step.op.anchors]
+    assert anchors == ["attention"] * 2
+
+
 def test_a_long_chain_is_cut_into_kernels_that_compile():
     steps = steps_of(lambda x: functools.reduce(lambda y, _: y * 0.5 + x, range(1000), x), (4,))
     assert max(len(operators(step)) for step in steps) <= 101

@@ -60,6 +60,13 @@ def guarded_attention(x):
     return g.move_axis(g.matmul(g.where(g.elementwise("isnan", shares), 0, shares), x), -2, -3)
 
 
+def filled_attention(queries, keys):
+    """As GPT-2 exports it, but the heads share their keys."""
+    scores = g.matmul(queries, g.move_axis(keys, -1, -2)) / 4
+    scores = g.where(weights((9, 21)) > 0, scores, -3.0) + weights((2, 1, 1, 21))
+    return g.move_axis(g.matmul(g.softmax(scores), keys), -2, -3)
+
+
 def causal_mask(queries, keys):
     """Query `i` sees only the last `i + 1` keys, so whole blocks of its first keys are masked."""
     return g.constant(np.triu(np.full((queries, keys), -np.inf), 1)[:, ::-1], "float32")
@@ -104,6 +111,7 @@ STEPS = {
         ((7,), F32),
     ),
     "guarded attention": (guarded_attention, ((1, 2, 9, 8), F32)),
+    "filled attention": (filled_attention, ((2, 3, 9, 8), F32), ((2, 1, 21, 8), F32)),
     "causal attention": (
         lambda q, k: attention(q, k, k, causal_mask(35, 70)),
         ((1, 2, 35, 80), F32),

@@ -101,6 +101,7 @@ class Conv(Contraction):
 class Attention(Contraction):
     """`softmax(scale * queries @ keys.T + mask) @ values`, where the mask is optional.
 
+    Where a second mask is not zero, the score is the first mask alone.
     The operands are `[batch, head, token, channel]`, and the result has its heads after its tokens.
     """
 
@@ -118,7 +119,8 @@ class Attention(Contraction):
 
     def reference(self, *inputs: Array) -> Array:
         queries, keys, values, *mask = inputs
-        scores = self.scale * _product(queries, keys.swapaxes(2, 3)) + sum(mask)
+        scores = self.scale * _product(queries, keys.swapaxes(2, 3))
+        scores = np.where(sum(mask[1:]), 0, scores) + sum(mask[:1])
         powers = np.exp(scores - scores.max(3, keepdims=True))
         shares = powers / powers.sum(3, keepdims=True)
         return _product(np.nan_to_num(shares) if self.drops_nans else shares, values).swapaxes(1, 2)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tilework.core.capabilities import Capabilities
 from tilework.graph.graph import Graph
-from tilework.graph.passes.attention import fuse_attention, merge_projections
+from tilework.graph.passes.attention import fuse_attention
 from tilework.graph.passes.checks import guard_narrow_integers, hoist_checks
 from tilework.graph.passes.folding import fold_into_contractions, share_common
 from tilework.graph.passes.fusion import fuse, split_wide_concats
@@ -13,6 +13,7 @@ from tilework.graph.passes.halves import store_halves
 from tilework.graph.passes.layout import sink_transposes
 from tilework.graph.passes.pairing import pair_convolutions
 from tilework.graph.passes.products import shape_products
+from tilework.graph.passes.projections import merge_projections
 
 
 class Lowered(NamedTuple):

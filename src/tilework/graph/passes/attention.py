@@ -1,12 +1,16 @@
 """Finds attention among the products and softmaxes that exporters write."""
 
-from collections import defaultdict
+from collections.abc import Hashable
 from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
 
 from tilework.core.capabilities import Capabilities
 from tilework.core.types import FLOAT32
 from tilework.graph import build as g
 from tilework.graph.graph import Graph, rewrite
+from tilework.graph.passes.projections import layers_of
 from tilework.graph.passes.regions import MAX_SOURCES, sources_of
 from tilework.graph.value import Value, apply
 from tilework.ops.contraction import Attention, MatMul
@@ -18,68 +22,42 @@ from tilework.ops.reduction import Reduce
 MAX_KEYS = 16384
 _MAX_HEAD = 256
 _FEW_KEYS, _FEW_QUERIES = 512, 16
+_MOST_EDITS = 4
 
 
-def merge_projections(graph: Graph) -> Graph:
-    """Dense layers that read one tensor and are then split into heads become one wider layer."""
-    readers = graph.readers()
-    siblings: dict[Value, list[Value]] = defaultdict(list)
-    for node in graph.nodes():
-        dense = _dense(node)
-        if not dense or (dense[0] is not node and len(readers[dense[0]]) > 1):
-            continue
-        if all(x is not None and isinstance(x.op, Reshape) for x in readers[node]):
-            siblings[dense[0].inputs[0]].append(node)
-    sources = {node: x for x, group in siblings.items() if len(group) > 1 for node in group}
-    merged: dict[Value, Value] = {}
+class _Edit(NamedTuple):
+    """Adds `term` to the scores or, with a `test`, puts it in their place where that is `when`."""
 
-    def rule(node: Value, inputs: tuple[Value, ...]) -> Value | None:
-        if node not in sources:
-            return None
-        source = sources[node]
-        group = siblings[source]
-        if source not in merged:
-            x = inputs[0] if isinstance(node.op, MatMul) else inputs[0].inputs[0]
-            layers = [found for found in map(_dense, group) if found]
-            weights = g.concat([product.inputs[1] for product, _ in layers], 1)
-            biases = [g.full(y.shape[-1:], 0, FLOAT32) if b is None else b for y, b in layers]
-            with _layers_of(*(product for product, _ in layers), *group):
-                merged[source] = g.matmul(x, weights) + g.concat(biases, 0)
-        first = sum(earlier.shape[-1] for earlier in group[: group.index(node)])
-        return g.slice_axis(merged[source], -1, first, first + node.shape[-1])
+    term: Value
+    test: Value | None = None
+    when: bool = True
 
-    return rewrite(graph, rule)
+    @property
+    def key(self) -> Hashable:
+        return *(x.digest or x for x in (self.term, self.test) if x is not None), self.when
 
 
-def _layers_of(*values: Value) -> g.layer:
-    return g.layer(*dict.fromkeys(name for value in values for name in value.layers))
-
-
-def _dense(node: Value) -> tuple[Value, Value | None] | None:
-    """The product and any bias of a float layer with constant weights."""
-    product, bias = node.inputs if node.op.name == "add" else (node, None)
-    if not isinstance(product.op, MatMul) or product.is_constant or product.form != node.form:
-        return None
-    weights = product.inputs[1]
-    if not weights.is_constant or weights.ndim != 2 or weights.dtype != FLOAT32:
-        return None
-    if bias is None:
-        return product, None
-    return (product, bias) if bias.is_constant and bias.shape == weights.shape[1:] else None
+class _Scores(NamedTuple):
+    product: Value
+    scale: float
+    edits: tuple[_Edit, ...] = ()
 
 
 def fuse_attention(graph: Graph, capabilities: Capabilities) -> Graph:
     readers = graph.readers()
+    # The layers of a model have the same masks.
+    masks: dict[Hashable, list[Value]] = {}
 
     def rule(node: Value, inputs: tuple[Value, ...]) -> Value | None:
         if len(readers[node.inputs[0]]) > 1:
             return None
         shares, silenced = _before_silencing(inputs[0])
         scores = _before_softmax(shares)
-        if scores is None:
+        if scores is None or (found := _before_masks(scores)) is None:
             return None
-        with _layers_of(*scores.inputs, scores, shares, inputs[0], node):
-            mixed = _masked_attention(node, scores, inputs[1])
+        with layers_of(found.product, *scores.inputs, scores, shares, inputs[0], node):
+            mask = masks.setdefault(tuple(x.key for x in found.edits), _mask(found.edits))
+            mixed = _attention(node, found, inputs[1], mask)
             if mixed is None or not _is_better_fused(mixed, capabilities):
                 return None
             if silenced is not None and _finds_nans(silenced, shares):
@@ -129,36 +107,58 @@ def _before_softmax(shares: Value) -> Value | None:
     return scores if peak.op == Reduce("max", last) and peak.inputs[0] is scores else None
 
 
-def _masked_attention(result: Value, scores: Value, values: Value) -> Value | None:
-    for terms in (scores.inputs, scores.inputs[::-1]) if scores.op.name == "add" else [(scores,)]:
-        product, scale = _unscaled(terms[0])
-        if (
-            isinstance(product.op, MatMul)
-            and not product.is_constant
-            and product.form == scores.form
-        ):
-            return _attention(result, product, scale, values, *terms[1:])
-    return None
-
-
-def _attention(
-    result: Value, product: Value, scale: float, values: Value, *mask: Value
-) -> Value | None:
-    (queries, first), (keys, second) = map(_unscaled, product.inputs)
-    keys = g.move_axis(keys, -1, -2)
-    batches = {x.shape[:-2] for x in (queries, keys, values, result)}
-    heads = queries.shape[-1], values.shape[-1]
-    if len(batches) > 1 or result.ndim > 4:
+def _before_masks(scores: Value, edits: tuple[_Edit, ...] = ()) -> _Scores | None:
+    if scores.is_constant or len(edits) > _MOST_EDITS:
         return None
-    if any(size % 4 for size in heads) or values.dtype.kind != "f":
+    product, scale = _unscaled(scores)
+    if isinstance(product.op, MatMul) and not product.is_constant and product.form == scores.form:
+        return _Scores(product, scale, edits)
+    ways = []
+    if scores.op.name == "add":
+        ways = [(inner, _Edit(term)) for inner, term in (scores.inputs, scores.inputs[::-1])]
+    elif isinstance(scores.op, Where):
+        test, yes, no = scores.inputs
+        ways = [(yes, _Edit(no, test, False)), (no, _Edit(yes, test))]
+    found = (_before_masks(x, (edit, *edits)) for x, edit in ways if x.form == scores.form)
+    return next(filter(None, found), None)
+
+
+def _mask(edits: tuple[_Edit, ...]) -> list[Value]:
+    """What the edits make of a score of zero, and where that replaces the score."""
+    bias, replaces = None, None
+    for term, test, when in edits:
+        if test is None:
+            bias = term if bias is None else bias + term
+        else:
+            chosen = test if when else ~test
+            bias = g.where(chosen, term, 0 if bias is None else bias)
+            replaces = chosen if replaces is None else replaces | chosen
+    return [g.convert(x, FLOAT32) for x in (bias, replaces) if x is not None]
+
+
+def _attention(result: Value, scores: _Scores, values: Value, mask: list[Value]) -> Value | None:
+    (queries, first), (keys, second) = map(_unscaled, scores.product.inputs)
+    keys = g.move_axis(keys, -1, -2)
+    if not 2 <= result.ndim <= 4 or values.dtype.kind != "f":
+        return None
+    if any(x.shape[-1] % 4 for x in (queries, values)):
         return None
     if len(sources_of([queries, keys, values, *mask])) > MAX_SOURCES:
-        if keys.dtype != values.dtype:
+        if keys.dtype != values.dtype or keys.shape[:-1] != values.shape[:-1]:
             return None
-        both = g.concat([keys, values], -1)
-        keys, values = g.slice_axis(both, -1, 0, heads[0]), g.slice_axis(both, -1, heads[0], None)
-    operands = (g.reshape(x, (1,) * (4 - x.ndim) + x.shape) for x in (queries, keys, values, *mask))
-    return apply(Attention(scale * first * second), *operands)
+        keys, values = _in_one_buffer(keys, values)
+    if len(sources_of([queries, keys, values, *mask])) > MAX_SOURCES:
+        shape = np.broadcast_shapes((1,), *(x.shape for x in mask))
+        mask = _in_one_buffer(*(g.broadcast_to(x, shape) for x in mask))
+    # Several heads may share their keys and values.
+    spread = (g.broadcast_to(x, result.shape[:-2] + x.shape[-2:]) for x in (queries, keys, values))
+    operands = (g.reshape(x, (1,) * (4 - x.ndim) + x.shape) for x in (*spread, *mask))
+    return apply(Attention(scores.scale * first * second), *operands)
+
+
+def _in_one_buffer(a: Value, b: Value) -> list[Value]:
+    both = g.concat([a, b], -1)
+    return [g.slice_axis(both, -1, 0, a.shape[-1]), g.slice_axis(both, -1, a.shape[-1], None)]
 
 
 def _unscaled(x: Value) -> tuple[Value, float]:

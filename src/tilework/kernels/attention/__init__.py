@@ -1,1 +1,1 @@
-"""Attention over short sequences, whose scores never leave local memory."""
+"""Attention whose scores never leave local memory."""

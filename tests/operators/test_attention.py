@@ -1,0 +1,30 @@
+"""Attention written with the public operators, as it runs once it is fused."""
+
+import numpy as np
+import pytest
+from support.operators import assert_close, random_array
+
+import tilework as tw
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("marks", [(2, 1, 1, 70), (9, 70), (2, 3, 9, 1)])
+def test_a_filled_score_forgets_its_key(device, marks, precision):
+    """A row that is all filled weighs its keys alike, and a NaN under the mask does no harm."""
+    rng, shapes = np.random.default_rng(0), [(2, 3, 9, 8), (2, 1, 8, 70), (2, 1, 70, 8), (9, 70)]
+    queries, keys, values, bias = (random_array(rng, shape, "float32") for shape in shapes)
+    kept = rng.random(marks) < 0.6
+    if marks[-1] > 1:
+        kept[..., 5], keys[..., 5] = False, np.nan
+
+    def attend(queries, keys, values, bias, kept):
+        return tw.softmax(tw.where(kept, queries @ keys * 0.1 + bias, -1e4)) @ values
+
+    scores = np.where(kept, queries.astype(np.float64) @ keys * 0.1 + bias, -1e4)
+    powers = np.exp(scores - scores.max(-1, keepdims=True))
+    want = powers / powers.sum(-1, keepdims=True) @ values
+    model = tw.compile(attend, device=device, precision=precision)
+    inputs = {"queries": queries, "keys": keys, "values": values, "bias": bias, "kept": kept}
+    stored = precision.replace("fp", "float")
+    assert_close(model(*inputs.values()).astype(stored), want, stored)
+    assert sum(step.kernel.startswith("attention") for step in model.profile(inputs)) == 1
