@@ -15,8 +15,8 @@ from harness import (
     empty_cache,
     faster,
     median_seconds,
-    model_beside_peer,
-    untuned_and_tuned,
+    model_beside_peers,
+    operator_times,
 )
 from shapes import REDUCTION_TYPES, reduction_shapes
 
@@ -121,15 +121,11 @@ def _reduction(case, kind, x, axis, device):
     operator, peer = getattr(tw, kind), getattr(np, kind)
     tolerance = _TOLERANCES.get(x.dtype.name, 0) if kind == "sum" else 0
     want = peer(x, axis) if kind == "argmax" else x.sum(axis, np.float64 if tolerance else np.int32)
-    resident = tw.tensor(x, device=device)
-    with empty_cache(), tw.compile(lambda x: operator(x, axis), device=device) as model:
-
-        def measure():
-            check(model(resident).numpy(), want, tolerance)
-            return median_seconds(lambda: model(resident), device.finish, at_least=0.2)
-
-        untuned, tuned = untuned_and_tuned(model, {"x": resident}, measure, mode="rapid", budget=4)
-        scratch = model.memory({"x": resident}).scratch / x.nbytes
+    operands = [tw.tensor(x, device=device)]
+    untuned, tuned, scratch = operator_times(
+        lambda x: operator(x, axis), operands, want, tolerance, seconds=0.2
+    )
+    scratch /= x.nbytes
     assert scratch < 0.02, f"the scratch memory is {scratch:.1%} of the input"
     theirs = median_seconds(lambda: peer(x, axis), at_least=0)
     row = faster(case, tuned, "NumPy", theirs, 1.0, untuned=untuned)
@@ -172,4 +168,4 @@ def _beside_litert(path, device):
 
 def _times(source, arrays, want, tolerance, peer, device):
     load = partial(tw.load, source, device=device)
-    return model_beside_peer(load, arrays, want, tolerance, peer, BUDGET, seconds=3)
+    return model_beside_peers(load, arrays, want, tolerance, peer, budget=BUDGET, seconds=3)

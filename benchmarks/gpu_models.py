@@ -12,11 +12,11 @@ from pathlib import Path
 import networks
 import numpy as np
 import torch_peer
-from harness import Row, empty_cache, faster, model_beside_peer
+from harness import Row, check, empty_cache, faster, model_beside_peers
 
 import tilework as tw
 
-_times = partial(model_beside_peer, budget=30, seconds=0.6)
+_times = partial(model_beside_peers, budget=30, seconds=0.6)
 _PEER = "PyTorch, CUDA graph"
 _TOLERANCES = {"fp32": 1e-3, "fp16": 0.1}
 _FIRST_RESULT = """
@@ -39,7 +39,7 @@ def fp16(options):
 def int8(options):
     """The published quantized MobileNetV2, beside the float network. Its bits must not change."""
     path, image = options.models / "tflite/mobilenet_v2_int8.tflite", networks.images(1)
-    peer = torch_peer.as_cuda_graph(
+    peer, _ = torch_peer.as_cuda_graph(
         torch_peer.convolutional(networks.mobilenet_v2(), "fp32"), image
     )
     photo = np.random.default_rng(0).integers(0, 256, (1, 224, 224, 3), np.uint8)
@@ -53,8 +53,8 @@ def encoder(options):
     network = networks.encoder()
     for batch in (1, 32):
         tokens = np.random.default_rng(0).standard_normal((batch, 128, 384), np.float32)
-        peer = torch_peer.as_cuda_graph(torch_peer.encoder(network), tokens)
-        yield _beside(f"Encoder fp32, batch {batch}", network, tokens, peer, options, "fp32", 0.8)
+        peers = torch_peer.as_cuda_graph(torch_peer.encoder(network), tokens)
+        yield _beside(f"Encoder fp32, batch {batch}", network, tokens, peers, options, "fp32", 0.8)
 
 
 def startup(options):
@@ -78,13 +78,16 @@ def _networks(options, precision):
         case = f"{name} {precision}, batch {batch}"
         if options.only in case:
             network, images = build(), networks.images(batch)
-            peer = torch_peer.as_cuda_graph(torch_peer.convolutional(network, precision), images)
+            peers = torch_peer.as_cuda_graph(torch_peer.convolutional(network, precision), images)
             level = batch == 32 or (name, precision) == ("ResNet-50", "fp32")
             target = 0.5 if options.device.backend == "gles" else 1.0 if level else 0.8
-            yield _beside(case, network, images, peer, options, precision, target)
+            yield _beside(case, network, images, peers, options, precision, target)
 
 
-def _beside(case, network, x, peer, options, precision, target):
+def _beside(case, network, x, peers, options, precision, target):
     load = partial(tw.load, network.SerializeToString(), device=options.device, precision=precision)
-    untuned, tuned, theirs = _times(load, [x], peer(x), _TOLERANCES[precision], partial(peer, x))
-    return faster(case, tuned, _PEER, theirs, target, untuned=untuned)
+    want, calls = peers[0](x), [partial(peer, x) for peer in peers]
+    check(peers[1](x), want, _TOLERANCES[precision])
+    untuned, tuned, theirs, pinned = _times(load, [x], want, _TOLERANCES[precision], *calls)
+    extra = {"untuned": untuned, "peer, pinned": pinned}
+    return faster(case, tuned, _PEER, theirs, target, **extra)

@@ -5,7 +5,7 @@ import math
 
 import cupy
 import torch
-from harness import Row, check, empty_cache, median_seconds, untuned_and_tuned
+from harness import Row, median_seconds, operator_times
 from shapes import REDUCTION_TYPES, reduction_shapes
 
 import tilework as tw
@@ -98,16 +98,8 @@ def _share(case, moved, times, bandwidth, peers):
 
 
 def _times(function, operands, want, dtype):
-    device, want = operands[0].device, want.cpu().numpy()
-    with empty_cache(), tw.compile(function, device=device) as model:
-        model(*operands)
-
-        def measure():
-            check(model(*operands).numpy(), want, _TOLERANCES.get(dtype, 0))
-            return median_seconds(lambda: model(*operands), device.finish, calls=10, at_least=0)
-
-        inputs = dict(zip(model.inputs, operands, strict=True))
-        return untuned_and_tuned(model, inputs, measure, mode="rapid", budget=4)
+    want, tolerance = want.cpu().numpy(), _TOLERANCES.get(dtype, 0)
+    return operator_times(function, operands, want, tolerance, seconds=0, calls=10)[:2]
 
 
 def _peer_seconds(function, *arguments, calls=10):

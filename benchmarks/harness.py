@@ -1,14 +1,18 @@
 """Timing, checking and recording, for all the benchmarks."""
 
 import importlib.metadata
+import inspect
 import os
 import statistics
 import tempfile
 import time
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+
+import tilework as tw
 
 _PACKAGES = (
     "tilework",
@@ -74,27 +78,45 @@ def empty_cache():
         yield folder
 
 
-def untuned_and_tuned(model, inputs, measure, **search):
-    """What `measure` gives before and after tuning."""
-    before = measure()
-    model.tune(inputs, **search)
-    return before, measure()
+@contextmanager
+def untuned_and_tuned(load, operands, names=None, **search):
+    """Two copies of a model that have both run. The tuning starts from an empty cache."""
+    with load() as tuned, load() as untuned:
+        with empty_cache():
+            tuned.tune(dict(zip(names or tuned.inputs, operands, strict=True)), **search)
+        with empty_cache():
+            untuned(*operands)
+            yield untuned, tuned
 
 
-def model_beside_peer(load, arrays, want, tolerance, peer, budget, seconds):
-    """The times of a model untuned, of the same tuned from an empty cache, and of `peer()`.
-
-    A host's speed drifts, so the three take turns, each for about `seconds` in all.
-    """
-    with empty_cache(), load() as untuned, load() as tuned:
-        check(untuned(*arrays), want, tolerance)
-        tuned.tune(dict(zip(tuned.inputs, arrays, strict=True)), budget=budget)
-        check(tuned(*arrays), want, tolerance)
-        calls = (lambda: untuned(*arrays), lambda: tuned(*arrays), peer)
-        turns = [
-            [median_seconds(x, at_least=seconds / _TURNS) for x in calls] for _ in range(_TURNS)
-        ]
+def in_turns(runs, seconds, **timing):
+    """The time of each run. A host's speed drifts, so they take turns, each for `seconds`."""
+    turns = [
+        [median_seconds(call, at_least=seconds / _TURNS, **timing) for call in runs]
+        for _ in range(_TURNS)
+    ]
     return np.median(turns, axis=0).tolist()
+
+
+def model_beside_peers(load, arrays, want, tolerance, *peers, budget, seconds):
+    """The times of a model untuned, of the same tuned, and of each peer."""
+    with untuned_and_tuned(load, arrays, budget=budget) as models:
+        for model in models:
+            check(model(*arrays), want, tolerance)
+        return in_turns([*(partial(model, *arrays) for model in models), *peers], seconds)
+
+
+def operator_times(function, operands, want, tolerance, seconds, calls=1):
+    """Untuned and tuned, on tensors of a device, and the scratch bytes that the tuned one takes."""
+    device, names = operands[0].device, list(inspect.signature(function).parameters)
+    names = names[: len(operands)]
+    load = partial(tw.compile, function, device=device)
+    with untuned_and_tuned(load, operands, names, mode="rapid", budget=4) as models:
+        for model in models:
+            check(model(*operands).numpy(), want, tolerance)
+        runs = [partial(model, *operands) for model in models]
+        times = in_turns(runs, seconds, finish=device.finish, calls=calls)
+        return *times, model.memory(dict(zip(names, operands, strict=True))).scratch
 
 
 def environment(device):

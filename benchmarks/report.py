@@ -10,23 +10,21 @@ PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 CHARTED = ("fp32", "fp16", "int8", "encoder", "gemm", "gles", "cpu-models", "cpu-minilm")
 
 _SECTION = re.compile(r"(<!-- results: ([\w -]+) -->\n).*?(<!-- end -->)", re.DOTALL)
+_UNTUNED_TARGET = 0.7
 _LEFT, _UNIT, _LINE = 300, 160, 20
 
 
 def page(text, results):
     def filled(match):
-        parts = [results[name] for name in match[2].split()]
-        return (
-            match[1]
-            + _table([row for part in parts for row in part["rows"]])
-            + _machines(parts)
-            + match[3]
-        )
+        names = match[2].split()
+        parts = [results[name] for name in names]
+        table = _table([row for part in parts for row in part["rows"]], names[0] in CHARTED)
+        return match[1] + table + _machines(parts) + match[3]
 
     return _SECTION.sub(filled, text)
 
 
-def _table(rows):
+def _table(rows, holds_defaults):
     extras = list(dict.fromkeys(name for row in rows for name in row["extra"] or {}))
     lines = [
         ["Case", "Tilework", "Peer", "Ratio", "Target", *(x[0].upper() + x[1:] for x in extras)]
@@ -37,15 +35,17 @@ def _table(rows):
         missed = ", **missed**" if target and row["ratio"] < target else ""
         figures = (f"{row['ours']:.4g} {row['unit']}", f"{row['peer']}: {row['theirs']:.4g}")
         verdict = (f"{row['ratio']:.2f}", f"{target:.2g}{missed}" if target else "")
-        lines.append(
-            [
-                row["case"],
-                *figures,
-                *verdict,
-                *(f"{extra[x]:.4g}" if x in extra else "" for x in extras),
-            ]
-        )
+        cells = {name: f"{value:.4g}" for name, value in extra.items()}
+        if holds_defaults and "untuned" in extra and _untuned_share(row) < _UNTUNED_TARGET:
+            cells["untuned"] += ", **missed**"
+        lines.append([row["case"], *figures, *verdict, *(cells.get(x, "") for x in extras)])
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def _untuned_share(row):
+    """Of the tuned speed. A row holds times or rates."""
+    share = row["ours"] / row["extra"]["untuned"]
+    return share if row["unit"] == "ms" else 1 / share
 
 
 def _machines(parts):

@@ -74,7 +74,7 @@ def encoder(model, heads=12):
 
 
 def as_cuda_graph(forward, example):
-    """A function from a host array to a host array."""
+    """Two functions from a host array to a host array. The second copies through pinned memory."""
     source, stream, graph = (
         torch.from_numpy(example).cuda(),
         torch.cuda.Stream(),
@@ -94,7 +94,14 @@ def as_cuda_graph(forward, example):
         graph.replay()
         return result.cpu().numpy()
 
-    return replay
+    inward, outward = (x.cpu().pin_memory() for x in (source, result))
+
+    def replay_pinned(array):
+        source.copy_(inward.copy_(torch.from_numpy(array)), non_blocking=True)
+        graph.replay()
+        return outward.copy_(result).clone().numpy()
+
+    return replay, replay_pinned
 
 
 def _weights(model):
