@@ -26,8 +26,8 @@ _TOLERANCE, _HALF_TOLERANCE = 2e-5, 2e-3
 _ROUNDS = 6
 _ENOUGH_SECONDS = 0.03
 _HOPELESS = 1.5
-# What a launch costs beyond its time on the device.
-_LAUNCH_SECONDS = 3e-6
+# What a launch costs the host, which a model at batch 1 waits for.
+_LAUNCH_SECONDS = 1e-5
 
 
 class Bench:
