@@ -89,7 +89,7 @@ def test_a_quantized_model_runs_on_the_integer_kernels(shared, device, name):
     steps = check(shared, name, device, "fp32", 0.15)
     assert {step.device for step in steps} == {device.id}
     products = re.findall(
-        r"(?:conv|depthwise|matmul)_(\w)", " ".join(step.kernel for step in steps)
+        r"\b(?:conv|depthwise|matmul)_(\w)", " ".join(step.kernel for step in steps)
     )
     assert products and set(products) <= {"i", "u"}
 
