@@ -34,6 +34,11 @@ def _dots(x: Array) -> Array:
     return np.stack([(a[:, 0] * b[:, 1]).sum(1) + 7 for a in signs for b in signs], 1)
 
 
+def _mixed_dots(x: Array) -> Array:
+    lows = x.view(np.int16).reshape(_ITEMS, 4, 2)[..., 0].astype(np.int32)
+    return _dots(x)[:, 2:3] + lows * np.roll(lows, -1, 1)
+
+
 def _tile_product(x: Array) -> Array:
     """16 rows of 32 signed bytes by their first 8 as unsigned ones, as a warp holds the result."""
     rows = np.where(np.arange(_BYTES) // 16 == 5, 0, x).reshape(16, 32)
@@ -47,6 +52,12 @@ _TRIALS = {
         y_write4(item_index(), to_uint4(make_int4(dot_ss(w.x, w.y, 7), dot_su(w.x, w.y, 7),
             dot_us(w.x, w.y, 7), dot_uu(w.x, w.y, 7))));""",
         _dots,
+    ),
+    "mixed_dot": _Trial(
+        """uint4 w = x_read4(item_index());
+        int16 bytes = mixed_dots16(make_uint16(w.x), make_uint16(w.y), make_int16(7));
+        y_write4(item_index(), to_uint4(pair_dots4(w, w.yzwx & 0xffffu, bytes.scdef)));""",
+        _mixed_dots,
     ),
     "matrix": _Trial(
         """int seat = item_index();
@@ -83,10 +94,8 @@ _TRIALS = {
 def probe(driver: Driver, limits: Capabilities) -> Capabilities:
     """`limits` with the dialect's features that the device has. The caller holds its lock."""
     dialect = driver.dialect
-    # The optional words speed up one work-item's scalars; a CPU's work-items use vectors instead.
-    candidates = () if limits.serial_groups else dialect.optional
     found = dialect.guaranteed | {
-        name for name in candidates if _works(driver, name, _TRIALS[name])
+        name for name in dialect.optional if _works(driver, name, _TRIALS[name])
     }
     local_bytes = limits.local_memory_bytes
     if "matrix" in found:

@@ -20,11 +20,11 @@ class OpenCLDialect:
         self,
         capabilities: Capabilities,
         extensions: frozenset[str],
-        targets_avx: bool = False,
+        instructions: frozenset[str] = frozenset(),
         parameter_bytes: int = 1024,
         compares_nans: bool = True,
     ) -> None:
-        """`targets_avx`: the code is for AVX2 or more, though the compiler does not say so.
+        """`instructions`: a CPU's sets that the code may use, though the compiler does not say so.
 
         The other defaults are what the full profile guarantees, and the embedded one does not.
         """
@@ -39,15 +39,18 @@ class OpenCLDialect:
         if NVIDIA in extensions:
             self.optional = ("dot", "matrix", "warpgroup")
             extensions -= set(_DOT_EXTENSIONS)
+        elif capabilities.serial_groups:
+            self.optional = ("mixed_dot",) if "avx512_vnni" in instructions else ()
         elif not extensions.isdisjoint(_DOT_EXTENSIONS):
             self.optional = ("dot",)
         self._words = Vocabulary(
             "backends/opencl/words.cl.jinja",
             "backends/opencl/instructions.cl.jinja",
+            "backends/opencl/processors.cl.jinja",
             "backends/opencl/warpgroups.cl.jinja",
             extensions=extensions,
             hidden=HIDDEN,
-            targets_avx=targets_avx,
+            targets_avx="avx2" in instructions,
             in_pairs=capabilities.serial_groups,
             has_long=capabilities.int64,
             compares_nans=compares_nans,

@@ -22,7 +22,7 @@ from tilework.backends.opencl.calls import create_context
 from tilework.backends.opencl.dialect import OpenCLDialect
 from tilework.backends.opencl.launches import OpenCLLaunch, enqueue
 from tilework.backends.opencl.programs import OpenCLBuffer, OpenCLProgram, build_program
-from tilework.backends.opencl.runtimes import INTEL_TARGET, POCL, intel_has_avx2
+from tilework.backends.opencl.runtimes import INTEL_TARGET, POCL, usable_instructions
 from tilework.backends.opencl.transfer import DirectTransfer, StagedTransfer
 from tilework.backends.process import ForkGuard, Handles, environment
 from tilework.core.capabilities import ALIGNMENT, Capabilities
@@ -77,12 +77,14 @@ class OpenCLDriver(CachingDriver, Handles):
 
     @cached_property
     def dialect(self) -> Dialect:
-        is_intel = self.kind == "cpu" and "Intel" in self._device.platform.name
+        platform = self._device.platform.name
         extensions = frozenset(self._device.extensions.split())
         return OpenCLDialect(
             self.limits,
             extensions,
-            targets_avx=is_intel and intel_has_avx2(self._intel_target),
+            usable_instructions(platform, self._intel_target)
+            if self.kind == "cpu"
+            else frozenset(),
             parameter_bytes=self._device.max_parameter_size,
             compares_nans=bool(self._device.single_fp_config & cl.device_fp_config.INF_NAN),
         )

@@ -56,11 +56,16 @@ def intel_target(cpu_description: str) -> str | None:
     return next((target for target, flags in _INTEL_TARGETS.items() if flags <= words), None)
 
 
-def intel_has_avx2(target: str) -> bool:
-    """Whether Intel's runtime is sure to compile for AVX2, given its target or none."""
-    if target:
-        return target in _INTEL_TARGETS
-    return _AVX2 | {"GenuineIntel"} <= set(_cpu_description().split())
+def usable_instructions(platform: str, target: str) -> frozenset[str]:
+    """The sets that a CPU runtime is sure to take. `target` is that of Intel's, or none."""
+    words = frozenset(_cpu_description().split())
+    if platform == POCL:
+        # It says itself what it compiles for, and takes any other instruction as assembly.
+        return words & {"avx512_vnni"}
+    if "Intel" not in platform or not (target or "GenuineIntel" in words):
+        return frozenset()
+    known = _INTEL_TARGETS.get(target, set()) if target else _INTEL_TARGETS["cascadelake"]
+    return words & known if words >= _AVX2 else frozenset()
 
 
 def _cpu_description() -> str:

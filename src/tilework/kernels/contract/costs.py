@@ -18,11 +18,14 @@ def serial_cost(product: Product, tiling: Tiling, *, for_any_rows: bool = False)
     row_tiles = ceil_div(product.rows, tiling.height) if exactly else product.rows / tiling.height
     tiles = row_tiles * ceil_div(product.columns, tiling.width)
     sums, loads = tiling.rows * tiling.vectors, tiling.rows + tiling.vectors
-    per_cell = max(sums, 8) / 2 + 0.15 * loads + 1 / tiling.turn + 0.3 * max(tiling.rows - 8, 0)
+    # Given several cells in a turn, compilers load them all at once and run out of registers.
+    per_cell = max(sums, 8) / 2 + 0.15 * loads + 0.1 * tiling.turn + 0.3 * max(tiling.rows - 8, 0)
     stores = sums * tiling.lanes / math.gcd(product.columns, tiling.lanes)
     per_tile = product.cells * per_cell + 3 * stores + 4 * tiling.rows * product.taps + 40
-    # Weights that overflow the cache are better kept there one panel at a time.
-    weights_stay = product.depth * product.columns * product.b.dtype.itemsize <= _CACHED_BYTES
+    # Weights that overflow the cache, or outweigh the image, are better kept one panel at a time.
+    weights = product.b.size * product.b.dtype.itemsize
+    weights_stay = weights <= _CACHED_BYTES
+    weights_stay &= not product.conv or product.b.size <= product.a.size
     return tiles * per_tile * (1.1 if tiling.rows_first == weights_stay else 1)
 
 

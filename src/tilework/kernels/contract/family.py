@@ -60,7 +60,7 @@ class ContractFamily(Family):
     def _panel(self) -> int:
         """The width that suits the weights, so that all of a CPU's plans share one packed copy."""
         cost = functools.partial(serial_cost, self.product, for_any_rows=True)
-        return min(self._serial, key=cost).width
+        return min((x for x in self._serial if x.turn == 1 and x.rows_first), key=cost).width
 
     def space(self) -> Iterator[Tiling]:
         if self.capabilities.serial_groups:
@@ -70,7 +70,7 @@ class ContractFamily(Family):
 
     def default(self) -> Any:
         if self.capabilities.serial_groups:
-            return super().default()
+            return min((x for x in self.space() if x.turn == 1), key=self.cost)
         numbers, splits = self._points()
         traits = Traits(*(column[numbers] for column in self._parallel.traits))
         best = np.argmin(parallel_cost(self.product, traits, splits, self.capabilities))

@@ -219,3 +219,10 @@ def multiply_add(product: Product, total: str, a: Vector, b: Vector) -> str:
     if product.cell != "uint":
         return f"{total} += {a} * {b};"
     return f"{total} = dots_{product.signs}{b.lanes}({a}, {b}, {total});"
+
+
+def multiply_add_mixed(product: Product, total: str, a: Vector, b: Vector) -> str:
+    """As `multiply_add`, where the product `mixes`. The caller takes off what a flip adds."""
+    words = f"{a.spread(b.lanes)}{' ^ 0x80808080u' * product.flips}"
+    unsigned, signed = (words, b) if product.signs[1] == "s" else (b, words)
+    return f"{total} = mixed_dots{b.lanes}({unsigned}, {signed}, {total});"

@@ -41,6 +41,10 @@ class Product:
         self.taps = math.prod(self.window)
         has_dot = "dot" in capabilities.features
         self.cell: Cell = "float" if a.dtype.kind == "f" else "uint" if has_dot else "int"
+        #: The device multiplies only unsigned bytes by signed ones.
+        self.mixes = self.cell == "uint" and "mixed_dot" in capabilities.features
+        #: So `a` is moved by 128 to the other sign, and the product of that 128 is taken off.
+        self.flips = self.mixes and a.dtype == b.dtype
         #: Elements of the contracted axis in one cell.
         self.cell_depth = 4 if self.cell == "uint" else 1
         self.cells = self.depth // self.cell_depth

@@ -10,7 +10,12 @@ from tilework.kernels.codegen.index import Index, variable
 from tilework.kernels.codegen.signature import Signature, Storage
 from tilework.kernels.codegen.vector import Vector, join
 from tilework.kernels.contract.epilogue import Epilogue, copier
-from tilework.kernels.contract.loaders import ColumnLoader, RowLoader, multiply_add
+from tilework.kernels.contract.loaders import (
+    ColumnLoader,
+    RowLoader,
+    multiply_add,
+    multiply_add_mixed,
+)
 from tilework.kernels.contract.problem import Product
 from tilework.kernels.family import Family, ceil_div, type_tag
 
@@ -106,9 +111,8 @@ class Tiles:
         most_cells = 1 if serial and product.a.dtype.itemsize != 2 else min(tiling.turn, 4)
         a = RowLoader(product, copier(family), most_cells)
         b = ColumnLoader(product, copier(family), tiling.lanes, tiling.width if serial else None)
-        return self.render(
-            tiling.schedule, a=a, b=b, weights=b.view.source, multiply_add=multiply_add
-        )
+        statement = multiply_add_mixed if product.mixes else multiply_add
+        return self.render(tiling.schedule, a=a, b=b, weights=b.view.source, multiply_add=statement)
 
     def whole_turn(self, piece: int) -> int:
         """The longest turn, up to the tiling's, that never runs from one tap into the next."""

@@ -84,6 +84,9 @@ class DepthwiseFamily(Family):
             image_shape=x.shape,
             window=weights.shape[1:3],
             base="float" if anchor.dtype.kind == "f" else "int",
+            in_pairs=anchor.dtype.kind == "i"
+            and lanes >= 4
+            and "mixed_dot" in self.capabilities.features,
             image=image,
             taps=taps,
             readers=list(map(_readers, choice, weights.shape[1:3], conv.stride, conv.dilation)),

@@ -124,6 +124,8 @@ class ReduceFamily(Family):
                 1 + 2 / (choice.unroll or 8) + 16 / (span * (not choice.along_rows) or 1e9)
             )
             work += 8 * tasks * choice.splits * choice.outputs + 100 * groups
+            # A small reduction is best off with the least code.
+            work += 50 * (choice.unroll or places)
             busy = min(groups / (4 * device.compute_units), 1)
             return work / busy / 4000 + 20 * (choice.splits > 1)
         neighbours = choice.team if choice.along_rows else choice.group_size // choice.team
