@@ -4,13 +4,11 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from operator import attrgetter, eq
+from operator import attrgetter
 from types import UnionType
 
 from tilework.graph.value import Value, ancestry, apply, layer
 from tilework.ops.base import Input
-
-_form = attrgetter("form")
 
 
 @dataclass(frozen=True)
@@ -73,10 +71,11 @@ def rewrite(graph: Graph, rule: Rule, only: type | UnionType | None = None) -> G
 
 
 def _with_inputs(node: Value, inputs: tuple[Value, ...]) -> Value:
-    if all(map(eq, map(_form, inputs), map(_form, node.inputs))):
-        return node.reading(inputs)
-    with layer(*node.layers):
-        return apply(node.op, *inputs)
+    for new, old in zip(inputs, node.inputs, strict=True):
+        if new.form != old.form:
+            with layer(*node.layers):
+                return apply(node.op, *inputs)
+    return node.reading(inputs)
 
 
 def substitute(root: Value, replacements: Mapping[Value, Value]) -> Value:
