@@ -31,7 +31,8 @@ from tilework.ops.elementwise import Elementwise
 
 # A constant that grows beyond both of these is left to the device, and to its limits.
 _FOLDED_ELEMENTS, _FOLDED_GROWTH = 2**24, 16
-_LARGE_BYTES = 1 << 14
+#: From this size on, a file's constant stays where it lies.
+LARGE_BYTES = 1 << 14
 
 _layers: ContextVar[tuple[str, ...]] = ContextVar("layers", default=())
 _function = functools.cache(Elementwise)
@@ -157,7 +158,7 @@ def constant(data: Any, dtype: DTypeLike | None = None) -> Value:
 
 def file_constant(array: Array) -> Value:
     """For an array that never changes. A large one is neither copied nor compared with others."""
-    if array.nbytes < _LARGE_BYTES or array.dtype not in NUMBERS or not array.flags.c_contiguous:
+    if array.nbytes < LARGE_BYTES or array.dtype not in NUMBERS or not array.flags.c_contiguous:
         return constant(array)
     return _holding(array.view(element_type(array.dtype)), os.urandom(20))
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterator
 
+from tilework.graph.value import LARGE_BYTES
 from tilework.importers.common import MAX_LAYERS
 
 # The tags of ModelProto.graph, GraphProto.initializer and TensorProto.raw_data.
 _GRAPH, _INITIALIZER, _RAW_DATA = 7 << 3 | 2, 5 << 3 | 2, 9 << 3 | 2
 _VARINT, _DELIMITED, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}
-_LARGE_BYTES = 1 << 14
 # Beyond this many fields, Python takes longer to walk them than the copies do.
 _MOST_FIELDS = MAX_LAYERS
 
@@ -23,7 +23,7 @@ def without_weights(data: bytes) -> tuple[bytes, LeftOut]:
     def initializer(tensor: memoryview) -> bytes | memoryview:
         nonlocal count
         count += 1
-        if len(tensor) < _LARGE_BYTES:
+        if len(tensor) < LARGE_BYTES:
             return tensor
         return _rewritten(tensor, turns, _RAW_DATA, lambda raw: left_out.update({count - 1: raw}))
 
