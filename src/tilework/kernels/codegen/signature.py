@@ -134,6 +134,14 @@ class Signature:
         names = self.argument("magic", magic, key), self.argument("shift", shift, key)
         return f"quotient({dividend}, {names[0]}, {names[1]})"
 
+    def peel(self, counter: str, axes: Sequence[tuple[str, int]]) -> str:
+        """Statements that define an `int` for each axis, fastest first, and leave the rest."""
+        return "\n".join(
+            f"int {name} = {counter};\n{counter} = {self.any_quotient(name, size, name)};\n"
+            f"{name} -= {counter} * {self.argument(f'{name}_count', size)};"
+            for name, size in axes
+        )
+
     def scalar(self, array: Array) -> Vector:
         """A constant as an argument, so that layers which differ only in it share a program."""
         base = arithmetic_type(array.dtype, self.capabilities)
