@@ -14,19 +14,24 @@ from tilework.core.errors import DeviceError
 _PLATFORM_DEVICE, _PLATFORM_GBM, _PLATFORM_SURFACELESS = 0x313F, 0x31D7, 0x31DD
 _MAX_DEVICES = 64
 _CARDS = Path("/dev/dri")
+_MESA_SETTINGS = {
+    # Mesa would warn about every card that belongs to another vendor's driver.
+    "EGL_LOG_LEVEL": "fatal",
+    # All but AVX-512, for which llvmpipe with LLVM 15 miscompiles tanh and sinh.
+    "GALLIUM_OVERRIDE_CPU_CAPS": "avx",
+}
 
 
 def list_drivers(guard: ForkGuard) -> list[GLESDriver | DeviceError]:
     drivers: list[GLESDriver] = []
-    # Mesa would warn about every card that belongs to another vendor's driver.
-    with environment({"EGL_LOG_LEVEL": os.environ.get("EGL_LOG_LEVEL", "fatal")}):
+    with environment({name: os.environ.get(name, x) for name, x in _MESA_SETTINGS.items()}):
         extensions = egl_extensions(None)
         faults = _open_all(_device_displays(extensions), guard, drivers)
         if not drivers:
             faults += _open_all(_default_displays(extensions), guard, drivers)
         if all(driver.kind == "cpu" for driver in drivers):
             faults += _open_all(_gbm_displays(extensions), guard, drivers)
-    # For that reason too, a display that does not open is a fault only if none does.
+    # Mesa lists other vendors' cards, so a display that does not open is a fault only if none does.
     if not drivers:
         return [*faults[:1]] or [DeviceError("EGL has no driver")]
     drivers.sort(key=lambda driver: -driver.limits.compute_units)
