@@ -12,6 +12,7 @@ from tilework.core.capabilities import Capabilities
 from tilework.core.spec import Form
 from tilework.graph import build as g
 from tilework.graph.build.activation import elu, gelu, hard_swish, silu, softplus
+from tilework.graph.build.quantized import quantize
 from tilework.graph.evaluate import evaluate
 from tilework.graph.fused import Fused, widens_halves
 from tilework.graph.graph import Graph
@@ -199,3 +200,13 @@ def test_rounding_changes_no_shape(device, rows):
 def test_verify_allows_for_narrowed_weights(device):
     model = tw.compile(lambda x: x @ MIXER, device=device, precision="fp16")
     assert model.verify({"x": NOISE}).ok
+
+
+@pytest.mark.parametrize("is_measured", [False, True])
+def test_what_leads_to_dynamic_quantization(is_measured):
+    def network(x):
+        y = g.relu(dense(g.relu(dense(g.relu(dense(x))))))
+        scale = g.reduce("max", y, None) / 255 if is_measured else 0.1
+        return quantize(y, scale, 0, np.dtype("uint8"))
+
+    assert any(narrowed(network, (8, 64))[0]) != is_measured

@@ -71,6 +71,7 @@ def test_vnni_is_found_where_the_processor_has_it(processor):
         (INTEL, "", f"GenuineIntel {VNNI}", {"avx2", "avx512_vnni"}),
         (INTEL, "", f"GenuineIntel {AVX2}", {"avx2"}),
         (INTEL, "skx", f"GenuineIntel {VNNI}", {"avx2"}),
+        (INTEL, "icelake-server", f"GenuineIntel {VNNI}", {"avx2", "avx512_vnni"}),
         (INTEL, "corei7", f"GenuineIntel {VNNI}", set()),
         (INTEL, "cascadelake", f"AuthenticAMD {VNNI}", {"avx2", "avx512_vnni"}),
         (INTEL, "", f"CentaurHauls {VNNI}", set()),

@@ -28,3 +28,19 @@ def test_a_filled_score_forgets_its_key(device, marks, precision):
     stored = precision.replace("fp", "float")
     assert_close(model(*inputs.values()).astype(stored), want, stored)
     assert sum(step.kernel.startswith("attention") for step in model.profile(inputs)) == 1
+
+
+@pytest.mark.parametrize("fill", [-1e4, np.finfo(np.float32).min])
+def test_a_mask_is_never_rounded_to_halves(device, fill):
+    rng = np.random.default_rng(0)
+    x, bias = random_array(rng, (2, 16, 8), "float32"), random_array(rng, (16, 16), "float32")
+    is_padding = np.arange(16)[:, None] >= 12
+
+    def attend(x, is_padding, fill):
+        return tw.softmax(tw.where(is_padding, fill, x @ x.transpose(0, 2, 1) * 0.1) + bias) @ x
+
+    got, want = (
+        tw.compile(attend, device=place, precision=precision)(x, is_padding, np.float32(fill))
+        for place, precision in ((device, "fp16"), ("reference", "fp32"))
+    )
+    assert_close(got.astype(np.float16), want, "float16")

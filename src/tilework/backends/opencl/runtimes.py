@@ -64,7 +64,8 @@ def usable_instructions(platform: str, target: str) -> frozenset[str]:
         return words & {"avx512_vnni"}
     if "Intel" not in platform or not (target or "GenuineIntel" in words):
         return frozenset()
-    known = _INTEL_TARGETS.get(target, set()) if target else _INTEL_TARGETS["cascadelake"]
+    is_recent = not target or target.startswith(("icelake", "sapphirerapids", "graniterapids"))
+    known = _INTEL_TARGETS.get("cascadelake" if is_recent else target, set())
     return words & known if words >= _AVX2 else frozenset()
 
 

@@ -4,8 +4,6 @@ from collections.abc import Hashable
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
-
 from tilework.core.capabilities import Capabilities
 from tilework.core.types import FLOAT32
 from tilework.graph import build as g
@@ -75,7 +73,11 @@ def _is_better_fused(attention: Value, device: Capabilities) -> bool:
     if keys > MAX_KEYS or max(depth, attention.shape[3]) > widest:
         return False
     # Over many keys, separate products make better use of matrix units, or of idle cores.
-    prefers_apart = keys > _FEW_KEYS and ("matrix" in device.features or queries < _FEW_QUERIES)
+    # A CPU gathers a mask lane by lane, and cannot afford that twice.
+    gathers = device.serial_groups and any(x.shape[2] > 1 for x in attention.inputs[4:])
+    prefers_apart = keys > _FEW_KEYS and (
+        "matrix" in device.features or queries < _FEW_QUERIES or gathers
+    )
     return not prefers_apart or 4 * batch * heads * queries * keys > device.max_buffer_bytes // 8
 
 
@@ -148,8 +150,8 @@ def _attention(result: Value, scores: _Scores, values: Value, mask: list[Value])
             return None
         keys, values = _in_one_buffer(keys, values)
     if len(sources_of([queries, keys, values, *mask])) > MAX_SOURCES:
-        shape = np.broadcast_shapes((1,), *(x.shape for x in mask))
-        mask = _in_one_buffer(*(g.broadcast_to(x, shape) for x in mask))
+        flat = _in_one_buffer(*(g.reshape(x, (-1,)) for x in mask))
+        mask = [g.reshape(part, x.shape) for part, x in zip(flat, mask, strict=True)]
     # Several heads may share their keys and values.
     spread = (g.broadcast_to(x, result.shape[:-2] + x.shape[-2:]) for x in (queries, keys, values))
     operands = (g.reshape(x, (1,) * (4 - x.ndim) + x.shape) for x in (*spread, *mask))

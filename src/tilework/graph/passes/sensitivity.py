@@ -144,6 +144,9 @@ class Sensitivity:
             self._mark(self._delicate, node.inputs)
         elif name in _QUOTIENTS:
             self._mark(self._delicate, node.inputs[1:])
+        elif isinstance(node.op, Attention):
+            # A mask adds small terms to huge ones, and the softmax takes their differences.
+            self._mark(self._delicate, node.inputs[3:])
         if not self.is_exacting(node) or isinstance(node.op, Attention):
             return
         if _is_square(node) or isinstance(node.op, Contraction):
@@ -162,10 +165,11 @@ class Sensitivity:
             self._mark(self._signals, node.inputs)
 
     def _rounds_to_a_count(self, node: Value) -> bool:
-        """Quantizing rounds too, and interpolating takes floors, but their steps are small."""
+        """Quantizing rounds too, but its steps are small unless the data set their scale."""
         if node.op.name not in ("ceil", "round_even"):
             return False
-        return not self._origin(node.inputs[0]).op.name.endswith("_exactly")
+        scaled = self._origin(node.inputs[0])
+        return not (scaled.op.name.endswith("_exactly") and any(map(_is_fixed, scaled.inputs)))
 
     def _mark(self, marked: set[Value], values: Sequence[Value]) -> None:
         marked.update(self._makers.get(x, x) for x in values if x.dtype.kind == "f")
