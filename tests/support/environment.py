@@ -8,6 +8,7 @@ import pytest
 
 import tilework as tw
 from support.pretend import PROFILES, Pretender
+from tilework.backends.opencl.runtimes import POCL
 
 
 def missing(reason):
@@ -21,7 +22,11 @@ def missing(reason):
 def _pretender(profile):
     """Optional words and wide vectors need OpenCL C."""
     is_plain = not PROFILES[profile].features and not PROFILES[profile].serial_groups
-    return Pretender(open_device("gles" if is_plain else "opencl"), profile)
+    real = open_device("gles" if is_plain else "opencl")
+    if profile == "mali":
+        # For AVX-512, Intel's CPU runtime miscompiles the last merge of a team's argmax.
+        real = next((x for x in tw.devices() if POCL in getattr(x, "identity", "")), real)
+    return Pretender(real, profile)
 
 
 def program(name):
