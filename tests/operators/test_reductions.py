@@ -89,6 +89,13 @@ def test_first_of_equals_and_nan_win(for_all, dtype):
         assert_equal(lowest, np.argmin(x, **options), index)
 
 
+@pytest.mark.parametrize("length", [7, 8, 9, 16])
+def test_counting_comparisons(any_device, length):
+    x = random_array(np.random.default_rng(length), (100, length), "float32")
+    (counts,) = together(any_device, lambda x: [tw.sum((x > 0).astype("int32"), 1)], x)
+    assert_equal(counts, (x > 0).sum(1), "int32")
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float16", "uint8"])
 @pytest.mark.parametrize(("shape", "axis"), SCHEDULES)
 def test_every_schedule(device, shape, axis, dtype):

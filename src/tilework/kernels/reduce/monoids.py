@@ -30,10 +30,16 @@ class Monoid:
         self.kind, self.dtype = kind, dtype
 
     def identity(self, code: Expression, lanes: int) -> State:
-        narrow = self.dtype == INT64 and not code.signature.capabilities.int64
+        capabilities = code.signature.capabilities
+        narrow = self.dtype == INT64 and not capabilities.int64
         lowest, highest = extremes(INT32 if narrow else self.dtype)
         value = {"sum": 0, "prod": 1, "max": lowest, "min": highest}[self.kind]
-        return (code.signature.scalar(np.array(value, self.dtype)).spread(lanes),)
+        start = code.signature.scalar(np.array(value, self.dtype))
+        if self.kind == "sum" and start.base != "float" and capabilities.serial_groups:
+            # For AVX-512, LLVM 15 loops forever on adding up the bare lanes of a comparison.
+            hidden = code.signature.argument("opaque_zero", 0)
+            start = Vector(f"to_{start.base}({hidden})", start.base, 1)
+        return (start.spread(lanes),)
 
     def absorb(self, code: Expression, state: State, items: Items, position: str) -> State:
         return self.merge(code, state, self._tree(code, [(vector,) for vector, _ in items]))
