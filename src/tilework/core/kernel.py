@@ -20,6 +20,11 @@ class KernelText:
     local_memory: str
     body: str
 
+    @property
+    def code(self) -> str:
+        """All three parts, apart enough that no two words run together."""
+        return "\n".join((self.functions, self.local_memory, self.body))
+
     def widths(self, buffer: str) -> list[int]:
         """The sizes, in 32-bit words, of the accesses to a buffer.
 

@@ -12,5 +12,5 @@ class GLESDialect:
         self._words = Vocabulary("backends/gles/words.glsl.jinja")
 
     def source(self, kernel: KernelText) -> str:
-        words = self._words.definitions(kernel.functions + kernel.local_memory + kernel.body)
+        words = self._words.definitions(kernel.code)
         return tidy(template("backends/gles/kernel.glsl.jinja").render(kernel=kernel, words=words))

@@ -57,7 +57,7 @@ class OpenCLDialect:
         )
 
     def source(self, kernel: KernelText) -> str:
-        words = self._words.definitions(kernel.functions + kernel.local_memory + kernel.body)
+        words = self._words.definitions(kernel.code)
         frame = template("backends/opencl/kernel.cl.jinja")
         table = ARGUMENT_TABLE if len(kernel.arguments) > self._most_arguments else ""
         return tidy(
