@@ -62,6 +62,8 @@ def test_depthwise_bytes(processor, check, channels):
 
 def test_vnni_is_found_where_the_processor_has_it(processor):
     has_it = "avx512_vnni" in Path("/proc/cpuinfo").read_text()
+    if runtimes.POCL in processor.identity:
+        has_it &= runtimes.pocl_takes_assembly(processor._device.driver_version)
     assert ("mixed_dot" in processor.capabilities.features) == has_it
 
 
@@ -75,7 +77,6 @@ def test_vnni_is_found_where_the_processor_has_it(processor):
         (INTEL, "corei7", f"GenuineIntel {VNNI}", set()),
         (INTEL, "cascadelake", f"AuthenticAMD {VNNI}", {"avx2", "avx512_vnni"}),
         (INTEL, "", f"CentaurHauls {VNNI}", set()),
-        (runtimes.POCL, "", f"AuthenticAMD {VNNI}", {"avx512_vnni"}),
         ("rusticl", "", f"GenuineIntel {VNNI}", set()),
     ],
 )
@@ -83,4 +84,18 @@ def test_no_instruction_is_named_that_could_abort_a_compiler(
     monkeypatch, platform, target, description, expected
 ):
     monkeypatch.setattr(runtimes, "_cpu_description", lambda: description)
-    assert runtimes.usable_instructions(platform, target) & {"avx2", "avx512_vnni"} == expected
+    usable = runtimes.usable_instructions(platform, "2026.2", target)
+    assert usable & {"avx2", "avx512_vnni"} == expected
+
+
+@pytest.mark.parametrize(
+    ("version", "takes_assembly"),
+    [
+        *((version, True) for version in ("3.1+debian", "7.0", "7.2-pre main-0", "10.0")),
+        *((version, False) for version in ("1.8", "4.0", "5.0+debian", "6.0", "unknown")),
+    ],
+)
+def test_assembly_is_kept_from_a_pocl_that_aborts_on_it(monkeypatch, version, takes_assembly):
+    monkeypatch.setattr(runtimes, "_cpu_description", lambda: f"AuthenticAMD {VNNI}")
+    usable = runtimes.usable_instructions(runtimes.POCL, version, "")
+    assert usable == ({"avx512_vnni"} if takes_assembly else set())

@@ -82,7 +82,7 @@ class OpenCLDriver(CachingDriver, Handles):
         return OpenCLDialect(
             self.limits,
             extensions,
-            usable_instructions(platform, self._intel_target)
+            usable_instructions(platform, self._device.driver_version, self._intel_target)
             if self.kind == "cpu"
             else frozenset(),
             parameter_bytes=self._device.max_parameter_size,

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import re
 import shutil
 import site
 import sys
@@ -56,17 +57,23 @@ def intel_target(cpu_description: str) -> str | None:
     return next((target for target, flags in _INTEL_TARGETS.items() if flags <= words), None)
 
 
-def usable_instructions(platform: str, target: str) -> frozenset[str]:
+def usable_instructions(platform: str, version: str, target: str) -> frozenset[str]:
     """The sets that a CPU runtime is sure to take. `target` is that of Intel's, or none."""
     words = frozenset(_cpu_description().split())
     if platform == POCL:
         # It says itself what it compiles for, and takes any other instruction as assembly.
-        return words & {"avx512_vnni"}
+        return words & {"avx512_vnni"} if pocl_takes_assembly(version) else frozenset()
     if "Intel" not in platform or not (target or "GenuineIntel" in words):
         return frozenset()
     is_recent = not target or target.startswith(("icelake", "sapphirerapids", "graniterapids"))
     known = _INTEL_TARGETS.get("cascadelake" if is_recent else target, set())
     return words & known if words >= _AVX2 else frozenset()
+
+
+def pocl_takes_assembly(version: str) -> bool:
+    """Versions 4 to 6 mistake it for a call that allocates local memory, and abort the process."""
+    number = tuple(map(int, re.findall(r"\d+", version)[:2]))
+    return number == (3, 1) or number >= (7,)
 
 
 def _cpu_description() -> str:
