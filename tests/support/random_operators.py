@@ -14,6 +14,8 @@ from tilework.graph.build.sorting import top_k
 FLOATS, BYTES = ["float32", "float32", "float16"], ["int8", "uint8"]
 TYPES = [*FLOATS, *BYTES, "int16", "uint16", "int32", "uint32", "int64", "bool"]
 SIZES = [1, 1, 2, 3, 4, 5, 7, 8, 9, 12, 16, 17, 24, 32, 33, 64, 67, 130, 515]
+CURVES = ["exp", "expm1", "log", "log1p", "sqrt", "sigmoid", "erf", "sin", "cos", "tan"]
+CURVES += ["asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "atanh"]
 
 
 def _image(x):
@@ -200,6 +202,12 @@ def averaged(r, x):
     return g.mean(x, r.axes(x)) if r.rng.random() < 0.5 else g.average_pool(_image(x), r.window())
 
 
+def curved(r, x):
+    """Each of these functions is smooth between a quarter and three quarters."""
+    x = g.convert(_as(r, x, FLOATS), "float32")
+    return g.elementwise(r.pick(CURVES), g.clip(x * 0.03125 + 0.5, 0.25, 0.75))
+
+
 def attended(r, x):
     queries = g.clip(_image(_as(r, x, FLOATS)), -2, 2)
     shape = (*queries.shape[:2], r.pick(SIZES), queries.shape[3])
@@ -209,7 +217,7 @@ def attended(r, x):
     return g.matmul(g.softmax(scores), values)
 
 
-ROUNDING = [softmax, normalised, averaged, attended]
+ROUNDING = [softmax, normalised, averaged, attended, curved, curved]
 CONTINUOUS = [transposed, reshaped, sliced, padded, joined, gathered, broadcast, max_pooled]
 CONTINUOUS += [combined, combined, extremum, less_its_peak]
 OTHERS = [cast, cast, selected, bitwise, summed, running, located, requantized, *ROUNDING]
