@@ -8,6 +8,7 @@ from support.candidates import Case
 from support.environment import open_device
 from support.operators import assert_equal, random_array
 from support.steps import STEPS
+from support.tflite_catalogue import CASES
 from support.tflite_oracle import assert_same, litert, run
 
 import tilework as tw
@@ -59,6 +60,18 @@ def test_a_function_of_what_a_team_has_summed(function):
         for name in ("mali", "reference")
     )
     np.testing.assert_allclose(got, want, 1e-5)
+
+
+@pytest.mark.parametrize("operator", ["MUL", "SQUARED_DIFFERENCE", "FAKE_QUANT"])
+def test_floats_that_decide_a_code_are_kept_from_a_compiler_that_fuses(operator):
+    device = open_device("mali")
+    x = tw.tensor(np.full(8, 1 + 2**-12, "float32"), device=device)
+    if not tw.compile(lambda x: x * x - (1 + 2**-11), device=device)(x).numpy().any():
+        pytest.skip("the processor has no fused multiply-add")
+    cases = [case for case in CASES if case.op == operator]
+    assert cases
+    for case in cases:
+        case.check(device, 0)
 
 
 @pytest.mark.parametrize(

@@ -90,20 +90,22 @@ WIDE(ss, dot_ss, int, word_at) WIDE(su, dot_su, int, word_at)
 WIDE(us, dot_us, int, word_at) WIDE(uu, dot_uu, int, word_at)
 """
 _OPTIONAL = re.compile(r"\b(copy_async|\w+_(?:copies|products)|(?:load|settle)_\w+)\(")
+# A GPU's compiler fuses a product with a sum across statements; a CPU's has to be asked.
+_FUSE_FREELY = "#pragma clang fp contract(fast)\n"
 
 
 class _Dialect:
     """The real dialect, within the pretended limits and with the optional words emulated."""
 
-    def __init__(self, real, limits):
-        self._real, self._limits = real, limits
+    def __init__(self, real, limits, preamble):
+        self._real, self._limits, self._preamble = real, limits, preamble
 
     def source(self, kernel):
         assert kernel.group_size <= self._limits.max_group_size, kernel.name
         assert len(kernel.buffers) <= MAX_BUFFERS, kernel.name
         assert local_bytes(kernel) <= self._limits.local_memory_bytes, kernel.name
         if not _OPTIONAL.search(kernel.body):
-            return self._real.source(kernel)
+            return self._preamble + self._real.source(kernel)
         # The prefix hides the words from the dialect, which would define them its own way.
         body = _OPTIONAL.sub(r"plain_\1(", kernel.body)
         body = re.sub(r"\bmatrices_(\w+)\(", r"product_\1(exchange, ", body)
@@ -111,7 +113,7 @@ class _Dialect:
         local = kernel.local_memory.replace("SHUFFLED", "")
         local += f"\nGROUP_SHARED uint8 exchange[{kernel.group_size}];"
         source = self._real.source(dataclasses.replace(kernel, body=body, local_memory=local))
-        return _PLAIN_WORDS + source.replace("plain_", "")
+        return self._preamble + _PLAIN_WORDS + source.replace("plain_", "")
 
 
 def _sum_by_sum(call):
@@ -141,7 +143,8 @@ class Pretender(Driver):
             local_memory_bytes=min(wanted.local_memory_bytes, actual.local_memory_bytes),
             features=emulated | (actual.features & {"accurate_math", "set_lane"}),
         )
-        self.dialect = _Dialect(real.dialect, self.capabilities)
+        preamble = _FUSE_FREELY if real.backend == "opencl" else ""
+        self.dialect = _Dialect(real.dialect, self.capabilities, preamble)
         self.id, self.name, self.kind, self.backend = profile, profile, "gpu", real.backend
         self.identity, self.driver_version = f"{profile} on {real.identity}", real.driver_version
         self._real = real
