@@ -220,6 +220,51 @@ def test_a_damaged_model_never_upsets_a_driver(device):
     fuzz(range(400), device)
 
 
+def with_open_rows(model):
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "rows"
+    return model
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+@pytest.mark.parametrize(
+    ("operator", "constants", "attributes"),
+    [
+        ("Transpose", [], {"perm": [0, 0]}),
+        ("Softmax", [], {"axis": 9}),
+        ("Slice", [[0], [2], [1], [0]], {}),
+        ("Gather", [[7]], {"axis": 1}),
+        ("Add", [[1]], {}),
+    ],
+)
+def test_a_layer_that_fails_at_any_size_is_a_model_error(operator, constants, attributes, rows):
+    model, _ = one_node(operator, X, *constants, **attributes)
+    with pytest.raises(tw.ModelError, match=operator):
+        load(with_open_rows(model))(X.repeat(rows, 0))
+
+
+def test_a_size_that_a_layer_cannot_take_is_an_input_error():
+    model = load(with_open_rows(one_node("Reshape", X, [15])[0]))
+    assert model(X.repeat(5, 0)).shape == (15,)
+    for rows in (1, 2, 3):
+        with pytest.raises(tw.InputError, match="Reshape"):
+            model(X.repeat(rows, 0))
+
+
+def test_an_input_longer_than_a_table_of_positions_is_an_input_error():
+    nodes = [
+        helper.make_node("Shape", ["x"], ["shape"]),
+        helper.make_node("Gather", ["shape", "one"], ["length"]),
+        helper.make_node("Range", ["zero", "length", "one"], ["positions"]),
+        helper.make_node("Gather", ["table", "positions"], ["y"]),
+    ]
+    constants = {"zero": np.array(0), "one": np.array(1), "table": X[0]}
+    model = model_of(nodes, {"x": X}, constants=constants)
+    model.graph.input[0].type.tensor_type.shape.dim[1].dim_param = "length"
+    np.testing.assert_array_equal(load(model)(X), X[0])
+    with pytest.raises(tw.InputError, match="out of range"):
+        load(model)(X.repeat(2, 1))
+
+
 def test_an_attribute_that_onnx_s_own_definition_rejects_is_a_model_error():
     with pytest.raises(tw.ModelError, match="bits must be"):
         load(one_node("Pack", np.uint8([1, 2]), bits=17, version=29)[0])

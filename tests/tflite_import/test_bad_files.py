@@ -269,3 +269,11 @@ def test_listing_what_is_unsupported_raises_no_warning():
     )
     with pytest.raises(tw.ModelError, match="overlap"):
         load(graph)
+
+
+def test_a_layer_that_fails_at_any_size_is_a_model_error():
+    graph = one(
+        "TRANSPOSE", given(X, fields={"shapeSignature": [-1, 3]}), constant(np.int32([0, 0]))
+    )
+    with pytest.raises(tw.ModelError, match="TRANSPOSE"):
+        run_graph(graph)

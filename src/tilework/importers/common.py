@@ -1,7 +1,7 @@
 """What every importer shares: limits, the order and tracing of layers, and the trial at load."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from graphlib import CycleError, TopologicalSorter
@@ -27,7 +27,8 @@ MAX_TRIPS = 10_000
 MAX_GENERATED = 2**26
 
 _LAYERS_NAMED = 5
-_TRIAL_BATCH, _TRIAL_LENGTH = 1, 32
+# What trials take an open first axis, and any other open axis, to be.
+_USUAL, _LARGE, _LEAST = (1, 32), (3, 211), (1, 1)
 
 # What Python and NumPy raise when a file's numbers contradict each other.
 INCONSISTENCIES = (ArithmeticError, AttributeError, LookupError, MemoryError, TypeError, ValueError)
@@ -174,13 +175,33 @@ def checked(
         finally:
             _tracing.reset(token)
 
+    def retried(guess: tuple[int, int]) -> _Trial:
+        again = _Trial(Unsupported(), guessed)
+        with suppress(Error):
+            trace(_trial_inputs(blueprint.inputs, *guess), again)
+        return again
+
+    def fails_at_any_size(error: InputError) -> bool:
+        # A short table of positions fails alike at every size but the smallest.
+        return trial.met(error) and retried(_LARGE).met(error) and bool(retried(_LEAST).excused)
+
+    def trace_call(inputs: Mapping[str, Value]) -> Mapping[str, Value]:
+        try:
+            return trace(inputs, _Tracing())
+        except InputError as error:
+            # Not decided at load, where wrong guesses would refuse a good model.
+            if fails_at_any_size(error):
+                raise ModelError(str(error)) from error
+            raise
+
     guessed = not all(spec.is_static for spec in blueprint.inputs.values())
+    trial = _Trial(unsupported, guessed)
     try:
-        outputs = trace(_trial_inputs(blueprint.inputs), _Trial(unsupported, guessed))
+        outputs = trace(_trial_inputs(blueprint.inputs, *_USUAL), trial)
     except DependsOnDataError:
         outputs = {}
     unsupported.raise_if_any()
-    return replace(blueprint, trace=lambda inputs: trace(inputs, _Tracing())), outputs
+    return replace(blueprint, trace=trace_call), outputs
 
 
 @dataclass
@@ -202,13 +223,21 @@ class _Trial(_Tracing):
 
     unsupported: Unsupported
     guessed: bool
+    #: The failures that were put down to the guesses.
+    excused: list[str] = field(default_factory=list)
+
+    def met(self, error: InputError) -> bool:
+        """Whether the same layer failed here in the same words, which name any size at fault."""
+        return str(error).endswith(tuple(self.excused))
 
     def fail(self, layer: Layer, error: Exception) -> None:
         blames_input = isinstance(error, InputError) or not isinstance(error, Error)
         if isinstance(error, UnsupportedError):
             self.unsupported.add(f"{layer.operator}: {error}", layer.name)
-        elif not isinstance(error, DependsOnDataError) and not (blames_input and self.guessed):
-            raise ModelError(f"{layer}: {error}") from error
+        elif not isinstance(error, DependsOnDataError):
+            if not (blames_input and self.guessed):
+                raise ModelError(f"{layer}: {error}") from error
+            self.excused.append(f"{layer}: {error}")
 
 
 _tracing: ContextVar[_Tracing] = ContextVar("tracing")
@@ -228,13 +257,13 @@ def _build(layer: Layer, inputs: list[Any]) -> Iterable[tuple[Hashable | None, A
     return zip(layer.outputs, results, strict=False)
 
 
-def _trial_inputs(specs: Mapping[str, Spec]) -> dict[str, Value]:
+def _trial_inputs(specs: Mapping[str, Spec], batch: int, length: int) -> dict[str, Value]:
     named: dict[str, int] = {}
     inputs = {}
     for name, spec in specs.items():
         shape = []
         for axis, size in enumerate(spec.shape):
-            guess = _TRIAL_LENGTH if axis else _TRIAL_BATCH
+            guess = length if axis else batch
             if isinstance(size, str):
                 size = named.setdefault(size, guess)
             shape.append(guess if size is None else size)

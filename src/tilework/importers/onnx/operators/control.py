@@ -126,7 +126,7 @@ def scan(
     ]
     steps = sequences[0].shape[0]
     if any(x.shape[0] != steps for x in sequences):
-        raise InputError("the scanned inputs differ in length")
+        raise InputError(f"the scanned inputs differ in length: {[x.shape[0] for x in sequences]}")
     check_limit(steps, MAX_TRIPS, "loop trips")
     if not steps:
         sample = body(*state, *(g.full(x.shape[1:], 0, x.dtype) for x in sequences))[count:]
