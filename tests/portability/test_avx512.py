@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 from support.candidates import Case
-from support.environment import program
+from support.environment import missing, program
 from support.pretend import PROFILES
 
 from tilework.backends.opencl.dialect import OpenCLDialect
@@ -22,7 +22,7 @@ CAPABILITIES = dataclasses.replace(PROFILES["processor"], int64=True)
 def compile_for_avx512(source):
     """As PoCL 3.1 does. A compiler that loops also grows, so its time and memory have caps."""
     if not BUILT_INS.exists():
-        pytest.skip("this PoCL has no built-in functions for AVX-512")
+        missing("this PoCL has no built-in functions for AVX-512")
     command = [program("prlimit"), "--cpu=20", f"--data={2 << 30}", program("clang-15")]
     command += ["-x", "cl", "-cl-std=CL1.2", "-cl-no-stdinc", "-w", "-O3", "-march=skylake-avx512"]
     command += ["-Dcl_khr_int64", "-Dcl_khr_fp64", "-DPOCL_DEVICE_ADDRESS_BITS=64"]

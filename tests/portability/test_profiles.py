@@ -1,6 +1,7 @@
 """Smaller and stricter GPUs than ours. A launch beyond a profile's limits fails in `Pretender`."""
 
 import dataclasses
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -64,10 +65,11 @@ def test_a_function_of_what_a_team_has_summed(function):
 
 @pytest.mark.parametrize("operator", ["MUL", "SQUARED_DIFFERENCE", "FAKE_QUANT"])
 def test_floats_that_decide_a_code_are_kept_from_a_compiler_that_fuses(operator):
+    if not {"fma", "asimd"} & set(Path("/proc/cpuinfo").read_text().split()):
+        pytest.skip("the processor has no fused multiply-add")
     device = open_device("mali")
     x = tw.tensor(np.full(8, 1 + 2**-12, "float32"), device=device)
-    if not tw.compile(lambda x: x * x - (1 + 2**-11), device=device)(x).numpy().any():
-        pytest.skip("the processor has no fused multiply-add")
+    assert tw.compile(lambda x: x * x - (1 + 2**-11), device=device)(x).numpy().all()
     cases = [case for case in CASES if case.op == operator]
     assert cases
     for case in cases:

@@ -71,7 +71,10 @@ def usable_instructions(platform: str, version: str, target: str) -> frozenset[s
 
 
 def pocl_takes_assembly(version: str) -> bool:
-    """Versions 4 to 6 mistake it for a call that allocates local memory, and abort the process."""
+    """Versions 4 to 6 mistake it for a call that allocates local memory, and abort the process.
+
+    Those before 3.1 are untried.
+    """
     number = tuple(map(int, re.findall(r"\d+", version)[:2]))
     return number == (3, 1) or number >= (7,)
 
