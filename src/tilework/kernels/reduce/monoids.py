@@ -55,16 +55,6 @@ class Monoid:
             state = self.merge(code, low, high)
         return state
 
-    def fold_each(self, code: Expression, vectors: Sequence[Vector]) -> Vector:
-        """One lane for each vector, of which there are as many as lanes, in few shuffles."""
-        while len(vectors) > 1:
-            merged: list[Vector] = []
-            for pair in zip(vectors[::2], vectors[1::2], strict=True):
-                lanes = [vector.part(lane) for vector in pair for lane in range(vector.lanes)]
-                merged += self.merge(code, (join(lanes[::2]),), (join(lanes[1::2]),))
-            vectors = merged
-        return vectors[0]
-
     def finish(self, code: Expression, state: State, first: str) -> State:
         """The value and, if one is wanted, its index. Positions were counted from `first`."""
         return state
