@@ -88,12 +88,10 @@ def embedded(pretend):
 
 @pytest.mark.parametrize("size", [3, 64])
 def test_int64_without_the_type(embedded, size):
-    x = np.random.default_rng(0).integers(-30_000, 30_000, (size, size))
+    x = np.random.default_rng(0).integers(-(2**62), 2**62, (size, size))
     results = tw.compile(lambda x: (x * x[0] - 7, tw.argmax(x, 1)), device=embedded)(x)
     assert_equal(results[0], x * x[0] - 7)
     assert_equal(results[1], x.argmax(1).astype(results[1].dtype))
-    with pytest.raises(tw.InputError, match="32 bits"):
-        tw.tensor(x << 32, device=embedded)
 
 
 def test_a_nan_wins_where_it_cannot_be_compared(embedded):

@@ -21,7 +21,6 @@ DIFFERENT_ON_DEVICES = {
 }
 
 REFUSED = "bernoulli|dequantizepacked|image_decoder|not_.d|tfidfvectorizer|training_dropout"
-REFUSED_WITHOUT_INT64 = "unpack_uint32_axis"
 SHARE_PASSED = {"opencl": 0.85, "gles": 0.83}
 
 
@@ -35,9 +34,7 @@ def check(cases, device):
         if result not in ("passed", "refused") and not re.fullmatch(f"test_({listed})", name)
     }
     refused = (name for name in counted_cases() if outcomes.get(name) == "refused")
-    narrow = device != "reference" and not device.capabilities.int64
-    expected = f"{REFUSED}|{REFUSED_WITHOUT_INT64}" if narrow else REFUSED
-    assert not [name for name in refused if not re.match(f"test_({expected})", name)]
+    assert not [name for name in refused if not re.match(f"test_({REFUSED})", name)]
     return [name for name, result in outcomes.items() if result == "passed"]
 
 

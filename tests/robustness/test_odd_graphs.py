@@ -43,11 +43,7 @@ def test_rounding_by_a_huge_bias_is_kept(device):
 
 def test_the_one_quotient_that_overflows_32_bits(device):
     x = tw.tensor(np.array([-(2**31)]), device=device)
-    if device.capabilities.int64:
-        assert_equal((x // -1).numpy(), [2**31])
-    else:
-        with pytest.raises(tw.InputError, match="32 bits"):
-            x // -1
+    assert_equal((x // -1).numpy(), [2**31])
 
 
 def test_a_window_beyond_32_bit_indices_is_refused():

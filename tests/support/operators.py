@@ -17,7 +17,7 @@ def random_array(rng, shape, dtype):
         return np.asarray(rng.normal(0.5, 1, shape), dtype)
     if dtype.kind == "b":
         return np.asarray(rng.random(shape) < 0.5)
-    limits = np.iinfo("int32" if dtype == "int64" else dtype)
+    limits = np.iinfo(dtype)
     return np.asarray(rng.integers(limits.min, limits.max, shape, endpoint=True), dtype)
 
 

@@ -125,7 +125,9 @@ def _sum_by_sum(call):
 
 def local_bytes(kernel):
     arrays = re.findall(r"GROUP_SHARED (\D+?)(\d*) \w+\[(\d+)\]", kernel.local_memory)
-    return sum((8 if kind == "long" else 4) * int(n or 1) * int(size) for kind, n, size in arrays)
+    return sum(
+        (8 if kind in ("long", "wide") else 4) * int(n or 1) * int(size) for kind, n, size in arrays
+    )
 
 
 class Pretender(Driver):

@@ -25,7 +25,7 @@ def faults(device):
 
 def build_functions(devices):
     for device in devices:
-        cases = [Case(device, *step) for step in function_steps(int64=True)]
+        cases = [Case(device, *step) for step in function_steps()]
         routines = [Routine(case.step, case.family, case.family.default()) for case in cases]
         with device.lock():
             assert not any(failures := compile_routines(device, routines)), failures

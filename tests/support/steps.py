@@ -72,13 +72,12 @@ def causal_mask(queries, keys):
     return g.constant(np.triu(np.full((queries, keys), -np.inf), 1)[:, ::-1], "float32")
 
 
-def function_steps(int64=False):
+def function_steps():
     """Every element-wise function on every type that it takes."""
     for name, function in FUNCTIONS.items():
         count = getattr(function.reference, "nin", None) or function.reference.__code__.co_argcount
         for dtype in function.accepts:
-            if int64 or dtype != "int64":
-                yield lambda *xs, name=name: g.elementwise(name, *xs), *[((8,), dtype)] * count
+            yield lambda *xs, name=name: g.elementwise(name, *xs), *[((8,), dtype)] * count
 
 
 F32, F16, I8, U8, I32 = "float32", "float16", "int8", "uint8", "int32"
@@ -98,6 +97,7 @@ STEPS = {
     "argmax flat": (reduction("argmax", None), ((70_001,), U8)),
     "argmin columns": (reduction("argmin", 0), ((2050, 16), I8)),
     "argmin wide": (reduction("argmin", 0), ((2050, 6), F32)),
+    "argmin int64": (reduction("argmin", 1), ((5, 1030), "int64")),
     "argmax short": (reduction("argmax", 1), ((1001, 16), U8)),
     "pool": (lambda x: g.max_pool(x, window(3, 2, 1)), ((2, 9, 11, 8), F32)),
     "softmax": (g.softmax, ((13, 1000), F32)),

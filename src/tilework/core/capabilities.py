@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-from tilework.core.types import INT32, INT64, Array, extremes
-
 # The portable rules, which hold on every device so that one schedule fits all.
 MAX_BUFFERS = 4
 MAX_LOOP_ITERATIONS = 60_000
@@ -30,13 +28,7 @@ class Capabilities:
     fast_local_memory: bool = False
     #: Floats in the widest vector worth using: 4 on a GPU, the SIMD width on a CPU.
     vector_lanes: int = 4
+    #: The language has a 64-bit integer type. Without one, kernels compute int64 in two words.
     int64: bool = False
     #: The dialect's optional words that this device compiles and computes correctly.
     features: frozenset[str] = frozenset()
-
-    def holds(self, array: Array) -> bool:
-        """Whether every value fits: a device without int64 keeps it in 32 bits."""
-        if array.dtype != INT64 or self.int64 or not array.size:
-            return True
-        lowest, highest = extremes(INT32)
-        return bool(lowest <= array.min() and array.max() <= highest)

@@ -26,7 +26,6 @@ from tilework.runtime.resident import (
     Lease,
     Resident,
     check_fits,
-    check_representable,
     padded,
     pool_of,
 )
@@ -136,7 +135,6 @@ class Plan:
                 self._bind(leases, resident)
                 for value, data in given:
                     if value in self._read and not isinstance(data, Resident):
-                        check_representable(data, driver.capabilities)
                         driver.write(self._regions[value], data)
                 yield leases
             finally:

@@ -11,7 +11,7 @@ import numpy as np
 
 from tilework.backends.device import Buffer, Device, Driver, Region
 from tilework.core.capabilities import ALIGNMENT, Capabilities
-from tilework.core.errors import DeviceError, InputError
+from tilework.core.errors import DeviceError
 from tilework.core.spec import Form
 from tilework.core.types import Array, Shape
 
@@ -40,11 +40,6 @@ def check_size(form: Form, device: Device) -> None:
         check_fits(form, device.capabilities)
     elif form.size > MAX_INDEX:
         raise DeviceError(f"a tensor of {form} has more elements than 32-bit indices can reach")
-
-
-def check_representable(array: Array, capabilities: Capabilities) -> None:
-    if not capabilities.holds(array):
-        raise InputError("this device holds int64 in 32 bits, and a value does not fit")
 
 
 class Lease:
@@ -116,7 +111,6 @@ class Resident:
             return Resident(device, form, array.copy())
         with device.lock():
             check_fits(form, device.capabilities)
-            check_representable(array, device.capabilities)
             lease = pool_of(device).lease(array.nbytes)
             device.write(lease.region, array)
         return Resident(device, form, lease)

@@ -50,7 +50,7 @@ class Workspace:
         missing = [pack for digest, pack in wanted.items() if digest not in leases]
         for pack in missing:
             check_fits(pack.form, device)
-        arrays = mapped(partial(packed_bytes, capabilities=device), missing, _PACKING_THREADS)
+        arrays = mapped(packed_bytes, missing, _PACKING_THREADS)
         for pack, array in zip(missing, arrays, strict=True):
             size = padded(pack.size)
             lease = Lease(Region(self.driver.allocate(size), 0, size))

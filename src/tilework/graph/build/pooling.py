@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilework.core.types import FLOAT32, INT32, INT64, Array, Shape, extremes
+from tilework.core.types import FLOAT32, INT32, Array, Shape, extremes
 from tilework.graph.build.arithmetic import convert
 from tilework.graph.build.movement import pad
 from tilework.graph.build.reduction import reduce
@@ -58,16 +58,7 @@ def windows(x: Value, window: Window, fill: Operand = 0) -> Value:
 
 
 def max_pool(x: Value, window: Window) -> Value:
-    return reduce("max", windows(x, window, _losing_border(x, window)), window.axes)
-
-
-def _losing_border(x: Value, window: Window) -> Operand:
-    """A fill that wins no window which has a cell in the image."""
-    # A device that holds int64 in 32 bits has no room for the type's lowest value.
-    is_padded = x.size and np.any(window.padding)
-    if x.dtype == INT64 and is_padded and window.overlap(x.shape[1:-1]).all():
-        return reduce("min", x)
-    return extremes(x.dtype)[0]
+    return reduce("max", windows(x, window, extremes(x.dtype)[0]), window.axes)
 
 
 def sum_pool(x: Value, window: Window, fill: Operand = 0) -> Value:

@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from tilework.core.errors import InputError
-from tilework.core.types import FLOAT32, INT32, INT64, extremes
+from tilework.core.types import FLOAT32, INT32, extremes
 from tilework.graph.build.arithmetic import bitcast, convert, equal, where
 from tilework.graph.build.movement import (
     broadcast_to,
@@ -106,9 +106,7 @@ def _beats(key: Value, position: Value, other_key: Value, other_position: Value)
 
 
 def _pad_with_losers(keys: Value, count: int) -> Value:
-    # The lowest int64 does not fit a device that holds the type in 32 bits.
-    lowest = reduce("min", keys) if keys.dtype == INT64 else extremes(keys.dtype)[0]
-    return pad_axis(keys, 1, 0, count, lowest)
+    return pad_axis(keys, 1, 0, count, extremes(keys.dtype)[0])
 
 
 def gather_rows(rows: Value, positions: Value) -> Value:

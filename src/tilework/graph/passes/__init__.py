@@ -6,7 +6,7 @@ from typing import NamedTuple
 from tilework.core.capabilities import Capabilities
 from tilework.graph.graph import Graph
 from tilework.graph.passes.attention import fuse_attention
-from tilework.graph.passes.checks import guard_narrow_integers, hoist_checks
+from tilework.graph.passes.checks import hoist_checks
 from tilework.graph.passes.folding import fold_into_contractions, share_common
 from tilework.graph.passes.fusion import fuse, split_wide_concats
 from tilework.graph.passes.halves import store_halves
@@ -27,8 +27,6 @@ class Lowered(NamedTuple):
 
 
 def lower(graph: Graph, capabilities: Capabilities, precision: str = "fp32") -> Lowered:
-    if not capabilities.int64:
-        graph = guard_narrow_integers(graph)
     graph, refusals = hoist_checks(graph)
     for transform in (
         sink_transposes,

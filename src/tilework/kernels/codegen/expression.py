@@ -182,9 +182,7 @@ class Expression(Block):
         end, length = axis + indices.ndim, source.shape[axis]
         wanted = self._value(indices, place.moved(place.coordinates[axis:end]))
         last = self.signature.argument("last_index", length - 1)
-        low, high = (f"make_{wanted.type}({bound})" for bound in ("0", last))
-        text = f"to_{wanted._replace(base='int').type}(clamp({wanted}, {low}, {high}))"
-        clamped = self.let("int", wanted.lanes, text)
+        clamped = self.let("int", wanted.lanes, operators.clamped_index(wanted, last))
 
         def read(where: Place, index: Vector) -> Vector:
             at = where.coordinates

@@ -7,7 +7,7 @@ The functions come from the dialect or from `kernels/prelude`.
 from collections.abc import Sequence
 
 from tilework.core.types import BOOL, DType
-from tilework.kernels.codegen.vector import Vector, suffix
+from tilework.kernels.codegen.vector import Vector, suffix, wide, zero
 
 _ANY = {
     "equal": "is_equal#({0}, {1})",
@@ -82,6 +82,8 @@ def needs_opaque_zero(function: str) -> bool:
 def expression(function: str, operands: Sequence[Vector], dtype: DType, zero: str = "") -> str:
     """`operands` have one width, and hold values of `dtype`."""
     base, lanes = operands[0].base, operands[0].lanes
+    if base == "wide":
+        return f"{function}_wide{suffix(lanes)}({', '.join(map(str, operands))})"
     table = _FLOAT if base == "float" else _INTEGER
     pattern = _OVERRIDES.get((function, base), table[function])
     pattern = pattern.replace("$", "to_ulong#" if base == "long" else "to_uint#")
@@ -91,12 +93,18 @@ def expression(function: str, operands: Sequence[Vector], dtype: DType, zero: st
 
 def choice(test: Vector, yes: Vector, no: Vector) -> str:
     n = suffix(yes.lanes)
+    if yes.base == "wide":
+        return f"choose_wide{n}({test}, {yes}, {no})"
     return f"choose{n}({f'to_long{n}({test})' if yes.base == 'long' else test}, {yes}, {no})"
 
 
 def conversion(x: Vector, source: DType, target: DType, base: str) -> str:
     """`base` is the arithmetic type of `target`."""
     n = suffix(x.lanes)
+    if x.base == "wide":
+        return _from_wide(x, target, base)
+    if x.base == "uint" and base == "wide":
+        return wide(x, zero("uint", x.lanes)).text
     if target == BOOL:
         return f"1 - is_equal{n}({x}, make_{x.base}{n}(0))"
     if x.base == "float" and base != "float":
@@ -104,6 +112,25 @@ def conversion(x: Vector, source: DType, target: DType, base: str) -> str:
     text = x.text if x.base == base else f"to_{base}{n}({x})"
     widens = source.itemsize < target.itemsize and (source.kind != "i" or target.kind == "i")
     return text if widens or source == BOOL else wrapped(text, target)
+
+
+def _from_wide(x: Vector, target: DType, base: str) -> str:
+    n, (low, high) = suffix(x.lanes), x.words
+    if base == "float":
+        return f"wide_to_float{n}({x})"
+    if target == BOOL:
+        return f"to_int{n}(min({low} | {high}, 1u))"
+    return x.text if base == "wide" else wrapped(f"to_{base}{n}({low})", target)
+
+
+def clamped_index(index: Vector, last: str) -> str:
+    """An integer of any type as an `int` from 0 to `last`."""
+    n = suffix(index.lanes)
+    if index.base == "wide":
+        low, high = index.words
+        inside = f"min({low} | (min({high}, 1u) << 31u), to_uint({last}))"
+        return f"to_int{n}({inside} & ~sign_mask{n}({high}))"
+    return f"to_int{n}(clamp({index}, make_{index.type}(0), make_{index.type}({last})))"
 
 
 def wrapped(text: str, dtype: DType) -> str:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilework.core.capabilities import MAX_BUFFERS, Capabilities
-from tilework.core.errors import DeviceError, UnsupportedError
+from tilework.core.errors import DeviceError
 from tilework.core.kernel import KernelText
 from tilework.core.spec import Form
 from tilework.core.templates import Vocabulary, template
@@ -73,11 +73,11 @@ class Packed(Op):
         raise NotImplementedError("halves must be packed as stored: use packed_bytes")
 
 
-def packed_bytes(pack: Value, capabilities: Capabilities) -> Array:
+def packed_bytes(pack: Value) -> Array:
     packed = np.zeros(pack.size, UINT8)
     offset = 0
     for part in pack.inputs:
-        array = _representable(known(part), capabilities)
+        array = known(part)
         packed[offset : offset + array.nbytes].view(part.dtype).reshape(part.shape)[...] = array
         offset += _aligned_bytes(part.form)
     return packed
@@ -150,9 +150,9 @@ class Signature:
         if base == "float":
             bits = self.argument("scalar", array.astype(FLOAT32).view(INT32).item())
             return Vector(f"from_bits(to_uint({bits}))", base, 1)
-        value = int(_representable(array, self.capabilities).item())
+        value = int(array.item())
         low = self.argument("scalar", value)
-        if base == "long":
+        if base in ("long", "wide"):
             high = self.argument("scalar", value >> 32)
             return Vector(f"unpack_long(to_uint2(make_int2({low}, {high})))", base, 1)
         return Vector(f"to_uint({low})" if base == "uint" else low, base, 1)
@@ -219,15 +219,10 @@ def _shared(text: KernelText) -> KernelText:
 
 @functools.cache
 def _prelude(features: frozenset[str]) -> Vocabulary:
-    paths = (f"kernels/prelude/{part}.jinja" for part in ("integer", "float", "transcendental"))
+    parts = ("integer", "wide", "float", "transcendental")
+    paths = (f"kernels/prelude/{part}.jinja" for part in parts)
     return Vocabulary(*paths, features=features, accurate_math="accurate_math" in features)
 
 
 def _aligned_bytes(form: Form) -> int:
     return -(-form.nbytes // _PART_ALIGNMENT) * _PART_ALIGNMENT
-
-
-def _representable(array: Array, capabilities: Capabilities) -> Array:
-    if not capabilities.holds(array):
-        raise UnsupportedError("this device holds int64 in 32 bits, and a constant does not fit")
-    return array

@@ -12,11 +12,14 @@ def suffix(lanes: int) -> str:
 
 
 def arithmetic_type(dtype: DType, capabilities: Capabilities) -> str:
-    """Halves compute as floats, and bools and narrow integers as ints."""
+    """Halves compute as floats, and bools and narrow integers as ints.
+
+    Where the language has no `long`, a `wide` stands for it: a vector of low and one of high words.
+    """
     if dtype.kind == "f":
         return "float"
-    if dtype == INT64 and capabilities.int64:
-        return "long"
+    if dtype == INT64:
+        return "long" if capabilities.int64 else "wide"
     return "uint" if dtype == UINT32 else "int"
 
 
@@ -34,9 +37,16 @@ class Vector(NamedTuple):
     def type(self) -> str:
         return self.base + suffix(self.lanes)
 
+    @property
+    def words(self) -> tuple["Vector", "Vector"]:
+        """The low and the high words of a `wide`."""
+        return Vector(f"{self}.low", "uint", self.lanes), Vector(f"{self}.high", "uint", self.lanes)
+
     def part(self, first: int, lanes: int = 1) -> "Vector":
         if self.lanes in (1, lanes):
             return self
+        if self.base == "wide":
+            return wide(*(word.part(first, lanes) for word in self.words))
         if self.lanes <= 4:
             return Vector(f"{self.text}.{'xyzw'[first : first + lanes]}", self.base, lanes)
         return Vector(f"{self.text}.s{'0123456789abcdef'[first : first + lanes]}", self.base, lanes)
@@ -47,13 +57,19 @@ class Vector(NamedTuple):
         return Vector(f"make_{self.base}{lanes}({self.text})", self.base, lanes)
 
 
+def wide(low: Vector, high: Vector) -> Vector:
+    return Vector(f"wide_of{suffix(low.lanes)}({low}, {high})", "wide", low.lanes)
+
+
 def join(parts: Sequence[Vector]) -> Vector:
     if len(parts) == 1:
         return parts[0]
     base, lanes = parts[0].base, sum(part.lanes for part in parts)
+    if base == "wide":
+        return wide(*map(join, zip(*(part.words for part in parts), strict=True)))
     return Vector(f"(make_{base}{lanes}({', '.join(map(str, parts))}))", base, lanes)
 
 
 def zero(base: str, lanes: int = 1) -> Vector:
-    literal = {"float": "0.0f", "int": "0", "uint": "0u", "long": "0L"}[base]
+    literal = {"float": "0.0f", "int": "0", "uint": "0u", "long": "0L", "wide": "to_wide(0)"}[base]
     return Vector(literal, base, 1).spread(lanes)

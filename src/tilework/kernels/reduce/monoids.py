@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tilework.core.types import FLOAT32, INT32, INT64, DType, extremes
+from tilework.core.types import FLOAT32, INT32, DType, extremes
 from tilework.kernels.codegen.expression import Expression
 from tilework.kernels.codegen.vector import Vector, join, suffix, zero
 from tilework.ops.reduction import Reduce
@@ -31,8 +31,7 @@ class Monoid:
 
     def identity(self, code: Expression, lanes: int) -> State:
         capabilities = code.signature.capabilities
-        narrow = self.dtype == INT64 and not capabilities.int64
-        lowest, highest = extremes(INT32 if narrow else self.dtype)
+        lowest, highest = extremes(self.dtype)
         value = {"sum": 0, "prod": 1, "max": lowest, "min": highest}[self.kind]
         start = code.signature.scalar(np.array(value, self.dtype))
         if self.kind == "sum" and start.base != "float" and capabilities.serial_groups:
