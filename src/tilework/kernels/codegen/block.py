@@ -11,11 +11,11 @@ from typing import Any, Self
 from tilework.core import types
 from tilework.core.types import DType
 from tilework.kernels.codegen.index import Atom, Index, Variable, variable
+from tilework.kernels.codegen.ranges import ANY_INT, Range, fits_signed, held, ranged, wrapped
 from tilework.kernels.codegen.signature import Signature, Storage
 from tilework.kernels.codegen.vector import Vector, arithmetic_type, join, suffix, zero
 
 _WORD = re.compile(r"\w+")
-_UNBOUNDED = 1 << 31
 _STORED_AS = {
     types.BOOL: "uchar",
     types.INT8: "char",
@@ -69,19 +69,35 @@ class Block:
         self._lines = late
         return "\n".join(early)
 
-    def pinned(self, index: Index, extent: int = _UNBOUNDED, unit: int = 1) -> Index:
-        """A multiple of `unit`, below `extent`, as one variable that later indices build on."""
+    def pinned(self, index: Index, extent: int | None = None, unit: int = 1) -> Index:
+        """A multiple of `unit` as one variable that later indices build on.
+
+        `extent` is for a caller who knows, better than the index does, that it lies below that.
+        """
         if not index.terms:
             return index
-        name = self.ahead(self.integer(index // unit), 0)
-        return variable(self.integer(name), -(-extent // unit)) * unit
+        units = index // unit
+        name = self.named(Vector(self.integer(units), "int", 1), "i").text
+        if extent is None:
+            return ranged(name, held(units)) * unit
+        return variable(name, -(-extent // unit)) * unit
 
-    def ahead(self, expression: str, distance: int) -> Index:
-        """An `int` of the template plus a literal, as an index with no known bound."""
+    def ahead(
+        self, expression: str, distance: int, extent: int | None = None, lowest: int = 0
+    ) -> Index:
+        """An `int` of the template, from `lowest` to below `extent`, plus a literal.
+
+        With no `extent` it may hold anything, which suits an index that is about to be clamped.
+        """
+        values = ANY_INT if extent is None else Range(lowest + distance, extent - 1 + distance)
         text = f"{expression} + {distance}" if distance else expression
-        return variable(
-            text if text.isidentifier() else self.let("int", 1, text, "i").text, _UNBOUNDED
-        )
+        if not values.within(ANY_INT):
+            text, values = _wrapping_sum([(expression,), (str(distance),)]), ANY_INT
+        return ranged(self.named(Vector(text, "int", 1), "i").text, values)
+
+    def literal(self, value: int) -> Index:
+        """A number that stays in the text, so that all its multiples share one argument."""
+        return self.ahead(str(value), 0, value + 1, value)
 
     def clamped(self, index: Index, extent: int, unit: int = 1) -> Index:
         """As `pinned`, for an index that may be past the end: that reads the last again."""
@@ -97,26 +113,38 @@ class Block:
             self._lines.append(f"{base}{suffix(lanes)} {vector.text} = {expression};")
         return vector
 
-    def named(self, vector: Vector) -> Vector:
+    def named(self, vector: Vector, hint: str = "v") -> Vector:
         simple = vector.text.isidentifier()
-        return vector if simple else self.let(vector.base, vector.lanes, vector.text)
+        return vector if simple else self.let(vector.base, vector.lanes, vector.text, hint)
 
     def integer(self, index: Index) -> str:
-        """An `int` that holds an index which is the same in every lane."""
-        number = self.signature.number
+        """An `int` that holds an index which is the same in every lane.
+
+        Its terms can be far larger than their sum: those of a transposed image pass 2**31 from a
+        side of 168. Unless they are sure to fit, they are added modulo 2**32, which gives the same
+        sum wherever that fits. Signed terms let a compiler turn a loop's index into a pointer.
+        """
+
+        def number(hint: str, value: int) -> str:
+            return self.signature.number(hint, wrapped(value))
+
         terms = [
-            self._atom(atom) if factor == 1 else f"{self._atom(atom)} * {number('stride', factor)}"
+            (self._atom(atom),) if factor == 1 else (self._atom(atom), number("stride", factor))
             for atom, factor in index.terms.items()
         ]
-        text = terms[0] if len(terms) == 1 else " + ".join(terms)
-        if terms and not text.isidentifier():
-            text = self.let("int", 1, text, "i").text
+        text = ""
+        if terms:
+            add = _signed_sum if fits_signed(index, 0) else _wrapping_sum
+            text = self.named(Vector(add(terms), "int", 1), "i").text
         if not index.constant:
             return text or "0"
-        # GLSL refuses a negative literal as an index, even where it is never read.
-        spell = self.signature.argument if index.constant < 0 and not text else number
-        offset = spell("offset", index.constant)
-        return f"({text} + {offset})" if text else f"({offset})"
+        if not text:
+            # GLSL refuses a negative literal as an index, even where it is never read.
+            value = wrapped(index.constant)
+            spell = self.signature.argument if value < 0 else number
+            return f"({spell('offset', value)})"
+        add = _signed_sum if fits_signed(index, index.constant) else _wrapping_sum
+        return f"({add([(text,), (number('offset', index.constant),)])})"
 
     def load(self, storage: Storage, address: Index, lanes: int, guard: str = "") -> Vector:
         """The element at `address` in each lane. Nothing is read unless `guard` holds."""
@@ -137,7 +165,7 @@ class Block:
             return self.named(
                 join([self.load_run(storage, start + i, piece, guard) for i in offsets])
             )
-        if self.ragged and lanes == 1 and not start.within(storage.size):
+        if self.ragged and lanes == 1 and not held(start).within(Range(0, storage.size - 1)):
             last = self.signature.argument("last_element", storage.size - 1)
             clamped = self.let("int", 1, f"clamp({self.integer(start)}, 0, {last})", "i")
             start = variable(clamped.text, storage.size)
@@ -201,6 +229,14 @@ class Block:
             text = self.signature.quotient(self.integer(atom.dividend), atom.divisor)
             self._known[atom] = self.let("int", 1, text, "q").text
         return self._known[atom]
+
+
+def _signed_sum(products: Sequence[Sequence[str]]) -> str:
+    return " + ".join(" * ".join(factors) for factors in products)
+
+
+def _wrapping_sum(products: Sequence[Sequence[str]]) -> str:
+    return f"to_int({_signed_sum([[f'to_uint({x})' for x in factors] for factors in products])})"
 
 
 def unpack(words: str, dtype: DType, lanes: int) -> str:

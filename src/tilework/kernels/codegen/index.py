@@ -16,10 +16,11 @@ from tilework.core.types import Shape
 
 
 class Variable(NamedTuple):
-    """An `int` of the kernel, from 0 to `extent - 1`."""
+    """An `int` of the kernel, from `lowest` to `extent - 1` wherever it is computed with."""
 
     name: str
     extent: int
+    lowest: int = 0
 
 
 class Quotient(NamedTuple):
@@ -90,13 +91,14 @@ class Index:
 
     @property
     def bounds(self) -> tuple[int, int]:
+        """At the places where no dividend is negative, as at all those inside a tensor."""
         lowest = highest = self.constant
         for atom, factor in self.terms.items():
             if isinstance(atom, Variable):
-                reach = factor * (atom.extent - 1)
+                ends = factor * atom.lowest, factor * (atom.extent - 1)
             else:
-                reach = factor * max(atom.dividend.bounds[1] // atom.divisor, 0)
-            lowest, highest = lowest + min(reach, 0), highest + max(reach, 0)
+                ends = 0, factor * max(atom.dividend.bounds[1] // atom.divisor, 0)
+            lowest, highest = lowest + min(ends), highest + max(ends)
         return lowest, highest
 
     def within(self, limit: int) -> bool:

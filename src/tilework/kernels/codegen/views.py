@@ -43,7 +43,7 @@ class View(NamedTuple):
 def view_of(value: Value) -> View | None:
     """`None` if `value` must be computed, or copied, to be read by strides."""
     names = [Variable(f"axis{axis}", size) for axis, size in enumerate(value.shape)]
-    at: Coordinates = tuple(variable(*name) for name in names)
+    at: Coordinates = tuple(variable(x.name, x.extent) for x in names)
     while not value.is_constant and isinstance(value.op, movement.Movement | Pointwise):
         if not is_view(value):
             return None

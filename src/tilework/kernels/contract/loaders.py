@@ -9,6 +9,7 @@ from tilework.graph import build as g
 from tilework.graph.value import Value
 from tilework.kernels.codegen.block import Block
 from tilework.kernels.codegen.index import ZERO, Index, broadcast_from, unflatten, variable
+from tilework.kernels.codegen.ranges import held, wrapped
 from tilework.kernels.codegen.vector import Vector, join, zero
 from tilework.kernels.codegen.views import View, view_of
 from tilework.kernels.contract.problem import Product
@@ -95,7 +96,8 @@ class RowLoader:
         rest = code.let(
             "int", 1, f"{position} - {tap} * {code.signature.argument('pieces', pieces)}", "i"
         )
-        first = self.tap(code, variable(tap, self._product.taps))
+        # A tile's last cells may lie beyond the last tap.
+        first = self.tap(code, variable(tap, held(cell // self.piece).highest // pieces + 1))
         return self.deeper(first, variable(rest.text, pieces) * self.piece)
 
     def inside(self, code: Block, row: Spot, place: Spot, guard: str = "") -> str:
@@ -105,7 +107,7 @@ class RowLoader:
             limit = code.signature.argument(
                 ("height", "width")[axis], self._product.a.shape[1 + axis]
             )
-            tests.append(f"to_uint({corner} + {cell}) < to_uint({limit})")
+            tests.append(f"to_uint({corner}) + to_uint({cell}) < to_uint({limit})")
         return code.let("bool", 1, " && ".join(tests), "inside").text if tests else ""
 
     def load(self, code: Block, row: Spot, place: Spot, guard: str) -> Vector:
@@ -124,9 +126,8 @@ class RowLoader:
             return zero(self._product.cell)
         if self._product.cell == "int":
             return Vector(code.signature.argument("border", fill), "int", 1)
-        return Vector(
-            f"to_uint({code.signature.argument('border', fill % 256 * 0x01010101)})", "uint", 1
-        )
+        word = code.signature.argument("border", wrapped(fill % 256 * 0x01010101))
+        return Vector(f"to_uint({word})", "uint", 1)
 
     def chunk(self, code: Block, row: Spot, cell: Index, count: int, end: str) -> Vector:
         """`count` cells from `cell`; nothing is read from `end` on."""

@@ -96,6 +96,9 @@ class Tiles:
         self.splits = ceil_div(product.cells, self.share)
         self.row_tiles = ceil_div(product.rows, tiling.height)
         self.column_tiles = ceil_div(product.columns, tiling.width)
+        #: Work-items count columns and cells past the ends, but never as far as these.
+        self.column_reach = self.column_tiles * tiling.width
+        self.cell_reach = product.cells + (tiling.stages + 2) * tiling.depth + tiling.group_size
         outer = (product.rows, product.batches) if product.conv else (product.batches, product.rows)
         self.shape = (*outer, product.columns)
         narrowest = ceil_div(tiling.rows * tiling.vectors * tiling.lanes, _MOST_STORES)
