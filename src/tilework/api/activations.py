@@ -6,11 +6,11 @@ from typing import Any
 from tilework.api.arguments import one_of
 from tilework.api.arithmetic import float_function
 from tilework.api.dispatch import call
-from tilework.api.promotion import floating, with_typed_scalars
+from tilework.api.promotion import floating, with_real_scalars
 from tilework.api.tensors import Tensor, TensorLike
 from tilework.api.tracing import Term
 from tilework.core.errors import InputError
-from tilework.core.types import FLOAT32, Shape, typed_scalar
+from tilework.core.types import FLOAT32, real_type, typed_scalar
 from tilework.graph import build as g
 from tilework.graph.build import activation
 
@@ -109,7 +109,7 @@ def layer_normalization(
     epsilon: float = 1e-5,
 ) -> Tensor:
     """Standardises `x` over `axis` and the axes after it, then scales and shifts it."""
-    operands = with_typed_scalars({"x": x, "scale": scale, "bias": bias}, FLOAT32)
+    operands = with_real_scalars({"x": x, "scale": scale, "bias": bias})
     return call("layer_normalization", _layer_norm, operands, axis=axis, epsilon=epsilon)
 
 
@@ -117,12 +117,12 @@ def rms_normalization(
     x: TensorLike, scale: TensorLike = 1.0, *, axis: int = -1, epsilon: float = 1e-5
 ) -> Tensor:
     """Divides `x` by its root mean square over `axis` and the axes after it, then scales it."""
-    operands = with_typed_scalars({"x": x, "scale": scale}, FLOAT32)
+    operands = with_real_scalars({"x": x, "scale": scale})
     return call("rms_normalization", _rms_norm, operands, axis=axis, epsilon=epsilon)
 
 
 def _activate(name: str, operands: dict[str, TensorLike], **options: Any) -> Tensor:
-    return call(name, _function, with_typed_scalars(operands, FLOAT32), function=name, **options)
+    return call(name, _function, with_real_scalars(operands), function=name, **options)
 
 
 def _function(*terms: Term, function: str, **options: Any) -> g.Value:
@@ -145,38 +145,38 @@ def _batch_norm(x: Term, *statistics: Term, epsilon: float, layout: str) -> g.Va
             raise InputError(
                 f"{name} must have the shape {last.shape[-1:]}, not {term.value.shape}"
             )
-    scale, bias, mean, var = map(_wide, statistics)
-    factor = scale / g.elementwise("sqrt", var + _epsilon(epsilon))
-    result = g.convert(g.convert(last, FLOAT32) * factor + (bias - mean * factor), value.dtype)
+    scale, bias, mean, var = (_wide(term, value) for term in statistics)
+    normal = g.batch_norm(g.as_real(last), scale, bias, mean, var, _epsilon(epsilon))
+    result = g.convert(normal, value.dtype)
     return g.channels_first(result) if layout == "NCHW" else result
 
 
 def _layer_norm(x: Term, scale: Term, bias: Term, *, axis: int, epsilon: float) -> g.Value:
     value = floating(x)
     standard = g.standardize(value, _from_axis(value, axis), _epsilon(epsilon))
-    gain, shift = _spread(scale, value.shape, "scale"), _spread(bias, value.shape, "bias")
+    gain, shift = _spread(scale, value, "scale"), _spread(bias, value, "bias")
     return g.convert(standard * gain + shift, value.dtype)
 
 
 def _rms_norm(x: Term, scale: Term, *, axis: int, epsilon: float) -> g.Value:
     value = floating(x)
-    wide = g.convert(value, FLOAT32)
+    wide = g.as_real(value)
     power = g.mean(wide * wide, _from_axis(value, axis), keepdims=True) + _epsilon(epsilon)
-    gain = _spread(scale, value.shape, "scale")
+    gain = _spread(scale, value, "scale")
     return g.convert(wide / g.elementwise("sqrt", power) * gain, value.dtype)
 
 
-def _wide(term: Term) -> g.Value:
-    return g.convert(floating(term), FLOAT32)
+def _wide(term: Term, x: g.Value) -> g.Value:
+    return g.convert(floating(term), real_type(x.dtype))
 
 
-def _spread(term: Term, shape: Shape, argument: str) -> g.Value:
-    """A parameter that broadcasts to `shape`."""
-    own = term.value.shape
+def _spread(term: Term, x: g.Value, argument: str) -> g.Value:
+    """A parameter that broadcasts to the shape of `x`."""
+    own, shape = term.value.shape, x.shape
     aligned = zip(reversed(own), reversed(shape), strict=False)
     if len(own) > len(shape) or any(size not in (1, wanted) for size, wanted in aligned):
         raise InputError(f"{argument} of shape {own} does not broadcast to {shape}")
-    return _wide(term)
+    return _wide(term, x)
 
 
 def _from_axis(x: g.Value, axis: int) -> range:
@@ -184,4 +184,5 @@ def _from_axis(x: g.Value, axis: int) -> range:
 
 
 def _epsilon(epsilon: float) -> float:
-    return float(typed_scalar(epsilon, FLOAT32, "epsilon"))
+    typed_scalar(epsilon, FLOAT32, "epsilon")
+    return float(epsilon)

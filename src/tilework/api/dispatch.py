@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from tilework.api.runner import Quants, Runner, common_device, data_of, quant_of
-from tilework.api.tensors import Tensor, TensorLike
+from tilework.api.tensors import Tensor, TensorLike, as_doubles
 from tilework.api.tracing import Term, current_tracer
 from tilework.backends.device import Device
 from tilework.core.errors import InputError
 from tilework.core.spec import Quant
+from tilework.core.types import FLOAT64
 from tilework.graph.value import Value, layer
 from tilework.runtime.devices import select_device
 
@@ -36,6 +37,10 @@ def call_many(
 ) -> list[Tensor]:
     """As `call`, for any number of results. `device` places an operator without tensors."""
     frozen = tuple([(key, _freeze(value, key)) for key, value in options.items()])
+    for operand in operands.values():
+        if type(operand) is Tensor and operand.dtype == FLOAT64:
+            operands = {argument: as_doubles(x) for argument, x in operands.items()}
+            break
     tracer = current_tracer.get()
     if tracer is not None:
         terms = [tracer.term(operand, argument) for argument, operand in operands.items()]

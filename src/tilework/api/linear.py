@@ -188,7 +188,7 @@ class _Product:
                 raise InputError(
                     "bias must have the scale of x times that of weights, and no zero point"
                 )
-        if total.dtype != FLOAT32 and value.dtype != total.dtype:
+        if total.dtype.kind != "f" and value.dtype != total.dtype:
             raise InputError(f"bias must be {total.dtype} for these operands, not {value.dtype}")
         return g.convert(value, total.dtype)
 

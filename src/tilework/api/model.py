@@ -9,14 +9,14 @@ from numbers import Real
 from typing import Any
 
 from tilework.api.runner import Quants, Runner, common_device, data_of, output_names, quant_of
-from tilework.api.signature import ShapeRanges, check_inputs, check_names, forms_in
+from tilework.api.signature import ShapeRanges, as_input, check_inputs, check_names, forms_in
 from tilework.api.sources import FileSource, FunctionSource, ModelSource, Specs
 from tilework.api.tensors import Tensor, TensorLike
 from tilework.api.tracing import Term, Tracer, current_tracer
 from tilework.backends.device import Device
 from tilework.core.errors import InputError
 from tilework.core.spec import Form, Spec
-from tilework.core.types import FLOAT32, typed_scalar
+from tilework.core.types import FLOAT32
 from tilework.importers import ModelFile, Source
 from tilework.runtime.devices import select_device, warming_up
 from tilework.runtime.executor import MODES, PRECISIONS
@@ -182,14 +182,10 @@ class Model:
         return self._runner(quants), data, quants
 
     def _typed(self, inputs: dict[str, TensorLike]) -> dict[str, TensorLike]:
-        """A Python scalar takes the type of its input."""
         specs = self._source.specs()
-        return {
-            name: typed_scalar(item, specs[0][name].dtype, f"input {name!r}")
-            if specs and type(item) in (bool, int, float)
-            else item
-            for name, item in inputs.items()
-        }
+        if specs is None:
+            return inputs
+        return {name: as_input(item, specs[0][name].dtype, name) for name, item in inputs.items()}
 
     def _check(self, forms: list[Form], quants: Quants) -> Quants:
         """How the model understands inputs that suit it."""

@@ -1,4 +1,4 @@
-"""The type that operands of different types are computed in: NumPy's, with no float64."""
+"""The type that operands of different types are computed in: NumPy's, but float64 is never new."""
 
 import functools
 from collections.abc import Mapping
@@ -12,11 +12,14 @@ from tilework.core.errors import InputError
 from tilework.core.types import (
     BOOL,
     FLOAT32,
+    FLOAT64,
     INT32,
     Array,
     DType,
     element_type,
     plain_array,
+    real_type,
+    taken_type,
     typed_scalar,
 )
 from tilework.graph import build as g
@@ -32,7 +35,8 @@ def is_scalar(operand: Any) -> bool:
 
 @functools.cache
 def promoted(*dtypes: DType) -> DType:
-    return element_type(np.result_type(*dtypes))
+    dtype = element_type(np.result_type(*dtypes))
+    return real_type(*dtypes) if dtype == FLOAT64 else dtype
 
 
 def common_type(operands: Mapping[str, TensorLike]) -> DType:
@@ -52,6 +56,12 @@ def with_typed_scalars(operands: Mapping[str, TensorLike], dtype: DType) -> dict
         name: typed_scalar(item, dtype, name) if is_scalar(item) else item
         for name, item in operands.items()
     }
+
+
+def with_real_scalars(operands: Mapping[str, TensorLike]) -> dict[str, TensorLike]:
+    """Scalars become float32, or float64 beside such a tensor."""
+    dtypes = (item.dtype for item in operands.values() if isinstance(item, Tensor))
+    return with_typed_scalars(operands, real_type(*dtypes))
 
 
 def real(term: Term) -> g.Value:
@@ -87,8 +97,10 @@ def int32_operand(operand: TensorLike, argument: str, limits: tuple[Any, Any]) -
 
 
 def stored_type(operand: TensorLike, argument: str) -> DType:
-    if isinstance(operand, Tensor | np.ndarray):
-        return element_type(operand.dtype, argument)
+    if isinstance(operand, Tensor):
+        return operand.dtype
+    if isinstance(operand, np.ndarray):
+        return taken_type(operand, argument)
     return plain_array(operand, argument).dtype
 
 

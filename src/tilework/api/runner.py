@@ -11,7 +11,7 @@ from tilework.api.tracing import Build, Term
 from tilework.backends.device import Device
 from tilework.core.errors import InputError
 from tilework.core.spec import Form, Quant
-from tilework.core.types import element_type, plain_array
+from tilework.core.types import plain_array, taken_type
 from tilework.graph.value import Value
 from tilework.runtime.executor import Executor
 from tilework.runtime.resident import Data, Resident, check_size, form_of
@@ -66,7 +66,7 @@ def data_of(operand: TensorLike, argument: str, device: Device) -> Data:
     """What the runtime takes for a tensor or an array."""
     if isinstance(operand, np.ndarray) and operand.nbytes > _SURELY_FITS:
         # A broadcast view costs nothing until it is copied.
-        check_size(Form(operand.shape, element_type(operand.dtype, argument)), device)
+        check_size(Form(operand.shape, taken_type(operand, argument)), device)
     if not isinstance(operand, Tensor):
         return plain_array(operand, argument)
     if isinstance(operand._data, Resident):

@@ -5,8 +5,10 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from tilework.api.tensors import Tensor, TensorLike, as_doubles
 from tilework.core.errors import InputError
 from tilework.core.spec import Form, Quant, Spec
+from tilework.core.types import FLOAT32, FLOAT64, DType, plain_array, typed_scalar, unnarrowed
 
 ShapeRanges = Mapping[str, Sequence[int | Iterable[int]]]
 
@@ -17,6 +19,19 @@ def check_names(given: Iterable[str], expected: Iterable[str]) -> None:
     problems += [f"{name!r} is missing" for name in wanted if name not in names]
     if problems:
         raise InputError(f"expected the inputs {wanted}, but {' and '.join(problems)}")
+
+
+def as_input(item: TensorLike, dtype: DType, name: str) -> TensorLike:
+    """A Python scalar takes the type of its input, and float32 and float64 stand for each other."""
+    if type(item) in (bool, int, float):
+        return typed_scalar(item, dtype, f"input {name!r}")
+    if isinstance(item, Tensor):
+        is_other = item.dtype != dtype and {item.dtype, dtype} == {FLOAT32, FLOAT64}
+        return item.astype(dtype) if is_other else item
+    if dtype != FLOAT64:
+        return item
+    array = plain_array(as_doubles(item), f"input {name!r}")
+    return unnarrowed(array.astype(FLOAT64) if array.dtype == FLOAT32 else array)
 
 
 def check_inputs(

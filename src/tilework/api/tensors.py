@@ -12,7 +12,7 @@ from tilework import api
 from tilework.backends.device import Device
 from tilework.core.errors import InputError
 from tilework.core.spec import Quant, Spec
-from tilework.core.types import Array, DType, Scalar, Shape
+from tilework.core.types import Array, DType, Scalar, Shape, unnarrowed
 from tilework.graph.evaluate import known
 from tilework.graph.value import Value
 from tilework.runtime.resident import Resident
@@ -185,10 +185,22 @@ class Tensor:
 TensorLike = Tensor | ArrayLike
 
 
+def as_doubles(operand: TensorLike) -> TensorLike:
+    """Keeps an array, a list or a NumPy scalar of float64 from being narrowed."""
+    if isinstance(operand, Tensor) or np.ma.is_masked(operand):
+        return operand
+    try:
+        array = np.asarray(operand)
+    except (TypeError, ValueError):
+        # Whatever takes the operand says what is wrong with it.
+        return operand
+    return unnarrowed(array) if array.dtype.kind == "f" else operand
+
+
 def _gathered(arguments: tuple[Any, ...]) -> Any:
     """NumPy's methods take `f(2, 3)` and `f((2, 3))` alike."""
     return arguments[0] if len(arguments) == 1 else arguments
 
 
 def _restore(array: Array, device: str | None, quant: Quant | None) -> Tensor:
-    return api.creation.tensor(array, device=device, quant=quant)
+    return api.creation.tensor(unnarrowed(array), device=device, quant=quant)

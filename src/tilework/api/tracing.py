@@ -13,7 +13,7 @@ import numpy as np
 from tilework.api.tensors import Tensor, TensorLike
 from tilework.core.errors import InputError
 from tilework.core.spec import Quant
-from tilework.core.types import plain_array
+from tilework.core.types import plain_array, taken_type
 from tilework.graph.value import Value, constant
 
 
@@ -99,15 +99,20 @@ class Tracer:
 
     def _constant(self, source: Any, argument: str) -> Value:
         if not isinstance(source, Tensor | np.ndarray):
-            return constant(plain_array(source, argument))
+            return _copied(source, argument)
         value = self._copies.find(source)
         if value is None:
-            value = constant(plain_array(source, argument))
+            value = _copied(source, argument)
             self._found.append((source, value))
         return value
 
 
 _RESULT_TYPES = (Tensor, np.ndarray, np.generic, int, float)
+
+
+def _copied(source: Any, argument: str) -> Value:
+    array = source.numpy() if isinstance(source, Tensor) else plain_array(source, argument)
+    return constant(array, array.dtype)
 
 
 def _identity(source: Any) -> tuple[Hashable, object]:
@@ -117,4 +122,4 @@ def _identity(source: Any) -> tuple[Hashable, object]:
     owner = source
     while isinstance(owner.base, np.ndarray):
         owner = owner.base
-    return (source.ctypes.data, source.shape, source.strides, source.dtype), owner
+    return (source.ctypes.data, source.shape, source.strides, taken_type(source)), owner

@@ -46,7 +46,18 @@ def _tile_product(x: Array) -> Array:
     return product.reshape(2, 8, 4, 2).transpose(1, 2, 0, 3).reshape(_ITEMS, 4)
 
 
+def _digits_of_roots(x: Array) -> Array:
+    """Digits that lie beyond a float's, and well short of a double's last."""
+    roots = np.sqrt(x.view(np.uint32).reshape(_ITEMS, 4).astype(np.float64))
+    return (np.modf(roots * 16)[0] * 2**20).astype(np.int32)
+
+
 _TRIALS = {
+    "double": _Trial(
+        """double4 roots = sqrt(to_double4(x_read4(item_index()))) * 16.0;
+        y_write4(item_index(), double_to_uint4((roots - floor(roots)) * 1048576.0));""",
+        _digits_of_roots,
+    ),
     "dot": _Trial(
         """uint4 w = x_read4(item_index());
         y_write4(item_index(), to_uint4(make_int4(dot_ss(w.x, w.y, 7), dot_su(w.x, w.y, 7),

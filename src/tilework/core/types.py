@@ -23,30 +23,50 @@ UINT32: DType = np.dtype("uint32")
 INT64: DType = np.dtype("int64")
 FLOAT16: DType = np.dtype("float16")
 FLOAT32: DType = np.dtype("float32")
+FLOAT64: DType = np.dtype("float64")
 
-SUPPORTED = (FLOAT32, FLOAT16, INT64, INT32, UINT32, INT16, UINT16, INT8, UINT8, BOOL)
+SUPPORTED = (FLOAT32, FLOAT16, FLOAT64, INT64, INT32, UINT32, INT16, UINT16, INT8, UINT8, BOOL)
 BYTES = (INT8, UINT8)
 NUMBERS = frozenset(SUPPORTED) - {BOOL}
+_TAKEN_AS_GIVEN = NUMBERS - {FLOAT64}
 _MOST_ELEMENTS = 2**31 - 1
 
 
+class Doubles(np.ndarray):
+    """A view of float64 numbers that are meant as such, and not just by NumPy's default."""
+
+
 def element_type(dtype: DTypeLike, argument: str = "dtype") -> DType:
-    """The supported type that `dtype` names, in native byte order. Float64 becomes float32."""
+    """The supported type that `dtype` names, in native byte order."""
     try:
         native = np.dtype(dtype).newbyteorder("=")
     except (TypeError, ValueError, SyntaxError):
         raise InputError(f"{argument}: {dtype!r} is not a type") from None
-    if native == np.float64:
-        return FLOAT32
     if native not in SUPPORTED:
         names = ", ".join(map(str, SUPPORTED))
         raise InputError(f"{argument}: the type {native} is not supported; use one of {names}")
     return SUPPORTED[SUPPORTED.index(native)]
 
 
+def real_type(*dtypes: DType) -> DType:
+    """The float that real arithmetic on these types is done in."""
+    return FLOAT64 if FLOAT64 in dtypes else FLOAT32
+
+
+def taken_type(array: Array, argument: str = "array") -> DType:
+    """The type that a user's array counts as: float64 is narrowed, unless it is `Doubles`."""
+    dtype = element_type(array.dtype, argument)
+    return FLOAT32 if dtype == FLOAT64 and not isinstance(array, Doubles) else dtype
+
+
+def unnarrowed(array: Array) -> Array:
+    """`array`, marked so that `plain_array` keeps its type."""
+    return array.view(Doubles) if array.dtype.type is np.float64 else array
+
+
 def plain_array(value: Any, argument: str = "array") -> Array:
-    """`value` as an aligned, C-ordered array of a supported type. Copies only if it must."""
-    is_numbers = type(value) is np.ndarray and value.dtype in NUMBERS
+    """`value` as an aligned, C-ordered array of its `taken_type`. Copies only if it must."""
+    is_numbers = type(value) is np.ndarray and value.dtype in _TAKEN_AS_GIVEN
     if is_numbers and value.flags.c_contiguous and value.flags.aligned:
         return cast("Array", value)
     try:
@@ -60,8 +80,9 @@ def plain_array(value: Any, argument: str = "array") -> Array:
     if array.dtype == BOOL:
         # Any byte but 0 is true to NumPy, and Pillow writes 255. Kernels count on 1.
         array = array.view(UINT8).astype(BOOL)
+    dtype = taken_type(value if isinstance(value, Doubles) else array, argument)
     with np.errstate(over="ignore"):
-        return np.require(array, element_type(array.dtype, argument), ("C", "A"))
+        return np.require(array, dtype, ("C", "A"))
 
 
 def extremes(dtype: DType) -> tuple[Scalar, Scalar]:
@@ -81,10 +102,11 @@ def typed_scalar(value: Any, dtype: DType, argument: str = "value") -> Array:
     if dtype.kind == "f":
         largest = np.finfo(dtype).max
         overflow = float(largest) + float(largest - np.nextafter(largest, dtype.type(0))) / 2
-        fits = not overflow <= abs(number) < math.inf
+        # No float overflows a double, but a Python integer may.
+        fits = not min(overflow, 2**1024 - 2**970) <= abs(number) < math.inf
     else:
         lowest, highest = extremes(dtype)
         fits = lowest <= number <= highest and number == int(number)
     if not fits:
         raise InputError(f"{argument}: {number!r} does not fit {dtype}")
-    return np.array(number, dtype)
+    return unnarrowed(np.array(number, dtype))

@@ -25,6 +25,7 @@ from tilework.core.types import (
     element_type,
     plain_array,
     typed_scalar,
+    unnarrowed,
 )
 from tilework.ops.base import Constant, Input, Op
 from tilework.ops.elementwise import Elementwise
@@ -128,7 +129,7 @@ def apply(op: Op, *inputs: Value) -> Value:
     """The checked result of an operator. An empty result is a constant, so no kernel sees one."""
     form = op.infer(*[value.form for value in inputs])
     if 0 in form.shape:
-        return constant(np.empty(form.shape, form.dtype))
+        return constant(np.empty(form.shape, form.dtype), form.dtype)
     return Value(op, inputs, form)
 
 
@@ -144,9 +145,14 @@ def placeholder(form: Form) -> Value:
 
 
 def constant(data: Any, dtype: DTypeLike | None = None) -> Value:
-    """A private copy of `data`, converted to `dtype` if given. Equal arrays share one value."""
+    """A private copy of `data`, converted to `dtype` if given. Equal arrays share one value.
+
+    Without a `dtype`, float64 is narrowed.
+    """
     with np.errstate(over="ignore"):
-        array = plain_array(data if dtype is None else np.asarray(data, element_type(dtype)))
+        if dtype is not None:
+            data = unnarrowed(np.asarray(data, element_type(dtype)))
+        array = plain_array(data)
     content = hashlib.sha1(f"{array.dtype.str}{array.shape}".encode(), usedforsecurity=False)
     content.update(array.reshape(-1).view(np.uint8).data)
     digest = content.digest()
@@ -159,7 +165,7 @@ def constant(data: Any, dtype: DTypeLike | None = None) -> Value:
 def file_constant(array: Array) -> Value:
     """For an array that never changes. A large one is neither copied nor compared with others."""
     if array.nbytes < LARGE_BYTES or array.dtype not in NUMBERS or not array.flags.c_contiguous:
-        return constant(array)
+        return constant(unnarrowed(array))
     return _holding(array.view(element_type(array.dtype)), os.urandom(20))
 
 

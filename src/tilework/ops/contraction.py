@@ -1,4 +1,4 @@
-"""Sums of products. They give raw accumulators: float32 for floats, int32 for 8-bit integers."""
+"""Sums of products. They give raw accumulators: float32 or float64, or int32 for bytes."""
 
 import math
 from abc import abstractmethod
@@ -8,7 +8,7 @@ import numpy as np
 
 from tilework.core.errors import InputError
 from tilework.core.spec import Form
-from tilework.core.types import BYTES, FLOAT32, INT16, INT32, Array, DType
+from tilework.core.types import BYTES, FLOAT32, INT16, INT32, Array, DType, real_type
 from tilework.ops.base import Op
 from tilework.ops.elementwise import broadcast_shapes
 from tilework.ops.movement import Padding, Windows
@@ -128,7 +128,7 @@ class Attention(Contraction):
 
 def _accumulator(a: DType, b: DType, weight_integers: tuple[DType, ...]) -> DType:
     if a.kind == b.kind == "f":
-        return FLOAT32
+        return real_type(a, b)
     if a in BYTES and b in weight_integers:
         return INT32
     raise InputError(f"the operands must both be floats or 8-bit integers, not {a} and {b}")

@@ -15,7 +15,9 @@ from tilework.core.types import (
     BOOL,
     FLOAT16,
     FLOAT32,
+    FLOAT64,
     INT32,
+    INT64,
     SUPPORTED,
     UINT32,
     Array,
@@ -25,7 +27,7 @@ from tilework.core.types import (
 )
 from tilework.ops.base import Op
 
-FLOATS = (FLOAT32, FLOAT16)
+FLOATS = (FLOAT32, FLOAT16, FLOAT64)
 INTEGERS = tuple(dtype for dtype in SUPPORTED if dtype.kind in "iu")
 NUMBERS = FLOATS + INTEGERS
 BITS = (*INTEGERS, BOOL)
@@ -75,8 +77,8 @@ FUNCTIONS: dict[str, Function] = {
     "ceil": Function(np.ceil, FLOATS),
     "trunc": Function(np.trunc, FLOATS),
     "round_even": Function(np.rint, FLOATS),
-    "round_away": _in_float64(lambda x: np.trunc(x + np.copysign(0.5, x))),
-    "round_to_half": Function(lambda x: x.astype(FLOAT16), FLOATS),
+    "round_away": Function(lambda x: np.trunc(x) + np.trunc(2 * np.modf(x)[0]), FLOATS),
+    "round_to_half": Function(lambda x: x.astype(FLOAT16), (FLOAT32, FLOAT16)),
     "sigmoid": _in_float64(lambda x: 1 / (1 + np.exp(-x))),
     "erf": _in_float64(np.vectorize(math.erf, otypes=[np.float64])),
     **{
@@ -178,12 +180,13 @@ class Convert(Pointwise):
 
 @dataclass(frozen=True)
 class Bitcast(Pointwise):
-    """Reads the bits of one 32-bit type as another."""
+    """Reads the bits of one 32-bit type as another, or of a float64 as an int64 and back."""
 
     dtype: DType
 
     def infer(self, *inputs: Form) -> Form:
-        if inputs[0].dtype.itemsize != 4 or self.dtype.itemsize != 4:
+        types = {inputs[0].dtype, self.dtype}
+        if types != {FLOAT64, INT64} and any(dtype.itemsize != 4 for dtype in types):
             raise InputError(f"cannot read {inputs[0].dtype} as {self.dtype}")
         return Form(inputs[0].shape, self.dtype)
 

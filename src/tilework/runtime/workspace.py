@@ -3,7 +3,7 @@
 import os
 import weakref
 from collections.abc import Hashable, Iterable
-from functools import cache, partial
+from functools import cache
 from typing import Protocol
 
 from tilework.backends.device import Buffer, Driver, Region

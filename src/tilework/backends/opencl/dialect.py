@@ -43,8 +43,11 @@ class OpenCLDialect:
             self.optional = ("mixed_dot",) if "avx512_vnni" in instructions else ()
         elif not extensions.isdisjoint(_DOT_EXTENSIONS):
             self.optional = ("dot",)
+        if "cl_khr_fp64" in extensions and capabilities.int64:
+            self.optional += ("double",)
         self._words = Vocabulary(
             "backends/opencl/words.cl.jinja",
+            "backends/opencl/doubles.cl.jinja",
             "backends/opencl/instructions.cl.jinja",
             "backends/opencl/processors.cl.jinja",
             "backends/opencl/warpgroups.cl.jinja",

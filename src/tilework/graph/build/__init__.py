@@ -1,6 +1,8 @@
 """The vocabulary that importers and the public functions build graphs from."""
 
 from tilework.graph.build.arithmetic import (
+    as_real,
+    as_reals,
     bitcast,
     cast,
     clip,
@@ -57,7 +59,15 @@ from tilework.graph.build.quantized import (
     saturate,
     scale_fixed,
 )
-from tilework.graph.build.reduction import log_softmax, mean, reduce, softmax, standardize, widen
+from tilework.graph.build.reduction import (
+    batch_norm,
+    log_softmax,
+    mean,
+    reduce,
+    softmax,
+    standardize,
+    widen,
+)
 from tilework.graph.evaluate import known
 from tilework.graph.value import (
     Operand,
@@ -74,11 +84,14 @@ __all__ = [
     "Operand",
     "Value",
     "Window",
+    "as_real",
+    "as_reals",
     "as_value",
     "as_values",
     "average_pool",
     "axis_index",
     "axis_indices",
+    "batch_norm",
     "bitcast",
     "broadcast_to",
     "cast",

@@ -1,10 +1,10 @@
-"""Activation functions. They compute in float32, keep their input's type and hold far from zero."""
+"""Activation functions. They widen halves, keep their input's type and hold far from zero."""
 
 import math
 
 from tilework.core.errors import InputError
-from tilework.core.types import FLOAT32
-from tilework.graph.build.arithmetic import clip, convert, relu, where
+from tilework.core.types import real_type
+from tilework.graph.build.arithmetic import as_real, clip, convert, relu, where
 from tilework.graph.value import Operand, Value, as_value, elementwise
 
 
@@ -36,7 +36,7 @@ def softplus(x: Value) -> Value:
 
 def elu(x: Value, alpha: Operand = 1.0) -> Value:
     wide = _wide(x)
-    return convert(where(wide < 0, elementwise("expm1", wide) * _factor(alpha), wide), x.dtype)
+    return convert(where(wide < 0, elementwise("expm1", wide) * _factor(alpha, x), wide), x.dtype)
 
 
 def leaky_relu(x: Value, slope: Operand) -> Value:
@@ -44,11 +44,11 @@ def leaky_relu(x: Value, slope: Operand) -> Value:
     if x.dtype.kind != "f":
         return where(x < 0, x * slope, x)
     wide = _wide(x)
-    return convert(where(wide < 0, wide * _factor(slope), wide), x.dtype)
+    return convert(where(wide < 0, wide * _factor(slope, x), wide), x.dtype)
 
 
 def hard_sigmoid(x: Value, alpha: Operand = 0.2, beta: Operand = 0.5) -> Value:
-    return convert(clip(_wide(x) * _factor(alpha) + _factor(beta), 0, 1), x.dtype)
+    return convert(clip(_wide(x) * _factor(alpha, x) + _factor(beta, x), 0, 1), x.dtype)
 
 
 def hard_swish(x: Value) -> Value:
@@ -59,8 +59,9 @@ def hard_swish(x: Value) -> Value:
 def _wide(x: Value) -> Value:
     if x.dtype.kind != "f":
         raise InputError(f"x must be a float, not {x.dtype}")
-    return convert(x, FLOAT32)
+    return as_real(x)
 
 
-def _factor(operand: Operand) -> Value:
-    return convert(as_value(operand, FLOAT32), FLOAT32)
+def _factor(operand: Operand, x: Value) -> Value:
+    dtype = real_type(x.dtype)
+    return convert(as_value(operand, dtype), dtype)

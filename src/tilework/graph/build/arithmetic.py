@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tilework.core.types import FLOAT16, FLOAT32, element_type
+from tilework.core.types import FLOAT16, FLOAT32, element_type, real_type
 from tilework.graph.evaluate import known
 from tilework.graph.value import Operand, Value, apply, as_value, as_values, elementwise
 from tilework.ops.elementwise import Bitcast, Convert, Where
@@ -13,6 +13,17 @@ def convert(x: Value, dtype: DTypeLike) -> Value:
     """Changes the type; a half stays unrounded until it is stored."""
     target = element_type(dtype)
     return x if x.dtype == target else apply(Convert(target), x)
+
+
+def as_real(x: Value) -> Value:
+    """`x` as float32, unless it is float64."""
+    return convert(x, real_type(x.dtype))
+
+
+def as_reals(*values: Value) -> list[Value]:
+    """All as float32, or as float64 if one of them is."""
+    dtype = real_type(*(x.dtype for x in values))
+    return [convert(x, dtype) for x in values]
 
 
 def cast(x: Value, dtype: DTypeLike) -> Value:

@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 
 from tilework.core.errors import InputError, UnsupportedError
-from tilework.core.types import FLOAT32, Array
+from tilework.core.types import FLOAT32, Array, DType, real_type
 from tilework.graph.build.linear import matmul
 from tilework.graph.build.movement import move_axis, pad_axis, reshape, slice_axis
 from tilework.graph.build.reduction import widen
@@ -19,7 +19,7 @@ _LONGEST_WHOLE = 1024
 
 
 def dft(x: Value, length: int, *, inverse: bool = False, onesided: bool = False) -> Value:
-    """The float32 transform of `[..., samples, parts]`, cut or padded with zeros to `length`.
+    """The transform of `[..., samples, parts]`, cut or padded with zeros to `length`.
 
     The last axis has one real part, or a real and an imaginary one. A `onesided` transform gives
     only the bins up to `length // 2`; its inverse takes those, and gives a real signal.
@@ -36,7 +36,7 @@ def dft(x: Value, length: int, *, inverse: bool = False, onesided: bool = False)
     if length > MAX_FACTOR:
         raise UnsupportedError(f"the prime factor {length} of a transform is over {MAX_FACTOR}")
     *batch, samples, parts = x.shape
-    basis = _basis(samples, parts, length, inverse, onesided)
+    basis = _basis(samples, parts, length, inverse, onesided, real_type(x.dtype))
     rows = reshape(x, (*batch, samples * parts))
     product = matmul(rows, reshape(basis, (samples * parts, basis.shape[2] * basis.shape[3])))
     return reshape(product, (*batch, *basis.shape[2:]))
@@ -51,7 +51,7 @@ def _factored(x: Value, length: int, rows: int, inverse: bool, onesided: bool) -
     grid = reshape(pad_axis(x, -2, 0, length - samples), (math.prod(batch), rows, columns, parts))
     first = dft(move_axis(grid, 1, 2), rows, inverse=inverse)
     real, imaginary = slice_axis(first, -1, 0, 1), slice_axis(first, -1, 1, 2)
-    turns = _rotations(length, inverse)[:, :, np.outer(range(columns), range(rows))]
+    turns = _rotations(length, inverse, x.dtype)[:, :, np.outer(range(columns), range(rows))]
     turned = real * np.moveaxis(turns[0], 0, -1) + imaginary * np.moveaxis(turns[1], 0, -1)
     second = dft(move_axis(turned, 1, 2), columns, inverse=inverse)
     result = reshape(move_axis(second, 1, 2), (*batch, length, 2))
@@ -61,23 +61,27 @@ def _factored(x: Value, length: int, rows: int, inverse: bool, onesided: bool) -
 
 
 @lru_cache(maxsize=4)
-def _basis(samples: int, parts: int, length: int, inverse: bool, onesided: bool) -> Value:
+def _basis(
+    samples: int, parts: int, length: int, inverse: bool, onesided: bool, dtype: DType
+) -> Value:
     """`[samples, parts, results, result parts]`."""
     given = np.arange(samples)
     results = np.arange(length // 2 + 1 if onesided and not inverse else length)
-    rotations = _rotations(length, inverse)[:parts] / np.float32(length if inverse else 1)
+    rotations = _rotations(length, inverse, dtype)[:parts] / (length if inverse else 1)
     basis = rotations[:, :, given[:, None] * results % length].transpose(2, 0, 3, 1)
     if inverse and onesided:
         basis = basis[..., :1] * _multiplicities(samples, length)[:, None, None, None]
-    return constant(basis)
+    return constant(basis, dtype)
 
 
-def _rotations(length: int, inverse: bool) -> Array:
+def _rotations(length: int, inverse: bool, dtype: DType) -> Array:
     """`[parts, result parts, length]`: the product with each root of unity."""
     angles = np.arange(length) * (2 if inverse else -2) * np.pi / length
-    # Rounding makes the zeros at quarter turns exact, so that the phase of a real bin is too.
-    cos, sin = (np.round(f(angles), 12) for f in (np.cos, np.sin))
-    return np.array([[cos, sin], [-sin, cos]], FLOAT32)
+    # The zeros at quarter turns are exact, so that the phase of a real bin is too.
+    cos, sin = (
+        np.where(np.abs(part) < 1e-12, 0, part) for part in (np.cos(angles), np.sin(angles))
+    )
+    return np.array([[cos, sin], [-sin, cos]], dtype)
 
 
 def _multiplicities(bins: int, length: int) -> Array:

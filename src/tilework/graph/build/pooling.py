@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilework.core.types import FLOAT32, INT32, Array, Shape, extremes
-from tilework.graph.build.arithmetic import convert
+from tilework.core.types import INT32, Array, Shape, extremes
+from tilework.graph.build.arithmetic import as_real, convert
 from tilework.graph.build.movement import pad
 from tilework.graph.build.reduction import reduce
 from tilework.graph.value import Operand, Value, apply
@@ -68,4 +68,4 @@ def sum_pool(x: Value, window: Window, fill: Operand = 0) -> Value:
 def average_pool(x: Value, window: Window, *, count_padding: bool = False) -> Value:
     counts_all = count_padding or not np.any(window.padding)
     cells = math.prod(window.size) if counts_all else window.overlap(x.shape[1:-1])
-    return convert(sum_pool(convert(x, FLOAT32), window) / cells, x.dtype)
+    return convert(sum_pool(as_real(x), window) / cells, x.dtype)

@@ -3,10 +3,14 @@
 import math
 
 from tilework.core.types import FLOAT32, INT32
-from tilework.graph.build.arithmetic import convert
+from tilework.graph.build.arithmetic import as_real, convert
 from tilework.graph.build.movement import Axes, axis_indices, squeeze
+from tilework.graph.evaluate import known
 from tilework.graph.value import Value, apply, elementwise
 from tilework.ops.reduction import Monoid, Reduce
+
+# A mean this far from zero costs a folded batch norm 3e-6 of its result.
+_MOST_DEVIATIONS = 64
 
 
 def widen(x: Value) -> Value:
@@ -28,7 +32,7 @@ def reduce(monoid: Monoid, x: Value, axes: Axes = None, *, keepdims: bool = Fals
 def mean(x: Value, axes: Axes = None, *, keepdims: bool = False) -> Value:
     """A float keeps its type; the mean of integers is float32."""
     collapsed = axis_indices(axes, x.ndim)
-    total = reduce("sum", convert(x, FLOAT32), collapsed, keepdims=keepdims)
+    total = reduce("sum", as_real(x), collapsed, keepdims=keepdims)
     average = total / float(math.prod(x.shape[axis] for axis in collapsed))
     return convert(average, x.dtype if x.dtype.kind == "f" else FLOAT32)
 
@@ -45,10 +49,23 @@ def log_softmax(x: Value, axes: Axes = -1) -> Value:
 
 
 def standardize(x: Value, axes: Axes, epsilon: float) -> Value:
-    """`(x - mean) / sqrt(variance + epsilon)` in float32: the core of every normalisation."""
-    wide = convert(x, FLOAT32)
+    """`(x - mean) / sqrt(variance + epsilon)`, never in halves: the core of every normalisation."""
+    wide = as_real(x)
     centred = wide - mean(wide, axes, keepdims=True)
     return centred / elementwise("sqrt", mean(centred * centred, axes, keepdims=True) + epsilon)
+
+
+def batch_norm(
+    x: Value, scale: Value, bias: Value, mean: Value, variance: Value, epsilon: float
+) -> Value:
+    """A product and a sum, which fold into a convolution, unless their terms would cancel."""
+    factor = scale / elementwise("sqrt", variance + epsilon)
+    offset = mean * factor
+    if offset.is_constant and bias.is_constant:
+        lost, *kept = (math.hypot(*known(part).flat) for part in (offset, scale, bias))
+        if lost <= _MOST_DEVIATIONS * math.hypot(*kept):
+            return x * factor + (bias - offset)
+    return (x - mean) * factor + bias
 
 
 def _below_peak(x: Value, axes: Axes) -> Value:

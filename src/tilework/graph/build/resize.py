@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from tilework.core.errors import InputError
-from tilework.core.types import FLOAT32, INT32, Array
-from tilework.graph.build.arithmetic import convert
+from tilework.core.types import INT32, Array
+from tilework.graph.build.arithmetic import as_real
 from tilework.graph.build.movement import axis_index, take_clamped
 from tilework.graph.build.reduction import reduce
 from tilework.graph.value import Value
@@ -64,9 +64,9 @@ def interpolation_taps(
 
 
 def resample(x: Value, axis: int, taps: Taps) -> Value:
-    """The weighted sums of the taps along `axis`, in float32 whatever the type of `x`."""
+    """The weighted sums of the taps along `axis`, in float32 unless `x` is float64."""
     axis = axis_index(axis, x.ndim)
-    wide = convert(x, FLOAT32)
+    wide = as_real(x)
     indices, weights = taps
     if indices.shape[1] == 1 and (weights == 1).all():
         return pick(wide, axis, indices[:, 0])

@@ -3,7 +3,7 @@
 import math
 from typing import Literal
 
-from tilework.core.types import FLOAT32, INT32
+from tilework.core.types import FLOAT32, FLOAT64, INT32
 from tilework.graph.build.arithmetic import bitcast, clip, convert, where
 from tilework.graph.build.movement import axis_index, pad_axis, reshape, slice_axis
 from tilework.graph.build.pooling import Window, windows
@@ -27,7 +27,7 @@ def cumulative(
         lines = reshape(wide, (math.prod(x.shape[:axis]), x.shape[axis], -1))
         lines = slice_axis(lines, 1, None, None, step)
         lines = _delayed(monoid, lines) if exclusive else lines
-        may_overflow = monoid == "prod" and lines.dtype == FLOAT32 and lines.shape[1] > _BLOCK
+        may_overflow = monoid == "prod" and lines.dtype.kind == "f" and lines.shape[1] > _BLOCK
         totals = _balanced_products(lines) if may_overflow else _inclusive(monoid, lines)
         wide = reshape(slice_axis(totals, 1, None, None, step), x.shape)
     return convert(wide, x.dtype) if x.dtype.kind == "f" else wide
@@ -58,6 +58,10 @@ def _balanced_products(lines: Value) -> Value:
 
 
 def _times_power_of_two(x: Value, exponent: Value) -> Value:
+    if x.dtype == FLOAT64:
+        exponent = clip(exponent, -2044, 2046)
+        half = elementwise("floor", exponent * 0.5)
+        return x * elementwise("power", 2, half) * elementwise("power", 2, exponent - half)
     whole = convert(clip(exponent, -252, 254), INT32)
     for half in (whole >> 1, (whole + 1) >> 1):
         x = elementwise("multiply_exactly", x, bitcast((half + 127) << 23, FLOAT32))

@@ -9,8 +9,8 @@ import math
 import numpy as np
 
 from tilework.core.errors import InputError
-from tilework.core.types import FLOAT32, INT32, extremes
-from tilework.graph.build.arithmetic import bitcast, convert, equal, where
+from tilework.core.types import FLOAT64, INT32, INT64, extremes
+from tilework.graph.build.arithmetic import bitcast, equal, where
 from tilework.graph.build.movement import (
     broadcast_to,
     expand_dims,
@@ -50,8 +50,9 @@ def _keys(x: Value) -> Value:
     """Integers in the same order as `x`, where both zeros are equal and so are all NaNs."""
     if x.dtype.kind != "f":
         return widen(x)
-    bits = bitcast(convert(x, FLOAT32), INT32)
-    magnitude, infinity = bits & 0x7FFFFFFF, 0x7F800000
+    whole, infinity = (INT64, 0x7FF << 52) if x.dtype == FLOAT64 else (INT32, 0xFF << 23)
+    bits = bitcast(widen(x), whole)
+    magnitude = bits & extremes(whole)[1]
     return where(magnitude > infinity, infinity + 1, where(bits < 0, -magnitude, magnitude))
 
 

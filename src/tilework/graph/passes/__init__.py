@@ -7,6 +7,7 @@ from tilework.core.capabilities import Capabilities
 from tilework.graph.graph import Graph
 from tilework.graph.passes.attention import fuse_attention
 from tilework.graph.passes.checks import hoist_checks
+from tilework.graph.passes.doubles import place_doubles
 from tilework.graph.passes.folding import fold_into_contractions, share_common
 from tilework.graph.passes.fusion import fuse, split_wide_concats
 from tilework.graph.passes.halves import store_halves
@@ -29,6 +30,7 @@ class Lowered(NamedTuple):
 def lower(graph: Graph, capabilities: Capabilities, precision: str = "fp32") -> Lowered:
     graph, refusals = hoist_checks(graph)
     for transform in (
+        partial(place_doubles, capabilities=capabilities),
         sink_transposes,
         share_common,
         fold_into_contractions,

@@ -11,7 +11,7 @@ from tilework.core.types import DType
 from tilework.graph.value import Value
 from tilework.importers.onnx.arguments import Floats, Ints, Strings
 from tilework.importers.onnx.body import Subgraph
-from tilework.importers.onnx.tensors import inner_type
+from tilework.importers.onnx.tensors import tensor_type
 
 
 def _text(raw: bytes) -> str:
@@ -26,7 +26,7 @@ def _unchanged(raw: Any) -> Any:
 _READERS: dict[Any, tuple[tuple[int, ...], Callable[[Any], Any]]] = {
     int: ((AttributeProto.INT,), int),
     bool: ((AttributeProto.INT,), bool),
-    DType: ((AttributeProto.INT,), lambda code: inner_type(code) if code else None),
+    DType: ((AttributeProto.INT,), lambda code: tensor_type(code) if code else None),
     float: ((AttributeProto.FLOAT,), float),
     str: ((AttributeProto.STRING,), _text),
     Ints: ((AttributeProto.INTS,), tuple),

@@ -17,7 +17,7 @@ from tilework.importers.onnx import operators  # noqa: F401  (fills the registry
 from tilework.importers.onnx.functions import opset_versions
 from tilework.importers.onnx.parser import parse
 from tilework.importers.onnx.registry import NEWEST_OPSET, OLDEST_OPSET
-from tilework.importers.onnx.tensors import boundary_type
+from tilework.importers.onnx.tensors import tensor_type
 from tilework.importers.onnx.wire import without_weights
 
 
@@ -94,7 +94,7 @@ def _spec(value: ValueInfoProto) -> Spec:
         max(size.dim_value, -1) if size.HasField("dim_value") else _named(size.dim_param)
         for size in tensor.shape.dim
     ]
-    dtype = boundary_type(tensor.elem_type) if tensor.elem_type else FLOAT32
+    dtype = tensor_type(tensor.elem_type) if tensor.elem_type else FLOAT32
     return Spec(shape if tensor.HasField("shape") else [None], dtype)
 
 

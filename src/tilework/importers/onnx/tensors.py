@@ -7,7 +7,7 @@ import numpy as np
 from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
 from tilework.core.errors import ModelError, UnsupportedError
-from tilework.core.types import FLOAT32, INT8, SUPPORTED, UINT8, Array, DType
+from tilework.core.types import INT8, SUPPORTED, UINT8, Array, DType
 from tilework.importers.common import check_shape
 
 _TYPES = {helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in SUPPORTED}
@@ -15,17 +15,11 @@ _TYPES = {helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in SUPPORTED}
 NIBBLES: dict[int, DType] = {TensorProto.INT4: INT8, TensorProto.UINT4: UINT8}
 
 
-def boundary_type(code: int) -> DType:
-    """The type of a model's input or output, which is kept exactly."""
+def tensor_type(code: int) -> DType:
     if code not in _TYPES:
         known = code in TensorProto.DataType.values()
         raise UnsupportedError(f"the type {TensorProto.DataType.Name(code) if known else code}")
     return _TYPES[code]
-
-
-def inner_type(code: int) -> DType:
-    """The type of a tensor inside a model, where a double is a float32."""
-    return FLOAT32 if code == TensorProto.DOUBLE else boundary_type(code)
 
 
 def read_tensor(
@@ -37,7 +31,7 @@ def read_tensor(
     check_shape(tensor.dims)
     if isinstance(tensor, SparseTensorProto):
         return _read_sparse(tensor, model)
-    dtype = NIBBLES[tensor.data_type] if is_packed(tensor) else inner_type(tensor.data_type)
+    dtype = NIBBLES[tensor.data_type] if is_packed(tensor) else tensor_type(tensor.data_type)
     if tensor.data_location == TensorProto.EXTERNAL:
         raw = _read_external(tensor, model)
     if raw is not None:

@@ -13,12 +13,13 @@ from flatbuffers import flexbuffers
 
 from tilework.core.errors import ModelError, UnsupportedError
 from tilework.core.spec import Quant
-from tilework.core.types import SUPPORTED, Array, DType, Shape, extremes
+from tilework.core.types import FLOAT64, SUPPORTED, Array, DType, Shape, extremes
 from tilework.graph.build import Value
 from tilework.importers.common import INCONSISTENCIES
 
 #: By the schema's names, in lower case. Four-bit weights are widened as they are read.
-DTYPES = {dtype.name: dtype for dtype in SUPPORTED} | {"int4": np.dtype("int8")}
+DTYPES = {dtype.name: dtype for dtype in SUPPORTED if dtype != FLOAT64}
+DTYPES["int4"] = np.dtype("int8")
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -24,6 +24,7 @@ _STORED_AS = {
     types.UINT16: "ushort",
     types.INT64: "long",
     types.FLOAT16: "half",
+    types.FLOAT64: "double",
 }
 
 

@@ -144,7 +144,9 @@ class Expression(Block):
         if isinstance(op, elementwise.Where):
             return self.choose(*operands)
         if isinstance(op, elementwise.Bitcast):
-            text = unpack(pack(first, source).text, value.dtype, first.lanes)
+            # Sixteen doubles are more words than a vector has, and unpacking takes any bits.
+            bits = first if source.itemsize == 8 else pack(first, source)
+            text = unpack(bits.text, value.dtype, first.lanes)
         else:
             text = operators.conversion(first, source, value.dtype, base)
         return first if text == first.text else self.let(base, first.lanes, text)

@@ -45,6 +45,19 @@ _FLOAT = {
     },
 }
 
+# The feature "double" promises built-ins that are accurate over their whole range.
+_DOUBLE = {
+    **_FLOAT,
+    "fmod": "fmod({0}, {1})",
+    "power": "pow({0}, {1})",
+    "maximum": "double_maximum#({0}, {1})",
+    "minimum": "double_minimum#({0}, {1})",
+    "isnan": "1 - is_equal#({0}, {0})",
+    "round_away": "round({0})",
+    "sigmoid": "1.0 / (1.0 + exp(-{0}))",
+    **{name: name + "({0})" for name, text in _FLOAT.items() if text.startswith("math_")},
+}
+
 # Signed overflow is undefined in OpenCL C, so arithmetic that may wrap is unsigned: `$` converts.
 _INTEGER = {
     **_ANY,
@@ -84,7 +97,7 @@ def expression(function: str, operands: Sequence[Vector], dtype: DType, zero: st
     base, lanes = operands[0].base, operands[0].lanes
     if base == "wide":
         return f"{function}_wide{suffix(lanes)}({', '.join(map(str, operands))})"
-    table = _FLOAT if base == "float" else _INTEGER
+    table = {"float": _FLOAT, "double": _DOUBLE}.get(base, _INTEGER)
     pattern = _OVERRIDES.get((function, base), table[function])
     pattern = pattern.replace("$", "to_ulong#" if base == "long" else "to_uint#")
     text = pattern.replace("@", base).replace("#", suffix(lanes)).format(*operands, zero=zero)
@@ -95,7 +108,8 @@ def choice(test: Vector, yes: Vector, no: Vector) -> str:
     n = suffix(yes.lanes)
     if yes.base == "wide":
         return f"choose_wide{n}({test}, {yes}, {no})"
-    return f"choose{n}({f'to_long{n}({test})' if yes.base == 'long' else test}, {yes}, {no})"
+    is_long = yes.base in ("long", "double")
+    return f"choose{n}({f'to_long{n}({test})' if is_long else test}, {yes}, {no})"
 
 
 def conversion(x: Vector, source: DType, target: DType, base: str) -> str:
@@ -107,8 +121,9 @@ def conversion(x: Vector, source: DType, target: DType, base: str) -> str:
         return wide(x, zero("uint", x.lanes)).text
     if target == BOOL:
         return f"1 - is_equal{n}({x}, make_{x.base}{n}(0))"
-    if x.base == "float" and base != "float":
-        return wrapped(f"saturate_{base}{n}({x})", target)
+    if source.kind == "f" and target.kind != "f":
+        word = "double_to" if x.base == "double" else "saturate"
+        return wrapped(f"{word}_{base}{n}({x})", target)
     text = x.text if x.base == base else f"to_{base}{n}({x})"
     widens = source.itemsize < target.itemsize and (source.kind != "i" or target.kind == "i")
     return text if widens or source == BOOL else wrapped(text, target)

@@ -150,6 +150,9 @@ class Signature:
         if base == "float":
             bits = self.argument("scalar", array.astype(FLOAT32).view(INT32).item())
             return Vector(f"from_bits(to_uint({bits}))", base, 1)
+        if base == "double":
+            low, high = (self.argument("scalar", x) for x in array.reshape(1).view(INT32).tolist())
+            return Vector(f"unpack_double(to_uint2(make_int2({low}, {high})))", base, 1)
         value = int(array.item())
         low = self.argument("scalar", value)
         if base in ("long", "wide"):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilework.core.capabilities import Capabilities
-from tilework.core.types import INT64, UINT32, DType
+from tilework.core.types import FLOAT64, INT64, UINT32, DType
 
 
 def suffix(lanes: int) -> str:
@@ -17,7 +17,7 @@ def arithmetic_type(dtype: DType, capabilities: Capabilities) -> str:
     Where the language has no `long`, a `wide` stands for it: a vector of low and one of high words.
     """
     if dtype.kind == "f":
-        return "float"
+        return "double" if dtype == FLOAT64 else "float"
     if dtype == INT64:
         return "long" if capabilities.int64 else "wide"
     return "uint" if dtype == UINT32 else "int"
@@ -71,5 +71,6 @@ def join(parts: Sequence[Vector]) -> Vector:
 
 
 def zero(base: str, lanes: int = 1) -> Vector:
-    literal = {"float": "0.0f", "int": "0", "uint": "0u", "long": "0L", "wide": "to_wide(0)"}[base]
+    floats = {"float": "0.0f", "double": "0.0"}
+    literal = {**floats, "int": "0", "uint": "0u", "long": "0L", "wide": "to_wide(0)"}[base]
     return Vector(literal, base, 1).spread(lanes)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tilework.core.types import FLOAT32, INT32, DType, extremes
+from tilework.core.types import FLOAT64, INT32, DType, extremes
 from tilework.kernels.codegen.expression import Expression
 from tilework.kernels.codegen.vector import Vector, join, suffix, zero
 from tilework.ops.reduction import Reduce
@@ -34,7 +34,7 @@ class Monoid:
         lowest, highest = extremes(self.dtype)
         value = {"sum": 0, "prod": 1, "max": lowest, "min": highest}[self.kind]
         start = code.signature.scalar(np.array(value, self.dtype))
-        if self.kind == "sum" and start.base != "float" and capabilities.serial_groups:
+        if self.kind == "sum" and self.dtype.kind != "f" and capabilities.serial_groups:
             # For AVX-512, LLVM 15 loops forever on adding up the bare lanes of a comparison.
             hidden = code.signature.argument("opaque_zero", 0)
             start = Vector(f"to_{start.base}({hidden})", start.base, 1)
@@ -161,12 +161,12 @@ class Scaled(Monoid):
         # A work-item reads at most 64 at once, and each fraction is below 2.
         fractions, exponents = zip(*(self._split_any(code, x) for x, _ in items), strict=True)
         lanes = fractions[0].lanes
-        product = code.let("float", lanes, " * ".join(map(str, fractions)))
+        product = code.let(fractions[0].base, lanes, " * ".join(map(str, fractions)))
         total = code.let("int", lanes, " + ".join(map(str, exponents)))
         return self.merge(code, state, (product, total))
 
     def merge(self, code: Expression, a: State, b: State) -> State:
-        fraction, carry = self._split(code, code.combine("multiply", FLOAT32, a[0], b[0]))
+        fraction, carry = self._split(code, code.combine("multiply", self.dtype, a[0], b[0]))
         return self.raised(code, (fraction, a[1]), code.combine("add", INT32, b[1], carry))
 
     def raised(self, code: Expression, state: State, exponent: Vector) -> State:
@@ -207,9 +207,23 @@ class Scaled(Monoid):
         return fraction, code.let("int", x.lanes, f"{exponent} + ({is_normal} - 1) * 24")
 
 
+class ScaledDoubles(Scaled):
+    """A device that has doubles has built-ins for their exponents."""
+
+    def finish(self, code: Expression, state: State, first: str) -> State:
+        return (code.let("double", state[0].lanes, f"ldexp({state[0]}, {state[1]})"),)
+
+    def _split(self, code: Expression, x: Vector) -> State:
+        exponent = code.let("int", x.lanes, f"double_exponent{suffix(x.lanes)}({x})")
+        return code.let("double", x.lanes, f"ldexp({x}, -{exponent})"), exponent
+
+    def _split_any(self, code: Expression, x: Vector) -> State:
+        return self._split(code, x)
+
+
 def monoid_of(op: Reduce, dtype: DType) -> Monoid:
     if op.monoid == "prod" and dtype.kind == "f":
-        return Scaled(op.monoid, dtype)
+        return (ScaledDoubles if dtype == FLOAT64 else Scaled)(op.monoid, dtype)
     if not op.gives_index:
         return Monoid(op.monoid, dtype)
     kind = op.monoid.removeprefix("arg")

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from typing import Literal
 
 from tilework.core.errors import UnsupportedError
-from tilework.core.types import FLOAT32
 from tilework.graph import build as g
 from tilework.graph.build import activation
 from tilework.graph.value import Value
@@ -88,7 +87,7 @@ def mish(x: Value) -> Value:
 
 @operator("Shrink")
 def shrink(x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
-    real = g.convert(x, FLOAT32)
+    real = g.as_real(x)
     above = g.where(real > lambd, real - bias, 0)
     return g.convert(g.where(real < -lambd, real + bias, above), x.dtype)
 

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from typing import Literal
 
 from tilework.core.errors import InputError, UnsupportedError
-from tilework.core.types import FLOAT32, INT32, DType
+from tilework.core.types import FLOAT64, INT32, DType
 from tilework.graph import build as g
 from tilework.graph.value import Value
 from tilework.importers.onnx.arguments import scalar
 from tilework.importers.onnx.operators import coded
 from tilework.importers.onnx.registry import operator
-from tilework.importers.onnx.tensors import boundary_type
+from tilework.importers.onnx.tensors import tensor_type
 
 _UNARY = {
     **{
@@ -121,12 +121,12 @@ def mod(a: Value, b: Value, *, fmod: bool = False) -> Value:
 @operator("Pow")
 def power(x: Value, y: Value) -> Value:
     if x.dtype.kind == "f":
-        return g.convert(g.power(g.widen(x), g.convert(y, FLOAT32)), x.dtype)
+        return g.convert(g.power(*g.as_reals(x, y)), x.dtype)
     whole = g.power(x, g.convert(y, x.dtype))
     if y.dtype.kind != "f":
         return whole
     # A float power that is a hair short of a whole result would be truncated to the one below.
-    real = g.convert(g.power(g.convert(x, FLOAT32), g.widen(y)), x.dtype)
+    real = g.convert(g.power(*g.as_reals(x, y)), x.dtype)
     return g.where(g.equal(g.elementwise("floor", y), y), whole, real)
 
 
@@ -159,12 +159,12 @@ def cast_like(x: Value, target: Value, *, saturate: bool = True, round_mode: str
 
 @operator("BitCast")
 def bit_cast(x: Value, *, to: int) -> Value:
-    dtype = boundary_type(to)
+    dtype = tensor_type(to)
     if x.dtype.itemsize != dtype.itemsize:
         raise InputError(f"{x.dtype} and {dtype} differ in width")
     if x.dtype == dtype:
         return x
-    if dtype.itemsize == INT32.itemsize:
+    if dtype.itemsize == INT32.itemsize or FLOAT64 in (x.dtype, dtype):
         return g.bitcast(x, dtype)
     if "f" in (x.dtype.kind, dtype.kind):
         raise UnsupportedError(f"from {x.dtype} to {dtype}")

@@ -97,7 +97,7 @@ def col2im(
     # Each channel is a group whose one filter sends every row to its own cell.
     spread = g.constant(np.eye(cells, dtype=FLOAT32).reshape(*window.size, cells))
     total = conv_transpose(
-        g.channels_last(g.reshape(g.convert(x, FLOAT32), (batch, rows, *places))),
+        g.channels_last(g.reshape(g.as_real(x), (batch, rows, *places))),
         g.broadcast_to(spread, (rows // cells, *spread.shape)),
         window.stride,
         window.dilation,

@@ -24,7 +24,7 @@ def gather(data: Value, indices: Value, *, axis: int = 0) -> Value:
         shape = (*data.shape[:axis], *indices.shape, *data.shape[axis + 1 :])
         if data.is_constant and data.ndim == 1 and data.size <= MAX_RANK:
             # One size of a shape, as exporters ask for again and again.
-            return g.constant(g.known(data)[start].reshape(shape))
+            return g.constant(g.known(data)[start].reshape(shape), data.dtype)
         return g.reshape(g.slice_axis(data, axis, start, start + 1), shape)
     return g.take(data, indices, axis)
 

@@ -1,7 +1,7 @@
 """Matrix products and determinants."""
 
 from tilework.core.errors import InputError
-from tilework.core.types import FLOAT32
+from tilework.core.types import real_type
 from tilework.graph import build as g
 from tilework.graph.value import Value
 from tilework.importers.common import count_layers
@@ -35,7 +35,7 @@ def gemm(
         if broadcast_shapes(total.shape, term.shape) != total.shape:
             raise InputError(f"C {c.shape} does not broadcast to the product's {total.shape}")
         if total.dtype != term.dtype:
-            total, term = (g.convert(part, FLOAT32) for part in (total, term))
+            total, term = g.as_reals(total, term)
         total = coded.exactly("add", total, term) if coded.dequantized_from(a) else total + term
     return g.convert(total, a.dtype)
 
@@ -47,7 +47,7 @@ def det(x: Value) -> Value:
     if size != columns:
         raise InputError(f"the matrices {x.shape} are not square")
     count_layers(size)
-    rest, product = g.widen(x), g.full((*batch, 1, 1), 1, FLOAT32)
+    rest, product = g.widen(x), g.full((*batch, 1, 1), 1, real_type(x.dtype))
     for rows in range(size, 0, -1):
         best = g.reduce(
             "argmax", g.elementwise("abs", g.slice_axis(rest, -1, 0, 1)), -2, keepdims=True
@@ -65,7 +65,7 @@ def det(x: Value) -> Value:
 def _scaled(x: Value, factor: float) -> Value:
     if factor == 1:
         return x
-    return x * factor if factor.is_integer() else g.convert(x, FLOAT32) * factor
+    return x * factor if factor.is_integer() else g.as_real(x) * factor
 
 
 def _accumulate(a: Value, b: Value, transpose_a: bool = False, transpose_b: bool = False) -> Value:

@@ -1,4 +1,4 @@
-"""Normalisations. They compute in float32, whatever `stash_type` asks for."""
+"""Normalisations. They compute in float32 or float64, whatever `stash_type` asks for."""
 
 from typing import Literal
 
@@ -32,14 +32,12 @@ def batch_normalization(
         measured = _moments(g.widen(x), (0, *range(2, x.ndim)))
         old, (mean, variance) = (mean, variance), (g.reshape(m, mean.shape) for m in measured)
         running = tuple(
-            g.convert(g.widen(before) * momentum + now * (1 - momentum), before.dtype)
+            g.convert(g.convert(before, now.dtype) * momentum + now * (1 - momentum), before.dtype)
             for before, now in zip(old, (mean, variance), strict=True)
         )
-    factor = g.widen(scale) / g.elementwise("sqrt", g.widen(variance) + epsilon)
-    shift = g.widen(bias) - g.widen(mean) * factor
-    if spatial:
-        factor, shift = _by_channel(factor, x), _by_channel(shift, x)
-    return g.convert(g.widen(x) * factor + shift, x.dtype), *running
+    wide, *vectors = g.as_reals(x, scale, bias, mean, variance)
+    scale, bias, mean, variance = (_by_channel(v, x) if spatial else v for v in vectors)
+    return g.convert(g.batch_norm(wide, scale, bias, mean, variance, epsilon), x.dtype), *running
 
 
 @operator("InstanceNormalization", since=6)
@@ -139,8 +137,8 @@ def local_response_normalization(
 
 
 def affine(normal: Value, scale: Value, bias: Value | None, dtype: DType) -> Value:
-    scaled = normal * g.widen(scale)
-    return g.convert(scaled if bias is None else scaled + g.widen(bias), dtype)
+    scaled = g.elementwise("multiply", *g.as_reals(normal, scale))
+    return g.convert(scaled if bias is None else scaled + g.convert(bias, scaled.dtype), dtype)
 
 
 def _by_channel(vector: Value, x: Value) -> Value:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Literal
 
 from tilework.core.errors import InputError
-from tilework.core.types import FLOAT32
+from tilework.core.types import DType, real_type
 from tilework.graph import build as g
 from tilework.graph.value import Value
 from tilework.importers.common import MAX_TRIPS, check_limit, count_layers
@@ -53,7 +53,7 @@ def rnn(
         def cell(step: Value, h: Value) -> tuple[Value]:
             return (functions[ways[0]](_clipped(step + _by(r)(h, ways), clip)),)
 
-        return _by(w)(inputs, ways) + sum(_row(b, ways, size, 2)), cell
+        return _by(w)(inputs, ways) + sum(_row(b, ways, size, 2, x)), cell
 
     alike = _are_alike(activations, activation_alpha + activation_beta)
     return _unroll(lane, x, sequence_lens, [initial_h], size, direction, layout, alike)
@@ -83,7 +83,7 @@ def gru(
 
     def lane(ways: range, inputs: Value) -> tuple[Value, Cell]:
         gate, propose = functions[2 * ways[0] :][:2]
-        input_bias, state_bias = _row(b, ways, 3 * size, 2)
+        input_bias, state_bias = _row(b, ways, 3 * size, 2, x)
         (r_gates, r_new), (b_gates, b_new) = pieces(r, 1, parts), pieces(state_bias, 2, parts)
 
         def cell(step: Value, h: Value) -> tuple[Value]:
@@ -133,7 +133,7 @@ def lstm(
 
     def lane(ways: range, inputs: Value) -> tuple[Value, Cell]:
         squash, propose, emit = functions[3 * ways[0] :][:3]
-        peepholes = _row(p, ways, size, 3)
+        peepholes = _row(p, ways, size, 3, x)
 
         def gate(total: Value, number: int, c: Value) -> Value:
             return squash(_clipped(total if p is None else total + peepholes[number] * c, clip))
@@ -145,7 +145,7 @@ def lstm(
             c = kept * c + admitted * propose(_clipped(new, clip))
             return gate(output, 1, c) * emit(c), c
 
-        return by_w(inputs, ways) + sum(_row(b, ways, 4 * size, 2)), cell
+        return by_w(inputs, ways) + sum(_row(b, ways, 4 * size, 2, x)), cell
 
     alike = (
         _are_alike(activations, activation_alpha + activation_beta) and not scales_and_zero_points
@@ -188,14 +188,15 @@ def _unroll(
         running = (
             None if lengths is None else in_order([counting(steps, 2) < lengths] * len(ways), ways)
         )
-        states = [_initial(state, ways, (batch, size), batch_first) for state in initial]
+        real = real_type(x.dtype)
+        states = [_initial(state, ways, (batch, size), batch_first, real) for state in initial]
         outputs = []
         for step in range(steps):
             following = cell(at(projected, 1, step), *states)
             going = None if running is None else at(running, 1, step)
             outputs.append(_while(going, following[0], 0))
             states = [_while(going, *pair) for pair in zip(following, states, strict=True)]
-        every = g.stack(outputs, 1) if steps else g.full((len(ways), 0, batch, size), 0, FLOAT32)
+        every = g.stack(outputs, 1) if steps else g.full((len(ways), 0, batch, size), 0, real)
         every = in_order([at(every, 0, n) for n in range(len(ways))], ways)
         started = None if lengths is None else lengths > 0
         lanes.append([every, *(_while(started, state, 0) for state in states)])
@@ -208,9 +209,11 @@ def _while(going: Value | None, running: Value, ended: g.Operand) -> Value:
     return running if going is None else g.where(going, running, ended)
 
 
-def _initial(state: Value | None, ways: range, shape: tuple[int, int], batch_first: bool) -> Value:
+def _initial(
+    state: Value | None, ways: range, shape: tuple[int, int], batch_first: bool, dtype: DType
+) -> Value:
     if state is None:
-        return g.full((len(ways), *shape), 0, FLOAT32)
+        return g.full((len(ways), *shape), 0, dtype)
     return g.reshape(
         g.widen(_of(g.move_axis(state, int(batch_first), 0), ways)), (len(ways), *shape)
     )
@@ -237,10 +240,10 @@ def _functions(names: Strings, defaults: Strings, alpha: Floats, beta: Floats) -
     return [named(name, alphas, betas) for name in names or defaults * 2]
 
 
-def _row(table: Value | None, ways: range, size: int, count: int) -> tuple[Value, ...]:
+def _row(table: Value | None, ways: range, size: int, count: int, like: Value) -> tuple[Value, ...]:
     """The directions' `count` vectors of biases or peepholes."""
     if table is None:
-        return (g.full((1, 1, size), 0, FLOAT32),) * count
+        return (g.full((1, 1, size), 0, real_type(like.dtype)),) * count
     return pieces(g.expand_dims(g.widen(_of(table, ways)), 1), 2, [size] * count)
 
 

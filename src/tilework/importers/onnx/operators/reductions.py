@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-from tilework.core.types import FLOAT32, INT64, extremes
+from tilework.core.types import INT64, extremes
 from tilework.graph import build as g
 from tilework.graph.build.scan import Running, cumulative
 from tilework.graph.value import Value
@@ -52,15 +52,15 @@ def _sum_square(x: Value, axes: Ints) -> Value:
 def norm_2(x: Value, axes: Ints) -> Value:
     # A root that is a hair short of a whole number would be truncated to the one below.
     root = "sqrt" if x.dtype.kind == "f" else "sqrt_exactly"
-    return g.elementwise(root, _sum_square(g.convert(x, FLOAT32), axes))
+    return g.elementwise(root, _sum_square(g.as_real(x), axes))
 
 
 def _log_sum(x: Value, axes: Ints) -> Value:
-    return g.elementwise("log", total(g.convert(x, FLOAT32), axes))
+    return g.elementwise("log", total(g.as_real(x), axes))
 
 
 def _log_sum_exp(x: Value, axes: Ints) -> Value:
-    real = g.convert(x, FLOAT32)
+    real = g.as_real(x)
     peak = _extremum("max", real, axes)
     shift = g.where(g.elementwise("abs", peak) < math.inf, peak, 0)
     return _log_sum(g.elementwise("exp", real - shift), axes) + shift

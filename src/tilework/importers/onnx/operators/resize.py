@@ -54,7 +54,7 @@ def upsample_7(x: Value, *, mode: OldMode = "nearest", scales: Floats) -> Value:
 def resize_10(x: Value, scales: Value, *, mode: OldMode = "nearest") -> Value:
     if scales.size != x.ndim:
         raise InputError(f"{scales.size} scales do not suit the shape {x.shape}")
-    y = x if mode == "nearest" else g.convert(x, "float32")
+    y = x if mode == "nearest" else g.as_real(x)
     for axis, scale in enumerate(floats(scales)):
         y = resize(
             y,

@@ -1,7 +1,7 @@
 """Experimental operators that ONNX dropped after operator set 9. Old converters wrote them."""
 
 from tilework.core.errors import InputError
-from tilework.core.types import FLOAT32
+from tilework.core.types import real_type
 from tilework.graph import build as g
 from tilework.graph.build import activation
 from tilework.graph.value import Value
@@ -22,7 +22,9 @@ def scale_(x: Value, *, scale: float = 1.0) -> Value:
 
 @operator("ImageScaler")
 def image_scaler(x: Value, *, bias: Floats = (0.0,), scale: float = 1.0) -> Value:
-    return g.convert(g.widen(x) * scale + along(g.constant(bias, FLOAT32), 1, x.ndim), x.dtype)
+    return g.convert(
+        g.widen(x) * scale + along(g.constant(bias, real_type(x.dtype)), 1, x.ndim), x.dtype
+    )
 
 
 @operator("ScaledTanh")

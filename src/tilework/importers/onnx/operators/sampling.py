@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from tilework.core.errors import InputError
-from tilework.core.types import FLOAT32, INT32
+from tilework.core.types import FLOAT32, INT32, real_type
 from tilework.graph import build as g
 from tilework.graph.value import Value
 from tilework.importers.common import check_shape, count_generated
@@ -44,7 +44,7 @@ def grid_sample(
         raise InputError(f"the grid {grid.shape} does not suit the image {x.shape}")
     taps = []
     for axis, length in enumerate(x.shape[2:]):
-        unit = g.widen(at(grid, -1, rank - 1 - axis)) + 1
+        unit = g.convert(at(grid, -1, rank - 1 - axis), real_type(x.dtype, grid.dtype)) + 1
         place = unit / 2 * (length - 1) if align_corners else (unit * length - 1) / 2
         if not mode.endswith("cubic"):
             place = _brought_inside(place, length, padding_mode, align_corners)
@@ -103,16 +103,16 @@ def _pool_regions(
     regions = corners.shape[0]
     if not regions:
         return g.full((0, x.shape[1], *bins), 0, x.dtype)
-    taps, cells, used = [], g.constant(1, FLOAT32), g.constant(True)
+    real = corners.dtype
+    divide = "divide_exactly" if real == FLOAT32 else "divide"
+    taps, cells, used = [], g.constant(1, real), g.constant(True)
     for axis, (length, count) in enumerate(zip(x.shape[2:], bins, strict=True)):
         start, end = (g.reshape(at(corners, 1, i - axis), (regions, 1, 1, 1, 1)) for i in (1, 3))
-        step = g.elementwise("divide_exactly", g.clip(end - start, least, None), count)
-        samples = g.constant(ratio, FLOAT32) if ratio > 0 else g.elementwise("ceil", step)
+        step = g.elementwise(divide, g.clip(end - start, least, None), count)
+        samples = g.constant(ratio, real) if ratio > 0 else g.elementwise("ceil", step)
         # Each region may have its own number of samples; the most that any has is a shape.
         most = max(one_int(g.reduce("max", samples)), 1)
-        bin_, sample = (
-            g.convert(counting(n, t - axis), FLOAT32) for n, t in ((count, 3), (most, 1))
-        )
+        bin_, sample = (g.convert(counting(n, t - axis), real) for n, t in ((count, 3), (most, 1)))
         place = start + bin_ * step + (sample + 0.5) * step / g.maximum(samples, 1)
         counted = (sample < samples) & (place >= -1) & (place <= length)
         linear = _taps(g.clip(place, 0, length - 1), "linear")
@@ -186,7 +186,7 @@ def deform_conv(
 
 def _taps(place: Value, mode: Mode) -> list[Tap]:
     if mode == "nearest":
-        return [(g.elementwise("round_even", place), g.constant(1, FLOAT32))]
+        return [(g.elementwise("round_even", place), g.constant(1, place.dtype))]
     below = g.elementwise("floor", place)
     t = place - below
     if mode.endswith("linear"):
@@ -215,13 +215,13 @@ def _brought_inside(place: Value, length: int, border: Border, align_corners: bo
 def _samples(images: Value, batch: Value, taps: Sequence[Sequence[Tap]]) -> list[Value]:
     """The weighted pixels at every combination of the axes' taps; zero outside the image."""
     pixels = g.reshape(images, (-1, images.shape[-1]))
-    terms = []
+    real, terms = taps[0][0][1].dtype, []
     for corner in itertools.product(*taps):
-        index, weight, inside = batch, g.constant(1, FLOAT32), g.constant(True)
+        index, weight, inside = batch, g.constant(1, real), g.constant(True)
         for (cell, factor), length in zip(corner, images.shape[1:-1], strict=True):
             index = index * length + g.clip(g.convert(cell, INT32), 0, length - 1)
             weight, inside = weight * factor, inside & (cell >= 0) & (cell < length)
-        term = g.convert(g.take_clamped(pixels, index), FLOAT32) * g.expand_dims(weight, -1)
+        term = g.convert(g.take_clamped(pixels, index), real) * g.expand_dims(weight, -1)
         check_shape(term.shape)
         terms.append(g.where(g.expand_dims(inside, -1), term, 0))
     return terms
