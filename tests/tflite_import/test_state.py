@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from support.tflite_cases_layers import loop, with_variable
-from support.tflite_catalogue import CASES
 from support.tflite_models import Op, constant, file_of, given, options, result
 from support.tflite_oracle import assert_same, litert, run
 
@@ -51,13 +50,6 @@ def test_a_variable_is_passed_from_call_to_call(device):
 def test_a_first_state_that_the_caller_cannot_know_is_refused():
     with pytest.raises(tw.UnsupportedError, match="'memory' does not start as"):
         tw.load(delay_line(initial=9), device="reference")
-
-
-def test_each_run_of_an_lstm_starts_afresh():
-    case = next(case for case in CASES if case.op == "UNIDIRECTIONAL_SEQUENCE_LSTM")
-    data, inputs = case.model(0)
-    model = tw.load(data, device="reference")
-    assert_same(run(model, inputs), run(model, inputs), 0)
 
 
 def test_a_loop_that_counts_to_an_input_may_be_long():

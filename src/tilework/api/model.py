@@ -11,15 +11,18 @@ from typing import Any
 from tilework.api.runner import Quants, Runner, common_device, data_of, output_names, quant_of
 from tilework.api.signature import ShapeRanges, as_input, check_inputs, check_names, forms_in
 from tilework.api.sources import FileSource, FunctionSource, ModelSource, Specs
+from tilework.api.state import clear, owners
 from tilework.api.tensors import Tensor, TensorLike
 from tilework.api.tracing import Term, Tracer, current_tracer
 from tilework.backends.device import Device
 from tilework.core.errors import InputError
 from tilework.core.spec import Form, Spec
 from tilework.core.types import FLOAT32
+from tilework.graph.state import write
+from tilework.graph.value import constant
 from tilework.importers import ModelFile, Source
 from tilework.runtime.devices import select_device, warming_up
-from tilework.runtime.executor import MODES, PRECISIONS
+from tilework.runtime.executor import MODES, PRECISIONS, Executor
 from tilework.runtime.reports import MemoryUse, StepProfile, Tuning, Verification
 from tilework.runtime.resident import Data, form_of
 from tilework.runtime.tuning.search import Progress
@@ -74,13 +77,13 @@ class Model:
         """Compiles ahead for inputs of these shapes, as in `{"ids": (1, range(1, 257))}`."""
         specs = self._specs_to_prepare(shapes)
         quants = tuple(spec.quant for spec in specs.values())
-        executor, declared = self._runner(quants).executor, self._source.specs()
+        runner, declared = self._runner(quants), self._source.specs()
         refusal, prepared = None, False
         for forms in forms_in(shapes, specs):
             if declared:
                 check_inputs(specs, forms.values(), quants)
             try:
-                executor.prepare(forms)
+                runner.prepare(forms)
                 prepared = True
             except InputError as error:
                 # A range may well include sizes that the model cannot take.
@@ -105,25 +108,35 @@ class Model:
         if budget is not None and not (isinstance(budget, Real) and 0 <= budget <= math.inf):
             raise InputError(f"budget must be a number of seconds, not {budget!r}")
         runner, data, _ = self._admit(self._ordered(inputs))
-        return runner.executor.tune(data, mode, budget, progress)
+        return runner.inspect(lambda executor, x: executor.tune(x, mode, budget, progress), data)
 
     def profile(self, inputs: Inputs) -> list[StepProfile]:
         """A row for each step of the plan, with the time that it took."""
         runner, data, _ = self._admit(self._ordered(inputs))
-        return runner.executor.profile(data)
+        return runner.inspect(Executor.profile, data)
 
     def verify(self, inputs: Inputs) -> Verification:
         """Compares every step with the NumPy reference."""
         runner, data, _ = self._admit(self._ordered(inputs))
-        return runner.executor.verify(data)
+        return runner.inspect(Executor.verify, data)
 
     def memory(self, inputs: Inputs) -> MemoryUse:
         """The device memory that the plan for these inputs holds."""
         runner, data, _ = self._admit(self._ordered(inputs))
-        return runner.executor.memory(data)
+        return runner.inspect(Executor.memory, data)
+
+    def reset(self) -> None:
+        """Clears the state that the model keeps between calls, and that of the models it calls."""
+        states = owners(self._source.variables())
+        if current_tracer.get() is None:
+            clear(states)
+            return
+        # Within a compiled function it is a part of every call.
+        for variable in (x for state in states for x in list(state.variables.values())):
+            write(variable, constant(variable.start))
 
     def close(self) -> None:
-        """Frees device memory. Results stay valid, and a later call plans again."""
+        """Frees device memory. Results and state stay valid, and a later call plans again."""
         for runner in list(self._runners.values()):
             runner.executor.close()
 
@@ -200,7 +213,8 @@ class Model:
     def _runner(self, quants: Quants) -> Runner:
         runner = self._runners.get(quants)
         if runner is None:
-            runner = Runner(self._source.build, quants, self.device, self.precision)
+            build, variables = self._source.build, self._source.variables()
+            runner = Runner(build, quants, self.device, self.precision, variables=variables)
             runner = self._runners.setdefault(quants, runner)
             for oldest in list(self._runners)[:-_QUANTIZATIONS]:
                 self._runners.pop(oldest, None)
@@ -229,13 +243,23 @@ class Model:
         return specs
 
 
-def load(source: Source, *, device: Device | str | None = None, precision: str = "fp32") -> Model:
+def load(
+    source: Source,
+    *,
+    device: Device | str | None = None,
+    precision: str = "fp32",
+    stateful: bool | None = None,
+) -> Model:
     """The ONNX or TFLite model at a path or in some bytes.
 
     `precision="fp16"` stores float tensors as halves; inputs and outputs keep the file's types.
+    `stateful` says whether TFLite's recurrent layers carry their state from call to call. By
+    default those do that take one step a call.
     """
+    if not isinstance(stateful, bool | None):
+        raise InputError(f"stateful must be True, False or None, not {stateful!r}")
     with warming_up(device):
-        return _opened(FileSource(ModelFile.read(source)), device, precision)
+        return _opened(FileSource(ModelFile.read(source), stateful), device, precision)
 
 
 def compile(

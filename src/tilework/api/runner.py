@@ -1,17 +1,19 @@
 """Between tensors and the runtime: models and single operators both run through here."""
 
 import os
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import partial
 
 import numpy as np
 
+from tilework.api.state import MoreVariablesError, Result, Variables
 from tilework.api.tensors import Tensor, TensorLike
 from tilework.api.tracing import Build, Term
 from tilework.backends.device import Device
 from tilework.core.errors import InputError
 from tilework.core.spec import Form, Quant
 from tilework.core.types import plain_array, taken_type
+from tilework.graph.state import Variable
 from tilework.graph.value import Value
 from tilework.runtime.executor import Executor
 from tilework.runtime.resident import Data, Resident, check_size, form_of
@@ -32,10 +34,12 @@ class Runner:
         precision: str,
         *,
         is_eager: bool = False,
+        variables: Iterable[Variable] = (),
     ) -> None:
         self._output_quants: dict[Hashable, Quants] = {}
+        self._variables = Variables(variables, device)
         # The trace does not refer to the runner, so dropping a runner frees its memory at once.
-        trace = partial(_trace, build, quants, self._output_quants)
+        trace = partial(_trace, build, quants, self._variables, self._output_quants)
         self._executor = Executor(trace, device, precision, is_eager=is_eager)
         self._process = os.getpid()
 
@@ -48,18 +52,38 @@ class Runner:
         return self._executor
 
     def arrays(self, inputs: Mapping[str, Data]) -> list[Data]:
-        return list(self.executor.run(inputs).values())
+        return self._run(inputs, resident=False)
 
     def tensors(self, inputs: Mapping[str, Data]) -> list[Tensor]:
-        results = self.executor.run(inputs, resident=True).values()
+        results = self._run(inputs, resident=True)
         quants = self.output_quants(inputs) or [None] * len(results)
         return [Tensor(*pair) for pair in zip(results, quants, strict=True)]  # type: ignore[arg-type]
+
+    def inspect(
+        self, method: Callable[[Executor, dict[str, Data]], Result], inputs: Mapping[str, Data]
+    ) -> Result:
+        """Applies a method of the executor to the next call, which leaves the state as it is."""
+        return self._variables.peek(partial(method, self.executor), inputs)
+
+    def prepare(self, forms: Mapping[str, Form]) -> None:
+        self._variables.prepare(self.executor.prepare, forms)
 
     def output_quants(self, inputs: Mapping[str, Data]) -> Quants | None:
         """For inputs that have run. `None` if no output is quantized."""
         if not self._output_quants:
             return None
         return self._output_quants.get(tuple(map(form_of, inputs.values())))
+
+    def _run(self, inputs: Mapping[str, Data], resident: bool) -> list[Data]:
+        executor = self.executor
+        if not self._variables:
+            try:
+                return list(executor.run(inputs, resident=resident).values())
+            except MoreVariablesError:
+                pass
+        return self._variables.advance(
+            lambda given: list(executor.run(given, resident=resident).values()), inputs
+        )
 
 
 def data_of(operand: TensorLike, argument: str, device: Device) -> Data:
@@ -98,10 +122,17 @@ def output_names(count: int) -> list[str]:
 
 
 def _trace(
-    build: Build, quants: Quants, record: dict[Hashable, Quants], inputs: Mapping[str, Value]
+    build: Build,
+    quants: Quants,
+    variables: Variables,
+    record: dict[Hashable, Quants],
+    inputs: Mapping[str, Value],
 ) -> dict[str, Value]:
     values: Sequence[Value] = list(inputs.values())
-    outputs = build([Term(*pair) for pair in zip(values, quants, strict=True)])
+    values, hidden = values[: len(quants)], values[len(quants) :]
+    terms = [Term(*pair) for pair in zip(values, quants, strict=True)]
+    outputs, kept = variables.trace(build, terms, hidden)
     if any(term.quant for term in outputs):
         record[tuple(value.form for value in values)] = tuple(term.quant for term in outputs)
-    return dict(zip(output_names(len(outputs)), (term.value for term in outputs), strict=True))
+    results = [*(term.value for term in outputs), *kept]
+    return dict(zip(output_names(len(results)), results, strict=True))

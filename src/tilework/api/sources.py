@@ -13,6 +13,7 @@ from tilework.core.errors import InputError
 from tilework.core.spec import Spec
 from tilework.graph.blueprint import Blueprint
 from tilework.graph.graph import Graph
+from tilework.graph.state import TracedState, Variable, uses
 from tilework.graph.value import apply, layer
 from tilework.importers import ModelFile
 
@@ -20,6 +21,19 @@ Specs = dict[str, Spec]
 
 
 class ModelSource(ABC):
+    def __init__(self) -> None:
+        self._met: dict[Variable, None] = {}
+
+    def build(self, inputs: Sequence[Term]) -> list[Term]:
+        before = len(uses())
+        outputs = self._build(inputs)
+        self._met.update(dict.fromkeys(uses()[before:]))
+        return outputs
+
+    def variables(self) -> list[Variable]:
+        """Those that its trials and traces have met so far."""
+        return list(self._met)
+
     @abstractmethod
     def specs(self) -> tuple[Specs, Specs] | None:
         """Those of the inputs and the outputs, or `None` if any inputs will do."""
@@ -29,19 +43,24 @@ class ModelSource(ABC):
         """The names that a call with `count` inputs must have."""
 
     @abstractmethod
-    def build(self, inputs: Sequence[Term]) -> list[Term]: ...
+    def _build(self, inputs: Sequence[Term]) -> list[Term]: ...
 
 
 class FileSource(ModelSource):
-    def __init__(self, file: ModelFile) -> None:
-        self._file = file
+    def __init__(self, file: ModelFile, stateful: bool | None = None) -> None:
+        super().__init__()
+        self._file, self._stateful = file, stateful
+        self._opened: dict[None, Blueprint] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return FileSource, (self._file,)
+        return FileSource, (self._file, self._stateful)
 
     @cached_property
     def _blueprint(self) -> Blueprint:
-        return self._file.blueprint()
+        # Threads that open it together must come to share one state.
+        blueprint = self._opened.setdefault(None, self._file.blueprint(self._stateful))
+        self._met.update(dict.fromkeys(blueprint.variables))
+        return blueprint
 
     def specs(self) -> tuple[Specs, Specs]:
         return self._blueprint.inputs, self._blueprint.outputs
@@ -49,7 +68,7 @@ class FileSource(ModelSource):
     def input_names(self, count: int) -> list[str]:
         return list(self._blueprint.inputs)
 
-    def build(self, inputs: Sequence[Term]) -> list[Term]:
+    def _build(self, inputs: Sequence[Term]) -> list[Term]:
         blueprint = self._blueprint
         values = (term.value for term in inputs)
         outputs = blueprint.trace(dict(zip(blueprint.inputs, values, strict=True)))
@@ -62,6 +81,7 @@ class FunctionSource(ModelSource):
             raise InputError(f"fn must be a function, not {fn!r}")
         if not all(isinstance(spec, Spec) for spec in specs):
             raise InputError(f"specs must each be a tw.Spec, not {specs!r}")
+        super().__init__()
         self._fn = fn
         self._given = specs
         self._signature = _signature_of(fn)
@@ -80,8 +100,11 @@ class FunctionSource(ModelSource):
     def inferred(self) -> tuple[Specs, Specs]:
         """The specs as given, and those of the outputs."""
         inputs = dict(zip(self.input_names(0), self._given, strict=True))
-        trials = trace_trials(self._trace, self._given)
-        if not trials[0].sizes:
+        met = TracedState()
+        with met.active():
+            trials = trace_trials(self._trace, self._given)
+        self._met.update(dict.fromkeys(met.values))
+        if not trials[0].sizes and not met.values:
             self._only_trace = trials[0]
         outputs = output_specs(trials)
         return inputs, dict(zip(output_names(len(outputs)), outputs, strict=True))
@@ -92,7 +115,7 @@ class FunctionSource(ModelSource):
             self._names[count] = self._parameter_names(count)
         return self._names[count]
 
-    def build(self, inputs: Sequence[Term]) -> list[Term]:
+    def _build(self, inputs: Sequence[Term]) -> list[Term]:
         if self._only_trace is not None:
             return _substitute(self._only_trace, inputs)
         tracer = current_tracer.get()

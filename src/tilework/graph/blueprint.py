@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from tilework.core.spec import Spec
+from tilework.graph.state import Variable
 from tilework.graph.value import Value
 
 Trace = Callable[[Mapping[str, Value]], Mapping[str, Value]]
@@ -19,3 +20,5 @@ class Blueprint:
     inputs: dict[str, Spec]
     outputs: dict[str, Spec]
     trace: Trace
+    #: The hidden inputs that a trial met. A branch that it did not take may have more.
+    variables: tuple[Variable, ...] = ()

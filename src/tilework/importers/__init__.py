@@ -47,13 +47,13 @@ class ModelFile:
         except ValueError as error:
             raise ModelError(f"cannot read {source!r}: {error}") from None
 
-    def blueprint(self) -> Blueprint:
+    def blueprint(self, stateful: bool | None = None) -> Blueprint:
         if not self.data:
             raise ModelError(f"{self.name} is empty")
         if self.data[4:8] == b"TFL3":
             from tilework.importers import tflite
 
-            return tflite.load(self.data)
+            return tflite.load(self.data, stateful)
         start = self.data[:1024].removeprefix(b"\xef\xbb\xbf").lstrip()
         if self.data[0] in _ONNX_TAGS:
             from tilework.importers import onnx

@@ -15,6 +15,7 @@ from tilework.core.spec import Form, Spec
 from tilework.graph import build as g
 from tilework.graph.blueprint import Blueprint
 from tilework.graph.evaluate import DependsOnDataError
+from tilework.graph.state import State, TracedState
 from tilework.graph.value import Value, placeholder
 
 MAX_RANK = 16
@@ -131,6 +132,16 @@ def count_generated(elements: int) -> None:
     tracing.generated += max(elements, 0)
 
 
+def model_state() -> State:
+    """That of the model being traced."""
+    return _tracing.get().state
+
+
+def trace_notes() -> dict[Hashable, Any]:
+    """Where a layer leaves things for later layers, and later uses of itself, in this trace."""
+    return _tracing.get().notes
+
+
 def trace_layers(
     layers: Iterable[Layer], given: Mapping[Any, Any], wanted: Sequence[Hashable]
 ) -> list[Any]:
@@ -176,8 +187,8 @@ def checked(
             _tracing.reset(token)
 
     def retried(guess: tuple[int, int]) -> _Trial:
-        again = _Trial(Unsupported(), guessed)
-        with suppress(Error):
+        again = _Trial(state, Unsupported(), guessed)
+        with suppress(Error), TracedState().active():
             trace(_trial_inputs(blueprint.inputs, *guess), again)
         return again
 
@@ -187,7 +198,7 @@ def checked(
 
     def trace_call(inputs: Mapping[str, Value]) -> Mapping[str, Value]:
         try:
-            return trace(inputs, _Tracing())
+            return trace(inputs, _Tracing(state))
         except InputError as error:
             # Not decided at load, where wrong guesses would refuse a good model.
             if fails_at_any_size(error):
@@ -195,19 +206,23 @@ def checked(
             raise
 
     guessed = not all(spec.is_static for spec in blueprint.inputs.values())
-    trial = _Trial(unsupported, guessed)
+    state, met = State(), TracedState()
+    trial = _Trial(state, unsupported, guessed)
     try:
-        outputs = trace(_trial_inputs(blueprint.inputs, *_USUAL), trial)
+        with met.active():
+            outputs = trace(_trial_inputs(blueprint.inputs, *_USUAL), trial)
     except DependsOnDataError:
         outputs = {}
     unsupported.raise_if_any()
-    return replace(blueprint, trace=trace_call), outputs
+    return replace(blueprint, trace=trace_call, variables=tuple(met.values)), outputs
 
 
 @dataclass
 class _Tracing:
-    """The state of one trace."""
+    """How far one trace has come."""
 
+    state: State
+    notes: dict[Hashable, Any] = field(default_factory=dict, init=False)
     layers: int = field(default=0, init=False)
     generated: int = field(default=0, init=False)
     depth: int = field(default=0, init=False)

@@ -28,14 +28,15 @@ from tilework.importers.tflite.exactness import exact_tensors
 from tilework.importers.tflite.model import Node, Subgraph, Tensor
 from tilework.importers.tflite.reader import read
 from tilework.importers.tflite.registry import REAL, Complex, build, find
+from tilework.importers.tflite.variable_tensors import VariableTensors
 from tilework.importers.tflite.variables import with_explicit_state
 
 _BODY_OPTION = "_subgraph_index"
 
 
-def load(data: bytes) -> Blueprint:
+def load(data: bytes, stateful: bool | None = None) -> Blueprint:
     """Raises `ModelError` for a bad file, and one `UnsupportedError` for all that it lacks."""
-    functions = _functions(with_explicit_state(read(data)))
+    functions = _functions(with_explicit_state(read(data)), stateful)
     main = functions[0].subgraph
     if any(map(_lacking_at_boundary, main.inputs + main.outputs)):
         _refuse_unsupported(functions)
@@ -59,14 +60,16 @@ def load(data: bytes) -> Blueprint:
 class _Function:
     """A subgraph that is ready to trace, with its constants made once."""
 
-    def __init__(self, subgraph: Subgraph) -> None:
-        self.subgraph = subgraph
+    def __init__(self, variables: VariableTensors) -> None:
+        self.subgraph = subgraph = variables.subgraph
+        self._variables = variables
         made = {*subgraph.inputs, *(tensor for node in subgraph.nodes for tensor in node.outputs)}
         used = {*subgraph.outputs, *(x for node in subgraph.nodes for x in node.inputs if x)}
         self.constants = {
             tensor: value for tensor in used - made if (value := _constant(tensor)) is not None
         }
         self._layers: list[Layer] = []
+        self._wanted = (*subgraph.outputs, *variables.ends.values())
 
     def link(self, functions: Mapping[int, "_Function"]) -> None:
         layers, exact = [], exact_tensors(self.subgraph.nodes)
@@ -76,23 +79,27 @@ class _Function:
             trace = partial(build, replace(node, bodies=bodies, is_exact=is_exact))
             layers.append(Layer(node.name, node.operator, node.inputs, node.outputs, trace))
         given = [*self.subgraph.inputs, *self.constants]
-        self._layers = ordered(layers, given, self.subgraph.outputs)
+        self._layers = ordered(layers, given, self._wanted)
 
     def __call__(self, inputs: Sequence[Value]) -> list[Value]:
         given = dict(zip(self.subgraph.inputs, inputs, strict=True))
-        return trace_layers(self._layers, self.constants | given, self.subgraph.outputs)
+        given = self.constants | given | self._variables.recall(self.constants)
+        results, count = trace_layers(self._layers, given, self._wanted), len(self.subgraph.outputs)
+        self._variables.remember(results[count:], self.constants)
+        return results[:count]
 
 
-def _functions(subgraphs: Sequence[Subgraph]) -> dict[int, _Function]:
+def _functions(subgraphs: Sequence[Subgraph], stateful: bool | None) -> dict[int, _Function]:
     """The first subgraph and those that it reaches, by index."""
     functions: dict[int, _Function] = {}
     pending = [0]
+    is_static = all(min(x.signature, default=0) >= 0 for x in subgraphs[0].inputs)
     while pending:
         index = pending.pop()
         if not 0 <= index < len(subgraphs):
             raise ModelError(f"the subgraph {index} is used but never defined")
         if index not in functions:
-            functions[index] = _Function(subgraphs[index])
+            functions[index] = _Function(VariableTensors(subgraphs[index], stateful, is_static))
             pending += (body for node in subgraphs[index].nodes for body in _bodies(node).values())
     return functions
 

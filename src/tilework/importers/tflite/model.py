@@ -117,6 +117,8 @@ class Node:
     bodies: Mapping[str, Callable[[Sequence[Value]], list[Value]]] = field(default_factory=dict)
     #: Whether an integer depends on the last bit of a float result.
     is_exact: bool = False
+    #: For a recurrent layer: whether its variables count only in a call that takes one step.
+    forgets_sequences: bool = False
 
     @property
     def output(self) -> Tensor:

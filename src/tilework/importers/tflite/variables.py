@@ -1,6 +1,6 @@
 """Resource variables, in which a streaming model keeps its state from call to call.
 
-A run has no memory, so each such variable becomes a further input and output of the model.
+Each such variable becomes a further input and output of the model.
 """
 
 from collections.abc import Sequence

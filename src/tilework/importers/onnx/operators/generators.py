@@ -1,15 +1,14 @@
 """Operators that make a tensor from attributes and sizes alone."""
 
 import math
-import zlib
 
 import numpy as np
 
 from tilework.core.errors import InputError, ModelError, UnsupportedError
-from tilework.core.types import BOOL, FLOAT32, INT32, INT64, DType, Shape
+from tilework.core.types import BOOL, FLOAT32, INT32, INT64, DType
 from tilework.graph import build as g
 from tilework.graph.value import Value
-from tilework.importers.common import check_shape, count_generated
+from tilework.importers.common import count_generated
 from tilework.importers.onnx.arguments import Floats, Ints, floats, one_int, scalar, shape_of
 from tilework.importers.onnx.registry import operator
 
@@ -128,67 +127,6 @@ def mel_weight_matrix(
     falling = (right - bins) / np.maximum(right - peak, 1)
     triangles = np.where(bins == peak, 1, np.maximum(np.where(bins < peak, rising, falling), 0))
     return g.constant(triangles, output_datatype)
-
-
-@operator("RandomNormal")
-def random_normal(
-    *,
-    shape: Ints,
-    dtype: DType = FLOAT32,
-    mean: float = 0.0,
-    scale: float = 1.0,
-    seed: float | None = None,
-    output_name: str,
-) -> Value:
-    return g.constant(_generator(shape, seed, output_name).normal(mean, scale, shape), dtype)
-
-
-@operator("RandomNormalLike")
-def random_normal_like(
-    x: Value,
-    *,
-    dtype: DType | None = None,
-    mean: float = 0.0,
-    scale: float = 1.0,
-    seed: float | None = None,
-    output_name: str,
-) -> Value:
-    draws = _generator(x.shape, seed, output_name).normal(mean, scale, x.shape)
-    return g.constant(draws, dtype or x.dtype)
-
-
-@operator("RandomUniform")
-def random_uniform(
-    *,
-    shape: Ints,
-    dtype: DType = FLOAT32,
-    high: float = 1.0,
-    low: float = 0.0,
-    seed: float | None = None,
-    output_name: str,
-) -> Value:
-    return g.constant(_generator(shape, seed, output_name).uniform(low, high, shape), dtype)
-
-
-@operator("RandomUniformLike")
-def random_uniform_like(
-    x: Value,
-    *,
-    dtype: DType | None = None,
-    high: float = 1.0,
-    low: float = 0.0,
-    seed: float | None = None,
-    output_name: str,
-) -> Value:
-    draws = _generator(x.shape, seed, output_name).uniform(low, high, x.shape)
-    return g.constant(draws, dtype or x.dtype)
-
-
-def _generator(shape: Shape, seed: float | None, name: str) -> np.random.Generator:
-    """Every trace must draw the same numbers, because a shape may follow from them."""
-    check_shape(shape)
-    count_generated(math.prod(shape))
-    return np.random.default_rng(zlib.crc32(repr(name if seed is None else seed).encode()))
 
 
 @operator("Dropout", since=7)

@@ -1,5 +1,6 @@
-"""Recurrent layers, unrolled. Every run starts from the state that the file gives, or zeros."""
+"""Recurrent layers, unrolled. After its own outputs, each gives the state that it ends in."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,10 +11,11 @@ from tilework.graph import build as g
 from tilework.graph.build import Value
 from tilework.importers.common import MAX_TRIPS, check_limit, count_layers
 from tilework.importers.tflite import cells
-from tilework.importers.tflite.cells import Cell, Operands
+from tilework.importers.tflite.cells import Cell, Operands, State
 from tilework.importers.tflite.integer_lstm import IntegerLstm
 from tilework.importers.tflite.model import Node
 from tilework.importers.tflite.registry import FLOAT, operator
+from tilework.importers.tflite.variable_tensors import STATE_INPUTS
 
 # Where each direction of a bidirectional layer finds the operands of a plain one, then its
 # auxiliary weights. `None` stands for the norms, which a bidirectional LSTM lacks.
@@ -25,15 +27,17 @@ _LSTM_DIRECTIONS: tuple[_Places, ...] = (
 _RNN_DIRECTIONS: tuple[_Places, ...] = ((0, 1, 2, 3, 4, 10), (0, 5, 6, 7, 8, 11))
 _AUXILIARY_LSTM_INPUT, _AUXILIARY_RNN_INPUT = 39, 9
 
+_MakeCell = Callable[[Operands], Cell]
+
 
 @operator("RNN", FLOAT)
-def rnn(node: Node, x: Value, *rest: Value | None) -> Value:
-    return _one_step(cells.Rnn(Operands(node, (x, *rest))), x)
+def rnn(node: Node, x: Value, *rest: Value | None) -> tuple[Value, ...]:
+    return _one_step(node, (x, *rest), cells.Rnn)
 
 
 @operator("UNIDIRECTIONAL_SEQUENCE_RNN", FLOAT)
-def sequence_rnn(node: Node, x: Value, *rest: Value | None) -> Value:
-    return _unroll(cells.Rnn(Operands(node, (x, *rest))), x, node.options.time_major)
+def sequence_rnn(node: Node, x: Value, *rest: Value | None) -> tuple[Value, ...]:
+    return _one_way(node, (x, *rest), cells.Rnn)
 
 
 @operator("BIDIRECTIONAL_SEQUENCE_RNN", FLOAT)
@@ -42,15 +46,15 @@ def bidirectional_rnn(node: Node, *inputs: Any) -> tuple[Value, ...]:
 
 
 @operator("LSTM", (*FLOAT, "int8"))
-def lstm(node: Node, x: Value, *rest: Value | None) -> Value:
+def lstm(node: Node, x: Value, *rest: Value | None) -> tuple[Value, ...]:
     if node.options.kernel_type:
         raise UnsupportedError("the basic kernel")
-    return _one_step(_lstm_cell(Operands(node, (x, *rest))), x)
+    return _one_step(node, (x, *rest), _lstm_cell)
 
 
 @operator("UNIDIRECTIONAL_SEQUENCE_LSTM", (*FLOAT, "int8"))
-def sequence_lstm(node: Node, x: Value, *rest: Value | None) -> Value:
-    return _unroll(_lstm_cell(Operands(node, (x, *rest))), x, node.options.time_major)
+def sequence_lstm(node: Node, x: Value, *rest: Value | None) -> tuple[Value, ...]:
+    return _one_way(node, (x, *rest), _lstm_cell)
 
 
 @operator("BIDIRECTIONAL_SEQUENCE_LSTM", FLOAT)
@@ -62,11 +66,41 @@ def _lstm_cell(operands: Operands) -> Cell:
     return cells.Lstm(operands) if operands[0].dtype == FLOAT32 else IntegerLstm(operands)
 
 
-def _one_step(cell: Cell, x: Value) -> Value:
-    return g.squeeze(_unroll(cell, g.expand_dims(x, 0), time_major=True), 0)
+def _one_step(node: Node, inputs: Sequence[Any], make_cell: _MakeCell) -> tuple[Value, ...]:
+    cell = make_cell(Operands(node, inputs))
+    output, state = _unroll(cell, g.expand_dims(inputs[0], 0), time_major=True)
+    return g.squeeze(output, 0), *_as_stored(node, state)
 
 
-def _unroll(cell: Cell, x: Value, time_major: bool, backward: bool = False) -> Value:
+def _one_way(node: Node, inputs: Sequence[Any], make_cell: _MakeCell) -> tuple[Value, ...]:
+    cell = make_cell(Operands(node, _starting(node, inputs)))
+    output, state = _unroll(cell, inputs[0], node.options.time_major)
+    return output, *_as_stored(node, state)
+
+
+def _starting(node: Node, inputs: Sequence[Any]) -> Sequence[Any]:
+    """The inputs, with zeros for a state that this call does not take over."""
+    time = 0 if node.options.time_major else 1
+    if not node.forgets_sequences or inputs[0].shape[time : time + 1] == (1,):
+        return inputs
+    fresh = list(inputs)
+    for position in STATE_INPUTS[node.operator]:
+        if (x := node.input(position)).is_variable:
+            fresh[position] = g.full(x.shape, x.zero if x.is_quantized else 0, x.dtype)
+    return fresh
+
+
+def _as_stored(node: Node, state: State) -> list[Value]:
+    """In the types of the file's tensors, and in their shapes unless the batch has changed."""
+    stored = []
+    for position, value in zip(STATE_INPUTS[node.operator], state, strict=True):
+        tensor = node.input(position)
+        shape = tensor.shape if math.prod(tensor.shape) == value.size else value.shape
+        stored.append(g.reshape(g.convert(value, tensor.dtype), shape))
+    return stored
+
+
+def _unroll(cell: Cell, x: Value, time_major: bool, backward: bool = False) -> tuple[Value, State]:
     """The inputs of all steps meet their weights in one product, before the loop."""
     if x.ndim != 3:
         raise InputError(f"a sequence has three axes, not the shape {x.shape}")
@@ -79,14 +113,14 @@ def _unroll(cell: Cell, x: Value, time_major: bool, backward: bool = False) -> V
         state = cell.step(g.squeeze(g.slice_axis(projected, time, step, step + 1), time), state)
         outputs.append(state[0])
     if not outputs:
-        return g.slice_axis(g.expand_dims(state[0], time), time, 0, 0)
-    return g.stack(outputs[::order], time)
+        return g.slice_axis(g.expand_dims(state[0], time), time, 0, 0), state
+    return g.stack(outputs[::order], time), state
 
 
 def _both_ways(
     node: Node,
     inputs: Sequence[Any],
-    make_cell: Callable[[Operands], Cell],
+    make_cell: _MakeCell,
     directions: Sequence[_Places],
     auxiliary_input: int,
 ) -> tuple[Value, ...]:
@@ -95,8 +129,10 @@ def _both_ways(
     def chosen(items: Sequence[Any], places: _Places) -> tuple[Any, ...]:
         return tuple(None if at is None or at >= len(items) else items[at] for at in places)
 
+    inputs = _starting(node, inputs)
     x, extra = chosen(inputs, (0, auxiliary_input))
-    outputs = []
+    outputs: list[Value] = []
+    states: State = ()
     for backward, places in enumerate(directions):
         operands = Operands(
             replace(node, inputs=chosen(node.inputs, places)), chosen(inputs, places)
@@ -105,5 +141,9 @@ def _both_ways(
         if operands.has(len(places) - 1):
             sequence = g.concat([x, extra], -1)
         cell = make_cell(operands)
-        outputs.append(_unroll(cell, sequence, node.options.time_major, bool(backward)))
-    return (g.concat(outputs, -1),) if node.options.merge_outputs else tuple(outputs)
+        output, state = _unroll(cell, sequence, node.options.time_major, bool(backward))
+        outputs.append(output)
+        states += state
+    if node.options.merge_outputs:
+        outputs = [g.concat(outputs, -1)]
+    return *outputs, *_as_stored(node, states)
