@@ -80,6 +80,13 @@ def test_a_piper_voice_speaks(device):
     check(path, device, 1e-4, inputs)
     check(path, device, 2e-2, inputs, precision="fp16")
 
+    # With noise in its sound and none in its timing, two takes differ as ONNX Runtime's do.
+    inputs["scales"], oracle = np.float32([0.667, 1, 0]), session(path)
+    with tw.load(path, device=device) as model:
+        ours = [model(*inputs.values()) for _ in range(6)]
+    theirs = [oracle.run(None, inputs)[0] for _ in range(6)]
+    assert 0.5 < np.std(ours, 0).mean() / np.std(theirs, 0).mean() < 2
+
 
 @slow
 def test_kokoro_speaks(tmp_path):

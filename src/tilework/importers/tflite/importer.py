@@ -83,8 +83,11 @@ class _Function:
 
     def __call__(self, inputs: Sequence[Value]) -> list[Value]:
         given = dict(zip(self.subgraph.inputs, inputs, strict=True))
-        given = self.constants | given | self._variables.recall(self.constants)
-        results, count = trace_layers(self._layers, given, self._wanted), len(self.subgraph.outputs)
+        values = self.constants | given | self._variables.recall(self.constants)
+        results, count = (
+            trace_layers(self._layers, values, self._wanted),
+            len(self.subgraph.outputs),
+        )
         self._variables.remember(results[count:], self.constants)
         return results[:count]
 
