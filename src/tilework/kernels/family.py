@@ -43,6 +43,13 @@ class Family(ABC):
         """A rough guess at a choice's time, in any unit. It is never negative."""
 
     @abstractmethod
+    def unrolled(self, choice: Any) -> tuple[int, ...]:
+        """Orders choices by their code: the copies of the step's operators, and then their lanes.
+
+        `kernels/bound.py` goes down this order when a choice generates too much.
+        """
+
+    @abstractmethod
     def build(self, choice: Any) -> Value:
         """The launches that compute the step from its parameters, as a graph of `Kernel`s."""
 

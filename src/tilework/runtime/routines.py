@@ -12,6 +12,7 @@ from tilework.core.errors import DeviceError
 from tilework.core.kernel import Dialect, KernelSource, KernelText
 from tilework.graph.fused import Fused, behind_reshapes
 from tilework.graph.value import Value, ancestry
+from tilework.kernels.bound import bounded
 from tilework.kernels.catalogue import family_of
 from tilework.kernels.codegen.signature import Kernel
 from tilework.kernels.family import Choice, Family
@@ -35,8 +36,8 @@ class Routine:
     """`step` is a node of a lowered graph, and `family` is that of its operator."""
 
     def __init__(self, step: Value, family: Family, choice: Choice) -> None:
-        self.step, self.family, self.choice = step, family, choice
-        self._last = family.build(choice)
+        self.step, self.family = step, family
+        self.choice, self._last = bounded(family, choice)
         self._parameters = family.step.parameters
         self.calls = self._calls(step, lambda constant: constant)
         self.programs: list[Program] = []

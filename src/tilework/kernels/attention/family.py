@@ -80,6 +80,10 @@ class AttentionFamily(Family):
         busy = max(items * max(32 // choice.group_size, 1), 256 * device.compute_units)
         return busy * ceil_div(max(length, 128), choice.block) * per_block * misfit
 
+    def unrolled(self, choice: AttentionChoice) -> tuple[int, ...]:
+        quads = 1 if self.capabilities.serial_groups else self._quads(choice)
+        return quads * choice.vectors, choice.lanes
+
     def build(self, choice: AttentionChoice) -> Value:
         anchor, root = self.step.anchors[0], self.step.root
         assert isinstance(anchor.op, Attention)

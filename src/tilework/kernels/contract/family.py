@@ -82,6 +82,11 @@ class ContractFamily(Family):
         traits = self._parallel.traits_of(choice)
         return float(parallel_cost(self.product, traits, choice.splits, self.capabilities))
 
+    def unrolled(self, choice: Tiling) -> tuple[int, ...]:
+        # A CPU finishes its rows in a loop.
+        rows = 1 if self.capabilities.serial_groups else choice.rows
+        return rows * choice.vectors, choice.lanes
+
     def build(self, choice: Tiling) -> Value:
         cut = MatrixTiles if isinstance(choice, MatrixTiling) else Tiles
         return cut(self, self.product, choice).launch()

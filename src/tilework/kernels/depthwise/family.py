@@ -54,6 +54,9 @@ class DepthwiseFamily(Family):
         crowding = 1 + pixels / 16 + 0.01 * abs(math.log2(choice.group_size / 128))
         return max(items, 1024 * device.compute_units) * work * crowding
 
+    def unrolled(self, choice: DepthwiseChoice) -> tuple[int, ...]:
+        return (choice.height * choice.width,)
+
     def build(self, choice: DepthwiseChoice) -> Value:
         anchor, lanes = self.step.anchors[0], choice.lanes
         conv = anchor.op

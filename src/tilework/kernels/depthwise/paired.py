@@ -59,6 +59,9 @@ class PairedFamily(Family):
         waves = ceil_div(groups * choice.group_size, 512)
         return loads + waves * rounds * (25 * cells + 150)
 
+    def unrolled(self, choice: PairedChoice) -> tuple[int, ...]:
+        return (1,)
+
     def build(self, choice: PairedChoice) -> Value:
         (dense, depthwise), root, product = self.step.anchors, self.step.root, self._product
         image, weights = depthwise.inputs

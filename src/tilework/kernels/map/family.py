@@ -84,6 +84,9 @@ class MapFamily(Family):
         misfit = abs(math.log2(choice.group_size / 128)) + (choice.repeats != repeats)
         return 4 + abs(math.log2(span / best)) + 0.1 * misfit
 
+    def unrolled(self, choice: MapChoice) -> tuple[int, ...]:
+        return choice.vectors * choice.across, choice.lanes
+
     def build(self, choice: MapChoice) -> Value:
         root = self.step.root
         span = choice.lanes * choice.vectors

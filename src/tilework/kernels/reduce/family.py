@@ -140,6 +140,12 @@ class ReduceFamily(Family):
         waiting = waves * (steps * (0.5 + 0.03 * loads) + 0.06 * math.log2(choice.team) + 0.2)
         return max(streaming, waiting) + 0.3 * min(streaming, waiting) + 5 * (choice.splits > 1)
 
+    def unrolled(self, choice: ReduceChoice) -> tuple[int, ...]:
+        places = choice.unroll or self._problem.length // choice.run
+        span = choice.run if choice.along_rows else choice.outputs
+        lanes = min(span, self.capabilities.vector_lanes)
+        return places * choice.run * choice.outputs // lanes, lanes
+
     def build(self, choice: ReduceChoice) -> Value:
         problem, root = self._problem, self.step.root
         walk = Walk(problem, choice, self.capabilities, root, self.carried)

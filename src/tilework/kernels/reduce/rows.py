@@ -50,6 +50,9 @@ class RowsFamily(Family):
         steps = first.length / (choice.lanes * choice.team)
         return abs(math.log2(steps / (3 if crowded else 1))) + 0.1 * (choice.group_size != 128)
 
+    def unrolled(self, choice: RowsChoice) -> tuple[int, ...]:
+        return (1,)
+
     def build(self, choice: RowsChoice) -> Value:
         first, root = self._passes[0], self.step.root
         places = first.length // choice.lanes

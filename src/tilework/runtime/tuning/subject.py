@@ -47,7 +47,13 @@ class Subject:
         self._champion: Plan | None = None
 
     def routine(self, choice: Choice) -> Routine:
-        return Routine(self.step, self.family, choice)
+        routine = Routine(self.step, self.family, choice)
+        if routine.choice != choice:
+            # It was too much code, and so is whatever unrolls as far.
+            unrolled = self.family.unrolled
+            self._untried = [x for x in self._untried if unrolled(x) < unrolled(choice)]
+            self.left = min(self.left, len(self._untried))
+        return routine
 
     def next_candidate(self) -> Choice:
         """The best guess, corrected by how each parameter's values have fared against theirs."""
