@@ -69,7 +69,8 @@ FUNCTIONS: dict[str, Function] = {
     "maximum": Function(np.maximum, SUPPORTED),
     "minimum": Function(np.minimum, SUPPORTED),
     # Correctly rounded and never fused with a neighbour, so the bits are the same everywhere.
-    "add_exactly": Function(np.add, (FLOAT32,)),
+    "add_exactly": Function(np.add, (FLOAT32, FLOAT16)),
+    "subtract_exactly": Function(np.subtract, (FLOAT32, FLOAT16)),
     "multiply_exactly": Function(np.multiply, (FLOAT32,)),
     "divide_exactly": Function(np.divide, (FLOAT32,)),
     "sqrt_exactly": Function(np.sqrt, (FLOAT32,)),

@@ -31,7 +31,7 @@ class OpenCLDialect:
         self._capabilities = capabilities
         # The buffers and their offsets take the room of two vectors of eight integers.
         self._most_arguments = (parameter_bytes // 32 - 2) * 8
-        self.guaranteed = frozenset({"accurate_math", "set_lane"})
+        self.guaranteed = frozenset({"accurate_math", "ordered_sums", "set_lane"})
         if capabilities.serial_groups and capabilities.int64:
             self.guaranteed |= {"dot", "fixed_products"}
         # Another maker's assembly may crash a compiler, so it is not even tried there.

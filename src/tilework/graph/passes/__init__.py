@@ -15,6 +15,7 @@ from tilework.graph.passes.layout import sink_transposes
 from tilework.graph.passes.pairing import pair_convolutions
 from tilework.graph.passes.products import shape_products
 from tilework.graph.passes.projections import merge_projections
+from tilework.graph.passes.rounding import keep_roundings
 
 
 class Lowered(NamedTuple):
@@ -40,6 +41,7 @@ def lower(graph: Graph, capabilities: Capabilities, precision: str = "fp32") -> 
         sink_transposes,
         split_wide_concats,
         fuse,
+        partial(keep_roundings, capabilities=capabilities),
     ):
         graph = transform(graph)
     if precision == "fp16":

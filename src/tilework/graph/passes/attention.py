@@ -8,6 +8,7 @@ from tilework.core.capabilities import Capabilities
 from tilework.core.types import FLOAT32
 from tilework.graph import build as g
 from tilework.graph.graph import Graph, rewrite
+from tilework.graph.passes.folding import cancel
 from tilework.graph.passes.projections import layers_of
 from tilework.graph.passes.regions import MAX_SOURCES, sources_of
 from tilework.graph.value import Value, apply
@@ -111,6 +112,9 @@ def _before_softmax(shares: Value) -> Value | None:
 
 def _before_masks(scores: Value, edits: tuple[_Edit, ...] = ()) -> _Scores | None:
     if scores.is_constant or len(edits) > _MOST_EDITS:
+        return None
+    shifts = [x.term for x in edits if x.test is None and x.term.is_constant]
+    if len(shifts) > 1 and cancel(*shifts[:2]):
         return None
     product, scale = _unscaled(scores)
     if isinstance(product.op, MatMul) and not product.is_constant and product.form == scores.form:

@@ -1,17 +1,27 @@
 """Work that need not be done when the graph runs."""
 
-from collections.abc import Hashable
+import math
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from tilework.core.types import FLOAT32, INT32
 from tilework.graph import build as g
 from tilework.graph.graph import Graph, rewrite
+from tilework.graph.passes.magnitudes import magnitudes
 from tilework.graph.value import Value, apply, layer
 from tilework.ops.contraction import Contraction, Conv
-from tilework.ops.elementwise import Elementwise
+from tilework.ops.elementwise import Elementwise, broadcast_shapes
 from tilework.ops.movement import Pad, Transpose
+
+# Regrouping a sum changes it by a few units in the last place of its largest term. That is within
+# the tolerance if no term is this many times the total, and if none is large in itself.
+_MOST_CANCELLED, _LARGEST_BIAS = 32, 2.0**10
+_LOOKAHEAD = 8
+# Weights that are scaled into this range keep the digits of those near their peak.
+_LEAST_WEIGHT, _LARGEST_WEIGHT = 2.0**-60, 2.0**60
 
 
 def share_common(graph: Graph) -> Graph:
@@ -43,9 +53,10 @@ def fold_into_contractions(graph: Graph) -> Graph:
         if x.shape != node.shape or not amount.is_constant or x not in private:
             return None
         if node.op.function in ("add", "subtract"):
-            return _shifted(x, amount if node.op.function == "add" else -amount)
+            shift = amount if node.op.function == "add" else -amount
+            return _shifted(x, shift, partial(_is_plain_bias, node, readers))
         if node.op.function == "multiply" and x.dtype == FLOAT32:
-            return _scaled(x, amount, private)
+            return _scaled(x, amount, private, partial(_is_plain_bias, node, readers))
         return None
 
     return rewrite(graph, rule, Conv | Elementwise)
@@ -72,22 +83,54 @@ def _biased(x: Value) -> tuple[Value, Value] | None:
     return None
 
 
-def _shifted(x: Value, amount: Value) -> Value | None:
+def _shifted(x: Value, amount: Value, is_plain: Callable[..., bool]) -> Value | None:
     parts = _biased(x)
     # Int32 sums may be regrouped freely; of floats, only the bias of a sum that is rounded anyway.
-    if parts and (x.dtype == INT32 or _is_plain_bias(*parts)):
+    if parts and (x.dtype == INT32 or isinstance(parts[0].op, Contraction)):
         bias = parts[1] + amount
-        if bias.size <= max(parts[1].size, amount.size):
+        is_small = bias.size <= max(parts[1].size, amount.size)
+        if is_small and (x.dtype == INT32 or is_plain(bias, parts[1], amount)):
             return parts[0] + bias
     return x + amount if x.dtype in (FLOAT32, INT32) else None
 
 
-def _is_plain_bias(product: Value, bias: Value) -> bool:
-    """A huge one is there for the rounding that it causes."""
-    return isinstance(product.op, Contraction) and bool(np.abs(g.known(bias)).max() < 2**15)
+def _is_plain_bias(
+    node: Value, readers: Mapping[Value, list[Value | None]], bias: Value, *terms: Value
+) -> bool:
+    """Whether `node` may be a product plus `bias`, the sum of `terms`.
+
+    A term that is huge, or that is taken off again, is there for the rounding that it causes.
+    """
+    largest = max(magnitudes(x).peak for x in (bias, *terms))
+    if largest >= _LARGEST_BIAS:
+        return False
+    for _ in range(_LOOKAHEAD):
+        if largest > _MOST_CANCELLED * magnitudes(bias).peak:
+            return False
+        later = next((x for x in readers[node] if x is not None and _is_affine(x, node)), None)
+        if later is None:
+            return True
+        amount = later.inputs[later.inputs[0] is node]
+        if math.prod(broadcast_shapes(bias.shape, amount.shape)) > max(bias.size, amount.size):
+            return True
+        node, bias = later, apply(later.op, *(bias if x is node else x for x in later.inputs))
+        largest = max(magnitudes(bias).peak, 0 if later.op.name == "multiply" else largest)
+    return True
 
 
-def _scaled(x: Value, factor: Value, private: set[Value]) -> Value | None:
+def cancel(a: Value, b: Value) -> bool:
+    """Whether the sum of two constants hides most of the rounding that each would cause."""
+    return max(magnitudes(a).peak, magnitudes(b).peak) > _MOST_CANCELLED * magnitudes(a + b).peak
+
+
+def _is_affine(node: Value, source: Value) -> bool:
+    is_arithmetic = node.op.name in ("add", "subtract", "multiply")
+    return is_arithmetic and node.inputs[node.inputs[0] is source].is_constant
+
+
+def _scaled(
+    x: Value, factor: Value, private: set[Value], is_plain: Callable[..., bool]
+) -> Value | None:
     product, bias = _biased(x) or (x, None)
     if not isinstance(product.op, Conv) or product not in private:
         return None
@@ -96,6 +139,10 @@ def _scaled(x: Value, factor: Value, private: set[Value]) -> Value | None:
     if not (weights.is_constant and weights.dtype == FLOAT32 and per_filter):
         return None
     if not np.isfinite(g.known(factor)).all():
+        return None
+    if not _LEAST_WEIGHT < magnitudes(weights).peak * magnitudes(factor).peak < _LARGEST_WEIGHT:
+        return None
+    if bias is not None and not (magnitudes(bias).peak < _LARGEST_BIAS and is_plain(bias * factor)):
         return None
     with layer(*product.layers):
         folded = apply(product.op, images, weights * g.reshape(factor, (-1, 1, 1, 1)))

@@ -28,6 +28,7 @@ _FLOAT = {
     "maximum": "float_maximum#({0}, {1})",
     "minimum": "float_minimum#({0}, {1})",
     "add_exactly": "opaque#(opaque#({0}, {zero}) + opaque#({1}, {zero}), {zero})",
+    "subtract_exactly": "opaque#(opaque#({0}, {zero}) - opaque#({1}, {zero}), {zero})",
     "multiply_exactly": "opaque#({0} * {1}, {zero})",
     "divide_exactly": "divide_exactly#({0}, {1})",
     "isnan": "is_nan#({0})",
