@@ -1,6 +1,12 @@
 # Each target builds the environment that it needs inside this folder. No root is required.
 PYTHON ?= python3
 PYTEST_FLAGS ?= -n auto
+# What each process of the sweeps may allocate, so that a compiler which loops cannot take the
+# machine down. The cap is on data: drivers and Ray reserve far more addresses than they use.
+TEST_MEMORY_MB ?= 8192
+CAPPED_PYTEST = ulimit -d $$(($(TEST_MEMORY_MB) * 1024)) && \
+	.venv-test/bin/pytest --dist worksteal $(PYTEST_FLAGS)
+PROFILES = gles minimum,raspberry pi 4,mali,adreno
 
 .PHONY: demo test test-all lint
 
@@ -14,10 +20,12 @@ endif
 test: lint
 	.venv-test/bin/pytest -m "not slow" $(PYTEST_FLAGS)
 
+# PoCL never trims its cache, so the sweeps get one of their own, which each run starts anew.
+test-all: export POCL_CACHE_DIR = $(CURDIR)/.venv-test/pocl
 test-all: lint
-	.venv-test/bin/pytest $(PYTEST_FLAGS)
-	TILEWORK_TEST_DEVICES="gles minimum,raspberry pi 4,mali,adreno" \
-		.venv-test/bin/pytest tests/operators -m "not slow" $(PYTEST_FLAGS)
+	rm -rf .venv-test/pocl
+	$(CAPPED_PYTEST)
+	export TILEWORK_TEST_DEVICES="$(PROFILES)" && $(CAPPED_PYTEST) tests/operators -m "not slow"
 
 lint: .venv-test/ready
 	.venv-test/bin/ruff check .

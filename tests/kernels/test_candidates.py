@@ -1,11 +1,13 @@
 """Every family has a key and a space, and each point of the space gives the reference's answer."""
 
+import itertools
 import os
+from operator import itemgetter
 
 import numpy as np
 import pytest
-from support.candidates import Case, covering
-from support.environment import open_device
+from support.candidates import Case, covering, spanning
+from support.environment import EXHAUSTIVE, open_device
 from support.steps import STEPS, attention, weights, window
 
 from tilework.graph import build as g
@@ -40,9 +42,22 @@ def test_a_sample_of_candidates(device, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", STEPS)
-def test_every_candidate(any_device, name):
+def test_candidates_with_every_value_of_each_parameter(any_device, name):
+    """Each driver has a draw of its own, and each back end's best device all pairs of values."""
     case = Case(any_device, *STEPS[name])
-    case.check(case.family.choices())
+    rng = np.random.default_rng(list(f"{name} {any_device.id}".encode()))
+    together = 2 if any_device is open_device(any_device.backend) else 1
+    choices = case.family.choices()
+    case.check(choices if EXHAUSTIVE else spanning(choices, rng, together))
+
+
+@pytest.mark.parametrize("together", [1, 2])
+def test_a_span_leaves_out_no_combination(together):
+    choices = Case(open_device("gles minimum"), *STEPS["conv"]).family.choices()
+    some = spanning(choices, np.random.default_rng(0), together)
+    assert len(some) < len(choices) / 2
+    for fields in itertools.combinations(range(len(choices[0])), together):
+        assert set(map(itemgetter(*fields), some)) == set(map(itemgetter(*fields), choices))
 
 
 PRODUCTS = [name for name in STEPS if name.startswith(("conv", "matmul"))]

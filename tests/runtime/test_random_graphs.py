@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.environment import open_device
+from support.environment import EXHAUSTIVE, open_device
 from support.random_graphs import RandomGraph
 
 from tilework.core.capabilities import Capabilities
@@ -15,6 +15,7 @@ from tilework.runtime.routines import Repertoire, Routine, compile_routines
 from tilework.runtime.workspace import Workspace
 
 slow = pytest.mark.slow
+OTHER_GPUS = ["gles minimum", "mali", "adreno"]
 
 
 def check_answers(case, results):
@@ -73,13 +74,24 @@ def test_a_few_graphs(device):
     for_seeds(lambda seed: check_on(device, seed), range(6))
 
 
+def share(seeds, device, devices):
+    """Compiling takes the time, so these devices each take a part. Any other takes all."""
+    if EXHAUSTIVE or device not in devices:
+        return seeds
+    size = len(seeds) // len(devices)
+    return seeds[devices.index(device) * size :][:size]
+
+
 @slow
-@pytest.mark.parametrize("first", range(6, 306, 50))
+@pytest.mark.parametrize("first", range(6, 306, 30))
 def test_many_graphs(any_device, first):
-    for_seeds(lambda seed: check_on(any_device, seed), range(first, first + 50))
+    name = any_device.id if any_device.kind == "cpu" else None
+    seeds = share(range(first, first + 30), name, ["opencl:0", "opencl:1", "gles:0"])
+    for_seeds(lambda seed: check_on(any_device, seed), seeds)
 
 
 @slow
-@pytest.mark.parametrize("profile", ["gles minimum", "mali", "adreno"])
+@pytest.mark.parametrize("profile", OTHER_GPUS)
 def test_graphs_within_the_limits_of_other_gpus(profile):
-    for_seeds(lambda seed: check_on(open_device(profile), seed), range(400, 460))
+    seeds = share(range(400, 460), profile, OTHER_GPUS)
+    for_seeds(lambda seed: check_on(open_device(profile), seed), seeds)

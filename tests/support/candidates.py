@@ -1,10 +1,12 @@
 """Runs chosen points of a kernel family's parameter space, beside the NumPy reference."""
 
 import dataclasses
+import itertools
 
 import numpy as np
 
 from support.operators import assert_close, assert_equal, random_array
+from tilework.backends.common import KEPT_PROGRAMS
 from tilework.core.spec import Form
 from tilework.graph.evaluate import evaluate
 from tilework.graph.fused import Fused
@@ -38,8 +40,14 @@ class Case:
         (want,) = evaluate(
             self._graph.outputs, dict(zip(self._graph.inputs, self.arrays, strict=True))
         )
+        choices = list(choices)
+        assert choices
+        # A driver holds megabytes for each program that is in use.
+        for first in range(0, len(choices), KEPT_PROGRAMS):
+            self._check(choices[first : first + KEPT_PROGRAMS], want)
+
+    def _check(self, choices, want):
         routines = [Routine(self.step, self.family, choice) for choice in choices]
-        assert routines
         with self.device.lock():
             assert not any(failures := compile_routines(self.device, routines)), failures
             for routine in routines:
@@ -66,4 +74,15 @@ def covering(choices, rng, most):
         chosen.append(max(pool, key=lambda choice: len(set(enumerate(choice)) - seen)))
         pool.remove(chosen[-1])
         seen.update(enumerate(chosen[-1]))
+    return chosen
+
+
+def spanning(choices, rng, together):
+    """A few choices that between them have every `together` values that any choice has at once."""
+    pool = [choices[i] for i in rng.permutation(len(choices))]
+    unseen = {x: set(itertools.combinations(enumerate(x), together)) for x in pool}
+    chosen = []
+    while new := unseen[best := max(pool, key=lambda choice: len(unseen[choice]))]:
+        chosen.append(best)
+        unseen = {choice: values - new for choice, values in unseen.items()}
     return chosen

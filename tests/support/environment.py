@@ -10,6 +10,9 @@ import tilework as tw
 from support.pretend import PROFILES, Pretender
 from tilework.backends.opencl.runtimes import POCL
 
+#: Sweeps take every point instead of a sample that covers each parameter. That takes hours.
+EXHAUSTIVE = bool(os.environ.get("TILEWORK_TEST_EXHAUSTIVE"))
+
 
 def missing(reason):
     """Skips for a newcomer; fails in CI, which installs everything."""

@@ -17,7 +17,7 @@ _OPERATORS = "+-*/%&|^~<>"
 _BRANCH = 16
 _CALL = re.compile(r"\b\w+(?=\()")
 _ALIAS = re.compile(r"^#define (\w+)(?:\(.*?\))? (.*)", re.MULTILINE)
-_FUNCTION = re.compile(r"^\w+ (\w+)\(.*\) \{$", re.MULTILINE)
+_FUNCTION = re.compile(r"^\w+ (\w+)\([^)]*\) \{", re.MULTILINE)
 _COUNTED_LOOP = r"for \(int \w+ = 0; \w+ < (\d+); \w+\+\+\) \{"
 _HINTED, _COUNTED = re.compile(rf"UNROLL\s+{_COUNTED_LOOP}"), re.compile(_COUNTED_LOOP)
 _BRACE = re.compile("[{}]")
