@@ -1,20 +1,32 @@
-"""Keeps every kernel small enough to compile: a compiler's time and memory outgrow its input."""
+"""Keeps every kernel within what one kernel may have, by measuring what was generated.
 
-from contextlib import suppress
+Fusion only estimates what a step will bind: a family may add copies and partial results. Every
+routine is built here, so a step that turns out too large is computed in parts.
+"""
+
+import re
+from functools import partial
 from typing import NamedTuple
 
+from tilework.core.capabilities import MAX_BUFFERS, Capabilities
 from tilework.core.errors import DeviceError
+from tilework.core.kernel import KernelText
 from tilework.graph.fused import Fused
-from tilework.graph.graph import substitute
-from tilework.graph.passes.regions import is_free
-from tilework.graph.value import Value, ancestry, placeholder
+from tilework.graph.value import Value, ancestry
+from tilework.kernels import splitting
 from tilework.kernels.catalogue import family_of
+from tilework.kernels.codegen.ranges import ANY_INT
 from tilework.kernels.codegen.signature import Kernel
 from tilework.kernels.family import Choice, Family
 from tilework.kernels.size import code_size
 
-#: The largest `code_size` of a kernel. CPU drivers compile that much in a few seconds.
+#: The largest `code_size` of a kernel. A compiler's time and memory outgrow its input, and CPU
+#: drivers compile this much in a few seconds.
 MAX_CODE = 16384
+#: GLSL ES 3.1 promises 512 components of uniforms, and a driver may take some for its own.
+MAX_ARGUMENTS = 448
+
+_LOCAL_ARRAY = re.compile(r"GROUP_SHARED ([a-z]+)(\d*) \w+\[(\d+)\]")
 
 
 class Bounded(NamedTuple):
@@ -24,54 +36,70 @@ class Bounded(NamedTuple):
 
 
 def bounded(family: Family, choice: Choice) -> Bounded:
-    """Builds a choice. If that is too much code, the best one that unrolls less takes its place.
-
-    Where even the least is too much, the step is computed in two parts.
-    """
-    while largest_kernel(launches := family.build(choice)) > MAX_CODE:
+    """Builds a choice. If that is too much code, the best one that unrolls less takes its place."""
+    while True:
+        launches = family.build(choice)
+        if (parts := _with_fewer_bindings(family, launches)) is not None:
+            return Bounded(choice, _built(parts, family, choice))
+        texts = _texts(launches)
+        is_long = any(code_size(x) > MAX_CODE or len(x.arguments) > MAX_ARGUMENTS for x in texts)
+        if not is_long and not _lacks_local_memory(launches, family.capabilities):
+            return Bounded(choice, launches)
         limit = family.unrolled(choice)
         smaller = [x for x in family.space() if family.unrolled(x) < limit]
         if not smaller:
-            return Bounded(choice, _in_parts(family, launches))
+            parts = splitting.with_less_code(family.step)
+            return Bounded(choice, launches if parts is None else _built(parts, family, None))
         choice = min(smaller, key=family.cost)
-    return Bounded(choice, launches)
 
 
 def largest_kernel(launches: Value) -> int:
-    nodes = ancestry([launches], lambda value: value.is_constant)
-    return max(code_size(node.op.text) for node in nodes if isinstance(node.op, Kernel))
+    return max(map(code_size, _texts(launches)))
 
 
-def _in_parts(family: Family, whole: Value) -> Value:
-    """`whole` stays only if no value inside the step can be stored."""
-
-    def build(root: Value) -> Value:
-        part = family_of(Fused(family.step.parameters, root), family.capabilities)
-        return bounded(part, part.default()).launches
-
-    for cut in _cuts(family.step):
-        # The second part may have no buffer to spare for the first one's result.
-        with suppress(DeviceError):
-            family_of(_after(family.step, cut), family.capabilities).build_default()
-            return build(substitute(family.step.root, {cut: build(cut)}))
-    return whole
+def _texts(launches: Value) -> list[KernelText]:
+    return [node.op.text for node in _tensors(launches) if isinstance(node.op, Kernel)]
 
 
-def _cuts(step: Fused) -> list[Value]:
-    """The values that could be stored. The best repeat no loop, and halve the step."""
-    largest = max(value.size for value in (step.root, *step.parameters))
-    ranks = {}
-    for node in step.nodes:
-        if node is step.root or isinstance(node.op, Kernel) or is_free(node) or node.size > largest:
-            continue
-        first, second = Fused(step.parameters, node), _after(step, node)
-        # A family gives its one anchor's elements, or else those of the whole step.
-        if [x.size for x in first.anchors] in ([], [node.size]) or node.size == step.root.size:
-            loops = len(first.anchors) + len(second.anchors)
-            ranks[node] = loops, max(len(first.nodes), len(second.nodes))
-    return sorted(ranks, key=ranks.__getitem__)
+def _tensors(launches: Value) -> list[Value]:
+    return ancestry([launches], lambda value: value.is_constant)
 
 
-def _after(step: Fused, cut: Value) -> Fused:
-    stored = placeholder(cut.form)
-    return Fused((*step.parameters, stored), substitute(step.root, {cut: stored}))
+def _lacks_local_memory(launches: Value, device: Capabilities) -> bool:
+    def nbytes(base: str, lanes: str, length: str) -> int:
+        return (4 if base in ("float", "int", "uint") else 8) * int(lanes or 1) * int(length)
+
+    return any(
+        sum(nbytes(*array) for array in _LOCAL_ARRAY.findall(text.local_memory))
+        > device.local_memory_bytes
+        for text in _texts(launches)
+    )
+
+
+def _with_fewer_bindings(family: Family, launches: Value) -> Value | None:
+    """The step in parts, if a launch binds too many buffers, or too many constants in one."""
+    most_bytes = min(family.capabilities.max_buffer_bytes, ANY_INT.highest)
+    buffers = max(len(text.buffers) for text in _texts(launches))
+    if buffers > MAX_BUFFERS:
+        parts = splitting.with_fewer_buffers(family.step, buffers - MAX_BUFFERS, most_bytes)
+        if parts is None:
+            raise DeviceError(
+                f"the operands of {family.step.root.op.name} exceed the device's buffers"
+            )
+        return parts
+    packs = (x for x in _tensors(launches) if x.is_constant and len(x.inputs) > 1)
+    if any(pack.form.nbytes > most_bytes for pack in packs):
+        return splitting.with_a_constant_apart(family.step)
+    return None
+
+
+def _built(parts: Value, whole: Family, choice: Choice | None) -> Value:
+    """A part of the same family as the whole keeps its `choice`, so that it can be tuned."""
+    return splitting.launches_of(parts, partial(_built_part, whole, choice))
+
+
+def _built_part(whole: Family, choice: Choice | None, step: Fused) -> Value:
+    family = family_of(step, whole.capabilities)
+    if choice is None or type(family) is not type(whole) or choice not in family.space():
+        choice = family.default()
+    return bounded(family, choice).launches

@@ -52,7 +52,7 @@ class Workspace:
             check_fits(pack.form, device)
         arrays = mapped(packed_bytes, missing, _PACKING_THREADS)
         for pack, array in zip(missing, arrays, strict=True):
-            size = padded(pack.size)
+            size = padded(pack.form.nbytes)
             lease = Lease(Region(self.driver.allocate(size), 0, size))
             self.driver.write(lease.region, array)
             leases[pack.digest] = self._weights[pack.digest] = lease

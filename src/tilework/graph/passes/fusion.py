@@ -5,13 +5,12 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from tilework.graph import build as g
-from tilework.graph.fused import Fused, behind_reshapes, is_anchor, is_view, table_of
+from tilework.graph.fused import Fused, behind_reshapes, is_view, table_of
 from tilework.graph.graph import Graph, rewrite, substitute
 from tilework.graph.passes.regions import (
     MAX_OPERATORS,
     MAX_SOURCES,
     Sources,
-    apart_from_epilogue,
     behind_free,
     find_regions,
     is_free,
@@ -97,7 +96,8 @@ def _stored(nodes: list[Value], kept: set[Value], bound: Regions, shared: set[Va
             return False
         if any(use.multiplied for use in uses[node]):
             base = _behind_views(node)
-            return base is not node and (base in kept or base in shared or not base.inputs)
+            in_memory = base in kept or base in shared or base.is_constant or not base.inputs
+            return base is not node and in_memory
         return is_free(node) or (len(uses[node]) == 1 and not next(iter(uses[node])).repeats)
 
     for node in reversed(nodes):
@@ -145,7 +145,10 @@ def _body(root: Value, stored: set[Value]) -> tuple[list[Value], list[Value]]:
 
 
 def _cuts(root: Value, stored: set[Value], bound: Regions) -> set[Value]:
-    """Further values to store, so that a step keeps within its buffers and its length."""
+    """Further values to store, so that a step keeps within its buffers and its length.
+
+    What a family binds besides is not known here: `kernels/bound.py` splits what still exceeds.
+    """
     if isinstance(root.op, Host):
         return set()
     cuts: set[Value] = set()
@@ -160,8 +163,6 @@ def _cuts(root: Value, stored: set[Value], bound: Regions) -> set[Value]:
             else:
                 is_packed = x.is_constant and table_of(node) is None
                 sources |= sources_of([x]) if is_packed else {x}
-        if is_anchor(node) and node.size == bound[node].size:
-            sources = apart_from_epilogue(node, sources)
         needs[node] = sources, operators
 
     def fits(node: Value) -> bool:

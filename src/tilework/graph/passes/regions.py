@@ -9,7 +9,7 @@ from tilework.core.capabilities import MAX_BUFFERS
 from tilework.graph.fused import is_anchor
 from tilework.graph.graph import Graph
 from tilework.graph.value import Value
-from tilework.ops.contraction import Contraction, Conv, MatMul
+from tilework.ops.contraction import Contraction
 from tilework.ops.elementwise import Bitcast, Convert, Pointwise
 from tilework.ops.movement import Broadcast, Pad, Reshape, Slice, Take, Transpose, Windows
 from tilework.ops.reduction import Reduce
@@ -52,17 +52,6 @@ def sources_of(values: Iterable[Value]) -> Sources:
     return frozenset(None if x.is_constant else x for x in found if x.size > 1 or not x.is_constant)
 
 
-def apart_from_epilogue(anchor: Value, sources: Sources) -> Sources:
-    """An anchor's buffers never serve its epilogue too.
-
-    A family may bind copies of its operands in their place, or partial results in a second launch.
-    """
-    own: Iterable[Hashable] = sources - {None}
-    if isinstance(anchor.op, MatMul | Conv):
-        own = (i for i, x in enumerate(anchor.inputs) if not behind_free(x).is_constant)
-    return frozenset((anchor, source) for source in own) | (sources & {None})
-
-
 def find_regions(graph: Graph, kept: set[Value]) -> list[list[Value]]:
     """Each region starts with an anchor, and only its last value is read outside it.
 
@@ -103,8 +92,6 @@ class _Finder:
     def _grow(self, anchor: Value, whole_rows: bool) -> list[Value]:
         members: dict[Value, None] = {}
         sources = _anchor_sources(anchor)
-        if not whole_rows:
-            sources = apart_from_epilogue(anchor, sources)
         unread: Counter[Value] = Counter()
         waiting, length = [self._rank[anchor]], 0
         while waiting and len(members) < MAX_OPERATORS:

@@ -7,22 +7,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilework.core.capabilities import MAX_BUFFERS, Capabilities
+from tilework.core.capabilities import Capabilities
 from tilework.core.errors import DeviceError
 from tilework.core.kernel import KernelText
 from tilework.core.spec import Form
 from tilework.core.templates import Vocabulary, template
-from tilework.core.types import FLOAT32, INT32, UINT8, Array, DType
+from tilework.core.types import FLOAT32, INT32, INT64, UINT8, Array, DType
 from tilework.graph.evaluate import known
 from tilework.graph.fused import widens_halves
 from tilework.graph.value import Value, apply, at_run_time
+from tilework.kernels.codegen.ranges import wrapped
 from tilework.kernels.codegen.vector import Vector, arithmetic_type, zero
 from tilework.kernels.codegen.views import View
 from tilework.ops.base import Op
 from tilework.ops.movement import Reshape
 
-# The widest access: sixteen floats.
-_PART_ALIGNMENT = 64
+# The widest vector, which is read whole even at a tensor's end: sixteen lanes of eight bytes.
+_PART_ALIGNMENT = 128
 _OUTPUT = "result"
 _CONSTANTS = "constants"
 
@@ -67,14 +68,15 @@ class Packed(Op):
     only_stores = True
 
     def infer(self, *inputs: Form) -> Form:
-        return Form((sum(map(_aligned_bytes, inputs)),), UINT8)
+        # In the widest elements, so that it has no more of them than an index can count.
+        return Form((sum(map(_aligned_bytes, inputs)) // INT64.itemsize,), INT64)
 
     def reference(self, *inputs: Array) -> Array:
         raise NotImplementedError("halves must be packed as stored: use packed_bytes")
 
 
 def packed_bytes(pack: Value) -> Array:
-    packed = np.zeros(pack.size, UINT8)
+    packed = np.zeros(pack.form.nbytes, UINT8)
     offset = 0
     for part in pack.inputs:
         array = known(part)
@@ -103,9 +105,11 @@ class Signature:
         """The name of a run-time `int`. Equal values under one hint and key share a name."""
         if argument := self._arguments.get((hint, value, key)):
             return argument[0]
+        if wrapped(value) != value:
+            raise DeviceError(f"a kernel's {hint}, {value}, is more than 32-bit indices can reach")
         earlier = sum(other[0] == hint for other in self._arguments)
         name = f"{hint}_{earlier}" if earlier else hint
-        self._arguments[hint, value, key] = name, (value + 2**31) % 2**32 - 2**31
+        self._arguments[hint, value, key] = name, value
         return name
 
     def size(self, hint: str, value: int, fixed: bool) -> str:
@@ -131,7 +135,7 @@ class Signature:
         """The same text for every divisor, so that layers which differ in it share a program."""
         shift = (divisor - 1).bit_length()
         magic = (((1 << shift) - divisor) << 32) // divisor + 1
-        names = self.argument("magic", magic, key), self.argument("shift", shift, key)
+        names = self.argument("magic", wrapped(magic), key), self.argument("shift", shift, key)
         return f"quotient({dividend}, {names[0]}, {names[1]})"
 
     def peel(self, counter: str, axes: Sequence[tuple[str, int]]) -> str:
@@ -154,7 +158,7 @@ class Signature:
             low, high = (self.argument("scalar", x) for x in array.reshape(1).view(INT32).tolist())
             return Vector(f"unpack_double(to_uint2(make_int2({low}, {high})))", base, 1)
         value = int(array.item())
-        low = self.argument("scalar", value)
+        low = self.argument("scalar", wrapped(value))
         if base in ("long", "wide"):
             high = self.argument("scalar", value >> 32)
             return Vector(f"unpack_long(to_uint2(make_int2({low}, {high})))", base, 1)
@@ -170,9 +174,7 @@ class Signature:
         value = stored(value)
         if not value.is_constant or value.digest in self._apart:
             buffer = self._apart.get(value.digest, value)
-            name = self._buffers.setdefault(
-                buffer, f"source{'abcdefgh'[len(self._buffers)].upper()}"
-            )
+            name = self._buffers.setdefault(buffer, f"source{chr(ord('A') + len(self._buffers))}")
             return Storage(name, value.dtype, value.size)
         if value.digest not in self._constants:
             self._constants[value.digest] = value, self._packed_bytes
@@ -196,8 +198,6 @@ class Signature:
         buffers = dict(self._buffers)
         if f"{_CONSTANTS}_" in body or f"{_CONSTANTS}," in body:
             buffers[apply(Packed(), *(part for part, _ in self._constants.values()))] = _CONSTANTS
-        if len(buffers) >= MAX_BUFFERS:
-            raise DeviceError(f"the kernel {name} would need {len(buffers) + 1} buffers")
         arguments = dict(self._arguments.values())
         names, values = tuple(arguments), tuple(arguments.values())
         functions = _prelude(self.capabilities.features).definitions(body)
