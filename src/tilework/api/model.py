@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
+from tilework.api.capture.snapshot import HasWeights
 from tilework.api.runner import Quants, Runner, common_device, data_of, output_names, quant_of
 from tilework.api.signature import ShapeRanges, as_input, check_inputs, check_names, forms_in
 from tilework.api.sources import FileSource, FunctionSource, ModelSource, Specs
@@ -32,7 +33,7 @@ Inputs = Mapping[str, TensorLike]
 _QUANTIZATIONS = 16
 
 
-class Model:
+class Model(HasWeights):
     """Made by `tw.load` and `tw.compile`. Many threads may share one."""
 
     def __init__(self, source: ModelSource, device: Device | str | None, precision: str) -> None:
@@ -269,7 +270,7 @@ def compile(
     precision: str = "fp32",
 ) -> Model:
     """Traces a function of operators into a model: now if `specs` are given, else at each new
-    input signature. Arrays that the function closes over are copied as constants.
+    input signature. The arrays that the function names keep the values of its first trace.
     """
     return _opened(FunctionSource(fn, specs), device, precision)
 

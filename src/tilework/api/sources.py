@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
+from tilework.api.capture.snapshot import Detached, Snapshot
 from tilework.api.inference import Trial, output_specs, trace_trials
 from tilework.api.runner import output_names
-from tilework.api.tracing import Copies, Term, Tracer, current_tracer
+from tilework.api.tracing import Term, Tracer, current_tracer
 from tilework.core.errors import InputError
 from tilework.core.spec import Spec
 from tilework.graph.blueprint import Blueprint
@@ -76,7 +77,9 @@ class FileSource(ModelSource):
 
 
 class FunctionSource(ModelSource):
-    def __init__(self, fn: Callable[..., Any], specs: Sequence[Spec]) -> None:
+    def __init__(
+        self, fn: Callable[..., Any], specs: Sequence[Spec], snapshot: Detached | None = None
+    ) -> None:
         if not callable(fn):
             raise InputError(f"fn must be a function, not {fn!r}")
         if not all(isinstance(spec, Spec) for spec in specs):
@@ -86,12 +89,14 @@ class FunctionSource(ModelSource):
         self._given = specs
         self._signature = _signature_of(fn)
         self._names: dict[int, list[str]] = {}
-        self._copies = Copies()
+        self._snapshot: Snapshot | Detached | None = snapshot
         # Specs that leave nothing open need only one run of the function.
         self._only_trace: Trial | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return FunctionSource, (self._fn, self._given)
+        snapshot = self._snapshot
+        detached = snapshot.detached() if isinstance(snapshot, Snapshot) else snapshot
+        return FunctionSource, (self._fn, self._given, detached)
 
     def specs(self) -> tuple[Specs, Specs] | None:
         return self.inferred if self._given else None
@@ -118,12 +123,22 @@ class FunctionSource(ModelSource):
     def _build(self, inputs: Sequence[Term]) -> list[Term]:
         if self._only_trace is not None:
             return _substitute(self._only_trace, inputs)
-        tracer = current_tracer.get()
         # Within another trace the function may close over that one's tensors.
-        return tracer.call(self._fn, inputs) if tracer else self._trace(inputs)
+        return self._trace(inputs, current_tracer.get())
 
-    def _trace(self, inputs: Sequence[Term]) -> list[Term]:
-        return Tracer(self._copies).run(self._fn, inputs)
+    def _trace(self, inputs: Sequence[Term], tracer: Tracer | None = None) -> list[Term]:
+        tracer, snapshot = tracer or Tracer(), self._snapshot
+        if snapshot is None:
+            outputs = tracer.run(self._fn, inputs)
+            self._snapshot = Snapshot.take(self._fn, {})
+            return outputs
+        if isinstance(snapshot, Detached):
+            snapshot = snapshot.attach(self._fn)
+        restored = snapshot.restore(self._fn)
+        try:
+            return tracer.run(restored.fn, inputs)
+        finally:
+            self._snapshot = restored.conclude()
 
     def _parameter_names(self, count: int) -> list[str]:
         try:

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar, copy_context
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tilework.api.capture.arrays import constant_of
 from tilework.api.tensors import Tensor, TensorLike
 from tilework.core.errors import InputError
 from tilework.core.spec import Quant
-from tilework.core.types import plain_array, taken_type
+from tilework.core.types import unnarrowed
 from tilework.graph.value import Value, constant
+from tilework.runtime.resident import Resident
 
 
 class Term(NamedTuple):
@@ -30,50 +32,19 @@ Build = Callable[[Sequence[Term]], Sequence[Term]]
 current_tracer: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
 
 
-class Copies:
-    """The arrays and tensors that a function closes over, as its first trace found them.
-
-    So the plans for all input shapes hold the same weights, whatever the owner does to them.
-    """
-
-    def __init__(self) -> None:
-        self._values: dict[Hashable, tuple[weakref.ref[Any], Value]] = {}
-
-    def find(self, source: Any) -> Value | None:
-        key, owner = _identity(source)
-        reference, value = self._values.get(key, (None, None))
-        return value if reference and reference() is owner else None
-
-    def keep(self, found: Sequence[tuple[Any, Value]]) -> None:
-        """Leaves out an array whose content changed within one trace: it is the function's own."""
-        kept = {key: pair for key, pair in self._values.items() if pair[0]() is not None}
-        refilled = set()
-        for source, value in found:
-            key, owner = _identity(source)
-            if kept.setdefault(key, (weakref.ref(owner), value))[1] is not value:
-                refilled.add(key)
-        self._values = {key: pair for key, pair in kept.items() if key not in refilled}
-
-
 class Tracer:
     """One run of a user's function. Operators add to its graph instead of computing."""
 
-    def __init__(self, copies: Copies) -> None:
-        self._copies = copies
-        self._found: list[tuple[Any, Value]] = []
+    def __init__(self) -> None:
         self._calls: Counter[str] = Counter()
 
     def run(self, fn: Callable[..., Any], inputs: Sequence[Term]) -> list[Term]:
-        token = current_tracer.set(self)
-        try:
-            outputs = self.call(fn, inputs)
-        finally:
-            current_tracer.reset(token)
-        self._copies.keep(self._found)
-        self._found.clear()
-        return outputs
+        # In a context of its own, so that no interrupt can leave the thread tracing.
+        context = copy_context()
+        context.run(current_tracer.set, self)
+        return context.run(self._call, fn, inputs)
 
-    def call(self, fn: Callable[..., Any], inputs: Sequence[Term]) -> list[Term]:
+    def _call(self, fn: Callable[..., Any], inputs: Sequence[Term]) -> list[Term]:
         returned = fn(*map(self.tensor, inputs))
         results = returned if isinstance(returned, tuple | list) else [returned]
         if not results or not all(isinstance(item, _RESULT_TYPES) for item in results):
@@ -85,9 +56,9 @@ class Tracer:
 
     def term(self, operand: TensorLike, argument: str) -> Term:
         if not isinstance(operand, Tensor):
-            return Term(self._constant(operand, argument))
-        if not isinstance(operand._data, Value):
-            return Term(self._constant(operand, argument), operand.quant)
+            return Term(constant_of(operand, argument))
+        if isinstance(operand._data, Resident):
+            return Term(_downloaded(operand._data), operand.quant)
         if operand._tracer not in (self, None):
             raise InputError(f"{argument} was traced in another function, and has no value here")
         return Term(operand._data, operand.quant)
@@ -97,29 +68,14 @@ class Tracer:
         self._calls[operator] += 1
         return f"{operator}_{self._calls[operator] - 1}"
 
-    def _constant(self, source: Any, argument: str) -> Value:
-        if not isinstance(source, Tensor | np.ndarray):
-            return _copied(source, argument)
-        value = self._copies.find(source)
-        if value is None:
-            value = _copied(source, argument)
-            self._found.append((source, value))
-        return value
-
 
 _RESULT_TYPES = (Tensor, np.ndarray, np.generic, int, float)
 
-
-def _copied(source: Any, argument: str) -> Value:
-    array = source.numpy() if isinstance(source, Tensor) else plain_array(source, argument)
-    return constant(array, array.dtype)
+_downloads: weakref.WeakKeyDictionary[Resident, Value] = weakref.WeakKeyDictionary()
 
 
-def _identity(source: Any) -> tuple[Hashable, object]:
-    """A key that all equal views of some memory share, and the object that keeps it valid."""
-    if isinstance(source, Tensor):
-        return id(source), source
-    owner = source
-    while isinstance(owner.base, np.ndarray):
-        owner = owner.base
-    return (source.ctypes.data, source.shape, source.strides, taken_type(source)), owner
+def _downloaded(data: Resident) -> Value:
+    """A tensor never changes, so it is read from its device once for all traces."""
+    if data not in _downloads:
+        _downloads[data] = constant(unnarrowed(data.download()))
+    return _downloads[data]
