@@ -10,7 +10,7 @@ from tilework.api.capture.snapshot import Detached, Snapshot
 from tilework.api.inference import Trial, output_specs, trace_trials
 from tilework.api.runner import output_names
 from tilework.api.tracing import Term, Tracer, current_tracer
-from tilework.core.errors import InputError
+from tilework.core.errors import InputError, ModelError
 from tilework.core.spec import Spec
 from tilework.graph.blueprint import Blueprint
 from tilework.graph.graph import Graph
@@ -48,18 +48,27 @@ class ModelSource(ABC):
 
 
 class FileSource(ModelSource):
-    def __init__(self, file: ModelFile, stateful: bool | None = None) -> None:
+    def __init__(
+        self, file: ModelFile, stateful: bool | None = None, digest: bytes | None = None
+    ) -> None:
+        """An unpickled source has the `digest` that its external data must have."""
         super().__init__()
-        self._file, self._stateful = file, stateful
+        self._file, self._stateful, self._digest = file, stateful, digest
         self._opened: dict[None, Blueprint] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return FileSource, (self._file, self._stateful)
+        digest = self._blueprint.external_digest() if self._digest is None else self._digest
+        return FileSource, (self._file, self._stateful, digest)
 
     @cached_property
     def _blueprint(self) -> Blueprint:
+        blueprint = self._file.blueprint(self._stateful)
+        if self._digest is not None and blueprint.external_digest() != self._digest:
+            raise ModelError(
+                f"the external data of {self._file.name} have changed since it was loaded"
+            )
         # Threads that open it together must come to share one state.
-        blueprint = self._opened.setdefault(None, self._file.blueprint(self._stateful))
+        blueprint = self._opened.setdefault(None, blueprint)
         self._met.update(dict.fromkeys(blueprint.variables))
         return blueprint
 

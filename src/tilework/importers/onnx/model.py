@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
@@ -14,6 +15,7 @@ from tilework.graph.blueprint import Blueprint
 from tilework.graph.value import Value
 from tilework.importers.common import INCONSISTENCIES, Unsupported, checked
 from tilework.importers.onnx import operators  # noqa: F401  (fills the registry)
+from tilework.importers.onnx.external import ExternalData
 from tilework.importers.onnx.functions import opset_versions
 from tilework.importers.onnx.parser import parse
 from tilework.importers.onnx.registry import NEWEST_OPSET, OLDEST_OPSET
@@ -25,9 +27,9 @@ def load(data: bytes, path: Path | None) -> Blueprint:
     """External data may be read from the folder of `path`, the model's own file."""
     structure, left_out = without_weights(data)
     model = _decode(structure)
-    unsupported = Unsupported()
+    unsupported, external = Unsupported(), ExternalData(path)
     try:
-        body = parse(model, left_out, path, unsupported)
+        body = parse(model, left_out, external, unsupported)
         declared = {value.name: value for value in model.graph.input}
         inputs = _specs([declared[name] for name in body.inputs], unsupported)
         outputs = _specs(list(model.graph.output), unsupported)
@@ -53,7 +55,7 @@ def load(data: bytes, path: Path | None) -> Blueprint:
     blueprint, tried = checked(Blueprint(inputs, outputs, trace), unsupported)
     static = all(spec.is_static for spec in inputs.values())
     found = {name: _completed(outputs[name], value, static) for name, value in tried.items()}
-    return replace(blueprint, outputs=outputs | found)
+    return replace(blueprint, outputs=outputs | found, external_digest=cache(external.digest))
 
 
 def _decode(data: bytes) -> ModelProto:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from pathlib import Path
 from typing import Any, NoReturn
 
 from onnx import (
@@ -34,6 +33,7 @@ from tilework.importers.common import (
 from tilework.importers.onnx import functions
 from tilework.importers.onnx.attributes import read_attribute
 from tilework.importers.onnx.body import Body, Subgraph
+from tilework.importers.onnx.external import ExternalData
 from tilework.importers.onnx.registry import Handler, find_handler
 from tilework.importers.onnx.tensors import is_packed, read_tensor
 from tilework.importers.onnx.wire import LeftOut
@@ -61,11 +61,11 @@ class Parser:
     def __init__(
         self,
         local: functions.Functions,
-        path: Path | None,
+        external: ExternalData,
         unsupported: Unsupported,
     ) -> None:
         self._local = local
-        self._path = path
+        self._external = external
         self._unsupported = unsupported
         self._packed: set[str] = set()
         self._nodes = 0
@@ -111,7 +111,7 @@ class Parser:
             self._packed.add(name)
         if isinstance(tensor, SparseTensorProto):
             self._expand(8 * max(math.prod(tensor.dims), 0))
-        return g.file_constant(read_tensor(tensor, self._path, raw))
+        return g.file_constant(read_tensor(tensor, self._external, raw))
 
     def _expand(self, size: int) -> None:
         self._expanded_bytes += size
@@ -198,13 +198,13 @@ class Parser:
 
 
 def parse(
-    model: ModelProto, left_out: LeftOut, path: Path | None, unsupported: Unsupported
+    model: ModelProto, left_out: LeftOut, external: ExternalData, unsupported: Unsupported
 ) -> Body:
     local = {(functions.domain_name(f.domain), f.name, f.overload): f for f in model.functions}
     if local:
         check_limit(functions.expanded_size(model.graph.node, local), MAX_LAYERS, "layers")
     scope = Scope(functions.opset_versions(model.opset_import))
-    return Parser(local, path, unsupported).graph(model.graph, scope, left_out=left_out)
+    return Parser(local, external, unsupported).graph(model.graph, scope, left_out=left_out)
 
 
 def _with_subgraphs(layer: Layer, build: Build, keywords: dict[str, Any]) -> Layer:
@@ -230,7 +230,7 @@ def _expanding(schema: defs.OpSchema, node: NodeProto, name: str, scope: Scope) 
     def expand(*forms: Form | None) -> Build:
         unsupported = Unsupported()
         function = functions.standard_function(schema, node, forms)
-        build = Parser({}, None, unsupported)._call(function, node, name, scope)
+        build = Parser({}, ExternalData(None), unsupported)._call(function, node, name, scope)
         unsupported.raise_if_any()
         return build
 

@@ -1,7 +1,6 @@
 """ONNX's element types and stored tensors, external data included."""
 
 import math
-from pathlib import Path
 
 import numpy as np
 from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
@@ -9,6 +8,7 @@ from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 from tilework.core.errors import ModelError, UnsupportedError
 from tilework.core.types import INT8, SUPPORTED, UINT8, Array, DType
 from tilework.importers.common import check_shape
+from tilework.importers.onnx.external import ExternalData
 
 _TYPES = {helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in SUPPORTED}
 #: Weights of these types are held as bytes.
@@ -24,16 +24,18 @@ def tensor_type(code: int) -> DType:
 
 def read_tensor(
     tensor: TensorProto | SparseTensorProto,
-    model: Path | None,
+    external: ExternalData,
     raw: bytes | memoryview | None = None,
 ) -> Array:
     """`raw` is the tensor's `raw_data`, if that was left out of it."""
     check_shape(tensor.dims)
     if isinstance(tensor, SparseTensorProto):
-        return _read_sparse(tensor, model)
+        return _read_sparse(tensor, external)
     dtype = NIBBLES[tensor.data_type] if is_packed(tensor) else tensor_type(tensor.data_type)
     if tensor.data_location == TensorProto.EXTERNAL:
-        raw = _read_external(tensor, model)
+        size = math.prod(tensor.dims) * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+        size = -(-size // 2) if is_packed(tensor) else size
+        raw = external.read(tensor, size, is_kept=not is_packed(tensor) and dtype.kind != "b")
     if raw is not None:
         is_plain = tensor.data_type in _TYPES and dtype.kind != "b"
         if is_plain and len(raw) == math.prod(tensor.dims) * dtype.itemsize:
@@ -52,8 +54,8 @@ def is_packed(tensor: TensorProto | SparseTensorProto) -> bool:
     return isinstance(tensor, TensorProto) and tensor.data_type in NIBBLES
 
 
-def _read_sparse(tensor: SparseTensorProto, model: Path | None) -> Array:
-    values, indices = read_tensor(tensor.values, model), read_tensor(tensor.indices, model)
+def _read_sparse(tensor: SparseTensorProto, external: ExternalData) -> Array:
+    values, indices = read_tensor(tensor.values, external), read_tensor(tensor.indices, external)
     dense = np.zeros(tuple(tensor.dims), values.dtype)
     np.put(
         dense,
@@ -61,33 +63,3 @@ def _read_sparse(tensor: SparseTensorProto, model: Path | None) -> Array:
         values,
     )
     return dense
-
-
-def _read_external(tensor: TensorProto, model: Path | None) -> bytes:
-    entries = {entry.key: entry.value for entry in tensor.external_data}
-    location = entries.get("location", "")
-    if model is None:
-        raise ModelError(f"the weights are in {location!r}: load the model by its path")
-    size = math.prod(tensor.dims) * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
-    size = -(-size // 2) if is_packed(tensor) else size
-    offset = int(entries.get("offset", 0))
-    try:
-        path = (model.parent / location).resolve()
-        # In Hugging Face's cache a model and its data are both links, into one other folder.
-        inside = (
-            path.is_relative_to(model.parent.resolve()) or path.parent == model.resolve().parent
-        )
-        if Path(location).is_absolute() or not inside:
-            raise ModelError(f"the external data {location!r} are outside the model's folder")
-        if not path.is_file():
-            raise ModelError(f"the external data {location!r} are missing")
-        if (
-            int(entries.get("length", size)) != size
-            or not 0 <= offset <= path.stat().st_size - size
-        ):
-            raise ModelError(f"the external data {location!r} do not fill {tensor.name!r}")
-        with path.open("rb") as file:
-            file.seek(offset)
-            return file.read(size)
-    except (OSError, RuntimeError) as error:
-        raise ModelError(f"cannot read the external data {location!r}: {error}") from None
