@@ -120,7 +120,7 @@ def _tokens(batch, length):
 def _reduction(case, kind, x, axis, device):
     operator, peer = getattr(tw, kind), getattr(np, kind)
     tolerance = _TOLERANCES.get(x.dtype.name, 0) if kind == "sum" else 0
-    want = peer(x, axis) if kind == "argmax" else x.sum(axis, np.float64 if tolerance else np.int32)
+    want = peer(x, axis) if kind == "argmax" else x.sum(axis, np.float64 if tolerance else np.int64)
     operands = [tw.tensor(x, device=device)]
     untuned, tuned, scratch = operator_times(
         lambda x: operator(x, axis), operands, want, tolerance, seconds=0.2

@@ -75,12 +75,11 @@ def _reduction(case, kind, x, resident, axis, bandwidth):
     elif x.is_floating_point():
         want = x.sum(axis, dtype=torch.float64)
     else:
-        want = x.sum(axis).to(torch.int32)
+        want = x.sum(axis)
     operator = getattr(tw, kind)
-    times = _times(
-        lambda x: operator(x, axis), [resident], want, dtype if kind == "sum" else "int64"
-    )
-    moved = _GIB + want.numel() * (8 if kind == "argmax" else 2 if dtype == "float16" else 4)
+    result = dtype if want.is_floating_point() else "int64"
+    times = _times(lambda x: operator(x, axis), [resident], want, result)
+    moved = _GIB + want.numel() * getattr(torch, result).itemsize
     if resident.device.backend == "gles":
         return _share(case, moved, times, bandwidth, {})._replace(target=None)
     peers = {

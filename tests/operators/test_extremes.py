@@ -55,7 +55,7 @@ def test_every_reduction_of_a_long_row(device, length, dtype):
     x = x * x.dtype.type(1 if dtype != "int8" else -1)
     operators = tw.sum, tw.prod, tw.sum_square, tw.min, tw.max, tw.argmin, tw.argmax
     got = together(device, lambda x: [operator(x, 1) for operator in operators], x)
-    wide, total = x.astype(np.float64), dtype if x.dtype.kind == "f" else "int32"
+    wide, total = x.astype(np.float64), dtype if x.dtype.kind == "f" else "int64"
     want = wide.sum(1), wide.prod(1), (wide**2).sum(1), x.min(1), x.max(1), x.argmin(1), x.argmax(1)
     for results in zip(got, want, [total] * 3 + [dtype] * 2 + ["int64"] * 2, strict=True):
         assert_matches(*results)

@@ -43,7 +43,7 @@ def shapes_and_axes(draw):
 def result_type(operator, dtype):
     if np.dtype(dtype).kind == "f" or operator in (tw.min, tw.max):
         return dtype
-    return "float32" if operator is tw.mean else "int32"
+    return "float32" if operator is tw.mean else "int64"
 
 
 @pytest.mark.parametrize("dtype", TYPES)
@@ -93,7 +93,7 @@ def test_first_of_equals_and_nan_win(for_all, dtype):
 def test_counting_comparisons(any_device, length):
     x = random_array(np.random.default_rng(length), (100, length), "float32")
     (counts,) = together(any_device, lambda x: [tw.sum((x > 0).astype("int32"), 1)], x)
-    assert_equal(counts, (x > 0).sum(1), "int32")
+    assert_equal(counts, (x > 0).sum(1))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "uint8"])
@@ -194,9 +194,9 @@ def test_halves_accumulate_in_float32(device):
 def test_other_integer_types(device):
     x = np.array([2**32 - 1, 2**31, 7], "uint32")
     total, largest, count = together(device, lambda x: (tw.sum(x), tw.max(x), tw.sum(x > 7)), x)
-    assert_equal(total, x.sum(dtype="uint32"))
+    assert_equal(total, x.sum(dtype="int64"))
     assert_equal(largest, x.max())
-    assert_equal(count, np.int32(2))
+    assert_equal(count, np.int64(2))
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from tilework.api.tracing import Term
 from tilework.core.errors import InputError
 from tilework.core.types import BOOL, FLOAT32, INT32, DType
 from tilework.graph import build as g
+from tilework.graph.build import totals
 from tilework.graph.build.resize import half_pixel, interpolation_taps, pick, resample
 
 
@@ -102,7 +103,7 @@ def _average_pool(x: Term, *, layout: str, count_padding: bool, **geometry: Any)
     if x.quant is None:
         return Term(from_nhwc(g.average_pool(images, sliding, count_padding=count_padding), layout))
     cells = math.prod(sliding.size) if count_padding else sliding.overlap(images.shape[1:3])
-    codes = g.quantize(g.sum_pool(images, sliding), cells, zero, x.value.dtype)
+    codes = g.quantize(totals.window_sums(images, sliding), cells, zero, x.value.dtype)
     return Term(from_nhwc(codes, layout), x.quant)
 
 

@@ -23,7 +23,7 @@ from tilework.core.errors import InputError
 from tilework.core.spec import Form, Quant
 from tilework.core.types import BOOL, BYTES, FLOAT32, INT32, Array, extremes
 from tilework.graph import build as g
-from tilework.graph.build import convolution
+from tilework.graph.build import convolution, deep
 from tilework.graph.value import placeholder
 
 _CEILINGS = {None: None, "relu": None, "relu6": 6}
@@ -155,9 +155,16 @@ class _Product:
             )
 
     def multiply(self, a: g.Value, b: g.Value) -> g.Value:
-        if self.on_bytes:
-            return g.matmul_integer(a, b, self.x_zero, self.weight_zero)
-        return g.matmul(a, b)
+        if not self.on_bytes:
+            return g.matmul(a, b)
+        product = g.matmul_integer if self._scale is None else deep.matmul_integer
+        return product(a, b, self.x_zero, self.weight_zero)
+
+    def convolve(self, x: g.Value, filters: g.Value, sliding: g.Window, groups: int) -> g.Value:
+        if not self.on_bytes:
+            return g.conv(x, filters, sliding, groups)
+        product = g.conv_integer if self._scale is None else deep.conv_integer
+        return product(x, filters, sliding, groups, self.x_zero, self.weight_zero)
 
     def finish(self, total: g.Value, bias: Term | None, activation: str | None) -> Term:
         one_of(activation, tuple(_CEILINGS), "activation")
@@ -188,8 +195,9 @@ class _Product:
                 raise InputError(
                     "bias must have the scale of x times that of weights, and no zero point"
                 )
-        if total.dtype.kind != "f" and value.dtype != total.dtype:
-            raise InputError(f"bias must be {total.dtype} for these operands, not {value.dtype}")
+        wanted = INT32 if self.on_bytes else total.dtype
+        if wanted.kind != "f" and value.dtype != wanted:
+            raise InputError(f"bias must be {wanted} for these operands, not {value.dtype}")
         return g.convert(value, total.dtype)
 
 
@@ -257,10 +265,7 @@ def _conv2d(
     product = _Product({"x": x, "weights": weights}, 0, out_quant)
     images, filters = to_nhwc(product.x, layout), to_nhwc(product.weights, layout, "weights")
     sliding = window(images, filters.shape[1:3], **geometry)
-    if product.on_bytes:
-        total = g.conv_integer(images, filters, sliding, count, product.x_zero, product.weight_zero)
-    else:
-        total = g.conv(images, filters, sliding, count)
+    total = product.convolve(images, filters, sliding, count)
     result, quant = product.finish(total, bias, activation)
     return Term(from_nhwc(result, layout), quant)
 

@@ -13,8 +13,9 @@ from tilework.api.tensors import Tensor, TensorLike
 from tilework.api.tracing import Term
 from tilework.core.errors import InputError
 from tilework.core.spec import Quant
-from tilework.core.types import FLOAT32, INT32, INT64, UINT32, DType, Shape, element_type, extremes
+from tilework.core.types import INT32, INT64, UINT32, DType, Shape, element_type
 from tilework.graph import build as g
+from tilework.graph.build import totals
 from tilework.graph.build.scan import Running, cumulative
 from tilework.ops.reduction import Monoid
 
@@ -22,10 +23,18 @@ Axes = int | tuple[int, ...] | None
 
 
 def sum(
-    x: TensorLike, axis: Axes = None, *, keepdims: bool = False, out_quant: Quant | None = None
+    x: TensorLike,
+    axis: Axes = None,
+    *,
+    keepdims: bool = False,
+    dtype: DTypeLike | None = None,
+    out_quant: Quant | None = None,
 ) -> Tensor:
-    """Floats accumulate in float32. Narrow integers give int32, which wraps."""
-    return _call("sum", x, axis, keepdims, out_quant)
+    """Floats keep their type, and halves accumulate in float32. Integers and bools give int64.
+
+    With a `dtype`, `x` is converted to it and the result has it, so "int32" wraps at 32 bits.
+    """
+    return _call("sum", x, axis, keepdims, out_quant, dtype)
 
 
 def mean(
@@ -36,17 +45,27 @@ def mean(
 
 
 def prod(
-    x: TensorLike, axis: Axes = None, *, keepdims: bool = False, out_quant: Quant | None = None
+    x: TensorLike,
+    axis: Axes = None,
+    *,
+    keepdims: bool = False,
+    dtype: DTypeLike | None = None,
+    out_quant: Quant | None = None,
 ) -> Tensor:
     """The product, with the types of `sum`."""
-    return _call("prod", x, axis, keepdims, out_quant)
+    return _call("prod", x, axis, keepdims, out_quant, dtype)
 
 
 def sum_square(
-    x: TensorLike, axis: Axes = None, *, keepdims: bool = False, out_quant: Quant | None = None
+    x: TensorLike,
+    axis: Axes = None,
+    *,
+    keepdims: bool = False,
+    dtype: DTypeLike | None = None,
+    out_quant: Quant | None = None,
 ) -> Tensor:
     """The sum of the squares, with the types of `sum`."""
-    return _call("sum_square", x, axis, keepdims, out_quant)
+    return _call("sum_square", x, axis, keepdims, out_quant, dtype)
 
 
 def min(
@@ -77,19 +96,30 @@ def argmin(
     return _call_index("argmin", x, axis, keepdims, dtype)
 
 
-def cumsum(x: TensorLike, axis: int | None = None) -> Tensor:
+def cumsum(x: TensorLike, axis: int | None = None, *, dtype: DTypeLike | None = None) -> Tensor:
     """Running sums, with the types of `sum`. Without an axis, `x` is flattened."""
-    return call("cumsum", _running, {"x": x}, monoid="sum", axis=axis)
+    return call("cumsum", _running, {"x": x}, monoid="sum", axis=axis, dtype=_asked(dtype))
 
 
-def cumprod(x: TensorLike, axis: int | None = None) -> Tensor:
+def cumprod(x: TensorLike, axis: int | None = None, *, dtype: DTypeLike | None = None) -> Tensor:
     """Running products, with the types of `sum`. Without an axis, `x` is flattened."""
-    return call("cumprod", _running, {"x": x}, monoid="prod", axis=axis)
+    return call("cumprod", _running, {"x": x}, monoid="prod", axis=axis, dtype=_asked(dtype))
 
 
-def _call(kind: str, x: TensorLike, axis: Axes, keepdims: bool, out_quant: Quant | None) -> Tensor:
+def _asked(dtype: DTypeLike | None) -> DType | None:
+    return None if dtype is None else element_type(dtype)
+
+
+def _call(
+    kind: str,
+    x: TensorLike,
+    axis: Axes,
+    keepdims: bool,
+    out_quant: Quant | None,
+    dtype: DTypeLike | None = None,
+) -> Tensor:
     options = {"kind": kind, "axis": axis, "keepdims": bool(keepdims), "out_quant": out_quant}
-    return call(kind, _reduce, {"x": x}, **options)
+    return call(kind, _reduce, {"x": x}, dtype=_asked(dtype), **options)
 
 
 def _call_index(kind: str, x: TensorLike, axis: Axes, keepdims: bool, dtype: DTypeLike) -> Tensor:
@@ -97,7 +127,9 @@ def _call_index(kind: str, x: TensorLike, axis: Axes, keepdims: bool, dtype: DTy
     return call(kind, _index, {"x": x}, **options)
 
 
-def _reduce(x: Term, *, kind: str, axis: Axes, keepdims: bool, out_quant: Quant | None) -> Term:
+def _reduce(
+    x: Term, *, kind: str, axis: Axes, keepdims: bool, out_quant: Quant | None, dtype: DType | None
+) -> Term:
     axes = g.axis_indices(axis, x.value.ndim)
     shape = tuple(
         1 if index in axes else size
@@ -107,7 +139,15 @@ def _reduce(x: Term, *, kind: str, axis: Axes, keepdims: bool, out_quant: Quant 
     if x.quant is None:
         if out_quant is not None:
             raise InputError("out_quant is for a quantized x; for others, use tw.quantize")
-        return Term(g.reshape(_plain(kind, x.value, axes), shape))
+        if dtype is not None:
+            result = g.convert(_plain(kind, g.cast(x.value, dtype), axes), dtype)
+        elif x.value.dtype.kind == "f" or kind in ("min", "max"):
+            result = _plain(kind, x.value, axes)
+        else:
+            result = _of_integers(kind, x.value, axes)
+        return Term(g.reshape(result, shape))
+    if dtype is not None:
+        raise InputError("dtype is for a plain x; the result of a quantized one has its type")
     mixes_channels = channel_axis(x) in axes
     if mixes_channels and out_quant is None:
         raise InputError("out_quant is needed to reduce over channels that have their own scales")
@@ -115,7 +155,8 @@ def _reduce(x: Term, *, kind: str, axis: Axes, keepdims: bool, out_quant: Quant 
     target = check_quant(
         kept if out_quant is None else out_quant, shape, x.value.dtype, "out_quant"
     )
-    if mixes_channels or kind == "prod":
+    # The squares of wide codes may pass 64 bits. None of them cancel, so floats lose little.
+    if mixes_channels or kind == "prod" or (kind == "sum_square" and x.value.dtype.itemsize >= 4):
         result = _plain(kind, real(x), axes)
     elif kind in ("min", "max"):
         extreme = Term(g.reshape(_plain(kind, x.value, axes), shape), kept)
@@ -138,6 +179,16 @@ def _plain(kind: Any, x: g.Value, axes: Shape) -> g.Value:
     return g.convert(total, x.dtype) if x.dtype.kind == "f" else total
 
 
+def _of_integers(kind: str, x: g.Value, axes: Shape) -> g.Value:
+    """As `_plain`, but nothing wraps short of 64 bits."""
+    if kind == "mean":
+        return totals.real_sum(x, axes) / float(math.prod(x.shape[axis] for axis in axes))
+    if kind == "prod":
+        return g.convert(totals.exact_product(x, axes), INT64)
+    terms = totals.exact_squares(x) if kind == "sum_square" else x
+    return g.convert(totals.exact_sum(terms, axes), INT64)
+
+
 def _surviving_quant(x: Term, dropped: Shape) -> Quant | None:
     channels = channel_axis(x)
     if channels is None:
@@ -149,14 +200,9 @@ def _sum_of_codes(kind: str, codes: g.Value, quant: Quant, axes: Shape) -> g.Val
     """A real sum, mean or sum of squares. Integers are added, so every device gets the same."""
     scale, zero = quant.arrays(codes.ndim)
     count = math.prod(codes.shape[axis] for axis in axes)
-    lowest, highest = extremes(codes.dtype)
     exponent = 2 if kind == "sum_square" else 1
     centred = g.centre(codes, zero)
-    total = g.convert(g.reduce("sum", g.power(centred, exponent), axes, keepdims=True), FLOAT32)
-    if count * (highest - lowest) ** exponent >= 2**31:
-        # The integer sum is right modulo 2**32, and a float sum tells how often it wrapped.
-        rough = g.reduce("sum", g.power(g.convert(centred, FLOAT32), exponent), axes, keepdims=True)
-        total = total + g.elementwise("round_even", (rough - total) * 2.0**-32) * 2.0**32
+    total = totals.real_sum(centred if exponent == 1 else totals.exact_squares(centred), axes)
     factor = scale**exponent / (count if kind == "mean" and count else 1)
     return g.elementwise("multiply_exactly", total, np.asarray(factor))
 
@@ -169,8 +215,13 @@ def _index(x: Term, *, kind: Monoid, axis: int | None, keepdims: bool, dtype: DT
     return g.convert(g.reduce(kind, ordered, axes, keepdims=keepdims), dtype)
 
 
-def _running(x: Term, *, monoid: Running, axis: int | None) -> g.Value:
+def _running(x: Term, *, monoid: Running, axis: int | None, dtype: DType | None) -> g.Value:
     value = real(x)
     if axis is None:
-        return cumulative(monoid, g.reshape(value, (value.size,)), 0)
-    return cumulative(monoid, value, axis)
+        value, axis = g.reshape(value, (value.size,)), 0
+    if dtype is not None:
+        value = g.cast(value, dtype)
+    elif value.dtype.kind != "f":
+        length = value.shape[g.axis_index(axis, value.ndim)]
+        value, dtype = g.convert(value, totals.accumulator(monoid, value, length)), INT64
+    return g.convert(cumulative(monoid, value, axis), value.dtype if dtype is None else dtype)

@@ -51,8 +51,10 @@ class Quant:
             object.__setattr__(self, name, value)
 
     def arrays(self, rank: int) -> tuple[Array, Array]:
-        """The float64 scale and int32 zero point, shaped to broadcast against a tensor."""
-        scale, zero = np.array(self.scale, np.float64), np.array(self.zero_point, np.int32)
+        """The float64 scale and the zero point (int32 if it fits), shaped to broadcast."""
+        scale, zero = np.array(self.scale, np.float64), np.array(self.zero_point, np.int64)
+        if np.array_equal(zero, narrow := zero.astype(np.int32)):
+            zero = narrow
         if self.axis is None:
             return scale, zero
         shape = (-1,) + (1,) * (rank - 1 - self.axis % rank)

@@ -8,10 +8,13 @@ import numpy as np
 
 from tilework.core.errors import InputError
 from tilework.core.spec import Form
-from tilework.core.types import INT32, Array
+from tilework.core.types import INT32, INT64, Array
 from tilework.ops.base import Op
 
 Monoid = Literal["sum", "prod", "max", "min", "argmax", "argmin"]
+
+#: More than the longest row that one work-group reduces and rewrites.
+FEWEST_EXACT_TERMS = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,9 @@ class Reduce(Op):
 
     monoid: Monoid
     axes: tuple[int, ...]
+    #: If not 0, int32 are summed into int64, and any this many of them add up within 32 bits.
+    #: It is at least `FEWEST_EXACT_TERMS`, and less than the sum's length.
+    exact_terms: int = 0
 
     @property
     def name(self) -> str:
@@ -46,7 +52,7 @@ class Reduce(Op):
         elif any(x.shape[axis] == 0 for axis in self.axes):
             raise InputError(f"axis: {self.monoid} over nothing, in the shape {x.shape}")
         shape = tuple(1 if axis in self.axes else size for axis, size in enumerate(x.shape))
-        return Form(shape, INT32 if self.gives_index else x.dtype)
+        return Form(shape, INT32 if self.gives_index else INT64 if self.exact_terms else x.dtype)
 
     def reference(self, *inputs: Array) -> Array:
         (x,) = inputs
@@ -58,4 +64,5 @@ class Reduce(Op):
             return np.expand_dims(function(rows, -1), self.axes)
         if self.monoid in ("max", "min"):
             return function(x, self.axes, keepdims=True)
-        return function(x, self.axes, np.float64 if x.dtype.kind == "f" else x.dtype, keepdims=True)
+        total = np.float64 if x.dtype.kind == "f" else INT64 if self.exact_terms else x.dtype
+        return function(x, self.axes, total, keepdims=True)

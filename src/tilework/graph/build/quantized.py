@@ -4,8 +4,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tilework.core.fixed_point import quantize_multiplier
-from tilework.core.types import FLOAT32, INT32, DType, extremes
-from tilework.graph.build.arithmetic import clip, convert
+from tilework.core.types import FLOAT32, INT32, INT64, UINT32, DType, extremes
+from tilework.graph.build.arithmetic import clip, convert, equal, where
 from tilework.graph.evaluate import known
 from tilework.graph.value import Operand, Value, as_value, elementwise
 
@@ -21,7 +21,18 @@ def scale_fixed(acc: Value, multiplier: Operand, shift: Operand) -> Value:
 
 def rescale(acc: Value, real: ArrayLike) -> Value:
     """`acc * real` in int32, by the two-step fixed-point stage."""
-    return scale_fixed(acc, *quantize_multiplier(real))
+    return staged(acc, real, *quantize_multiplier(real))
+
+
+def staged(acc: Value, real: ArrayLike, multiplier: Operand, shift: Operand) -> Value:
+    """As `scale_fixed`. An int64 beyond the stage's 32 bits is multiplied by `real` as a float."""
+    narrow = convert(acc, INT32)
+    steps = scale_fixed(narrow, multiplier, shift)
+    if acc.dtype != INT64:
+        return steps
+    product = elementwise("multiply_exactly", convert(acc, FLOAT32), np.asarray(real))
+    beyond = convert(elementwise("round_away", product), INT32)
+    return where(equal(convert(narrow, INT64), acc), steps, beyond)
 
 
 def saturate(
@@ -29,9 +40,10 @@ def saturate(
 ) -> Value:
     """The codes `x + zero_point` of whole numbers `x`, clamped to `limits` or else to the type."""
     lowest, highest = limits or extremes(dtype)
-    zero = convert(as_value(zero_point, INT32), INT32)
+    whole = _holding(dtype)
+    zero = convert(as_value(zero_point, whole), whole)
     if dtype.itemsize >= 4:
-        return convert(_add_saturating(convert(x, INT32), zero, int(lowest), int(highest)), dtype)
+        return convert(_add_saturating(convert(x, whole), zero, int(lowest), int(highest)), dtype)
     # Clamping first keeps the sum from wrapping.
     return convert(clip(convert(x, INT32), lowest - zero, highest - zero) + zero, dtype)
 
@@ -44,9 +56,12 @@ def quantize(x: Value, scale: Operand, zero_point: Operand, dtype: DType) -> Val
 
 
 def centre(codes: Value, zero_point: Operand) -> Value:
-    """`codes - zero_point` in int32."""
-    zero = convert(as_value(zero_point, INT32), INT32)
-    wide = convert(codes, INT32)
+    """`codes - zero_point` in int32, or in int64 where that could be too narrow."""
+    whole = _holding(codes.dtype)
+    zero = convert(as_value(zero_point, whole), whole)
+    if codes.dtype == INT32 and zero.is_constant and known(zero).any():
+        whole, zero = INT64, convert(zero, INT64)
+    wide = convert(codes, whole)
     return wide if zero.is_constant and not zero.ndim and not known(zero) else wide - zero
 
 
@@ -56,7 +71,11 @@ def dequantize(codes: Value, scale: Operand, zero_point: Operand) -> Value:
     return elementwise("multiply_exactly", convert(centre(codes, zero_point), FLOAT32), factor)
 
 
+def _holding(dtype: DType) -> DType:
+    return INT64 if dtype in (UINT32, INT64) else INT32
+
+
 def _add_saturating(x: Value, zero: Value, lowest: int, highest: int) -> Value:
-    floor, ceiling = np.iinfo(INT32).min, np.iinfo(INT32).max
+    floor, ceiling = np.iinfo(x.dtype).min, np.iinfo(x.dtype).max
     room = clip(x, floor - clip(zero, None, 0), ceiling - clip(zero, 0, None))
     return clip(room + zero, max(lowest, floor), min(highest, ceiling))

@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 
 from tilework.core.errors import InputError, UnsupportedError
-from tilework.core.types import BOOL, INT32
+from tilework.core.types import BOOL, INT32, INT64
 from tilework.graph.build.arithmetic import convert, equal, floor_divide, maximum, minimum, where
 from tilework.graph.build.indexing import checked_indices
 from tilework.graph.build.movement import (
@@ -117,7 +117,9 @@ def _scatter(x: Value, places: Value, updates: Value, reduction: Reduction) -> V
         function = "maximum" if reduction in ("max", "add") else "minimum"
     is_few = places.size * rows * width <= _MOST_COMPARISONS
     combine = _combine_all if is_few else _combine_sorted
-    total, count = combine(widen(x), places, widen(updates), function)
+    is_whole_mean = reduction == "mean" and x.dtype.kind in "iu"
+    start, terms = (convert(part, INT64) if is_whole_mean else widen(part) for part in (x, updates))
+    total, count = combine(start, places, terms, function)
     if reduction == "mean" and x.dtype != BOOL:
         divisor = convert(count + 1, total.dtype)
         total = total / divisor if x.dtype.kind == "f" else floor_divide(total, divisor)

@@ -48,11 +48,11 @@ def _sunk(node: Value, inputs: tuple[Value, ...]) -> Value | None:
             inner = apply(Pad(tuple(widths[i] for i in back)), restored(inputs[0]), inputs[1])
         case Take(axis) if inputs[1].ndim == 1:
             inner = apply(Take(axes[axis]), restored(inputs[0]), inputs[1])
-        case Reduce(monoid, collapsed):
+        case Reduce(monoid, collapsed, exact_terms):
             moved = [axes[axis] for axis in collapsed]
             if op.gives_index and moved != sorted(moved):
                 return None
-            inner = apply(Reduce(monoid, tuple(sorted(moved))), restored(inputs[0]))
+            inner = apply(Reduce(monoid, tuple(sorted(moved)), exact_terms), restored(inputs[0]))
         case _:
             return None
     return _permuted(inner, axes)

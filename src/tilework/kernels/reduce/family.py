@@ -92,7 +92,7 @@ class ReduceFamily(Family):
             ceil_div(problem.length, KEYED_POSITIONS // 2)
             if isinstance(problem.monoid, Keyed)
             else 1,
-            1,
+            self._splits_within_32_bits(choice),
         )
         partial_bytes = problem.outputs * 4 * problem.planes
         affordable = int(_SCRATCH_SHARE * problem.source.size * problem.itemsize / partial_bytes)
@@ -103,6 +103,15 @@ class ReduceFamily(Family):
         if self.carried is not None and problem.op.gives_index:
             return {1} if steps <= _STEPS else set()
         return {fewest, *(max(min(count, steps // 2, affordable), fewest) for count in wanted)}
+
+    def _splits_within_32_bits(self, choice: ReduceChoice) -> int:
+        """A sum into int64 is split so that only the second stage needs that type."""
+        problem = self._problem
+        if not problem.op.exact_terms:
+            return 1
+        # A split has whole places for each of a team, and the last also has the end of the row.
+        share = (problem.op.exact_terms // choice.run - 1) // choice.team * choice.team
+        return ceil_div(problem.length // choice.run, share)
 
     def cost(self, choice: ReduceChoice) -> float:
         # A longer axis may follow the input's size, and unrolled it would compile for each.
@@ -175,7 +184,8 @@ class ReduceFamily(Family):
             )
             for i in range(partials.shape[0])
         ]
-        total = g.reshape(g.reduce(problem.op.monoid, planes[0], 0), anchor.shape)
+        values = g.convert(planes[0], anchor.dtype) if problem.op.exact_terms else planes[0]
+        total = g.reshape(g.reduce(problem.op.monoid, values, 0), anchor.shape)
         root = substitute(self.step.root, {anchor: g.convert(total, anchor.dtype)})
         stage = ReduceFamily(Fused(self.step.parameters, root), self.capabilities, self.constants)
         if problem.planes > 1:

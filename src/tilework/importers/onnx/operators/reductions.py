@@ -6,6 +6,7 @@ from functools import partial
 
 from tilework.core.types import INT64, extremes
 from tilework.graph import build as g
+from tilework.graph.build import totals
 from tilework.graph.build.scan import Running, cumulative
 from tilework.graph.value import Value
 from tilework.importers.onnx.arguments import Ints, ints, one_int
@@ -37,6 +38,8 @@ def _extremum(monoid: Monoid, x: Value, axes: Ints) -> Value:
 
 
 def _mean(x: Value, axes: Ints) -> Value:
+    if x.dtype.kind != "f":
+        return totals.whole_mean(x, axes)
     return total(x, axes) / math.prod(x.shape[axis] for axis in axes)
 
 
@@ -50,13 +53,13 @@ def _sum_square(x: Value, axes: Ints) -> Value:
 
 
 def norm_2(x: Value, axes: Ints) -> Value:
-    # A root that is a hair short of a whole number would be truncated to the one below.
-    root = "sqrt" if x.dtype.kind == "f" else "sqrt_exactly"
-    return g.elementwise(root, _sum_square(g.as_real(x), axes))
+    if x.dtype.kind != "f":
+        return totals.whole_norm(x, axes)
+    return g.elementwise("sqrt", _sum_square(x, axes))
 
 
 def _log_sum(x: Value, axes: Ints) -> Value:
-    return g.elementwise("log", total(g.as_real(x), axes))
+    return g.elementwise("log", total(x, axes) if x.dtype.kind == "f" else totals.real_sum(x, axes))
 
 
 def _log_sum_exp(x: Value, axes: Ints) -> Value:
@@ -118,8 +121,8 @@ _register_search("ArgMin", "argmin")
 def _register_running(name: str, monoid: Running) -> None:
     @operator(name)
     def running(x: Value, axis: Value, *, exclusive: bool = False, reverse: bool = False) -> Value:
-        totals = cumulative(monoid, x, one_int(axis), exclusive=exclusive, reverse=reverse)
-        return g.convert(totals, x.dtype)
+        wide = cumulative(monoid, x, one_int(axis), exclusive=exclusive, reverse=reverse)
+        return g.convert(wide, x.dtype)
 
 
 _register_running("CumSum", "sum")

@@ -7,7 +7,7 @@ import numpy as np
 
 from tilework.core.types import FLOAT32, Shape
 from tilework.graph import build as g
-from tilework.graph.build import Value
+from tilework.graph.build import Value, totals
 from tilework.importers.common import check_shape, count_generated
 from tilework.importers.tflite import rounding
 from tilework.importers.tflite.geometry import window
@@ -27,7 +27,7 @@ def average_pool_2d(node: Node, x: Value) -> Value:
         return _activate(node, g.average_pool(x, geometry))
     is_padded = np.any(geometry.padding)
     cells = geometry.overlap(x.shape[1:3]) if is_padded else math.prod(geometry.size)
-    total = g.sum_pool(x, geometry)
+    total = totals.window_sums(x, geometry)
     half = g.as_value(cells // 2, total.dtype)
     return _activate(node, g.convert((total + g.where(total > 0, half, -half)) / cells, x.dtype))
 

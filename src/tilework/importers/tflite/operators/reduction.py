@@ -7,9 +7,9 @@ import numpy as np
 
 from tilework.core.errors import UnsupportedError
 from tilework.core.fixed_point import quantize_multiplier
-from tilework.core.types import BYTES, FLOAT32, extremes
+from tilework.core.types import BYTES, FLOAT32, INT64, extremes
 from tilework.graph import build as g
-from tilework.graph.build import Value, scan, sorting
+from tilework.graph.build import Value, quantized, scan, sorting, totals
 from tilework.importers.common import count_layers
 from tilework.importers.tflite import rounding
 from tilework.importers.tflite.geometry import integer, integers
@@ -33,7 +33,8 @@ def mean(node: Node, x: Value, axes: Value) -> Value:
         return g.mean(x, collapsed, keepdims=node.options.keep_dims)
     if x.dtype in BYTES:
         return _quantized_sum(node, x, collapsed, divisor=max(count, 1))
-    return g.reduce("sum", x, collapsed, keepdims=node.options.keep_dims) / count
+    average = totals.whole_mean(x, collapsed)
+    return average if node.options.keep_dims else g.squeeze(average, collapsed)
 
 
 @operator("SUM", FLOAT + CODES + INDICES)
@@ -107,9 +108,15 @@ def _quantized_sum(node: Node, x: Value, axes: list[int], divisor: int) -> Value
     source, output = node.input(), node.output
     multiplier, shift = map(int, quantize_multiplier(source.step / output.step))
     headroom = min(divisor.bit_length() - 1, 31 - shift)
-    codes = g.reduce("sum", x, axes, keepdims=node.options.keep_dims)
-    acc = codes - source.zero * math.prod(x.shape[axis] for axis in axes)
-    steps = g.scale_fixed(acc, (multiplier << headroom) // divisor, shift + headroom)
+    count = math.prod(x.shape[axis] for axis in axes)
+    codes = totals.exact_sum(x, axes)
+    codes = codes if node.options.keep_dims else g.squeeze(codes, axes)
+    # LiteRT's sum overflows beyond 32 bits, and is matched wherever it does not.
+    whole = totals.accumulator("sum", g.centre(x, source.zero), count)
+    acc = g.convert(codes, INT64) if whole == INT64 else codes
+    real = source.step / output.step / divisor
+    fixed = (multiplier << headroom) // divisor, shift + headroom
+    steps = quantized.staged(acc - source.zero * count, real, *fixed)
     return rounding.to_codes(steps, output)
 
 
