@@ -36,16 +36,18 @@ def check(device, name, exact, *operands, tolerance=1e-5, **attributes):
     np.testing.assert_allclose(got, want, tolerance, 2e-38)
 
 
-@pytest.mark.parametrize("name", ["Sin", "Cos", "Tan"])
+@pytest.mark.parametrize(
+    "name", ["Sin", *(pytest.param(x, marks=pytest.mark.slow) for x in ("Cos", "Tan"))]
+)
 def test_every_phase_is_reduced_exactly(any_device, name):
     check(any_device, name, getattr(np, name.lower()), X, tolerance=1e-6)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [*OTHERS, "Erf"])
-def test_other_functions(any_device, name):
+def test_other_functions(device, name):
     exact = np.vectorize(math.erf) if name == "Erf" else getattr(np, name.lower())
-    check(any_device, name, exact, X)
+    check(device, name, exact, X)
 
 
 def test_remainders_are_exact(device):

@@ -14,6 +14,7 @@ TYPES = {
     for name in [
         "FLOAT",
         "FLOAT16",
+        "DOUBLE",
         "BOOL",
         "INT8",
         "UINT8",

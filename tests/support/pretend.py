@@ -126,7 +126,8 @@ def _sum_by_sum(call):
 def local_bytes(kernel):
     arrays = re.findall(r"GROUP_SHARED (\D+?)(\d*) \w+\[(\d+)\]", kernel.local_memory)
     return sum(
-        (8 if kind in ("long", "wide") else 4) * int(n or 1) * int(size) for kind, n, size in arrays
+        (8 if kind in ("long", "wide", "double") else 4) * int(n or 1) * int(size)
+        for kind, n, size in arrays
     )
 
 
@@ -143,7 +144,7 @@ class Pretender(Driver):
             int64=actual.int64,
             max_buffer_bytes=min(wanted.max_buffer_bytes, actual.max_buffer_bytes),
             local_memory_bytes=min(wanted.local_memory_bytes, actual.local_memory_bytes),
-            features=emulated | (actual.features & {"accurate_math", "set_lane"}),
+            features=emulated | (actual.features & {"accurate_math", "double", "set_lane"}),
         )
         preamble = _FUSE_FREELY if real.backend == "opencl" else ""
         self.dialect = _Dialect(real.dialect, self.capabilities, preamble)

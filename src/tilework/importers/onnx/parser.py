@@ -169,6 +169,7 @@ class Parser:
             "nibbles": not self._packed.isdisjoint(node.input),
         }
         keywords: dict[str, Any] = {k: v for k, v in context.items() if k in handler.keywords}
+        keywords |= handler.float_defaults
         complete = True
         for attribute in node.attribute:
             try:

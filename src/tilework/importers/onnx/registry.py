@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
+import numpy as np
+
 MICROSOFT = "com.microsoft"
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
 
@@ -33,6 +35,12 @@ class Handler:
     def keywords(self) -> dict[str, inspect.Parameter]:
         parameters = self.signature.parameters.values()
         return {p.name: p for p in parameters if p.kind is p.KEYWORD_ONLY}
+
+    @cached_property
+    def float_defaults(self) -> dict[str, float]:
+        """A float attribute is a float32, so its default is one too, even beside doubles."""
+        defaults = ((name, parameter.default) for name, parameter in self.keywords.items())
+        return {name: float(np.float32(x)) for name, x in defaults if type(x) is float}
 
 
 HANDLERS: dict[tuple[str, str], list[Handler]] = defaultdict(list)

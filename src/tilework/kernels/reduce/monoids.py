@@ -208,17 +208,22 @@ class Scaled(Monoid):
 
 
 class ScaledDoubles(Scaled):
-    """A device that has doubles has built-ins for their exponents."""
+    """The same for doubles, whose bits the dialect takes apart."""
 
     def finish(self, code: Expression, state: State, first: str) -> State:
         return (code.let("double", state[0].lanes, f"ldexp({state[0]}, {state[1]})"),)
 
     def _split(self, code: Expression, x: Vector) -> State:
-        exponent = code.let("int", x.lanes, f"double_exponent{suffix(x.lanes)}({x})")
-        return code.let("double", x.lanes, f"ldexp({x}, -{exponent})"), exponent
+        n = suffix(x.lanes)
+        exponent = code.let("int", x.lanes, f"double_exponent{n}({x})")
+        return code.let("double", x.lanes, f"double_fraction{n}({x}, {exponent})"), exponent
 
     def _split_any(self, code: Expression, x: Vector) -> State:
-        return self._split(code, x)
+        size, least = code.combine("abs", FLOAT64, x), Vector("0x1p-1022", "double", 1)
+        is_tiny = code.combine("less", FLOAT64, size, least)
+        lifted = code.choose(is_tiny, code.let("double", x.lanes, f"{x} * 0x1p52"), x)
+        fraction, exponent = self._split(code, lifted)
+        return fraction, code.let("int", x.lanes, f"{exponent} - {is_tiny} * 52")
 
 
 def monoid_of(op: Reduce, dtype: DType) -> Monoid:
