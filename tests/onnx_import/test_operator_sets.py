@@ -21,7 +21,7 @@ from support.onnx_node_cases import as_array, counted_cases
 
 from tilework.importers.onnx import operators  # noqa: F401  (fills the registry)
 from tilework.importers.onnx.registry import HANDLERS, NEWEST_OPSET, OLDEST_OPSET, find_handler
-from tilework.importers.onnx.tensors import inner_type
+from tilework.importers.onnx.tensors import tensor_type
 
 REFUSED_ATTRIBUTES = {"value_string", "value_strings"}
 SAME_DEFAULTS = [("bilinear", "linear"), ((b"Tanh", b"Tanh"), ())]
@@ -59,7 +59,7 @@ def is_same_default(attribute, ours):
     if isinstance(theirs, float):
         return np.float32(ours) == theirs
     if isinstance(ours, np.dtype):
-        return ours == inner_type(theirs)
+        return ours == tensor_type(theirs)
     theirs = theirs.decode() if isinstance(theirs, bytes) else theirs
     theirs = tuple(theirs) if isinstance(theirs, list) else theirs
     # A type of 0 is one that is not given.
