@@ -4,6 +4,7 @@ import sys
 import time
 
 import pytest
+from support.drivers import held
 from support.environment import open_device
 
 import tilework as tw
@@ -26,7 +27,7 @@ def test_builders_give_binaries_that_the_driver_takes():
         assert time.monotonic() < deadline
     assert binaries[wanted[-1]] is None
     source, binary = next(pair for pair in binaries.items() if pair[1])
-    with device.lock():
+    with held(device):
         # Only the binary can build, since the text is spoiled.
         (built,) = device.build([(KernelSource(source.name, "spoiled", 1), binary)])
     assert not isinstance(built.program, tw.DeviceError)

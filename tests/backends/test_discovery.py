@@ -151,7 +151,7 @@ def test_a_forked_child_is_told_to_spawn_and_exits(any_device, tmp_path):
         from support.drivers import *
         warnings.simplefilter("ignore", DeprecationWarning)
         device = find_device("{any_device.id}")
-        with device.lock():
+        with held(device):
             launch = affine_launch(device, new_region(device, 4), new_region(device, 4), 1, 1, 1)
             device.launch([launch])
         if os.fork() == 0:

@@ -6,7 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support.drivers import affine_launch, affine_source, download, new_region, run_affine, upload
+from support.drivers import (
+    affine_launch,
+    affine_source,
+    download,
+    held,
+    new_region,
+    run_affine,
+    upload,
+)
 
 from tilework.backends import common
 from tilework.backends.common import fold_grid
@@ -20,7 +28,7 @@ from tilework.core.errors import DeviceError
 def driver(any_device):
     if not isinstance(any_device, Driver):
         pytest.skip("the reference has no driver")
-    with any_device.lock():
+    with held(any_device):
         yield any_device
 
 
@@ -46,6 +54,13 @@ def test_copies_of_any_size(driver, size):
 def test_a_long_copy(driver):
     data = np.arange(2_500_001, dtype=np.int32)
     np.testing.assert_array_equal(download(driver, upload(driver, data), data.size), data)
+
+
+def test_one_read_fills_several_arrays(driver):
+    arrays = [np.arange(size, dtype=np.int32) + size for size in (3, 0, 1_500_001, 700_000, 1)]
+    copies = [(upload(driver, array), np.empty_like(array)) for array in arrays]
+    driver.read(copies)
+    assert all(np.array_equal(got, want) for (_, got), want in zip(copies, arrays, strict=True))
 
 
 def test_scalars_and_read_only_arrays_are_copied(driver):

@@ -4,7 +4,7 @@ import ctypes
 import threading
 
 import pytest
-from support.drivers import affine_launch, new_region, run_affine
+from support.drivers import affine_launch, held, new_region, run_affine
 from support.environment import open_device
 
 from tilework.core.errors import DeviceError
@@ -19,17 +19,21 @@ def test_the_lock_puts_back_the_context_of_the_application(gles):
     from tilework.backends.gles.calls import egl
     from tilework.backends.gles.context import Context
 
-    with gles.lock():
-        display, ours = egl.GetCurrentDisplay(), egl.GetCurrentContext()
-        with gles.lock():
-            pass
+    def nested():
+        ours = egl.GetCurrentContext()
+        gles.holding(lambda: None)
         assert egl.GetCurrentContext() == ours
-    assert egl.GetCurrentContext() is None
-    application = Context(display)
-    with application:
+        return egl.GetCurrentDisplay(), ours
+
+    def within_the_application():
         theirs = egl.GetCurrentContext()
         assert run_affine(gles, [1], 2, 3) == [5]
         assert egl.GetCurrentContext() == theirs != ours
+
+    display, ours = gles.holding(nested)
+    assert egl.GetCurrentContext() is None
+    application = Context(display)
+    application.holding(within_the_application)
     application.destroy()
 
 
@@ -37,19 +41,17 @@ def test_a_buffer_dropped_in_another_thread_is_deleted_at_the_next_lock(gles):
     from tilework.backends.gles.calls import PLATFORM
 
     is_buffer = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_uint)(("glIsBuffer", PLATFORM.GLES3))
-    with gles.lock():
-        held = [gles.allocate(256)]
-        name = held[0].name
-        assert is_buffer(name)
-    thread = threading.Thread(target=held.clear)
+    buffers = gles.holding(lambda: [gles.allocate(256)])
+    name = buffers[0].name
+    assert gles.holding(lambda: is_buffer(name))
+    thread = threading.Thread(target=buffers.clear)
     thread.start()
     thread.join()
-    with gles.lock():
-        assert not is_buffer(name)
+    assert not gles.holding(lambda: is_buffer(name))
 
 
 def test_a_refused_call_is_reported_by_its_launch(gles):
-    with gles.lock():
+    with held(gles):
         region = new_region(gles, 512)
         unaligned = region._replace(offset=1, nbytes=256)
         with pytest.raises(DeviceError, match="launching failed"):

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support.drivers import affine_source, run_affine
+from support.drivers import affine_source, held, run_affine
 from support.environment import open_device
 
 from tilework.backends.opencl.loader import distinct_devices
@@ -41,9 +41,19 @@ def test_staged_copies_around_each_boundary(cl, staged, size):
     direct, through_staging = np.empty_like(data), np.empty_like(data)
     transfer.write(memory, 256, data)
     cl.enqueue_copy(queue, direct, memory, src_offset=256)
-    transfer.read(memory, 256, through_staging)
+    transfer.read([(memory, 256, through_staging)])
     np.testing.assert_array_equal(direct, data)
     np.testing.assert_array_equal(through_staging, data)
+
+
+def test_many_staged_reads_of_mixed_sizes(staged):
+    transfer, memory, _ = staged
+    data = np.random.default_rng(0).integers(0, 256, 40_000, dtype=np.uint8)
+    transfer.write(memory, 0, data)
+    sizes = [1, 9000, 1024, *[700] * 20, 1025, 3]
+    copies = [(memory, 300 * i, np.empty(size, np.uint8)) for i, size in enumerate(sizes)]
+    transfer.read(copies)
+    assert all(np.array_equal(got, data[at : at + got.size]) for _, at, got in copies)
 
 
 def test_staged_writes_neither_wait_nor_overwrite_each_other(cl, staged):
@@ -56,7 +66,7 @@ def test_staged_writes_neither_wait_nor_overwrite_each_other(cl, staged):
             gate.set_status(cl.command_execution_status.COMPLETE)
         row[:] = index
         transfer.write(memory, index * row.size, row)
-    transfer.read(memory, 0, result.reshape(-1))
+    transfer.read([(memory, index * row.size, result[index]) for index in range(40)])
     assert (result == np.arange(40)[:, None]).all()
 
 
@@ -92,7 +102,7 @@ def test_a_mali_library_is_found_without_an_icd_file(monkeypatch, tmp_path):
 
 def test_a_refused_launch_is_an_error_that_names_its_status():
     device = open_device("opencl")
-    with device.lock():
+    with held(device):
         (program,) = device.compile([affine_source(device)])
         unbound = device.prepare(program, 1, [0] * 5)
         with pytest.raises(DeviceError, match="affine failed: INVALID_KERNEL_ARGS"):

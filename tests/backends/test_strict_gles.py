@@ -61,8 +61,7 @@ def test_core_functions_come_from_the_libraries_unless_egl_knows_them(api, stric
     )
     fresh = type(api.gl)
     assert fresh("egl").QueryAPI() == api.EGL.EGL_OPENGL_ES_API
-    with open_device("gles").lock():
-        assert fresh("gl").GetError() == 0
+    assert open_device("gles").holding(lambda: fresh("gl").GetError()) == 0
     assert fresh("gl").GetGraphicsResetStatusEXT() == 77
     monkeypatch.setattr(api.calls, "_address_of", lambda _: None)
     with pytest.raises(DeviceError, match="lacks glGetGraphicsResetStatusEXT"):
@@ -176,12 +175,8 @@ def test_an_application_keeps_its_glx_context(api, strict, monkeypatch):
 
 def test_the_context_is_let_go_when_that_of_the_application_is_gone(api):
     gles = open_device("gles")
-    with gles.lock():
-        display = api.egl.GetCurrentDisplay()
-    application = api.context.Context(display)
-    with application:
-        application.destroy()
-        assert works(gles)
+    application = api.context.Context(gles.holding(api.egl.GetCurrentDisplay))
+    assert application.holding(lambda: application.destroy() or works(gles))
 
 
 def test_an_interrupt_while_taking_the_context_lets_go_of_it(strict):
@@ -189,7 +184,7 @@ def test_an_interrupt_while_taking_the_context_lets_go_of_it(strict):
         raise KeyboardInterrupt
 
     driver = strict(minor=5).open()
-    driver.lock().garbage.append((interrupt, 0))
-    with pytest.raises(KeyboardInterrupt), driver.lock():
-        pass
+    driver._context.garbage.append((interrupt, 0))
+    with pytest.raises(KeyboardInterrupt):
+        driver.finish()
     assert works(driver)

@@ -2,11 +2,12 @@
 
 import dataclasses
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from support.candidates import Case
-from support.drivers import affine_source, run_affine
+from support.drivers import affine_source, held, run_affine
 from support.environment import missing, open_device
 from support.operators import assert_equal, random_array
 from support.steps import F32, STEPS, attention
@@ -15,7 +16,6 @@ import tilework as tw
 from tilework.backends.opencl.loader import list_drivers
 from tilework.backends.process import ForkGuard
 from tilework.core.errors import DeviceError
-from tilework.runtime.devices import warming_up
 
 KHR, ARM = "cl_khr_integer_dot_product", "cl_arm_integer_dot_product_int8"
 PARAMETER_BYTES = {"*": 8, "uint4": 16, "int8": 32}
@@ -197,11 +197,16 @@ def test_dot_products_use_only_what_is_promised(pretend, extensions, has_vector_
     assert "dot" in pretend(compiler, extensions=" ".join(extensions)).capabilities.features
 
 
-def test_a_gpu_is_opened_while_a_model_is_read_unless_it_is_busy(pretend):
+def test_a_gpu_is_opened_while_a_model_is_read(pretend):
     device = pretend()
-    with device.lock(), warming_up(device):
-        pass
     assert "_context" not in vars(device)
     with pytest.raises(tw.ModelError):
         tw.load(b"", device=device)
     assert "_context" in vars(device)
+
+
+def test_loading_does_not_wait_for_a_busy_gpu(pretend):
+    device = pretend()
+    device.warm_up()
+    with ThreadPoolExecutor(1) as other, held(device):
+        assert isinstance(other.submit(tw.load, b"", device=device).exception(30), tw.ModelError)

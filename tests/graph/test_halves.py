@@ -19,6 +19,7 @@ from tilework.graph.graph import Graph
 from tilework.graph.passes import lower, magnitudes
 from tilework.graph.value import placeholder
 from tilework.importers.onnx.operators.normalization import local_response_normalization
+from tilework.runtime.executor import Executor
 
 NOISE = np.random.default_rng(0).normal(size=(8, 64)).astype("float32")
 ANGLES = np.outer(np.arange(64), np.arange(32)) * 2 * np.pi / 64
@@ -91,11 +92,28 @@ BEYOND_HALVES = {
 
 
 @pytest.mark.parametrize("name", BEYOND_HALVES)
-def test_what_halves_cannot_hold(name):
+def test_what_halves_cannot_hold(device, name):
     function, size = BEYOND_HALVES[name]
-    graphs = lowered(function, NOISE.shape)
-    want, got = (evaluate(x.outputs, {x.inputs[0]: NOISE * size})[0] for x in graphs)
-    assert relative_error(got, want) < 2e-3
+    graph, _ = lowered(function, NOISE.shape)
+    (want,) = evaluate(graph.outputs, {graph.inputs[0]: NOISE * size})
+    executor = Executor(lambda given: {"y": function(given["x"])}, device, "fp16")
+    assert relative_error(executor.run({"x": NOISE * size})[0], want) < 2e-3
+
+
+@pytest.mark.parametrize("low", [-np.inf, -1e30])
+def test_a_mask_needs_no_data_to_stay_wide(low):
+    def masked(x):
+        return dense(g.softmax(stored(g.where(x < 0, low, dense(x))) + 1))
+
+    assert narrowed(masked, NOISE.shape)[0][0] is False
+
+
+def test_a_padded_pool_is_no_mask():
+    def network(x):
+        x = g.max_pool(g.conv(x, weights((8, 1, 1, 8)), window(1)), window(3, padding=1))
+        return g.conv(x, weights((8, 1, 1, 8)), window(1))
+
+    assert narrowed(network, (1, 6, 6, 8))[0] == [True, True]
 
 
 @pytest.mark.parametrize("frames", [1, 8])

@@ -6,6 +6,7 @@ import weakref
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.drivers import held
 from support.operators import assert_close, random_array
 
 import tilework as tw
@@ -87,7 +88,7 @@ def test_profile_and_verify_cover_every_step(device):
 
 def test_spare_buffers_do_not_pile_up_as_shapes_change(device):
     pool, buffers = Pool(device), weakref.WeakSet()
-    with device.lock():
+    with held(device):
         for extra in range(40):
             buffers.add(pool.lease((4 << 20) + 256 * extra).region.buffer)
         assert sum(buffer.nbytes for buffer in buffers) < 25 << 20

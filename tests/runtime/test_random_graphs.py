@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support.drivers import held
 from support.environment import EXHAUSTIVE, open_device
 from support.random_graphs import RandomGraph
 
@@ -51,7 +52,7 @@ def check_on(device, seed):
     routines = Repertoire(device).routines(steps_of(lowered))
     if seed % 2:
         routines = [Routine(x.step, x.family, case.pick(x.family.choices())) for x in routines]
-    with device.lock():
+    with held(device):
         assert not any(failures := compile_routines(device, routines)), failures
         plan = Plan(Workspace(device), lowered, routines)
     check_answers(case, plan.run(list(case.feeds.values()), False))

@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
+from support.drivers import held
 from support.operators import random_array
 
 import tilework as tw
@@ -160,7 +161,7 @@ def test_large_results_are_compared_on_the_device(device):
     x = random_array(np.random.default_rng(0), (600, 512), "float32")
     report = tw.compile(lambda x: x * x, device=device).tune({"x": x}, mode="rapid", budget=3)
     assert report.discarded == 0
-    with device.lock():
+    with held(device):
         bench = Bench(Workspace(device))
         spoiled = x.copy()
         spoiled[-1, -1] += 0.01

@@ -2,9 +2,11 @@
 
 import dataclasses
 import itertools
+from functools import partial
 
 import numpy as np
 
+from support.drivers import held
 from support.operators import assert_close, assert_equal, random_array
 from tilework.backends.common import KEPT_PROGRAMS
 from tilework.core.spec import Form
@@ -48,14 +50,13 @@ class Case:
 
     def _check(self, choices, want):
         routines = [Routine(self.step, self.family, choice) for choice in choices]
-        with self.device.lock():
+        with held(self.device):
             assert not any(failures := compile_routines(self.device, routines)), failures
             for routine in routines:
                 # Fresh memory, so that no candidate inherits the answer of the one before.
                 plan = Plan(Workspace(self.device), self._lowered, [routine])
-                with plan.loaded(self.arrays):
-                    spoiled = np.full(want.nbytes, 0x7B, np.uint8)
-                    self.device.write(plan.region(self.step), spoiled)
+                spoiled = np.full(want.nbytes, 0x7B, np.uint8)
+                plan.with_inputs(self.arrays, partial(self._spoil, plan, spoiled))
                 (got,) = plan.run(self.arrays, False)
                 try:
                     if want.dtype.kind == "f":
@@ -64,6 +65,9 @@ class Case:
                         assert_equal(got, want)
                 except AssertionError as error:
                     raise AssertionError(f"{routine.choice} is wrong: {error}") from None
+
+    def _spoil(self, plan, spoiled):
+        self.device.write(plan.region(self.step), spoiled)
 
 
 def covering(choices, rng, most):

@@ -1,5 +1,7 @@
 """A tiny kernel in each back end's own language, and short ways to move arrays."""
 
+from contextlib import contextmanager
+
 import numpy as np
 
 from tilework.backends.device import Region
@@ -29,6 +31,25 @@ void main() {
 """
 
 
+@contextmanager
+def held(device):
+    """`Driver.holding` as a block, for tests that no interrupt strikes."""
+    real = getattr(device, "_real", device)
+    if real.backend != "gles":
+        with real._lock._lock:
+            yield
+        return
+    from tilework.backends.gles.context import _Displaced
+
+    context, displaced = real._context, _Displaced()
+    with context._lock._lock:
+        context._make_current(displaced)
+        try:
+            yield
+        finally:
+            context._put_back(displaced)
+
+
 def affine_source(device, expression="x[x_at + i] * scale + shift", group_size=4):
     text = _OPENCL if device.backend == "opencl" else _GLES
     text = text.replace("GROUP", str(group_size)).replace("EXPRESSION", expression)
@@ -48,10 +69,13 @@ def affine_launch(device, x, y, count, scale, shift, source=None):
 
 def run_affine(device, values, scale, shift, source=None):
     values = np.asarray(values, np.int32)
-    with device.lock():
+
+    def run():
         x, y = upload(device, values), new_region(device, values.nbytes)
         device.launch([affine_launch(device, x, y, values.size, scale, shift, source)])
         return download(device, y, values.size).tolist()
+
+    return device.holding(run)
 
 
 def new_region(device, nbytes):
@@ -66,5 +90,5 @@ def upload(device, array):
 
 def download(device, region, shape, dtype=np.int32):
     array = np.empty(shape, dtype)
-    device.read(region, array)
+    device.read([(region, array)])
     return array

@@ -156,8 +156,8 @@ class Pretender(Driver):
         assert nbytes <= self.capabilities.max_buffer_bytes
         return self._real.allocate(nbytes)
 
-    def lock(self):
-        return self._real.lock()
+    def holding(self, action):
+        return self._real.holding(action)
 
     def finish(self):
         self._real.finish()
@@ -165,14 +165,14 @@ class Pretender(Driver):
     def write(self, region, array):
         self._real.write(region, array)
 
-    def read(self, region, array):
-        self._real.read(region, array)
+    def read(self, copies):
+        self._real.read(copies)
 
     def compile(self, sources):
         return self._real.compile(sources)
 
-    def prepare(self, program, groups, arguments):
-        return self._real.prepare(program, groups, arguments)
+    def prepare(self, program, groups, arguments, status=None):
+        return self._real.prepare(program, groups, arguments, status)
 
     def launch(self, launches):
         self._real.launch(launches)

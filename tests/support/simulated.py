@@ -5,6 +5,7 @@ import sys
 import numpy as np
 
 from support.candidates import Case, covering
+from support.drivers import held
 from support.pretend import Pretender
 from support.steps import STEPS, function_steps
 from tilework.backends.device import Region
@@ -16,7 +17,7 @@ from tilework.runtime.routines import Routine, compile_routines
 def faults(device):
     text = "kernel void k(global int *out, uint4 at) { out[64] = 1; out[0] = get_local_id(0); }"
     source = KernelSource("k", text, 2)
-    with device.lock():
+    with held(device):
         launch = device.prepare(*device.compile([source]), 1, ())
         launch.bind(0, Region(device.allocate(256), 0, 256))
         device.launch([launch])
@@ -27,7 +28,7 @@ def build_functions(devices):
     for device in devices:
         cases = [Case(device, *step) for step in function_steps()]
         routines = [Routine(case.step, case.family, case.family.default()) for case in cases]
-        with device.lock():
+        with held(device):
             assert not any(failures := compile_routines(device, routines)), failures
 
 

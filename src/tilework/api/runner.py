@@ -78,12 +78,11 @@ class Runner:
         executor = self.executor
         if not self._variables:
             try:
-                return list(executor.run(inputs, resident=resident).values())
+                return executor.run(inputs, resident=resident)
             except MoreVariablesError:
                 pass
-        return self._variables.advance(
-            lambda given: list(executor.run(given, resident=resident).values()), inputs
-        )
+        # State that a half's overflow had spoiled would spoil every later call.
+        return self._variables.advance(partial(executor.run, resident=resident, waits=True), inputs)
 
 
 def data_of(operand: TensorLike, argument: str, device: Device) -> Data:

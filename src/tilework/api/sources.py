@@ -3,6 +3,7 @@
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextvars import copy_context
 from functools import cached_property
 from typing import Any
 
@@ -62,7 +63,8 @@ class FileSource(ModelSource):
 
     @cached_property
     def _blueprint(self) -> Blueprint:
-        blueprint = self._file.blueprint(self._stateful)
+        # Tracing sets context variables, which an exception must not leave set in the caller.
+        blueprint = copy_context().run(self._file.blueprint, self._stateful)
         if self._digest is not None and blueprint.external_digest() != self._digest:
             raise ModelError(
                 f"the external data of {self._file.name} have changed since it was loaded"
@@ -113,6 +115,9 @@ class FunctionSource(ModelSource):
     @cached_property
     def inferred(self) -> tuple[Specs, Specs]:
         """The specs as given, and those of the outputs."""
+        return copy_context().run(self._infer)
+
+    def _infer(self) -> tuple[Specs, Specs]:
         inputs = dict(zip(self.input_names(0), self._given, strict=True))
         met = TracedState()
         with met.active():

@@ -131,8 +131,7 @@ def clear(states: Sequence[State]) -> None:
 def _holding(states: Sequence[State], action: Callable[[], Result]) -> Result:
     if not states:
         return action()
-    with states[0].lock:
-        return _holding(states[1:], action)
+    return states[0].lock.holding(lambda: _holding(states[1:], action))
 
 
 def _replace(contents: Mapping[State, Mapping[Variable, Data]]) -> None:

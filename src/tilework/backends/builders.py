@@ -6,15 +6,15 @@ import pickle
 import queue
 import subprocess
 import sys
-import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from typing import IO, Any
 
 from tilework.backends.process import ForkGuard
 from tilework.core.errors import DeviceError
 from tilework.core.kernel import KernelSource
+from tilework.core.threads import in_background
 
 #: Fewer kernels are done sooner than a process starts.
 FEWEST_JOBS = 8
@@ -25,6 +25,8 @@ _STARTED_AT_ONCE = 6
 _HOST_BYTES_EACH, _DEVICE_BYTES_EACH = 4 << 30, 256 << 20
 _IDLE_SECONDS = 10
 _BROKEN = (OSError, EOFError, pickle.PickleError)
+
+_Reply = queue.SimpleQueue[bytes | None]
 
 
 def builder_count(largest_buffer: int) -> int:
@@ -46,10 +48,9 @@ class Builders:
 
     def __init__(self, backend: str, identity: str) -> None:
         self._device = backend, identity
-        self._jobs: queue.SimpleQueue[tuple[KernelSource, Future[bytes | None]]] = (
-            queue.SimpleQueue()
-        )
-        self._threads: list[threading.Thread] = []
+        self._jobs: queue.SimpleQueue[tuple[KernelSource, _Reply]] = queue.SimpleQueue()
+        #: A token for each thread that attends a process.
+        self._attendants: set[object] = set()
         self._is_broken = False
 
     def binaries(
@@ -59,28 +60,25 @@ class Builders:
 
         A source that a builder could not build has no binary, and the caller's try says why.
         """
-        self._threads = [thread for thread in self._threads if thread.is_alive()]
         wanted = min(count, len(sources) // 2) if len(sources) >= FEWEST_JOBS else 0
-        wanted = min(wanted, len(self._threads) + _STARTED_AT_ONCE)
-        # No thread starts while the interpreter shuts down.
-        with suppress(RuntimeError):
-            while len(self._threads) < wanted and not self._is_broken:
-                self._threads.append(threading.Thread(target=self._attend, daemon=True))
-                self._threads[-1].start()
-        if not self._threads:
+        missing = 0 if self._is_broken else min(wanted - len(self._attendants), _STARTED_AT_ONCE)
+        for _ in range(missing):
+            in_background(self._attend)
+        if missing <= 0 and not self._attendants:
             return {}
-        futures: dict[KernelSource, Future[bytes | None]] = {x: Future() for x in sources}
-        for job in sorted(futures.items(), key=lambda job: -len(job[0].text)):
+        replies = {source: _Reply() for source in sources}
+        for job in sorted(replies.items(), key=lambda job: -len(job[0].text)):
             self._jobs.put(job)
         with suppress(queue.Empty):
             while True:
-                source, future = self._jobs.get_nowait()
-                future.set_result(None)
-                if source in futures:
+                source, reply = self._jobs.get_nowait()
+                reply.put(None)
+                if source in replies:
                     here(source)
-        return {source: future.result() for source, future in futures.items()}
+        return {source: reply.get() for source, reply in replies.items()}
 
     def _attend(self) -> None:
+        self._attendants.add(token := object())
         try:
             # In a session of its own, Ctrl-C does not reach it: it leaves when its input ends.
             with subprocess.Popen(
@@ -100,15 +98,17 @@ class Builders:
             pass
         except _BROKEN:
             self._is_broken = True
+        finally:
+            self._attendants.remove(token)
 
     def _pass_on(self, requests: IO[bytes], replies: IO[bytes]) -> None:
-        source, future = self._jobs.get(timeout=_IDLE_SECONDS)
+        source, reply = self._jobs.get(timeout=_IDLE_SECONDS)
         binary = None
         try:
             _send(source, requests)
             binary = pickle.load(replies)
         finally:
-            future.set_result(binary)
+            reply.put(binary)
 
 
 def _send(message: Any, pipe: IO[bytes]) -> None:
@@ -124,10 +124,10 @@ def _serve(backend: str, identity: str) -> None:
         ForkGuard(backend)
     )
     driver = next(x for x in listed if getattr(x, "identity", None) == identity)
-    with driver.lock(), suppress(EOFError):
+    with suppress(EOFError):
         source = driver.trial
         while True:
-            _send(driver.build([(source, None)])[0].binary, replies)
+            _send(driver.holding(partial(driver.build, [(source, None)]))[0].binary, replies)
             source = pickle.load(sys.stdin.buffer)
 
 

@@ -74,11 +74,7 @@ class CachingDriver(Driver):
     @property
     def capabilities(self) -> Capabilities:
         if self._capabilities is None:
-            from tilework.backends.features import probe
-
-            with self.lock():
-                if self._capabilities is None:
-                    self._capabilities = probe(self, self.limits)
+            return self.holding(self._probe)
         return self._capabilities
 
     def compile(self, sources: Sequence[KernelSource]) -> list[Program | DeviceError]:
@@ -104,11 +100,16 @@ class CachingDriver(Driver):
         """
         cache = open_cache()
         if cache.fact(self.identity, self.driver_version, "builds") is None:
-            with self.lock():
-                (built,) = self.build([(self.trial, None)])
+            (built,) = self.holding(lambda: self.build([(self.trial, None)]))
             if isinstance(built.program, DeviceError):
                 raise built.program
             cache.store_fact(self.identity, self.driver_version, "builds", "true")
+
+    def _probe(self) -> Capabilities:
+        from tilework.backends.features import probe
+
+        self._capabilities = self._capabilities or probe(self, self.limits)
+        return self._capabilities
 
     def _build_through_cache(
         self, sources: Sequence[KernelSource]

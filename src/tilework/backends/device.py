@@ -1,14 +1,15 @@
 """The narrow interface that every back end implements."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
 from tilework.core.capabilities import Capabilities
 from tilework.core.errors import DeviceError
 from tilework.core.kernel import Dialect, KernelSource
 from tilework.core.types import Array
+
+R = TypeVar("R")
 
 
 class Device(ABC):
@@ -59,7 +60,7 @@ class Launch(ABC):
 class Driver(Device):
     """A device behind a real driver, with one in-order queue.
 
-    Every method below is called inside `with device.lock():`. Whatever the driver refuses is a
+    Every method below is called inside `holding`. Whatever the driver refuses is a
     `DeviceError`.
     """
 
@@ -77,8 +78,11 @@ class Driver(Device):
     def dialect(self) -> Dialect: ...
 
     @abstractmethod
-    def lock(self) -> AbstractContextManager[object]:
-        """Gives the calling thread sole use of the device. It may be nested."""
+    def holding(self, action: Callable[[], R]) -> R:
+        """Calls `action` with sole use of the device. It may be nested.
+
+        Whichever line an exception comes from, the device is let go and stays usable.
+        """
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Buffer: ...
@@ -88,8 +92,8 @@ class Driver(Device):
         """Queues a copy of a C-ordered array, which the caller may change once this returns."""
 
     @abstractmethod
-    def read(self, region: Region, array: Array) -> None:
-        """Waits for queued work and fills a C-ordered array from the start of the region."""
+    def read(self, copies: Sequence[tuple[Region, Array]]) -> None:
+        """Waits once for queued work, and fills each C-ordered array from its region's start."""
 
     @abstractmethod
     def compile(self, sources: Sequence[KernelSource]) -> list[Program | DeviceError]:
@@ -99,7 +103,10 @@ class Driver(Device):
         """
 
     @abstractmethod
-    def prepare(self, program: Program, groups: int, arguments: Sequence[int]) -> Launch: ...
+    def prepare(
+        self, program: Program, groups: int, arguments: Sequence[int], status: Buffer | None = None
+    ) -> Launch:
+        """`status` is for a kernel that reports, and is the same for all the device's launches."""
 
     @abstractmethod
     def launch(self, launches: Sequence[Launch]) -> None:

@@ -2,13 +2,13 @@
 
 import importlib
 import re
-import threading
 from collections.abc import Iterator
 
 from tilework.backends.common import CachingDriver
 from tilework.backends.device import Driver
 from tilework.backends.process import ForkGuard
 from tilework.core.errors import DeviceError
+from tilework.core.threads import Lock
 
 KINDS = ("gpu", "cpu")
 _ADVICE = {
@@ -29,7 +29,7 @@ class Backend:
         self.name = name
         self.faults: list[str] = []
         self._guard = ForkGuard(name)
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._untried: list[CachingDriver] | None = None
         self._usable: list[Driver] = []
 
@@ -42,15 +42,18 @@ class Backend:
 
     def _device(self, index: int, worst_kind: str) -> Driver | None:
         self._guard.enter()
-        with self._lock:
-            if self._untried is None:
-                self._untried = sorted(self._list(), key=lambda driver: KINDS.index(driver.kind))
-            while index >= len(self._usable) and self._untried:
-                if KINDS.index(self._untried[0].kind) > KINDS.index(worst_kind):
-                    break
+        return self._lock.holding(lambda: self._find(index, worst_kind))
+
+    def _find(self, index: int, worst_kind: str) -> Driver | None:
+        if self._untried is None:
+            self._untried = sorted(self._list(), key=lambda driver: KINDS.index(driver.kind))
+        while index >= len(self._usable) and self._untried:
+            if KINDS.index(self._untried[0].kind) > KINDS.index(worst_kind):
+                break
+            if self._untried[0] not in self._usable:
                 self._try(self._untried[0])
-                del self._untried[0]
-            return self._usable[index] if index < len(self._usable) else None
+            del self._untried[0]
+        return self._usable[index] if index < len(self._usable) else None
 
     def _list(self) -> list[CachingDriver]:
         try:

@@ -156,7 +156,7 @@ def _passes(driver: Driver, source: KernelSource, trial: _Trial) -> bool:
         for index, region in enumerate(regions):
             launch.bind(index, region)
         driver.launch([launch])
-        driver.read(regions[1], y)
+        driver.read([(regions[1], y)])
     except DeviceError:
         return False
     return np.array_equal(y, trial.expected(x))

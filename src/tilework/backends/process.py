@@ -12,8 +12,8 @@ from tilework.core.errors import DeviceError
 def environment(variables: Mapping[str, str]) -> Iterator[None]:
     """Sets variables for a while, so that child processes do not inherit them."""
     before = {name: os.environ.get(name) for name in variables}
-    os.environ.update(variables)
     try:
+        os.environ.update(variables)
         yield
     finally:
         for name, value in before.items():

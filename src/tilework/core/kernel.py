@@ -2,7 +2,15 @@
 
 import re
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
+
+
+class Watch(NamedTuple):
+    """The floats that a kernel writes."""
+
+    bits: int
+    #: They end before the buffer does. The argument `watched_count` says where.
+    is_padded: bool
 
 
 @dataclass(frozen=True)
@@ -19,6 +27,10 @@ class KernelText:
     functions: str
     local_memory: str
     body: str
+    #: Whether it adds one to the first word of the device's status as it ends.
+    reports: bool = False
+    #: Set if it makes the second word nonzero on writing a float that is infinite or NaN.
+    watch: Watch | None = None
 
     @property
     def code(self) -> str:

@@ -1,29 +1,126 @@
-"""Work on a pool of threads, which Python closes while other threads may still be running."""
+"""Locks and shared work that an exception at any line, such as Ctrl-C's, leaves usable.
 
+The standard library's futures, events and pools take their locks in Python code. An interrupt
+there leaves a lock held and a pool stuck, so only primitives that are written in C are used here.
+"""
+
+import _thread
+import queue
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from contextlib import suppress
+from functools import partial
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
 
+_IDLE_SECONDS = 2
 
-def submit(pool: ThreadPoolExecutor, function: Callable[..., R], *arguments: object) -> Future[R]:
-    """Once the main thread has returned, the caller does the work itself."""
+
+class Lock:
+    """It is held around a call, because an exception can strike as a `with` block is left."""
+
+    def __init__(self) -> None:
+        self._lock: Any = _thread.RLock()
+
+    @property
+    def is_held(self) -> bool:
+        """Whether this thread holds it."""
+        return bool(self._lock._is_owned())
+
+    def holding(self, action: Callable[[], R]) -> R:
+        """Calls `action` while no other thread can. It may be nested."""
+        lock = self._lock
+        if lock._is_owned():
+            return action()
+        try:
+            with lock:
+                return action()
+        except BaseException:
+            if lock._is_owned():
+                lock.release()
+            raise
+
+
+class Job(Generic[R]):
+    """Work that is done once: by a thread that takes it up, or else by the one that needs it."""
+
+    def __init__(self, work: Callable[[], R]) -> None:
+        self._work: Callable[[], R] | None = work
+        self._outcome: list[Any] = []
+        self._lock = Lock()
+
+    @property
+    def is_done(self) -> bool:
+        return self._work is None
+
+    def attempt(self) -> None:
+        self._lock.holding(self._attempt)
+
+    def result(self) -> R:
+        self.attempt()
+        value: R
+        value, error = self._outcome
+        if error is not None:
+            raise error
+        return value
+
+    def cancel(self) -> None:
+        """Waits for it if it has started."""
+        self._lock.holding(partial(setattr, self, "_work", None))
+
+    def _attempt(self) -> None:
+        if self._work is not None:
+            try:
+                self._outcome = [self._work(), None]
+            except Exception as error:
+                self._outcome = [None, error]
+            self._work = None
+
+
+# Each idle thread waits on a queue of its own. Starting a thread costs as much as a large copy.
+_idle: deque[queue.SimpleQueue[Callable[[], object]]] = deque()
+
+
+def in_background(work: Callable[[], object]) -> None:
+    """Offers work to another thread, which may never come: none starts as the interpreter ends."""
     try:
-        return pool.submit(function, *arguments)
-    except RuntimeError:
-        done: Future[R] = Future()
-        done.set_result(function(*arguments))
-        return done
+        _idle.pop().put(work)
+    except IndexError:
+        inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        inbox.put(work)
+        with suppress(RuntimeError):
+            _thread.start_new_thread(_serve, (inbox,))
 
 
-def mapped(function: Callable[[T], R], items: Iterable[T], threads: int | None) -> Iterator[R]:
-    """The results in order. What has not started is dropped if the caller stops."""
-    pool = ThreadPoolExecutor(threads, "tilework")
+def _serve(inbox: queue.SimpleQueue[Callable[[], object]]) -> None:
+    with suppress(queue.Empty):
+        while True:
+            inbox.get(timeout=_IDLE_SECONDS)()
+            _idle.append(inbox)
+    with suppress(ValueError):
+        _idle.remove(inbox)
+
+
+def mapped(function: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:
+    """The results in order. The caller is one of the threads; if it stops, so do the others."""
+    jobs = deque(Job(partial(function, item)) for item in items)
+    waiting = deque(jobs)
+
+    def work(until: Job[R] | None = None) -> None:
+        with suppress(IndexError):
+            while not (until and until.is_done):
+                waiting.popleft().attempt()
+
     try:
-        futures = [submit(pool, function, item) for item in items][::-1]
-        while futures:
-            yield futures.pop().result()
+        for _ in range(min(threads, len(jobs)) - 1):
+            in_background(work)
+        while jobs:
+            work(until=jobs[0])
+            yield jobs[0].result()
+            jobs.popleft()
     finally:
-        pool.shutdown(cancel_futures=True)
+        waiting.clear()
+        for job in jobs:
+            job.cancel()

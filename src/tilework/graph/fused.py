@@ -56,6 +56,8 @@ class Fused(Op):
 
     parameters: tuple[Value, ...]
     root: Value
+    #: It raises the device's alarm if it writes a float that is not finite.
+    is_watched: bool = False
 
     @cached_property
     def nodes(self) -> list[Value]:

@@ -6,7 +6,6 @@ last becomes a hidden output, which the next call takes as that input.
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -16,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from tilework.core.spec import Form
+from tilework.core.threads import Lock
 from tilework.core.types import UINT32, Array
 from tilework.graph.value import Value, constant, placeholder
 
@@ -28,7 +28,7 @@ class State:
         #: What the latest call left, as arrays or on a device. It is only ever replaced whole.
         self.contents: Mapping[Variable, Any] = {}
         #: Held from reading the contents to replacing them.
-        self.lock = threading.RLock()
+        self.lock = Lock()
 
     def variable(self, name: Hashable, start: Array) -> Variable:
         return self.variables.setdefault(name, Variable(self, start))

@@ -2,12 +2,11 @@
 
 import os
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
 from tilework.backends.device import Device
 from tilework.core.errors import DeviceError
-from tilework.core.threads import submit
+from tilework.core.threads import Job, in_background
 
 
 class ReferenceDevice(Device):
@@ -42,7 +41,11 @@ def select_device(wanted: Device | str | None = None) -> Device:
 @contextmanager
 def warming_up(wanted: Device | str | None) -> Iterator[None]:
     """Opens a device while the block runs. Its faults are left for its first use to find."""
-    with ThreadPoolExecutor(1, "tilework") as pool:
-        with suppress(DeviceError):
-            submit(pool, select_device(wanted).warm_up)
+    job = Job(lambda: None)
+    with suppress(DeviceError):
+        job = Job(select_device(wanted).warm_up)
+    try:
+        in_background(job.attempt)
         yield
+    finally:
+        job.attempt()

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
-import threading
 import time
 from collections.abc import Mapping
+from contextvars import copy_context
 from dataclasses import astuple, replace
+from functools import partial
 
 import numpy as np
 
 from tilework.backends.device import Device, Driver, Program
 from tilework.core.spec import Form
+from tilework.core.threads import Lock
 from tilework.graph.blueprint import Trace
 from tilework.graph.evaluate import answering
 from tilework.graph.graph import Graph
@@ -21,10 +23,11 @@ from tilework.runtime.inquiry import Inquiry
 from tilework.runtime.plan import Plan, make_plan
 from tilework.runtime.reference import ReferencePlan
 from tilework.runtime.reports import MemoryUse, StepProfile, Tuning, Verification
-from tilework.runtime.resident import Data, check_size
+from tilework.runtime.resident import Data, check_inputs, check_size
 from tilework.runtime.routines import Repertoire
 from tilework.runtime.stages import Course, Stage, Stages
 from tilework.runtime.tuning.search import CANDIDATES, Progress, search
+from tilework.runtime.widening import Widening
 from tilework.runtime.workspace import Workspace, common_workspace
 
 MODES = tuple(CANDIDATES)
@@ -47,13 +50,20 @@ class Executor:
         self._workspace: Workspace | None = None
         self._repertoire: Repertoire | None = None
         self._prepared: set[Program] = set()
-        self._lock = threading.RLock()
+        self._lock = Lock()
+        narrows = precision == "fp16" and isinstance(device, Driver)
+        self._widening = Widening() if narrows else None
 
-    def run(self, inputs: Inputs, *, resident: bool = False) -> dict[str, Data]:
-        """The outputs by name: new arrays, or tensors on the device if `resident`."""
+    def run(self, inputs: Inputs, *, resident: bool = False, waits: bool = False) -> list[Data]:
+        """The outputs: new arrays, or tensors on the device if `resident`.
+
+        A run that `waits` gives no tensor that a half's overflow could still prove wrong.
+        """
+        check_inputs(inputs.values())
+        if self._widening is not None:
+            return self._widening.run(self._last_plan, inputs, resident, waits)
         last, course = self._find(inputs)
-        results = last.plan.run(course.inputs_of(last), resident)
-        return dict(zip(last.names or (), results, strict=True))
+        return last.plan.run(course.inputs_of(last), resident)
 
     def prepare(self, forms: Mapping[str, Form]) -> None:
         """Compiles the kernels that inputs of these forms need."""
@@ -100,36 +110,54 @@ class Executor:
 
     def close(self) -> None:
         """Frees the plans and their memory. A later run makes them again."""
-        with self._lock:
-            self._stages, self._prepared = Stages(), set()
-            self._workspace = self._repertoire = None
+        self._lock.holding(self._forget)
+
+    def _forget(self) -> None:
+        self._stages, self._prepared = Stages(), set()
+        self._workspace = self._repertoire = None
+
+    def _last_plan(self, inputs: Inputs, wide: frozenset[str]) -> tuple[Plan, list[Data]]:
+        last, course = self._lock.holding(partial(self._follow, inputs, wide))
+        assert isinstance(last.plan, Plan)
+        return last.plan, course.inputs_of(last)
 
     def _find(self, inputs: Inputs) -> tuple[Stage, Course]:
+        wide = self._widening.layers if self._widening else frozenset()
+        return self._lock.holding(partial(self._follow, inputs, wide))
+
+    def _follow(self, inputs: Inputs, wide: frozenset[str]) -> tuple[Stage, Course]:
         """The last stage, after running the questions before it."""
-        with self._lock:
-            course = Course.start(inputs)
-            while (stage := self._stages.get(course.key)) is not None and course.suits(stage):
-                if stage.names is not None:
-                    return stage, course
-                course.advance(stage)
-            course = Course.start(inputs)
-            inquiry = Inquiry(course, self._stages, self._plan, self._precision)
-            try:
-                with answering(inquiry.ask):
-                    outputs = self._trace(dict(zip(inputs, inquiry.inputs, strict=True)))
-                last = inquiry.conclude(outputs)
-            finally:
-                self._stages.trim(course)
-            return (last, course) if inquiry.is_consistent else self._find(inputs)
+        if self._workspace and not self._workspace.is_intact:
+            self._forget()
+        course = Course.start(inputs, wide)
+        while (stage := self._stages.get(course.key)) is not None and course.suits(stage):
+            if stage.names is not None:
+                return stage, course
+            course.advance(stage)
+        # A trace sets context variables, which an exception must not leave set in the caller.
+        return copy_context().run(self._trace_anew, inputs, wide)
+
+    def _trace_anew(self, inputs: Inputs, wide: frozenset[str]) -> tuple[Stage, Course]:
+        course = Course.start(inputs, wide)
+        inquiry = Inquiry(course, self._stages, partial(self._plan, wide), self._precision)
+        try:
+            with answering(inquiry.ask):
+                outputs = self._trace(dict(zip(inputs, inquiry.inputs, strict=True)))
+            last = inquiry.conclude(outputs)
+        finally:
+            self._stages.trim(course)
+        return (last, course) if inquiry.is_consistent else self._follow(inputs, wide)
 
     def _device_runs(self, inputs: Inputs) -> list[tuple[Plan, list[Data]]]:
         last, course = self._find(inputs)
         return course.device_runs(last)
 
-    def _plan(self, graph: Graph, precision: str) -> Plan | ReferencePlan:
+    def _plan(self, wide: frozenset[str], graph: Graph, precision: str) -> Plan | ReferencePlan:
         if not isinstance(self.device, Driver):
             return ReferencePlan(graph)
-        self._workspace = self._workspace or self._open_workspace(self.device)
+        self._workspace = self._workspace or self.device.holding(
+            partial(self._open_workspace, self.device)
+        )
         self._repertoire = self._repertoire or Repertoire(self.device)
-        lowered = lower(graph, self.device.capabilities, precision)
+        lowered = lower(graph, self.device.capabilities, precision, wide)
         return make_plan(self._workspace, lowered, self._repertoire)

@@ -1,10 +1,11 @@
 """Profiling a plan, checking it step by step, and counting its memory."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from tilework.backends.device import Launch, R
 from tilework.core.types import FLOAT16, Array
 from tilework.graph.fused import Fused
 from tilework.graph.value import Value
@@ -24,22 +25,43 @@ _TIPPED_SHARE = 0.01
 
 
 def profile(plan: Plan, inputs: Sequence[Data]) -> list[StepProfile]:
-    seconds = np.min([_timed_run(plan, inputs) for _ in range(_PROFILED_RUNS)], axis=0)
+    seconds = np.min(
+        [_loaded(plan, inputs, lambda: _timed_run(plan)) for _ in range(_PROFILED_RUNS)], axis=0
+    )
     return [_row(plan, step, float(taken)) for step, taken in zip(plan.steps, seconds, strict=True)]
 
 
 def verify(plan: Plan, inputs: Sequence[Data]) -> list[StepCheck]:
-    checks = []
-    with plan.loaded(inputs):
+    def check() -> list[StepCheck]:
+        checks = []
         for node, routine, launches in plan.steps:
             if routine is None:
                 plan.run_on_host(node)
                 continue
             want = node.op.reference(*map(plan.read, node.inputs))
-            plan.driver.launch(launches)
+            plan.launch(launches)
             verdict = _compare(plan.read(node), want, routine.family.step)
             checks.append(StepCheck(node.layers, routine.name, *verdict))
-    return checks
+        return checks
+
+    return _loaded(plan, inputs, check)
+
+
+def each_step(plan: Plan, inputs: Sequence[Data], look: Callable[[Plan, Value], R]) -> list[R]:
+    """Runs a plan, and looks at each step's result before the next can overwrite it."""
+
+    def step(node: Value, routine: object, launches: list[Launch]) -> R:
+        if routine is None:
+            plan.run_on_host(node)
+        else:
+            plan.launch(launches)
+        return look(plan, node)
+
+    return _loaded(plan, inputs, lambda: [step(*each) for each in plan.steps])
+
+
+def _loaded(plan: Plan, inputs: Sequence[Data], action: Callable[[], R]) -> R:
+    return plan.driver.holding(lambda: plan.with_inputs(inputs, action))
 
 
 def memory(plan: Plan) -> MemoryUse:
@@ -50,25 +72,24 @@ def memory(plan: Plan) -> MemoryUse:
     )
 
 
-def _timed_run(plan: Plan, inputs: Sequence[Data]) -> list[float]:
+def _timed_run(plan: Plan) -> list[float]:
     seconds: list[float] = []
     queued: list[Step] = []
 
     def time_queued() -> None:
-        times = iter(plan.driver.time([launch for step in queued for launch in step.launches]))
+        times = iter(plan.time([launch for step in queued for launch in step.launches]))
         seconds.extend(sum(next(times) for _ in step.launches) for step in queued)
         queued.clear()
 
-    with plan.loaded(inputs):
-        for step in plan.steps:
-            if step.routine is not None:
-                queued.append(step)
-                continue
-            time_queued()
-            start = time.perf_counter()
-            plan.run_on_host(step.node)
-            seconds.append(time.perf_counter() - start)
+    for step in plan.steps:
+        if step.routine is not None:
+            queued.append(step)
+            continue
         time_queued()
+        start = time.perf_counter()
+        plan.run_on_host(step.node)
+        seconds.append(time.perf_counter() - start)
+    time_queued()
     return seconds
 
 

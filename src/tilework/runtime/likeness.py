@@ -22,7 +22,7 @@ class Likeness:
             op = None if isinstance(value.op, Constant) else value.op
             return op, value.form, value.is_constant, *(numbers[_identity(x)] for x in value.inputs)
 
-        self.key = tuple(map(described, self.parts.values()))
+        self.key = (step.is_watched, *map(described, self.parts.values()))
 
     def translate(self, constant: Value, other: "Likeness") -> Value:
         """A constant that was made from this step's, made in the same way from the other's."""

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import weakref
 from collections import deque
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from tilework.core.capabilities import ALIGNMENT, Capabilities
 from tilework.core.errors import DeviceError
 from tilework.core.spec import Form
 from tilework.core.types import Array, Shape
+from tilework.runtime.status import Receipt, status_of
 
 MAX_INDEX = 2**31 - 2**20
 _SPARE_BYTES = 1 << 30
@@ -102,6 +104,8 @@ class Resident:
     device: Device
     form: Form
     memory: Lease | Array
+    #: The runs that made it, if the host had not seen their outcome then.
+    receipts: frozenset[Receipt] = frozenset()
 
     @staticmethod
     def upload(array: Array, device: Device) -> Resident:
@@ -109,11 +113,7 @@ class Resident:
         form = Form(array.shape, array.dtype)
         if not isinstance(device, Driver):
             return Resident(device, form, array.copy())
-        with device.lock():
-            check_fits(form, device.capabilities)
-            lease = pool_of(device).lease(array.nbytes)
-            device.write(lease.region, array)
-        return Resident(device, form, lease)
+        return device.holding(functools.partial(_uploaded, array, form, device))
 
     @property
     def shape(self) -> Shape:
@@ -127,18 +127,33 @@ class Resident:
     def download(self) -> Array:
         if not isinstance(self.memory, Lease):
             return self.memory.reshape(self.shape).copy()
-        assert isinstance(self.device, Driver)
+        device = self.device
+        assert isinstance(device, Driver)
         array = np.empty(self.shape, self.form.dtype)
-        with self.device.lock():
-            self.device.read(self.region, array)
+        device.holding(lambda: status_of(device).read([(self.region, array)]))
+        status_of(device).check(self.receipts)
         return array
 
     def reshaped(self, shape: Shape) -> Resident:
         """The same memory under another shape of the same size."""
-        return Resident(self.device, Form(shape, self.form.dtype), self.memory)
+        return replace(self, form=Form(shape, self.form.dtype))
 
 
 Data = Array | Resident
+
+
+def _uploaded(array: Array, form: Form, driver: Driver) -> Resident:
+    check_fits(form, driver.capabilities)
+    lease = pool_of(driver).lease(array.nbytes)
+    driver.write(lease.region, array)
+    return Resident(driver, form, lease, frozenset([status_of(driver).receipt()]))
+
+
+def check_inputs(inputs: Iterable[Data]) -> None:
+    """Raises for a tensor that is known to be wrong. The caller does not hold the device."""
+    for item in inputs:
+        if isinstance(item, Resident) and item.receipts:
+            status_of(item.device).check(item.receipts)
 
 
 def form_of(data: Data) -> Form:

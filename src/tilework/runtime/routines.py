@@ -14,6 +14,7 @@ from tilework.graph.fused import Fused, behind_reshapes
 from tilework.graph.value import Value, ancestry
 from tilework.kernels.bound import bounded
 from tilework.kernels.catalogue import family_of
+from tilework.kernels.codegen.reporting import reporting
 from tilework.kernels.codegen.signature import Kernel
 from tilework.kernels.family import Choice, Family
 from tilework.ops.contraction import Contraction
@@ -39,6 +40,12 @@ class Routine:
         self.step, self.family = step, family
         self.choice, self._last = bounded(family, choice)
         self._parameters = family.step.parameters
+        self._order = ancestry([self._last], lambda value: value.is_constant)
+        self._kernels = {
+            node: reporting(node.op, family.step.is_watched, node is self._last)
+            for node in self._order
+            if isinstance(node.op, Kernel)
+        }
         self.calls = self._calls(step, lambda constant: constant)
         self.programs: list[Program] = []
 
@@ -52,13 +59,13 @@ class Routine:
     def _calls(self, step: Value, translate: Callable[[Value], Value]) -> list[Call]:
         tensors = dict(zip(self._parameters, map(behind_reshapes, step.inputs), strict=True))
         calls = []
-        for node in ancestry([self._last], lambda value: value.is_constant):
+        for node in self._order:
             if node.is_constant:
                 tensors[node] = translate(node)
-            elif isinstance(node.op, Kernel):
+            elif kernel := self._kernels.get(node):
                 # What one launch leaves for the next is this step's own.
                 tensors[node] = step if node is self._last else Value(node.op, (), node.form)
-                calls.append(Call(node.op, tuple(tensors[x] for x in (*node.inputs, node))))
+                calls.append(Call(kernel, tuple(tensors[x] for x in (*node.inputs, node))))
         return calls
 
     @property

@@ -72,8 +72,9 @@ class Course:
     questions: dict[Hashable, Stage] = field(default_factory=dict)
 
     @staticmethod
-    def start(inputs: Mapping[str, Data]) -> Course:
-        return Course(list(inputs.values()), (tuple(inputs), *map(form_of, inputs.values())))
+    def start(inputs: Mapping[str, Data], wide: frozenset[str]) -> Course:
+        forms = map(form_of, inputs.values())
+        return Course(list(inputs.values()), (wide, tuple(inputs), *forms))
 
     def suits(self, stage: Stage) -> bool:
         """An earlier stage that was forgotten and made again may give less than it did."""

@@ -3,7 +3,6 @@
 import os
 import weakref
 from collections.abc import Hashable, Iterable
-from functools import cache
 from typing import Protocol
 
 from tilework.backends.device import Buffer, Driver, Region
@@ -11,6 +10,7 @@ from tilework.core.threads import mapped
 from tilework.graph.value import Value
 from tilework.kernels.codegen.signature import packed_bytes
 from tilework.runtime.resident import Lease, check_fits, padded
+from tilework.runtime.status import status_of
 
 _PACKING_THREADS = min(os.cpu_count() or 1, 8)
 
@@ -28,13 +28,23 @@ class Workspace:
 
     def __init__(self, driver: Driver) -> None:
         self.driver = driver
+        self.status = status_of(driver)
+        self._losses = self.status.losses
         self.tenants: weakref.WeakSet[Tenant] = weakref.WeakSet()
+        #: Goes up before a block is replaced, so that no plan can take itself to be still bound.
+        self.generation = 0
         self._blocks: dict[Hashable, Buffer] = {}
         self._weights: weakref.WeakValueDictionary[bytes, Lease] = weakref.WeakValueDictionary()
+
+    @property
+    def is_intact(self) -> bool:
+        """False once the device has lost work, which may have included uploads of weights."""
+        return self._losses == self.status.losses
 
     def reserve(self, name: Hashable, nbytes: int) -> Buffer:
         """A block of at least this size. To grow, it is first taken from every plan."""
         if name in self._blocks and self._blocks[name].nbytes < nbytes:
+            self.generation += 1
             for tenant in list(self.tenants):
                 tenant.vacate()
             self.tenants.clear()
@@ -63,7 +73,11 @@ class Workspace:
         return sum(lease.region.nbytes for lease in self._weights.values())
 
 
-@cache
+_common: dict[Driver, Workspace] = {}
+
+
 def common_workspace(driver: Driver) -> Workspace:
     """For single operators, whose many cached plans would otherwise each keep a block."""
-    return Workspace(driver)
+    if driver not in _common or not _common[driver].is_intact:
+        _common[driver] = Workspace(driver)
+    return _common[driver]

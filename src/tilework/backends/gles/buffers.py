@@ -2,17 +2,18 @@
 
 import ctypes
 import weakref
+from collections.abc import Sequence
 
 from tilework.backends.device import Buffer
 from tilework.backends.gles.calls import GLES3, check_errors, gl
 from tilework.backends.gles.context import Context
+from tilework.core.capabilities import ALIGNMENT
 from tilework.core.errors import DeviceError
 from tilework.core.types import Array
 
-READBACK_BYTES = 8 << 20
-
+_READBACK_BYTES = 8 << 20
 _SOURCE, _TARGET = int(GLES3.GL_COPY_READ_BUFFER), int(GLES3.GL_COPY_WRITE_BUFFER)
-_UPDATE_BARRIER = int(GLES3.GL_BUFFER_UPDATE_BARRIER_BIT)
+_UPDATE_BARRIER, _READ = int(GLES3.GL_BUFFER_UPDATE_BARRIER_BIT), int(GLES3.GL_MAP_READ_BIT)
 
 
 class GLESBuffer(Buffer):
@@ -31,20 +32,48 @@ class GLESBuffer(Buffer):
         gl.BufferSubData(_TARGET, offset, data.size, data.ctypes.data)
         check_errors("writing")
 
-    def read(self, offset: int, data: Array, readback: "GLESBuffer") -> None:
-        """Goes through `readback`: mapping a buffer can move it out of the card's memory."""
+
+#: A buffer, an offset in it, and the bytes to fill from there.
+Copy = tuple[GLESBuffer, int, Array]
+
+
+class Readback(GLESBuffer):
+    """Reads go through this buffer, because mapping one can move it out of the card's memory."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context, _READBACK_BYTES, GLES3.GL_STREAM_READ)
+
+    def read(self, copies: Sequence[Copy]) -> None:
+        """Each mapping waits for the device, so it serves as many copies as there is room for."""
         gl.MemoryBarrier(_UPDATE_BARRIER)
-        gl.BindBuffer(_SOURCE, self.name)
-        gl.BindBuffer(_TARGET, readback.name)
-        for start in range(0, data.size, readback.nbytes):
-            size = min(readback.nbytes, data.size - start)
-            gl.CopyBufferSubData(_SOURCE, _TARGET, offset + start, 0, size)
-            if mapped := gl.MapBufferRange(_TARGET, 0, size, GLES3.GL_MAP_READ_BIT):
-                ctypes.memmove(data.ctypes.data + start, mapped, size)
-            intact = mapped and gl.UnmapBuffer(_TARGET) & 0xFF
-            check_errors("reading")
-            if not intact:
-                raise DeviceError("reading failed: the driver lost the buffer's content")
+        gl.BindBuffer(_TARGET, self.name)
+        staged: list[tuple[int, Array]] = []
+        used = 0
+        for buffer, offset, data in copies:
+            gl.BindBuffer(_SOURCE, buffer.name)
+            for start in range(0, data.size, self.nbytes):
+                part = data[start : start + self.nbytes]
+                if used + part.size > self.nbytes:
+                    self._fetch(staged, used)
+                    staged, used = [], 0
+                gl.CopyBufferSubData(_SOURCE, _TARGET, offset + start, used, part.size)
+                staged.append((used, part))
+                used += -(-part.size // ALIGNMENT) * ALIGNMENT
+        self._fetch(staged, used)
+
+    def unmap(self) -> bool:
+        """Whether the content was intact. If it was not mapped, this sets a GL error."""
+        gl.BindBuffer(_TARGET, self.name)
+        return bool(gl.UnmapBuffer(_TARGET) & 0xFF)
+
+    def _fetch(self, staged: list[tuple[int, Array]], nbytes: int) -> None:
+        if mapped := gl.MapBufferRange(_TARGET, 0, nbytes, _READ):
+            for offset, part in staged:
+                ctypes.memmove(part.ctypes.data, mapped + offset, part.size)
+        is_intact = mapped and self.unmap()
+        check_errors("reading")
+        if not is_intact:
+            raise DeviceError("reading failed: the driver lost the buffer's content")
 
 
 def _delete(name: int) -> None:

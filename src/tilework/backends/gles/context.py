@@ -1,50 +1,44 @@
 """A headless EGL context that any thread can borrow."""
 
-import threading
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 
+from tilework.backends.device import R
 from tilework.backends.gles import glx
 from tilework.backends.gles.calls import EGL, egl, require
 from tilework.backends.gles.creation import create_context
+from tilework.core.threads import Lock
 
 _DRAW, _READ = int(EGL.EGL_DRAW), int(EGL.EGL_READ)
 _GLES, _OPENVG = int(EGL.EGL_OPENGL_ES_API), int(EGL.EGL_OPENVG_API)
 
 
-class Context:
-    """Entering takes a re-entrant lock and makes the context current; leaving undoes both."""
+@dataclass
+class _Displaced:
+    """What the application had current in this thread. Each part is noted before it is changed."""
 
+    binding: tuple[int | None, ...] = ()
+    glx_binding: glx.Binding | None = None
+    openvg: bool = False
+
+
+class Context:
     def __init__(self, display: int) -> None:
         self._display = display
         self._handle, self._surface, self.reports_resets = create_context(display)
-        self._lock = threading.RLock()
-        self._depth = 0
-        # What the application had current in this thread.
-        self._displaced: tuple[int | None, ...] = ()
-        self._displaced_glx: glx.Binding | None = None
-        self._displaced_openvg = False
+        self._lock = Lock()
         #: Deletions, which finalizers leave here because they may run with no context current.
         self.garbage: deque[tuple[Callable[[int], None], int]] = deque()
 
-    def __enter__(self) -> None:
-        self._lock.acquire()
-        self._depth += 1
-        try:
-            if self._depth == 1:
-                self._make_current()
-            self.collect()
-        except BaseException:
-            self.__exit__()
-            raise
+    @property
+    def is_held(self) -> bool:
+        return self._lock.is_held
 
-    def __exit__(self, *_: object) -> None:
-        try:
-            self._depth -= 1
-            if not self._depth:
-                self._put_back()
-        finally:
-            self._lock.release()
+    def holding(self, action: Callable[[], R]) -> R:
+        """Calls `action` with the context current, in a thread that does not hold it yet."""
+        return self._lock.holding(partial(self._while_current, action))
 
     def collect(self) -> None:
         while self.garbage:
@@ -56,27 +50,42 @@ class Context:
         if self._surface:
             egl.DestroySurface(self._display, self._surface)
 
-    def _make_current(self) -> None:
+    def _while_current(self, action: Callable[[], R]) -> R:
+        displaced = _Displaced()
+        # A `finally` would not be run again if the exception came from within it.
+        try:
+            self._make_current(displaced)
+            self.collect()
+            result = action()
+            self._put_back(displaced)
+        except BaseException:
+            self._put_back(displaced)
+            raise
+        return result
+
+    def _make_current(self, displaced: _Displaced) -> None:
         # A context is found and released through the bound API. GL and GLES count as one.
-        self._displaced_openvg = egl.QueryAPI() == _OPENVG
-        if self._displaced_openvg:
+        displaced.openvg = egl.QueryAPI() == _OPENVG
+        if displaced.openvg:
             egl.BindAPI(_GLES)
-        if current := egl.GetCurrentContext():
+        # Ours is current already if a second interrupt kept it from being put back.
+        if (current := egl.GetCurrentContext()) and current != self._handle:
             surfaces = egl.GetCurrentSurface(_DRAW), egl.GetCurrentSurface(_READ)
-            self._displaced = (egl.GetCurrentDisplay(), *surfaces, current)
+            displaced.binding = (egl.GetCurrentDisplay(), *surfaces, current)
         else:
-            self._displaced = (self._display, None, None, None)
+            displaced.binding = (self._display, None, None, None)
         ours = self._display, self._surface, self._surface, self._handle
         if not egl.MakeCurrent(*ours):
-            self._displaced_glx = glx.release()
+            displaced.glx_binding = glx.current()
+            if displaced.glx_binding:
+                glx.release(displaced.glx_binding)
             require(egl.MakeCurrent(*ours), "eglMakeCurrent")
 
-    def _put_back(self) -> None:
+    def _put_back(self, displaced: _Displaced) -> None:
         # The application may have destroyed its context, which lasted only while it was current.
-        if self._displaced and not egl.MakeCurrent(*self._displaced):
+        if displaced.binding and not egl.MakeCurrent(*displaced.binding):
             egl.MakeCurrent(self._display, None, None, None)
-        if self._displaced_openvg:
+        if displaced.openvg:
             egl.BindAPI(_OPENVG)
-        if self._displaced_glx:
-            glx.restore(self._displaced_glx)
-        self._displaced, self._displaced_glx = (), None
+        if displaced.glx_binding:
+            glx.restore(displaced.glx_binding)

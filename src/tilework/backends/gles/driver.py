@@ -2,19 +2,18 @@
 
 import re
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import cast
 
 from tilework.backends.common import Built, CachingDriver, bytes_of, without_versions
-from tilework.backends.device import Buffer, Launch, Program, Region
-from tilework.backends.gles.buffers import READBACK_BYTES, GLESBuffer
-from tilework.backends.gles.calls import GLES3, RESET, check_errors, gl, text
+from tilework.backends.device import Buffer, Launch, Program, R, Region
+from tilework.backends.gles.buffers import GLESBuffer, Readback
+from tilework.backends.gles.calls import GLES3, RESET, check_errors, discard_errors, gl, text
 from tilework.backends.gles.context import Context
 from tilework.backends.gles.dialect import GLESDialect
 from tilework.backends.gles.limits import family_of, query_limits
 from tilework.backends.gles.programs import GLESLaunch, GLESProgram, build_programs, dispatch
-from tilework.backends.gles.timing import has_timer, time_by_queries, time_by_waiting
+from tilework.backends.gles.timing import abandon_query, has_timer, time_by_queries, time_by_waiting
 from tilework.backends.process import ForkGuard
 from tilework.core.capabilities import Capabilities
 from tilework.core.errors import DeviceError
@@ -35,20 +34,22 @@ class GLESDriver(CachingDriver):
     def __init__(self, context: Context, guard: ForkGuard) -> None:
         super().__init__()
         self._context, self._guard = context, guard
-        with context:
-            self.name, version = text(GLES3.GL_RENDERER), text(GLES3.GL_VERSION)
-            if [int(number) for number in re.findall(r"\d+", version)[:2]] < [3, 1]:
-                raise DeviceError(f"{self.name} has {version}, and compute shaders need 3.1")
-            self.identity = f"gles | {text(GLES3.GL_VENDOR)} | {without_versions(self.name)}"
-            self.driver_version = f"{version} | {self.name}"
-            extensions = text(GLES3.GL_EXTENSIONS).split()
-            family = family_of(self.name)
-            self.kind = family.kind
-            self._limits = query_limits(family)
-            # A software renderer's timer covers drawing only.
-            self._has_timer = self.kind == "gpu" and has_timer(extensions)
-        self._reset_status = _reset_query(extensions) if context.reports_resets else None
-        self._was_reset = False
+        self._was_reset = self._is_untidy = False
+        context.holding(self._identify)
+
+    def _identify(self) -> None:
+        self.name, version = text(GLES3.GL_RENDERER), text(GLES3.GL_VERSION)
+        if [int(number) for number in re.findall(r"\d+", version)[:2]] < [3, 1]:
+            raise DeviceError(f"{self.name} has {version}, and compute shaders need 3.1")
+        self.identity = f"gles | {text(GLES3.GL_VENDOR)} | {without_versions(self.name)}"
+        self.driver_version = f"{version} | {self.name}"
+        extensions = text(GLES3.GL_EXTENSIONS).split()
+        family = family_of(self.name)
+        self.kind = family.kind
+        self._limits = query_limits(family)
+        # A software renderer's timer covers drawing only.
+        self._has_timer = self.kind == "gpu" and has_timer(extensions)
+        self._reset_status = _reset_query(extensions) if self._context.reports_resets else None
 
     @property
     def limits(self) -> Capabilities:
@@ -59,18 +60,17 @@ class GLESDriver(CachingDriver):
         return GLESDialect()
 
     @cached_property
-    def _readback(self) -> GLESBuffer:
-        return GLESBuffer(self._context, READBACK_BYTES, GLES3.GL_STREAM_READ)
+    def _readback(self) -> Readback:
+        return Readback(self._context)
 
-    def lock(self) -> AbstractContextManager[object]:
+    def holding(self, action: Callable[[], R]) -> R:
         self._guard.enter()
-        return self._context
+        if self._context.is_held:
+            return action()
+        return self._context.holding(partial(self._tidily, action))
 
     def finish(self) -> None:
-        with self.lock():
-            gl.Finish()
-            check_errors("waiting")
-            self._check_reset()
+        self.holding(self._finish)
 
     def allocate(self, nbytes: int) -> Buffer:
         # NVIDIA's driver accepts any size, and writes to it, without an error.
@@ -83,19 +83,26 @@ class GLESDriver(CachingDriver):
         if array.size:
             cast("GLESBuffer", region.buffer).write(region.offset, bytes_of(array, region.nbytes))
 
-    def read(self, region: Region, array: Array) -> None:
-        if not array.size:
-            return self.finish()
-        data = bytes_of(array, region.nbytes)
-        cast("GLESBuffer", region.buffer).read(region.offset, data, self._readback)
+    def read(self, copies: Sequence[tuple[Region, Array]]) -> None:
+        wanted = [
+            (cast("GLESBuffer", buffer), offset, bytes_of(array, nbytes))
+            for (buffer, offset, nbytes), array in copies
+            if array.size
+        ]
+        if not wanted:
+            return self._finish()
+        self._readback.read(wanted)
         self._check_reset()
 
     def build(self, jobs: Sequence[tuple[KernelSource, bytes | None]]) -> list[Built]:
         self._context.collect()
         return build_programs(self._context, jobs)
 
-    def prepare(self, program: Program, groups: int, arguments: Sequence[int]) -> Launch:
-        return GLESLaunch(cast("GLESProgram", program), groups, arguments)
+    def prepare(
+        self, program: Program, groups: int, arguments: Sequence[int], status: Buffer | None = None
+    ) -> Launch:
+        counters = cast("GLESBuffer | None", status)
+        return GLESLaunch(cast("GLESProgram", program), groups, arguments, counters)
 
     def launch(self, launches: Sequence[Launch]) -> None:
         dispatch(cast("Sequence[GLESLaunch]", launches))
@@ -105,6 +112,24 @@ class GLESDriver(CachingDriver):
     def time(self, launches: Sequence[Launch]) -> list[float]:
         prepared = cast("Sequence[GLESLaunch]", launches)
         return (self._has_timer and time_by_queries(prepared)) or time_by_waiting(prepared)
+
+    def _tidily(self, action: Callable[[], R]) -> R:
+        """An action that was cut short may have left a mapping, a query or an error behind."""
+        if self._is_untidy:
+            if "_readback" in vars(self):
+                self._readback.unmap()
+            if self._has_timer:
+                abandon_query()
+            discard_errors()
+        self._is_untidy = True
+        result = action()
+        self._is_untidy = False
+        return result
+
+    def _finish(self) -> None:
+        gl.Finish()
+        check_errors("waiting")
+        self._check_reset()
 
     def _check_reset(self) -> None:
         """A reset drops the queued work and sets no error. The driver may tell of it only once."""

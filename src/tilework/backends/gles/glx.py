@@ -12,8 +12,8 @@ class Binding(NamedTuple):
     context: int | None
 
 
-def release() -> Binding | None:
-    """Lets go of this thread's GLX context, if it has one."""
+def current() -> Binding | None:
+    """This thread's GLX context, if it has one."""
     try:
         library = _library()
     except OSError:
@@ -23,10 +23,11 @@ def release() -> Binding | None:
     for getter in getters:
         getter.restype = ctypes.c_void_p
     binding = Binding(*(getter() for getter in getters))
-    if not binding.context:
-        return None
+    return binding if binding.context else None
+
+
+def release(binding: Binding) -> None:
     restore(Binding(binding.display, None, None, None))
-    return binding
 
 
 def restore(binding: Binding) -> None:

@@ -15,6 +15,7 @@ from tilework.core.errors import DeviceError
 from tilework.core.kernel import KernelSource
 
 _STORAGE = int(GLES3.GL_SHADER_STORAGE_BUFFER)
+_COUNTERS = int(GLES3.GL_ATOMIC_COUNTER_BUFFER)
 _STORAGE_BARRIER = int(GLES3.GL_SHADER_STORAGE_BARRIER_BIT)
 # A cached binary starts with the number of its format.
 _FORMAT = struct.Struct("<I")
@@ -104,8 +105,10 @@ def build_programs(
 class GLESLaunch(Launch):
     """The arguments of each call that a dispatch makes, ready to be passed."""
 
-    def __init__(self, program: GLESProgram, groups: int, arguments: Sequence[int]) -> None:
-        self.program = program
+    def __init__(
+        self, program: GLESProgram, groups: int, arguments: Sequence[int], status: GLESBuffer | None
+    ) -> None:
+        self.program, self.status = program, status
         self.grid = (*fold_grid(groups), 1)
         # Elements that the compiler has dropped from the array's end are ignored by GLES.
         vectors = -(-len(arguments) // 4) if program.takes_arguments else 0
@@ -127,6 +130,8 @@ class GLESLaunch(Launch):
 def dispatch(launches: Sequence[GLESLaunch]) -> None:
     use, bind, set_uniforms = gl.UseProgram, gl.BindBufferRange, gl.Uniform4iv
     run, barrier = gl.DispatchCompute, gl.MemoryBarrier
+    if launches and (status := launches[0].status):
+        bind(_COUNTERS, 0, status.name, 0, status.nbytes)
     for launch in launches:
         use(launch.program.name)
         for binding in launch.bindings.values():

@@ -38,6 +38,11 @@ def time_by_queries(launches: Sequence[GLESLaunch]) -> list[float] | None:
     return seconds if all(seconds) and not integer(_GPU_DISJOINT) else None
 
 
+def abandon_query() -> None:
+    """Ends the query, if any, that an exception has left running."""
+    gl.EndQueryEXT(_TIME_ELAPSED)
+
+
 def time_by_waiting(launches: Sequence[GLESLaunch]) -> list[float]:
     seconds = []
     gl.Finish()

@@ -28,8 +28,10 @@ class OpenCLDialect:
 
         The other defaults are what the full profile guarantees, and the embedded one does not.
         """
-        self._capabilities = capabilities
-        # The buffers and their offsets take the room of two vectors of eight integers.
+        # The embedded profile may lack atomic functions.
+        has_atomics = "cl_khr_global_int32_base_atomics" in extensions
+        self._settings = {"capabilities": capabilities, "has_atomics": has_atomics}
+        # The buffers, their offsets and the status take the room of two vectors of eight integers.
         self._most_arguments = (parameter_bytes // 32 - 2) * 8
         self.guaranteed = frozenset({"accurate_math", "ordered_sums", "set_lane"})
         if capabilities.serial_groups and capabilities.int64:
@@ -63,6 +65,4 @@ class OpenCLDialect:
         words = self._words.definitions(kernel.code)
         frame = template("backends/opencl/kernel.cl.jinja")
         table = ARGUMENT_TABLE if len(kernel.arguments) > self._most_arguments else ""
-        return tidy(
-            frame.render(kernel=kernel, words=words, capabilities=self._capabilities, table=table)
-        )
+        return tidy(frame.render(self._settings, kernel=kernel, words=words, table=table))

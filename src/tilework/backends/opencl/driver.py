@@ -1,9 +1,7 @@
 """An OpenCL device as a `Driver`."""
 
 import os
-import threading
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import cast
 
@@ -17,7 +15,7 @@ from tilework.backends.common import (
     bytes_of,
     without_versions,
 )
-from tilework.backends.device import Buffer, Launch, Program, Region
+from tilework.backends.device import Buffer, Launch, Program, R, Region
 from tilework.backends.opencl.calls import create_context
 from tilework.backends.opencl.dialect import OpenCLDialect
 from tilework.backends.opencl.launches import OpenCLLaunch, enqueue
@@ -28,7 +26,7 @@ from tilework.backends.process import ForkGuard, Handles, environment
 from tilework.core.capabilities import ALIGNMENT, Capabilities
 from tilework.core.errors import DeviceError
 from tilework.core.kernel import Dialect, KernelSource
-from tilework.core.threads import mapped
+from tilework.core.threads import Lock, mapped
 from tilework.core.types import Array
 
 # An offset is a 32-bit count of words.
@@ -44,7 +42,7 @@ class OpenCLDriver(CachingDriver, Handles):
         self.guard = guard
         self._device = device
         self._intel_target = intel_target
-        self._lock = threading.RLock()
+        self._lock = Lock()
         platform = device.platform
         self.name = device.name.strip()
         self.kind = "gpu" if device.type & cl.device_type.GPU else "cpu"
@@ -115,25 +113,20 @@ class OpenCLDriver(CachingDriver, Handles):
         shared = self._device.host_unified_memory
         return DirectTransfer(self._queue) if shared else StagedTransfer(self._queue)
 
-    def lock(self) -> AbstractContextManager[object]:
+    def holding(self, action: Callable[[], R]) -> R:
         self.guard.enter()
-        return self._lock
+        return self._lock.holding(action)
 
     def warm_up(self) -> None:
         # A CPU opens at once, and sets variables, which is not safe beside other threads.
-        self.guard.enter()
-        if self.kind == "gpu" and self._lock.acquire(blocking=False):
-            try:
-                _ = self._transfer, self.capabilities
-            finally:
-                self._lock.release()
+        if self.kind == "gpu" and self._capabilities is None:
+            self.holding(lambda: (self._transfer, self.capabilities))
 
     def finish(self) -> None:
-        with self.lock():
-            try:
-                self._queue.finish()
-            except cl.Error as error:
-                raise self._failure("waiting", error) from None
+        try:
+            self.holding(lambda: self._queue.finish())
+        except cl.Error as error:
+            raise self._failure("waiting", error) from None
 
     def allocate(self, nbytes: int) -> Buffer:
         try:
@@ -155,12 +148,16 @@ class OpenCLDriver(CachingDriver, Handles):
             except cl.Error as error:
                 raise self._failure("writing", error) from None
 
-    def read(self, region: Region, array: Array) -> None:
-        if not array.size:
+    def read(self, copies: Sequence[tuple[Region, Array]]) -> None:
+        wanted = [
+            (cast("OpenCLBuffer", buffer).memory, offset, bytes_of(array, nbytes))
+            for (buffer, offset, nbytes), array in copies
+            if array.size
+        ]
+        if not wanted:
             return self.finish()
-        memory = cast("OpenCLBuffer", region.buffer).memory
         try:
-            self._transfer.read(memory, region.offset, bytes_of(array, region.nbytes))
+            self._transfer.read(wanted)
         except cl.Error as error:
             raise self._failure("reading", error) from None
 
@@ -169,13 +166,15 @@ class OpenCLDriver(CachingDriver, Handles):
         if self.kind != "cpu":
             # Other compilers take threads one at a time, or crash; they get `Builders` instead.
             return [build_program(self.guard, context, *job) for job in jobs]
-        return list(
-            mapped(lambda job: build_program(self.guard, context, *job), jobs, os.cpu_count())
-        )
+        threads = os.cpu_count() or 1
+        return list(mapped(lambda job: build_program(self.guard, context, *job), jobs, threads))
 
-    def prepare(self, program: Program, groups: int, arguments: Sequence[int]) -> Launch:
+    def prepare(
+        self, program: Program, groups: int, arguments: Sequence[int], status: Buffer | None = None
+    ) -> Launch:
+        built, words = cast("OpenCLProgram", program), cast("OpenCLBuffer | None", status)
         try:
-            return OpenCLLaunch(self._queue, cast("OpenCLProgram", program), groups, arguments)
+            return OpenCLLaunch(self._queue, built, groups, arguments, words)
         except cl.Error as error:
             raise self._failure("preparing a launch", error) from None
 

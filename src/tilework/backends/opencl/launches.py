@@ -16,18 +16,24 @@ from tilework.backends.process import Handles
 from tilework.core.capabilities import MAX_BUFFERS
 from tilework.core.errors import DeviceError
 
-# A kernel takes its buffers, then their offsets in words, then its integers in vectors.
+# A kernel takes its buffers, their offsets in words, the status, and then its integers in vectors.
 _OFFSETS = struct.Struct(f"{MAX_BUFFERS}I")
 _LANES = 8
 _INTEGERS = struct.Struct(f"{_LANES}i")
 _Sizes = ctypes.c_size_t * 2
+_UNKNOWN = object()
 
 
 class OpenCLLaunch(Launch, Handles):
     """A kernel object of its own, so that a replay sets no argument."""
 
     def __init__(
-        self, queue: cl.CommandQueue, program: OpenCLProgram, groups: int, arguments: Sequence[int]
+        self,
+        queue: cl.CommandQueue,
+        program: OpenCLProgram,
+        groups: int,
+        arguments: Sequence[int],
+        status: OpenCLBuffer | None,
     ) -> None:
         self.guard = program.guard
         self.kernel = cl.Kernel(program.handle, program.source.name)
@@ -38,17 +44,22 @@ class OpenCLLaunch(Launch, Handles):
         sizes = _Sizes(*self.global_size), _Sizes(*self.local_size)
         #: The arguments of `clEnqueueNDRangeKernel`.
         self.call = (*handles, 2, None, *sizes, 0, None, None)
-        self._integers = _parameters(queue, program, arguments)
-        buffers = self.kernel.num_args - 1 - len(self._integers)
-        for index, parameter in enumerate(self._integers, buffers + 1):
+        self._fixed = [
+            *([status.memory] if status else []),
+            *_parameters(queue, program, arguments),
+        ]
+        buffers = self.kernel.num_args - 1 - len(self._fixed)
+        for index, parameter in enumerate(self._fixed, buffers + 1):
             self.kernel.set_arg(index, parameter)
-        self._regions: list[Region | None] = [None] * buffers
+        # What the driver has been told. While a change is under way that is unknown.
+        self._regions: list[object] = [None] * buffers
+        self._sent = b""
         self._offsets = [0] * MAX_BUFFERS
-        self._set_offsets()
 
     def bind(self, index: int, region: Region | None) -> None:
         if region == self._regions[index]:
             return
+        self._regions[index] = _UNKNOWN
         try:
             if region is None:
                 # Some drivers keep an argument's memory until it is replaced.
@@ -56,15 +67,14 @@ class OpenCLLaunch(Launch, Handles):
             else:
                 assert isinstance(region.buffer, OpenCLBuffer)
                 self.kernel.set_arg(index, region.buffer.memory)
-                if self._offsets[index] != region.offset // 4:
-                    self._offsets[index] = region.offset // 4
-                    self._set_offsets()
+                self._offsets[index] = region.offset // 4
+                if (offsets := _OFFSETS.pack(*self._offsets)) != self._sent:
+                    self._sent = b""
+                    self.kernel.set_arg(len(self._regions), offsets)
+                    self._sent = offsets
         except cl.Error as error:
             raise DeviceError(f"a buffer cannot be bound: {error}") from None
         self._regions[index] = region
-
-    def _set_offsets(self) -> None:
-        self.kernel.set_arg(len(self._regions), _OFFSETS.pack(*self._offsets))
 
 
 def _parameters(

@@ -1,9 +1,7 @@
 """Copies between host arrays and device buffers."""
 
 import os
-from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
 from typing import cast
 
 import numpy as np
@@ -13,13 +11,16 @@ import pyopencl as cl
 from pyopencl._cl import _enqueue_read_buffer, _enqueue_write_buffer
 
 from tilework.core.capabilities import ALIGNMENT
-from tilework.core.threads import submit
+from tilework.core.threads import mapped
 from tilework.core.types import Array
 
 STAGING_BYTES = 32 << 20
 CHUNK_BYTES = 5 << 19
-_COPYING_THREADS = 4
+_COPYING_THREADS = min(4, os.cpu_count() or 1)
 _PENDING_WRITES = 256
+
+#: A buffer, an offset in it, and the bytes to fill from there.
+Copy = tuple[cl.Buffer, int, Array]
 
 
 class DirectTransfer:
@@ -31,8 +32,8 @@ class DirectTransfer:
     def write(self, memory: cl.Buffer, offset: int, data: Array) -> None:
         _enqueue_write_buffer(self._queue, memory, data, offset)
 
-    def read(self, memory: cl.Buffer, offset: int, data: Array) -> None:
-        _enqueue_read_buffer(self._queue, memory, data, offset)
+    def read(self, copies: Sequence[Copy]) -> None:
+        _read_all(self._queue, copies)
 
 
 class StagedTransfer:
@@ -55,20 +56,30 @@ class StagedTransfer:
         self._used = 0
         # pyopencl waits for a copy when its event is dropped, so the events are kept until then.
         self._pending: list[cl.Event] = []
-        self._helpers = min(_COPYING_THREADS, os.cpu_count() or 1) - 1
-        self._threads = ThreadPoolExecutor(max(self._helpers, 1), "tilework-copy")
 
     def write(self, memory: cl.Buffer, offset: int, data: Array) -> None:
         for start in range(0, data.size, self._staging.size):
             self._write_part(memory, offset + start, data[start : start + self._staging.size])
 
-    def read(self, memory: cl.Buffer, offset: int, data: Array) -> None:
-        for start in range(0, data.size, self._staging.size):
-            self._read_part(memory, offset + start, data[start : start + self._staging.size])
+    def read(self, copies: Sequence[Copy]) -> None:
+        # The queue is in order, so the staged writes have left before a read overwrites them.
+        # Should the reads be cut short, the next write waits for those that are queued.
+        self._used = self._staging.size
+        short: list[Copy] = []
+        for memory, offset, data in copies:
+            if data.size <= self._chunk:
+                short.append((memory, offset, data))
+                continue
+            for start in range(0, data.size, self._staging.size):
+                self._read_long(memory, offset + start, data[start : start + self._staging.size])
+        together = self._staging.size // self._chunk
+        for first in range(0, len(short), together):
+            self._read_short(short[first : first + together])
+        self._start_over()
 
     def _write_part(self, memory: cl.Buffer, offset: int, data: Array) -> None:
         if self._used + data.size > self._staging.size or len(self._pending) > _PENDING_WRITES:
-            cl.wait_for_events(self._pending)
+            self._queue.finish()
             self._start_over()
         staged = self._staging[self._used : self._used + data.size]
         self._used += -(-data.size // ALIGNMENT) * ALIGNMENT
@@ -80,54 +91,48 @@ class StagedTransfer:
             self._pending.append(event)
             self._queue.flush()
 
-        self._share(send, range(0, data.size, self._chunk))
+        _share(send, range(0, data.size, self._chunk))
 
-    def _read_part(self, memory: cl.Buffer, offset: int, data: Array) -> None:
-        # The queue is in order, so the staged writes have left before this overwrites them.
-        staged = self._staging[: data.size]
-        if data.size <= self._chunk:
-            _enqueue_read_buffer(self._queue, memory, staged, offset)
-            data[:] = staged
-        else:
-            starts = range(0, data.size, self._chunk)
-            arrivals = {
-                at: _enqueue_read_buffer(
-                    self._queue, memory, staged[at : at + self._chunk], offset + at, None, False
-                )
-                for at in starts
-            }
+    def _read_short(self, copies: Sequence[Copy]) -> None:
+        staged = [
+            (memory, offset, self._staging[number * self._chunk :][: data.size])
+            for number, (memory, offset, data) in enumerate(copies)
+        ]
+        _read_all(self._queue, staged)
+        for (_, _, data), (_, _, arrived) in zip(copies, staged, strict=True):
+            data[:] = arrived
 
-            def receive(start: int) -> None:
-                arrivals[start].wait()
-                data[start : start + self._chunk] = staged[start : start + self._chunk]
+    def _read_long(self, memory: cl.Buffer, offset: int, data: Array) -> None:
+        staged, starts = self._staging[: data.size], range(0, data.size, self._chunk)
+        arrivals = {
+            at: _enqueue_read_buffer(
+                self._queue, memory, staged[at : at + self._chunk], offset + at, None, False
+            )
+            for at in starts
+        }
 
-            self._share(receive, starts)
-        self._start_over()
+        def receive(start: int) -> None:
+            arrivals[start].wait()
+            data[start : start + self._chunk] = staged[start : start + self._chunk]
+
+        _share(receive, starts)
 
     def _start_over(self) -> None:
         self._pending.clear()
         self._used = 0
 
-    def _share(self, copy: Callable[[int], None], starts: Sequence[int]) -> None:
-        """Calls `copy` for each start, here and on as many helpers as have two chunks each."""
-        if len(starts) == 1:
-            return copy(0)
-        waiting = deque(starts)
 
-        def drain() -> None:
-            while True:
-                try:
-                    start = waiting.popleft()
-                except IndexError:
-                    return
-                copy(start)
+def _read_all(queue: cl.CommandQueue, copies: Sequence[Copy]) -> None:
+    """Waits only for the last. pyopencl would wait for another if its event were dropped."""
+    events = [
+        _enqueue_read_buffer(queue, memory, data, offset, None, number == len(copies))
+        for number, (memory, offset, data) in enumerate(copies, 1)
+    ]
+    events.clear()
 
-        helpers = [
-            submit(self._threads, drain) for _ in range(min(self._helpers, len(starts) // 2))
-        ]
-        try:
-            drain()
-        finally:
-            wait(helpers)
-        for helper in helpers:
-            helper.result()
+
+def _share(copy: Callable[[int], None], starts: Sequence[int]) -> None:
+    """Calls `copy` for each start, here and on as many helpers as have two chunks each."""
+    if len(starts) == 1:
+        return copy(0)
+    list(mapped(copy, starts, min(_COPYING_THREADS, 1 + len(starts) // 2)))

@@ -28,7 +28,13 @@ class Lowered(NamedTuple):
     refusals: tuple[str, ...] = ()
 
 
-def lower(graph: Graph, capabilities: Capabilities, precision: str = "fp32") -> Lowered:
+def lower(
+    graph: Graph,
+    capabilities: Capabilities,
+    precision: str = "fp32",
+    wide: frozenset[str] = frozenset(),
+) -> Lowered:
+    """Under fp16, the results of the `wide` layers stay in float32."""
     graph, refusals = hoist_checks(graph)
     for transform in (
         partial(place_doubles, capabilities=capabilities),
@@ -45,5 +51,5 @@ def lower(graph: Graph, capabilities: Capabilities, precision: str = "fp32") -> 
     ):
         graph = transform(graph)
     if precision == "fp16":
-        graph = store_halves(graph)
+        graph = store_halves(graph, wide)
     return Lowered(pair_convolutions(graph, capabilities), refusals)

@@ -22,8 +22,21 @@ _LARGEST_GAIN = 10
 _VOCODER_STRETCH, _SMALL_SHARE = 32, 1 / 16
 
 
-def store_halves(graph: Graph) -> Graph:
-    """Takes a graph of steps. Inside a step, nothing is rounded."""
+#: No layer has this name.
+EVERY_LAYER = frozenset(["\0"])
+
+
+def layer_of(step: Value) -> str:
+    """The name by which a step's result is known in the plans of all input shapes."""
+    return step.layers[-1] if step.layers else ""
+
+
+def store_halves(graph: Graph, widened: frozenset[str]) -> Graph:
+    """Takes a graph of steps. Inside a step, nothing is rounded.
+
+    Whether a tensor is within a half's range is for the data to show: each step is watched, until
+    its layer is among the `widened`.
+    """
     steps = [node for node in graph.nodes() if isinstance(node.op, Fused)]
     hosts = [node for node in graph.nodes() if isinstance(node.op, Host)]
     seen = [*graph.outputs, *(x for node in hosts for x in node.inputs)]
@@ -41,12 +54,17 @@ def store_halves(graph: Graph) -> Graph:
         parameters = tuple(placeholder(x.form) for x in inputs)
         pairs = zip(node.op.parameters, parameters, strict=True)
         changes = {old: g.convert(new, old.dtype) for old, new in pairs}
-        for weights in [] if node in amplified else _weights(node.op, sensitivity, fewest):
+        is_widened = widened == EVERY_LAYER or layer_of(node) in widened
+        is_watched = not (is_widened or sensitivity.is_huge(node.op.root))
+        for weights in (
+            [] if node in amplified else _weights(node.op, sensitivity, fewest, is_watched)
+        ):
             changes[weights] = at_run_time(Convert(FLOAT32), g.convert(weights, FLOAT16))
         root = substitute(node.op.root, changes)
-        if node.dtype == FLOAT32 and node not in wide and sensitivity.suits_halves(node.op.root):
+        is_spared = node in wide or sensitivity.is_exacting(node.op.root)
+        if node.dtype == FLOAT32 and is_watched and not is_spared:
             root = g.convert(root, FLOAT16)
-        return apply(Fused(parameters, root), *inputs)
+        return apply(Fused(parameters, root, is_watched), *inputs)
 
     return rewrite(graph, rule)
 
@@ -80,7 +98,7 @@ def _producers(steps: set[Value]) -> set[Value]:
     return {behind_reshapes(source) for step in steps for source in step.inputs}
 
 
-def _weights(step: Fused, sensitivity: Sensitivity, fewest: int) -> list[Value]:
+def _weights(step: Fused, sensitivity: Sensitivity, fewest: int, is_watched: bool) -> list[Value]:
     """The constants that are worth narrowing, and that halves can hold."""
     found = []
     for node in step.nodes:
@@ -88,14 +106,19 @@ def _weights(step: Fused, sensitivity: Sensitivity, fewest: int) -> list[Value]:
         if sensitivity.is_exacting(node) or _is_depthwise(node):
             continue
         if isinstance(node.op, Contraction):
-            x, weights, *_ = node.inputs
-            # Given halves for weights, a kernel may round the other operand too.
-            found += [weights] if weights.size >= fewest and not sensitivity.leaves_range(x) else []
+            is_safe = is_watched or not may_round_input(node)
+            found += [node.inputs[1]] if node.inputs[1].size >= fewest and is_safe else []
         elif isinstance(node.op, Take):
             found += [x for x in node.inputs[:1] if x.ndim > 1 and x.size >= _FEW_WEIGHTS]
         elif isinstance(node.op, Reduce) and node.inputs[0].op.name == "multiply":
             found += [x for x in node.inputs[0].inputs if x.size >= _FEW_WEIGHTS]
     return [x for x in found if x.is_constant and x.dtype == FLOAT32 and _suits_halves(x)]
+
+
+def may_round_input(product: Value) -> bool:
+    """Given halves for weights, matrix units take a photo as halves too."""
+    op = product.op
+    return isinstance(op, Conv) and product.inputs[0].shape[-1] <= 4 * op.groups
 
 
 def _suits_halves(weights: Value) -> bool:

@@ -14,9 +14,12 @@ _REMEMBERED = 1 << 15
 class Magnitudes(NamedTuple):
     #: The largest finite magnitude.
     peak: float
-    is_signed: bool
+    is_finite: bool
     #: Of depthwise filters: the factor by which they multiply noise, on average.
     gain: float
+
+    def is_beyond(self, limit: float) -> bool:
+        return self.peak > limit or not self.is_finite
 
 
 _measured: dict[bytes, Magnitudes] = {}
@@ -35,8 +38,9 @@ def _measure(constant: Value) -> Magnitudes:
     array = known(constant)
     lowest, highest = float(array.min(initial=0)), float(array.max(initial=0))
     peak, gain = max(highest, -lowest), 0.0
-    if not math.isfinite(highest - lowest):
+    is_finite = math.isfinite(highest - lowest)
+    if not is_finite:
         peak = float(np.abs(array).max(initial=0, where=np.isfinite(array)))
     if array.ndim == 4 and array.shape[3] == 1 and array.size:
         gain = math.sqrt(np.square(array, dtype=np.float64).sum() / len(array))
-    return Magnitudes(peak, not lowest >= 0, gain)
+    return Magnitudes(peak, is_finite, gain)

@@ -33,7 +33,7 @@ def pair_convolutions(graph: Graph, capabilities: Capabilities) -> Graph:
             return None
         root = substitute(node.op.root, {node.op.parameters[0]: before.op.root})
         with layer(*dict.fromkeys((*before.layers, *node.layers))):
-            return apply(Fused(before.op.parameters, root), *before.inputs)
+            return apply(Fused(before.op.parameters, root, node.op.is_watched), *before.inputs)
 
     return rewrite(graph, rule)
 

@@ -1,4 +1,4 @@
-"""Finds the values that halves would spoil: by their range, or by what is made from them."""
+"""Finds the values that need more digits than a half has, by what is made from them."""
 
 from collections.abc import Sequence
 
@@ -10,19 +10,12 @@ from tilework.graph.passes.magnitudes import magnitudes
 from tilework.graph.value import Value
 from tilework.ops.contraction import Attention, Contraction
 from tilework.ops.elementwise import Convert
-from tilework.ops.movement import Movement
+from tilework.ops.movement import Movement, Pad
 
 LARGEST_HALF = float(np.finfo(FLOAT16).max)
-_SMALLEST_HALF = float(np.finfo(FLOAT16).smallest_normal)
-_LARGEST_FACTOR = 256
-
-# A value's degree is the power of an ordinary activation that it may be as large as: 2 for a
-# square. Two lower degrees yield to any other that they are combined with.
-_UNKNOWN, _TINY, _ORDINARY, _SQUARED, _HUGE = -1.0, 0.0, 1.0, 2.0, 16.0
 
 _SATURATING = {"sigmoid", "tanh", "erf", "sin", "cos", "atan"}
 _LOGARITHMS = {"log", "log1p", "asinh", "acosh"}
-_EXPLOSIVE = {"exp", "sinh", "cosh", "tan", "prod"}
 _ROOTS = {"sqrt", "sqrt_exactly"}
 _PRODUCTS = {"multiply", "multiply_exactly"}
 _QUOTIENTS = {"divide", "divide_exactly"}
@@ -48,7 +41,8 @@ class Sensitivity:
                 if isinstance(maker, Fused):
                     self._makers[parameter] = maker.root
             nodes += step.op.nodes
-        self._degrees: dict[Value, float] = {}
+        #: These hold a mask's constant, such as -1e30, so they are sure to be out of range.
+        self._huge: set[Value] = set()
         #: Every element must keep its own digits, however small it is beside the others.
         self._delicate: set[Value] = set()
         #: A delicate value is a sum of these, or of their squares, in which most may cancel.
@@ -56,84 +50,19 @@ class Sensitivity:
         #: These lead to a count, such as a duration, which the least error may change by one.
         self._decisive: set[Value] = set()
         for node in nodes:
-            if node.dtype.kind == "f":
-                self._degrees[node] = self._degree_of(node)
+            if any(map(self.is_huge, _sized_by(node))):
+                self._huge.add(node)
         for node in reversed(nodes):
             self._pass_back(node)
 
-    def suits_halves(self, value: Value) -> bool:
-        return self._degree(value) == _ORDINARY and not self.is_exacting(value)
+    def is_huge(self, value: Value) -> bool:
+        if value.is_constant:
+            return value.dtype.kind == "f" and magnitudes(value).is_beyond(LARGEST_HALF)
+        return self._makers.get(value, value) in self._huge
 
     def is_exacting(self, value: Value) -> bool:
         """Whether the weights that go into `value` must keep their digits too."""
         return value in self._delicate or value in self._signals or value in self._decisive
-
-    def leaves_range(self, value: Value) -> bool:
-        return self._degree(value) not in (_ORDINARY, _UNKNOWN)
-
-    def _degree(self, value: Value) -> float:
-        """The graph's inputs may be of any size."""
-        if value.is_constant:
-            return _HUGE if magnitudes(value).peak > LARGEST_HALF else _ORDINARY
-        return self._degrees.get(self._makers.get(value, value), _UNKNOWN)
-
-    def _degree_of(self, node: Value) -> float:
-        name, first = node.op.name, node.inputs[0]
-        if isinstance(node.op, Convert) and first.dtype.kind != "f":
-            return _UNKNOWN if first.dtype.itemsize > 1 else _ORDINARY
-        if name in _SATURATING or name in _LOGARITHMS or isinstance(node.op, Attention):
-            return _ORDINARY
-        if name in _EXPLOSIVE:
-            return _SQUARED
-        if isinstance(node.op, Contraction):
-            return self._contracted(*node.inputs)
-        if _is_square(node):
-            return 2 * max(self._degree(first), _ORDINARY)
-        if name in _ROOTS:
-            return max(self._degree(first) / 2, _ORDINARY)
-        if name == "power":
-            return self._raised(*node.inputs)
-        if name in _QUOTIENTS and not _is_fixed(node.inputs[1]):
-            above, below = map(self._degree, node.inputs)
-            if above > max(below, _ORDINARY):
-                return above
-            is_normalised = below > _ORDINARY or node.inputs[1].size < node.size
-            return _ORDINARY if is_normalised else _UNKNOWN
-        return self._combined(node)
-
-    def _combined(self, node: Value) -> float:
-        name, floats = node.op.name, [x for x in node.inputs if x.dtype.kind == "f"]
-        degree = max([self._degree(x) for x in floats if not x.is_constant] or [_ORDINARY])
-        # A clamp's bound is often the largest float, and seldom its result.
-        constants = [] if name in ("maximum", "minimum") else [x for x in floats if x.is_constant]
-        if not constants:
-            return degree
-        peak = max(magnitudes(x).peak for x in constants)
-        if name in _PRODUCTS or name in _QUOTIENTS:
-            is_mean = self._origin(node.inputs[0]).op.name == "sum" and constants[0].size == 1
-            factor = 1 / peak if peak and name in _QUOTIENTS else peak
-            return degree if is_mean and factor < 1 else _scaled(degree, factor)
-        if peak > LARGEST_HALF:
-            return _HUGE
-        is_shifted = degree == _TINY and name in _ADDITIVE and peak >= _SMALLEST_HALF
-        return _ORDINARY if is_shifted else degree
-
-    def _contracted(self, *operands: Value) -> float:
-        """A trained layer brings its input back to size. A bank of averages does not."""
-        degree = max([self._degree(x) for x in operands if not _is_fixed(x)] or [_ORDINARY])
-        degree = _ORDINARY if degree == _UNKNOWN else degree
-        for weights in (magnitudes(behind_widening(x)) for x in operands if _is_fixed(x)):
-            degree = min(degree, _ORDINARY) if weights.is_signed else degree
-            degree = _scaled(degree, weights.peak)
-        return degree
-
-    def _raised(self, base: Value, exponent: Value) -> float:
-        if not exponent.is_constant:
-            return _SQUARED
-        powers = magnitudes(exponent)
-        if powers.is_signed:
-            return _UNKNOWN
-        return max(max(self._degree(base), _ORDINARY) * powers.peak, _ORDINARY)
 
     def _pass_back(self, node: Value) -> None:
         name = node.op.name
@@ -195,7 +124,9 @@ def _is_linear(node: Value) -> bool:
     return node.op.name in _LINEAR or node.op.name == "sum" or isinstance(node.op, Movement)
 
 
-def _scaled(degree: float, factor: float) -> float:
-    if factor > _LARGEST_FACTOR:
-        return max(degree, _HUGE if factor > LARGEST_HALF else _SQUARED)
-    return _TINY if 0 < factor < _SMALLEST_HALF and degree <= _ORDINARY else degree
+def _sized_by(node: Value) -> tuple[Value, ...]:
+    """The inputs whose size a float result keeps. A pool's padding never wins."""
+    keeps_size = node.op.name in (*_LINEAR, *_PRODUCTS, "where", "max", "min")
+    if node.dtype.kind != "f" or not (keeps_size or isinstance(node.op, Movement)):
+        return ()
+    return node.inputs[:1] if isinstance(node.op, Pad) else node.inputs

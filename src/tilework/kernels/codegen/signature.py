@@ -204,7 +204,7 @@ class Signature:
         text = KernelText(
             name, (*buffers.values(), _OUTPUT), names, group_size, functions, local_memory, body
         )
-        return at_run_time(Kernel(_shared(text), groups, values, form), *buffers)
+        return at_run_time(Kernel(text, groups, values, form), *buffers)
 
 
 def stored(value: Value) -> Value:
@@ -212,12 +212,6 @@ def stored(value: Value) -> Value:
     while isinstance(value.op, Reshape) or widens_halves(value):
         value = value.inputs[0]
     return value
-
-
-@functools.lru_cache(256)
-def _shared(text: KernelText) -> KernelText:
-    """The plans of many shapes hold equal texts."""
-    return text
 
 
 @functools.cache

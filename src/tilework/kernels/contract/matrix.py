@@ -2,6 +2,7 @@
 
 from tilework.graph import build as g
 from tilework.graph.fused import widens_halves
+from tilework.graph.passes.halves import may_round_input
 from tilework.graph.value import Value
 from tilework.kernels.codegen.block import pack
 from tilework.kernels.codegen.index import broadcast_from, unflatten
@@ -55,7 +56,7 @@ def chunk_cells(product: Product) -> int | None:
     # A photo may be rounded to halves on the way, if the model is stored in halves.
     weights = product.anchor.inputs[1]
     in_halves = widens_halves(weights) and not weights.is_constant and product.b.is_constant
-    rounds = in_halves and product.conv and product.channels <= 4
+    rounds = in_halves and may_round_input(product.anchor)
     halves = product.cell == "float" and product.b.dtype.itemsize == 2
     return 8 if halves and (product.a.dtype.itemsize == 2 or rounds) else None
 

@@ -1,11 +1,12 @@
 """Scratch tensors on which candidates are timed and checked."""
 
 import math
-from contextlib import ExitStack
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
-from tilework.backends.device import Launch, Region
+from tilework.backends.device import Launch, R, Region
 from tilework.core.capabilities import ALIGNMENT
 from tilework.core.spec import Form
 from tilework.core.types import BOOL, FLOAT16, FLOAT32, Array
@@ -15,7 +16,7 @@ from tilework.graph.passes import Lowered, lower
 from tilework.graph.value import Value, placeholder
 from tilework.runtime.plan import Plan, make_plan
 from tilework.runtime.reference import ReferencePlan
-from tilework.runtime.resident import Resident, on_host, pool_of
+from tilework.runtime.resident import Lease, Resident, on_host, pool_of
 from tilework.runtime.routines import Repertoire, Routine
 from tilework.runtime.workspace import Workspace
 
@@ -74,26 +75,25 @@ class Bench:
 
         One round is enough if the first plan, a challenger, is far behind the last.
         """
-        with ExitStack() as stack:
-            for plan in plans:
-                stack.enter_context(plan.loaded(inputs, into=[result]))
-            launches = [plan.steps[0].launches for plan in plans]
-            # Some drivers finish compiling at the first launch.
-            self._driver.launch(launches[0])
-            least = self._round(launches)
-            for _ in range(min(_ROUNDS, math.ceil(_ENOUGH_SECONDS / least.sum()))):
-                if least[0] < _HOPELESS * least[-1]:
-                    least = np.minimum(least, self._round(launches))
-        return least.tolist()
+        measure = partial(self._least, plans)
+        for plan in plans:
+            measure = partial(_writing_into, result, plan, inputs, measure)
+        return measure().tolist()
 
-    def _round(self, launches: list[list[Launch]]) -> Array:
-        times = iter(self._driver.time([launch for each in launches for launch in each]))
-        return np.array([sum(next(times) + _LAUNCH_SECONDS for _ in each) for each in launches])
+    def _least(self, plans: list[Plan]) -> Array:
+        launches = [plan.steps[0].launches for plan in plans]
+        # Some drivers finish compiling at the first launch.
+        plans[0].launch(launches[0])
+        least = _round(plans[0], launches)
+        for _ in range(min(_ROUNDS, math.ceil(_ENOUGH_SECONDS / least.sum()))):
+            if least[0] < _HOPELESS * least[-1]:
+                least = np.minimum(least, _round(plans[0], launches))
+        return least
 
     def run(self, plan: Plan, inputs: list[Resident], result: Resident) -> None:
         """Spoils the result first, so that an earlier candidate's cannot pass for this one's."""
-        with plan.loaded(inputs, into=[self._filled(result, self._poison)]):
-            self._driver.launch(plan.steps[0].launches)
+        launch = partial(plan.launch, plan.steps[0].launches)
+        _writing_into(self._filled(result, self._poison), plan, inputs, launch)
 
     def agree(self, got: Resident, want: Resident) -> bool:
         form = want.form
@@ -118,6 +118,18 @@ class Bench:
         for offset in range(0, tensor.form.nbytes, _PATTERN_BYTES):
             self._driver.write(Region(buffer, offset, nbytes - offset), data[: nbytes - offset])
         return tensor
+
+
+def _writing_into(
+    result: Resident, plan: Plan, inputs: list[Resident], action: Callable[[], R]
+) -> R:
+    assert isinstance(result.memory, Lease)
+    return plan.with_inputs(inputs, action, {plan.steps[0].node: result.memory})
+
+
+def _round(plan: Plan, launches: list[list[Launch]]) -> Array:
+    times = iter(plan.time([launch for each in launches for launch in each]))
+    return np.array([sum(next(times) + _LAUNCH_SECONDS for _ in each) for each in launches])
 
 
 def _gap_and_size(got: Value, want: Value) -> tuple[Value, Value]:

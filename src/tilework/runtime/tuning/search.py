@@ -5,6 +5,7 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from tilework.runtime.choices import store_choice, tuning_key
 from tilework.runtime.plan import Plan
@@ -23,11 +24,20 @@ def search(plans: Sequence[Plan], mode: str, deadline: float, progress: Progress
     """Each winner is stored as soon as it is found. `deadline` is on the monotonic clock."""
     driver, bench, started = plans[0].driver, Bench(plans[0].workspace), time.monotonic()
     subjects = _subjects(plans, CANDIDATES[mode])
-    with driver.lock():
+
+    def start() -> None:
         baselines = [subject.routine(subject.best) for subject in subjects]
         compile_routines(driver, baselines)
         for subject, routine in zip(subjects, baselines, strict=True):
             subject.start(bench, routine)
+
+    def examine(batch: list[tuple[Subject, Routine]]) -> None:
+        failures = compile_routines(driver, [routine for _, routine in batch])
+        for (subject, routine), failure in zip(batch, failures, strict=True):
+            if time.monotonic() < deadline:
+                subject.examine(bench, None if failure else routine)
+
+    driver.holding(start)
     total = sum(subject.left for subject in subjects)
     seconds_each = 0.0
     while (remaining := deadline - time.monotonic()) > 0 and any(x.left for x in subjects):
@@ -35,11 +45,7 @@ def search(plans: Sequence[Plan], mode: str, deadline: float, progress: Progress
         room = min(2 * (os.cpu_count() or 1), remaining / (seconds_each or 1e-9))
         batch = _next_batch(subjects, max(int(room), 1))
         # The device is let go between batches, so that other threads can run.
-        with driver.lock():
-            failures = compile_routines(driver, [routine for _, routine in batch])
-            for (subject, routine), failure in zip(batch, failures, strict=True):
-                if time.monotonic() < deadline:
-                    subject.examine(bench, None if failure else routine)
+        driver.holding(partial(examine, batch))
         seconds_each = (time.monotonic() - begun) / len(batch)
         if progress:
             by_count = 1 - sum(subject.left for subject in subjects) / total

@@ -1,0 +1,142 @@
+"""Two words on the device, by which queued work proves that it ran and stayed finite.
+
+Every launch adds one to the first as it ends, and a watched one sets the second if it writes an
+infinity or a NaN. Both come back with each read, so nothing waits for them alone. A GPU that is
+reset drops work, often with no error, and the count then falls short.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tilework.backends.device import Driver, Launch, R, Region
+from tilework.core.capabilities import ALIGNMENT
+from tilework.core.errors import DeviceError
+from tilework.core.types import Array
+
+_LOST = (
+    "the device did not finish its work, as when a GPU is reset after a kernel that ran too long; "
+    "what it had queued must be computed again"
+)
+# A run that may have to be examined keeps its inputs alive, so only so many stay unread.
+_MOST_SUSPECTS, _MOST_SUSPECT_BYTES = 32, 256 << 20
+
+
+class Batch:
+    """The work that is queued between two reads."""
+
+    def __init__(self, start: int, unsure: int = 0) -> None:
+        #: The device's count before it.
+        self.start = start
+        #: The fewest and the most launches. They differ if an exception came while queueing.
+        self.launches = 0, unsure
+        self.is_lost = False
+        #: Each watched run's examination, which raises if that run's results are wrong.
+        self.suspects: dict[object, Callable[[], None]] = {}
+        self.suspect_bytes = 0
+
+
+class Receipt(NamedTuple):
+    """A run that a tensor depends on. `run` is `None` for all those that are not watched."""
+
+    batch: Batch
+    run: object = None
+
+
+class Status:
+    """All launches and reads go through here. The caller holds the device, except for `check`."""
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self.buffer = driver.allocate(ALIGNMENT)
+        self._region = Region(self.buffer, 0, ALIGNMENT)
+        driver.write(self._region, np.zeros(2, np.uint32))
+        self._batch = Batch(0)
+        #: How often work has been lost. Uploads from before the last time may be among it.
+        self.losses = 0
+        #: A watched launch may have raised the alarm since the last read.
+        self.is_armed = False
+
+    def launch(self, launches: Sequence[Launch]) -> None:
+        self._counted(self._driver.launch, launches, 1)
+
+    def time(self, launches: Sequence[Launch]) -> list[float]:
+        """A driver whose clock was disturbed runs them again."""
+        return self._counted(self._driver.time, launches, 2)
+
+    def read(self, copies: Sequence[tuple[Region, Array]]) -> bool:
+        """Fills the arrays, and tells whether the alarm was raised. Raises if work was lost."""
+        batch, words = self._batch, np.empty(2, np.uint32)
+        fewest, most = batch.launches
+        try:
+            self._driver.read([*copies, (self._region, words)])
+        except DeviceError:
+            self._lose(Batch(batch.start, most))
+            raise
+        count, alarm = words.tolist()
+        if not fewest <= (count - batch.start) % 2**32 <= most:
+            self._lose(Batch(count))
+            raise DeviceError(_LOST)
+        if not alarm:
+            batch.suspects.clear()
+        self._batch = Batch(count)
+        if alarm:
+            self._driver.write(self._region, np.array([count, 0], np.uint32))
+        self.is_armed = False
+        return bool(alarm)
+
+    def receipt(self) -> Receipt:
+        return Receipt(self._batch)
+
+    def suspect(self, examine: Callable[[], None], nbytes: int) -> Receipt:
+        """For a watched run, whose examination holds so many bytes."""
+        batch, run = self._batch, object()
+        batch.suspects[run] = examine
+        batch.suspect_bytes += nbytes
+        if len(batch.suspects) >= _MOST_SUSPECTS or batch.suspect_bytes >= _MOST_SUSPECT_BYTES:
+            self.read([])
+        return Receipt(batch, run)
+
+    def unsettled(self, receipts: Iterable[Receipt]) -> frozenset[Receipt]:
+        """Without those whose runs are known to be right."""
+        return frozenset(
+            x
+            for x in receipts
+            if x.batch is self._batch or x.batch.is_lost or x.run in x.batch.suspects
+        )
+
+    def check(self, receipts: Iterable[Receipt]) -> None:
+        """Raises if one of these runs is known to have gone wrong."""
+        for batch, run in receipts:
+            if batch.is_lost:
+                raise DeviceError(_LOST)
+            if batch is not self._batch and (examine := batch.suspects.get(run)):
+                examine()
+                batch.suspects.pop(run, None)
+
+    def _counted(
+        self, run: Callable[[Sequence[Launch]], R], launches: Sequence[Launch], tries: int
+    ) -> R:
+        batch = self._batch
+        fewest, most = batch.launches
+        most += tries * len(launches)
+        batch.launches = fewest, most
+        result = run(launches)
+        batch.launches = fewest + len(launches), most
+        return result
+
+    def _lose(self, following: Batch) -> None:
+        self._batch.is_lost = True
+        self._batch.suspects.clear()
+        self.losses += 1
+        self._batch = following
+
+
+@functools.cache
+def status_of(driver: Driver) -> Status:
+    """The first caller holds the device."""
+    return Status(driver)

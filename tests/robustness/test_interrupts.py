@@ -1,0 +1,224 @@
+"""After an exception at any line of a public call, later calls are right, from any thread."""
+
+import sys
+import threading
+from contextvars import copy_context
+from pathlib import Path
+
+import numpy as np
+import pytest
+from onnx import helper
+from support.onnx_models import model_of
+
+import tilework as tw
+
+PACKAGE = str(Path(tw.__file__).parent)
+# These compute a plan and share nothing, so a few of their lines stand for the rest.
+PURE = tuple(f"{PACKAGE}/{name}/" for name in ("kernels", "graph", "ops", "importers"))
+
+RNG = np.random.default_rng(0)
+W = RNG.normal(size=(8, 8)).astype("float32")
+SMALL, LARGE = (RNG.normal(size=(rows, 8)).astype("float32") for rows in (4, 300))
+
+
+def layers(x):
+    return tw.tanh(x @ W) @ W
+
+
+def check(got, x, tolerance=1e-4):
+    np.testing.assert_allclose(got, np.tanh(x @ W) @ W, atol=tolerance)
+
+
+def traced(action, visit):
+    def trace(frame, event, _):
+        if not frame.f_code.co_filename.startswith(PACKAGE):
+            return None
+        if event == "line":
+            visit((frame.f_code, frame.f_lineno))
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        action()
+    finally:
+        sys.settrace(before)
+
+
+def places_in(action):
+    """The first and the last time that each line is reached."""
+    counts = {}
+    traced(action, lambda line: counts.update({line: counts.get(line, 0) + 1}))
+    places = [(line, time) for line, count in counts.items() for time in sorted({1, count})]
+    return [
+        x for i, x in enumerate(places) if i % 40 == 0 or not x[0][0].co_filename.startswith(PURE)
+    ]
+
+
+def interrupt(action, line, time):
+    left = [time]
+
+    def visit(reached):
+        left[0] -= reached == line
+        if not left[0]:
+            raise KeyboardInterrupt
+
+    try:
+        traced(action, visit)
+    except KeyboardInterrupt as error:
+        # As an interactive session does, this keeps the frames alive during the later calls.
+        return error
+    return None
+
+
+def in_another_thread(action):
+    failures = []
+
+    def attempt():
+        try:
+            action()
+        except BaseException as error:
+            failures.append(error)
+
+    thread = threading.Thread(target=attempt, daemon=True)
+    thread.start()
+    thread.join(60)
+    assert not thread.is_alive(), "another thread hangs"
+    if failures:
+        raise failures[0]
+
+
+def on_arrays(device):
+    model = tw.compile(layers, device=device)
+    model(SMALL)
+    return lambda: (lambda: model(SMALL), lambda: check(model(-SMALL), -SMALL))
+
+
+def on_tensors(device):
+    model, x = tw.compile(layers, device=device), tw.tensor(SMALL, device=device)
+
+    def later():
+        check(model(x).numpy(), SMALL)
+        check(model(-SMALL), -SMALL)
+
+    return lambda: later() or (lambda: model(x), later)
+
+
+def operators(device):
+    def later():
+        check(layers(tw.tensor(-SMALL, device=device)).numpy(), -SMALL)
+
+    return lambda: later() or (lambda: layers(tw.tensor(SMALL, device=device)).numpy(), later)
+
+
+def calling(method):
+    def scenario(device):
+        def setup():
+            model = tw.compile(layers, device=device)
+            model(SMALL)
+            return lambda: method(model), lambda: [check(model(x), x) for x in (SMALL, LARGE)]
+
+        return setup
+
+    return scenario
+
+
+def compiling(device):
+    def make():
+        return tw.compile(layers, tw.Spec(("rows", 8), "float32"), device=device)
+
+    def later():
+        check(layers(tw.tensor(SMALL, device=device)).numpy(), SMALL)
+
+    return lambda: (make, later)
+
+
+def a_shape_from_the_data(device):
+    nodes = [helper.make_node("Relu", ["x"], ["r"]), helper.make_node("NonZero", ["r"], ["y"])]
+    content = model_of(nodes, {"x": LARGE}, ["y"], {}).SerializeToString()
+
+    def later(model):
+        for x in (LARGE, -LARGE):
+            np.testing.assert_array_equal(model(x), np.nonzero(x > 0))
+
+    def setup():
+        model = tw.load(content, device=device)
+        model(LARGE)
+        return lambda: (tw.load(content, device=device), model(-LARGE)), lambda: later(model)
+
+    return setup
+
+
+def widening(device):
+    """Whichever way the overflow is found, it is never lost."""
+
+    def setup():
+        model = tw.compile(lambda x: x @ W @ W, device=device, precision="fp16")
+        model(SMALL)
+        spoiled = model(tw.tensor(SMALL * 1e5, device=device))
+
+        def read():
+            with pytest.raises(tw.InputError):
+                spoiled.numpy()
+
+        def later():
+            read()
+            np.testing.assert_allclose(model(SMALL * 1e5), SMALL @ W @ W * 1e5, atol=3e3)
+
+        return read, later
+
+    return setup
+
+
+REPLAYS = {"arrays": on_arrays, "tensors": on_tensors}
+OTHERS = {
+    "operators": operators,
+    "a larger shape": calling(lambda model: model(LARGE)),
+    "close": calling(lambda model: model.close()),
+    "prepare": calling(lambda model: model.prepare({"x": LARGE.shape})),
+    "profile": calling(lambda model: model.profile({"x": SMALL})),
+    "verify": calling(lambda model: model.verify({"x": SMALL})),
+    "tune": calling(lambda model: model.tune({"x": SMALL}, budget=0)),
+    "compile": compiling,
+    "a shape from the data": a_shape_from_the_data,
+    "widening": widening,
+}
+
+
+def sweep(setup, most=None):
+    """`setup` gives a call to interrupt, and a check of later calls."""
+    for part in setup():
+        part()
+    places = places_in(setup()[0])
+    struck = 0
+    for line, time in (places := places[:: -(-len(places) // most) if most else 1]):
+        action, later = setup()
+        variables = dict(copy_context())
+        error = interrupt(action, line, time)
+        struck += error is not None
+        try:
+            assert dict(copy_context()) == variables
+            in_another_thread(later)
+            later()
+        except Exception as failure:
+            raise AssertionError(f"after an interrupt at {line}, time {time}") from failure
+    assert struck > len(places) / 2
+
+
+pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+
+
+@pytest.mark.parametrize("name", REPLAYS)
+def test_every_line_of_a_replay(device, name):
+    sweep(REPLAYS[name](device))
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_some_lines_of_other_calls(device, name):
+    sweep(OTHERS[name](device), 12)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", OTHERS)
+def test_every_line_of_other_calls(device, name):
+    sweep(OTHERS[name](device))
