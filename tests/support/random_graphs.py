@@ -24,6 +24,9 @@ _LARGEST_FLOAT, _LARGEST_INT64 = 200, 2**20
 class RandomGraph:
     """`graph` with its `feeds`, and in `arrays` the reference's answer for each value."""
 
+    #: What may follow any value, what only an exact one, and which of those round.
+    continuous, others, rounding = CONTINUOUS, OTHERS, ROUNDING
+
     def __init__(self, seed):
         self.rng = np.random.default_rng(seed)
         self.feeds, self.arrays, self.rounded = {}, {}, set()
@@ -89,7 +92,7 @@ class RandomGraph:
 
     def _grow(self):
         x = self.pick(self._pool[-1:] * 4 + self._pool[-4:])
-        make = self.pick(CONTINUOUS if x in self.rounded else CONTINUOUS + OTHERS)
+        make = self.pick(self.continuous if x in self.rounded else self.continuous + self.others)
         inputs = len(self.feeds)
         try:
             value = make(self, x)
@@ -97,7 +100,7 @@ class RandomGraph:
         except InputError:
             self.feeds = dict(list(self.feeds.items())[:inputs])
             return
-        if x in self.rounded or make in ROUNDING:
+        if x in self.rounded or make in self.rounding:
             self.rounded.add(value)
         elif (limit := _limit(value)) and np.abs(array.astype(float)).max() > limit:
             value, array = g.clip(value, -9, 9), array.clip(-9, 9)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 MAX_BUFFERS = 4
 MAX_LOOP_ITERATIONS = 60_000
 MAX_GRID_GROUPS = 65_535
+# The most elements in a tensor. Work-items count a little past its end, in 32 bits.
+MAX_INDEX = 2**31 - 2**20
 
 # Every tensor's memory starts at, and is padded to, a multiple of this many bytes. GLES may need
 # that of a block's offset, and it lets the last vector of a tensor be read and written whole.

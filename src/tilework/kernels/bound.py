@@ -8,14 +8,13 @@ import re
 from functools import partial
 from typing import NamedTuple
 
-from tilework.core.capabilities import MAX_BUFFERS, Capabilities
+from tilework.core.capabilities import MAX_BUFFERS, MAX_INDEX, Capabilities
 from tilework.core.errors import DeviceError
 from tilework.core.kernel import KernelText
 from tilework.graph.fused import Fused
 from tilework.graph.value import Value, ancestry
 from tilework.kernels import splitting
 from tilework.kernels.catalogue import family_of
-from tilework.kernels.codegen.ranges import ANY_INT
 from tilework.kernels.codegen.signature import Kernel
 from tilework.kernels.family import Choice, Family
 from tilework.kernels.size import code_size
@@ -43,12 +42,16 @@ def bounded(family: Family, choice: Choice) -> Bounded:
             return Bounded(choice, _built(parts, family, choice))
         texts = _texts(launches)
         is_long = any(code_size(x) > MAX_CODE or len(x.arguments) > MAX_ARGUMENTS for x in texts)
-        if not is_long and not _lacks_local_memory(launches, family.capabilities):
+        is_long = is_long or _lacks_local_memory(launches, family.capabilities)
+        if not (is_long or _lacks_scratch(launches, family.capabilities)):
             return Bounded(choice, launches)
         limit = family.unrolled(choice)
         smaller = [x for x in family.space() if family.unrolled(x) < limit]
         if not smaller:
-            parts = splitting.with_less_code(family.step)
+            if is_long:
+                parts = splitting.with_less_code(family.step)
+            else:
+                parts = splitting.with_fewer_sums(family.step, family.capabilities)
             return Bounded(choice, launches if parts is None else _built(parts, family, None))
         choice = min(smaller, key=family.cost)
 
@@ -76,9 +79,15 @@ def _lacks_local_memory(launches: Value, device: Capabilities) -> bool:
     )
 
 
+def _lacks_scratch(launches: Value, device: Capabilities) -> bool:
+    """Whether no buffer holds what one launch leaves for the next, such as padded raw sums."""
+    between = (x for x in _tensors(launches)[:-1] if isinstance(x.op, Kernel))
+    return any(x.form.nbytes > device.max_buffer_bytes or x.size > MAX_INDEX for x in between)
+
+
 def _with_fewer_bindings(family: Family, launches: Value) -> Value | None:
     """The step in parts, if a launch binds too many buffers, or too many constants in one."""
-    most_bytes = min(family.capabilities.max_buffer_bytes, ANY_INT.highest)
+    most_bytes = min(family.capabilities.max_buffer_bytes, MAX_INDEX)
     buffers = max(len(text.buffers) for text in _texts(launches))
     if buffers > MAX_BUFFERS:
         parts = splitting.with_fewer_buffers(family.step, buffers - MAX_BUFFERS, most_bytes)

@@ -7,6 +7,7 @@ to split. Repeating them ends at single operators that read at most three buffer
 import itertools
 from collections.abc import Callable
 
+from tilework.core.capabilities import MAX_INDEX, Capabilities
 from tilework.graph import build as g
 from tilework.graph.fused import Fused, behind_reshapes, is_view, table_of
 from tilework.graph.graph import Graph, substitute
@@ -14,6 +15,8 @@ from tilework.graph.passes.fusion import fuse
 from tilework.graph.passes.regions import is_free
 from tilework.graph.value import Value, ancestry, apply, at_run_time, placeholder
 from tilework.kernels.codegen.signature import Kernel, Packed
+from tilework.kernels.contract.family import MAX_DEPTH
+from tilework.ops.contraction import Conv, MatMul
 from tilework.ops.movement import Broadcast, Reshape
 
 
@@ -22,6 +25,29 @@ def with_less_code(step: Fused) -> Value | None:
     largest = _largest(step)
     options = [x for x in _inner(step) if x.size <= largest and not is_view(x)]
     return _cut(step, options, _operators)
+
+
+def with_fewer_sums(step: Fused, device: Capabilities) -> Value | None:
+    """For raw sums that no buffer holds.
+
+    Stored before the epilogue, they need no padding to whole words. Those of a deep product, which
+    has a set for each split, are made in two halves.
+    """
+    if anchors := [x for x in _inner(step) if x in step.anchors]:
+        return _cut(step, anchors, _operators)
+    sums = behind_reshapes(step.root)
+    if not (isinstance(sums.op, MatMul) or (isinstance(sums.op, Conv) and sums.op.groups == 1)):
+        return None
+    a, b = sums.inputs
+    raw = sums.size * -(-sums.op.terms(a.form, b.form) // MAX_DEPTH)
+    most = min(device.max_buffer_bytes // sums.dtype.itemsize, MAX_INDEX)
+    # With sums this few, the culprit is the copy of an operand, which halving does not shrink.
+    if 2 * raw <= most or sums.size > most or sums.shape[-1] < 2:
+        return None
+    axis, middle = 0 if isinstance(sums.op, Conv) else -1, sums.shape[-1] // 2
+    halves = (g.slice_axis(b, axis, *ends) for ends in ((0, middle), (middle, None)))
+    whole = g.concat([apply(sums.op, a, half) for half in halves], -1)
+    return fuse(Graph(step.parameters, (whole,))).outputs[0]
 
 
 def with_fewer_buffers(step: Fused, excess: int, most_bytes: int) -> Value | None:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilework.backends.device import Launch, R, Region
+from tilework.core.capabilities import MAX_INDEX
 from tilework.core.errors import DeviceError, InputError
 from tilework.core.types import Array
 from tilework.graph.evaluate import evaluate, known
@@ -21,7 +22,6 @@ from tilework.ops.movement import Reshape
 from tilework.ops.reduction import Reduce
 from tilework.runtime.arena import Arena, Life
 from tilework.runtime.resident import (
-    MAX_INDEX,
     Data,
     Lease,
     Resident,

@@ -11,13 +11,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tilework.backends.device import Buffer, Device, Driver, Region
-from tilework.core.capabilities import ALIGNMENT, Capabilities
+from tilework.core.capabilities import ALIGNMENT, MAX_INDEX, Capabilities
 from tilework.core.errors import DeviceError
 from tilework.core.spec import Form
 from tilework.core.types import Array, Shape
 from tilework.runtime.status import Receipt, status_of
 
-MAX_INDEX = 2**31 - 2**20
 _SPARE_BYTES = 1 << 30
 _SPARE_BUFFERS = 64
 _IDLE_BYTES = 16 << 20

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from tilework.core.capabilities import MAX_INDEX
 from tilework.core.types import NUMBERS, UINT8, Array, DType, Shape, plain_array, unnarrowed
 from tilework.graph import build as g
 from tilework.graph.value import LARGE_BYTES, Value
-from tilework.runtime.resident import MAX_INDEX
 
 # The latest copy of each stretch of memory. Comparing with it is faster than hashing again.
 _latest: weakref.WeakValueDictionary[Hashable, Value] = weakref.WeakValueDictionary()

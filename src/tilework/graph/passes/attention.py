@@ -56,7 +56,7 @@ def fuse_attention(graph: Graph, capabilities: Capabilities) -> Graph:
             return None
         with layers_of(found.product, *scores.inputs, scores, shares, inputs[0], node):
             mask = masks.setdefault(tuple(x.key for x in found.edits), _mask(found.edits))
-            mixed = _attention(node, found, inputs[1], mask)
+            mixed = _attention(node, found, inputs[1], mask, capabilities.max_buffer_bytes)
             if mixed is None or not _is_better_fused(mixed, capabilities):
                 return None
             if silenced is not None and _finds_nans(silenced, shares):
@@ -142,18 +142,29 @@ def _mask(edits: tuple[_Edit, ...]) -> list[Value]:
     return [g.convert(x, FLOAT32) for x in (bias, replaces) if x is not None]
 
 
-def _attention(result: Value, scores: _Scores, values: Value, mask: list[Value]) -> Value | None:
+def _attention(
+    result: Value, scores: _Scores, values: Value, mask: list[Value], most_bytes: int
+) -> Value | None:
     (queries, first), (keys, second) = map(_unscaled, scores.product.inputs)
     keys = g.move_axis(keys, -1, -2)
     if not 2 <= result.ndim <= 4 or values.dtype.kind != "f":
         return None
     if any(x.shape[-1] % 4 for x in (queries, values)):
         return None
-    if len(sources_of([queries, keys, values, *mask])) > MAX_SOURCES:
+
+    def joins(parts: list[Value]) -> bool:
+        is_crowded = len(sources_of([queries, keys, values, *mask])) > MAX_SOURCES
+        return is_crowded and sum(x.form.nbytes for x in parts) <= most_bytes
+
+    # The operands that have no buffer of their own must fit in one.
+    sizes = sorted((x.size for x in (queries, keys, values, *mask)), reverse=True)
+    if mask and FLOAT32.itemsize * sum(sizes[MAX_SOURCES - 1 :]) > most_bytes:
+        return None
+    if joins([keys, values]):
         if keys.dtype != values.dtype or keys.shape[:-1] != values.shape[:-1]:
             return None
         keys, values = _in_one_buffer(keys, values)
-    if len(sources_of([queries, keys, values, *mask])) > MAX_SOURCES:
+    if len(mask) > 1 and joins(mask):
         flat = _in_one_buffer(*(g.reshape(x, (-1,)) for x in mask))
         mask = [g.reshape(part, x.shape) for part, x in zip(flat, mask, strict=True)]
     # Several heads may share their keys and values.
