@@ -1,8 +1,9 @@
 """Recurrent layers, attention and ONNX Runtime's fused operators, against ONNX Runtime."""
 
 import numpy as np
+import pytest
 from support.onnx_draws import Draw, sweep
-from support.onnx_models import MICROSOFT, assert_matches_runtime, one_node
+from support.onnx_models import MICROSOFT, assert_matches_runtime, one_node, run
 
 import tilework as tw
 
@@ -60,10 +61,10 @@ def quantized_lstm(draw):
     return one_node(f"{MICROSOFT}.DynamicQuantizeLSTM", *operands, **attributes)
 
 
-def mask(draw, queries, keys):
-    flags = draw.indices(0, 1, 2, queries, keys, dtype="int32")
+def mask(draw, queries, keys, batch=2):
+    flags = draw.indices(0, 1, batch, queries, keys, dtype="int32")
     flags[..., 0] = 1
-    return draw.pick(None, draw.indices(1, keys, 2, dtype="int32"), flags[:, 0], flags)
+    return draw.pick(None, draw.indices(1, keys, batch, dtype="int32"), flags[:, 0], flags)
 
 
 def attention(draw):
@@ -83,39 +84,45 @@ def attention(draw):
 
 
 def multi_head_attention(draw):
-    past, causal = draw.pick(0, 3), draw.flag()
-    keys = 5 if causal else 7
+    batch, queries, keys, past = draw.int(1, 2), draw.int(1, 5), draw.int(1, 5), draw.pick(0, 3)
     return one_node(
         f"{MICROSOFT}.MultiHeadAttention",
-        *(draw.floats(2, 5, 8), draw.floats(2, keys, 8), draw.floats(2, keys, 8)),
-        *(draw.maybe(draw.floats(24)), mask(draw, 5, keys + past)),
-        draw.maybe(draw.floats(1, 2, 5, keys + past)),
-        *([draw.floats(2, 2, past, 4), draw.floats(2, 2, past, 4)] if past else []),
+        *(draw.floats(batch, queries, 8), *draw.floats(2, batch, keys, 8)),
+        *(draw.maybe(draw.floats(24)), mask(draw, queries, keys + past, batch)),
+        draw.maybe(draw.floats(draw.pick(1, batch), draw.int(1, 2), queries, keys + past)),
+        *(draw.floats(2, batch, 2, past, 4) if past else []),
         fed=8,
         outputs=3 if past else 1,
         num_heads=2,
-        unidirectional=causal,
+        unidirectional=draw.pick(0, 1, 1),
     )
 
 
 def group_query_attention(draw):
-    batch, tokens, past = draw.pick((2, 4, 0), (2, 1, 5), (1, 3, 4))
+    """A first prompt, a token or a later chunk, in a cache that grows or that has room."""
+    batch, tokens, past = draw.pick((2, 4, 0), (2, 1, 0), (2, 1, 5), (1, 3, 4))
+    total = past + tokens
+    last = draw.indices(tokens - 1 if past else 0, total - 1, batch, dtype="int32")
+    last[0] = total - 1
+    window, cap = draw.pick(-1, 1, 2), draw.pick(0.0, 2.0, -2.0)
+    # What padding sees through a window is unspecified, and differs in ONNX Runtime under a cap.
+    cap = 0.0 if window > 0 and last.min() < tokens - 1 else cap
     parts = [draw.floats(batch, tokens, 16 * heads) for heads in (4, 2, 2)]
-    rotary = draw.flag()
     return one_node(
         f"{MICROSOFT}.GroupQueryAttention",
         *draw.pick(parts, [np.concatenate(parts, 2), None, None]),
-        *(draw.floats(batch, 2, past, 16), draw.floats(batch, 2, past, 16)),
-        *(np.full(batch, past + tokens - 1, np.int32), np.int32(past + tokens)),
-        *([draw.floats(9, 8), draw.floats(9, 8)] if rotary else []),
-        fed=7,
+        *draw.floats(2, batch, 2, draw.pick(past, 9), 16),
+        *(last, np.int32(total), *draw.floats(2, 12, 8)),
+        draw.maybe(draw.indices(0, 8, batch, tokens)),
+        draw.maybe(draw.floats(draw.pick(1, batch), draw.pick(1, 4), tokens, total)),
+        fed=11,
         outputs=3,
         num_heads=4,
         kv_num_heads=2,
-        do_rotary=rotary,
+        do_rotary=draw.pick(0, 1, 1),
         rotary_interleaved=draw.flag(),
-        local_window_size=draw.pick(-1, 2),
-        softcap=draw.pick(0.0, 2.0),
+        local_window_size=window,
+        softcap=cap,
     )
 
 
@@ -190,3 +197,37 @@ def test_both_directions_share_their_steps(device):
         return len(tw.load(model.SerializeToString(), device=device).profile(inputs))
 
     assert steps("bidirectional", 2) <= steps("forward", 1) + 3
+
+
+def decoding(tokens, added, room, last, total, position=0):
+    draw = Draw(0)
+    return one_node(
+        f"{MICROSOFT}.GroupQueryAttention",
+        *(draw.floats(1, tokens, 32), *draw.floats(2, 1, added, 16)),
+        *(*draw.floats(2, 1, 1, room, 16), np.int32([last]), np.int32(total)),
+        *(*draw.floats(2, 9, 8), position + np.arange(tokens)[None]),
+        fed=10,
+        outputs=3,
+        num_heads=2,
+        kv_num_heads=1,
+        do_rotary=1,
+    )
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 5])
+def test_attention_to_the_cache_of_another_layer(tokens):
+    assert_matches_runtime(*decoding(tokens, added=0, room=5, last=4, total=5))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "message"),
+    [
+        ({"tokens": 3, "added": 3, "room": 7, "last": 1, "total": 6}, "seqlens_k"),
+        ({"tokens": 1, "added": 1, "room": 2, "last": 4, "total": 5}, "seqlens_k"),
+        ({"tokens": 1, "added": 1, "room": 2, "last": 2, "total": 3, "position": -1}, "position"),
+        ({"tokens": 3, "added": 3, "room": 0, "last": 2, "total": 3, "position": 7}, "position"),
+    ],
+)
+def test_lengths_and_positions_beyond_their_caches_are_refused(sizes, message, device):
+    with pytest.raises(tw.InputError, match=message):
+        run(*decoding(**sizes), device)

@@ -7,7 +7,7 @@ from tilework.core.errors import InputError, UnsupportedError
 from tilework.core.types import FLOAT32, INT32
 from tilework.graph import build as g
 from tilework.graph.value import Value
-from tilework.importers.onnx.arguments import Ints, along, one_int
+from tilework.importers.onnx.arguments import Ints, along, one_int, scalar
 from tilework.importers.onnx.operators.control import at
 from tilework.importers.onnx.operators.generators import counting
 from tilework.importers.onnx.operators.quantized_microsoft import matmul_integer_to_float
@@ -27,6 +27,7 @@ def attention(
     mask_index: Value | None = None,
     past: Value | None = None,
     attention_bias: Value | None = None,
+    past_sequence_length: Value | None = None,
     *,
     do_rotary: Off = 0,
     mask_filter_value: float = _MASKED,
@@ -36,6 +37,8 @@ def attention(
     scale: float = 0.0,
     unidirectional: bool = False,
 ) -> tuple[Value, ...]:
+    if past_sequence_length is not None:
+        raise UnsupportedError("a shared buffer for the past and the present")
     sizes = qkv_hidden_sizes or (weights.shape[1] // 3,) * 3
     q, k, v = (g.convert(g.matmul(x, part), x.dtype) for part in pieces(weights, 1, sizes))
     past_key, past_value = (None, None) if past is None else (at(past, 0, 0), at(past, 0, 1))
@@ -71,11 +74,16 @@ def quantized_attention(
     packed = matmul_integer_to_float(
         x, weights, input_scale, weight_scale, input_zero_point, weight_zero_point, bias
     )
-    q, k, v = (_heads(part, num_heads) for part in pieces(packed, 2, [bias.size // 3] * 3))
-    if past is not None:
-        k, v = g.concat([at(past, 0, 0), k], 2), g.concat([at(past, 0, 1), v], 2)
-    scores = _masked(_scores(q, k, scale), mask_index, mask_filter_value, unidirectional)
-    return _mixed(g.softmax(scores), v), g.stack([k, v], 0)
+    q, k, v = pieces(packed, 2, [bias.size // 3] * 3)
+    past_key, past_value = (None, None) if past is None else (at(past, 0, 0), at(past, 0, 1))
+    y, keys, values = multi_head_attention(
+        *(q, k, v, None, mask_index, None, past_key, past_value),
+        mask_filter_value=mask_filter_value,
+        num_heads=num_heads,
+        scale=scale,
+        unidirectional=unidirectional,
+    )
+    return y, g.stack([keys, values], 0)
 
 
 @operator("MultiHeadAttention", domain=MICROSOFT)
@@ -96,6 +104,7 @@ def multi_head_attention(
 ) -> tuple[Value, Value, Value]:
     if key is None or value is None or shared_buffer:
         raise UnsupportedError("packed keys and values, or a shared buffer for them")
+    _check_paired(past_key, past_value, "past_key and past_value")
     if bias is not None:
         width = query.shape[2]
         biases = pieces(bias, 0, [width, width, bias.size - 2 * width])
@@ -103,10 +112,12 @@ def multi_head_attention(
         if key.ndim == 3:
             key, value = key + biases[1], value + biases[2]
     q, k, v = (_heads(part, num_heads) for part in (query, key, value))
+    past = 0
     if past_key is not None and past_value is not None:
-        k, v = g.concat([past_key, k], 2), g.concat([past_value, v], 2)
-    scores = _scores(q, k, scale, attention_bias)
-    scores = _masked(scores, key_padding_mask, mask_filter_value, unidirectional)
+        k, v, past = g.concat([past_key, k], 2), g.concat([past_value, v], 2), past_key.shape[2]
+    scores = _masked(_scores(q, k, scale, attention_bias), key_padding_mask, mask_filter_value)
+    if unidirectional:
+        scores = _causal(scores, past)
     return _mixed(g.softmax(scores), v), k, v
 
 
@@ -135,40 +146,61 @@ def group_query_attention(
 ) -> tuple[Value, Value, Value]:
     if others:
         raise UnsupportedError("head sinks, a quantized cache or normalised queries and keys")
+    if not local_window_size:
+        raise UnsupportedError("local_window_size=0")
+    _check_paired(key, value, "key and value")
+    _check_paired(past_key, past_value, "past_key and past_value")
     if key is None or value is None:
         packed = _heads(query, num_heads + 2 * kv_num_heads)
         q, k, v = pieces(packed, 1, [num_heads, kv_num_heads, kv_num_heads])
     else:
         q, k, v = _heads(query, num_heads), _heads(key, kv_num_heads), _heads(value, kv_num_heads)
-    batch, _, tokens, _ = q.shape
+    (batch, _, tokens, _), added = q.shape, k.shape[2]
+    if added not in (0, tokens):
+        raise InputError(f"{added} new keys do not suit {tokens} queries")
     total = one_int(total_sequence_length)
-    ends = g.reshape(g.convert(seqlens_k, INT32), (batch, 1)) + 1
-    ends = g.require(ends, (ends >= 0) & (ends <= total), "seqlens_k is beyond the total length")
+    last = g.reshape(g.convert(seqlens_k, INT32), (batch, 1))
+    is_first = total == tokens
     # A first prompt is padded on the right; later tokens follow what each row already holds.
-    starts = g.full((batch, 1), 0, INT32) if total == tokens else ends - tokens
+    starts = g.full((batch, 1), 0, INT32)
+    if not is_first:
+        most = min(total, added + (0 if past_key is None else past_key.shape[2]))
+        fits = (last >= tokens - 1) & (last < most)
+        starts = g.require(last, fits, f"seqlens_k is not from {tokens - 1} to {most - 1}")
+        starts = starts - (tokens - 1)
     places = starts + counting(tokens)
     if do_rotary:
         if cos_cache is None or sin_cache is None:
             raise InputError("do_rotary needs cos_cache and sin_cache")
-        ids = places if position_ids is None else position_ids
-        q, k = (
-            rotary_embedding(x, ids, cos_cache, sin_cache, interleaved=rotary_interleaved)
-            for x in (q, k)
-        )
+        ids = places
+        if position_ids is not None:
+            # A first prompt counts on from the first element, in every row.
+            count = 1 if is_first else batch * tokens
+            ids = g.slice_axis(g.reshape(position_ids, (position_ids.size,)), 0, 0, count)
+        q = rotary_embedding(q, ids, cos_cache, sin_cache, interleaved=rotary_interleaved)
+        k = rotary_embedding(k, ids, cos_cache, sin_cache, interleaved=rotary_interleaved)
     k, v = _appended(past_key, k, starts, total), _appended(past_value, v, starts, total)
 
     keys, values = (g.slice_axis(x, 2, 0, total) for x in (k, v))
-    grouped = g.reshape(q, (batch, kv_num_heads, -1, q.shape[3]))
-    scores = g.reshape(_scores(grouped, keys, scale), (batch, num_heads, tokens, total))
-    if softcap:
+    groups = (batch, kv_num_heads, num_heads // kv_num_heads * tokens)
+    scores = _scores(g.reshape(q, (*groups, q.shape[3])), keys, scale)
+    scores = g.reshape(scores, (batch, num_heads, tokens, total))
+    if softcap > 0:
         scores = g.elementwise("tanh", scores / softcap) * softcap
     if attention_bias is not None:
         scores = scores + g.widen(g.slice_axis(attention_bias, 3, 0, total))
-    distance = g.reshape(places, (batch, 1, tokens, 1)) - counting(total)
-    reach = local_window_size if local_window_size > 0 else total
-    shares = g.softmax(g.where((distance >= 0) & (distance < reach), scores, -math.inf))
-    mixed = g.matmul(g.reshape(shares, (batch, kv_num_heads, -1, total)), values)
-    return _tokens(g.convert(g.reshape(mixed, (batch, num_heads, tokens, -1)), v.dtype)), k, v
+    # No query sees the padding. One whose window holds nothing else gives zeros.
+    newest = g.minimum(places, g.maximum(last, 0)) if is_first else places
+    oldest = places - (local_window_size - 1) if 0 < local_window_size < total else None
+    seen = counting(total) <= _by_query(newest)
+    if oldest is not None:
+        seen = seen & (counting(total) >= _by_query(g.minimum(oldest, newest)))
+    shares = g.softmax(g.where(seen, scores, -math.inf))
+    mixed = g.matmul(g.reshape(shares, (*groups, total)), values)
+    mixed = g.reshape(mixed, (batch, num_heads, tokens, v.shape[3]))
+    if oldest is not None and is_first:
+        mixed = g.where(_by_query(oldest <= newest), mixed, 0)
+    return _tokens(g.convert(mixed, v.dtype)), k, v
 
 
 @operator("RotaryEmbedding", domain=MICROSOFT)
@@ -186,13 +218,20 @@ def rotary_embedding(
 ) -> Value:
     if scale != 1:
         raise UnsupportedError(f"scale={scale}")
+    if not x.size:
+        return x
     half = rotary_embedding_dim // 2 or cos_cache.shape[1]
     heads = x if x.ndim == 4 else _heads(x, num_heads or x.shape[2] // (2 * half))
     *outer, tokens, depth = heads.shape
-    ids = g.convert(position_ids, INT32)
-    ids = g.reshape(ids, (1, 1)) + counting(tokens) if ids.size == 1 else ids
+    # A single position is that of the first token.
+    following = tokens - 1 if position_ids.size == 1 else 0
+    rows = min(cos_cache.shape[0], sin_cache.shape[0])
+    fits = (position_ids >= 0) & (position_ids < rows - following)
+    message = f"a position is out of range for a cache of {rows} angles"
+    ids = g.convert(g.require(position_ids, fits, message), INT32)
+    ids = g.reshape(scalar(ids) + counting(tokens) if following else ids, (-1, 1, tokens))
     cos, sin = (
-        g.widen(g.take(g.slice_axis(table, 1, 0, half), g.reshape(ids, (-1, 1, tokens))))
+        g.widen(g.take_clamped(g.slice_axis(table, 1, 0, half), ids))
         for table in (cos_cache, sin_cache)
     )
     turning, still = pieces(g.widen(heads), 3, [2 * half, depth - 2 * half])
@@ -202,6 +241,16 @@ def rotary_embedding(
     turned = g.stack([real * cos - imaginary * sin, real * sin + imaginary * cos], axis)
     y = g.convert(g.concat([g.reshape(turned, turning.shape), still], 3), x.dtype)
     return y if x.ndim == 4 else _tokens(y)
+
+
+def _check_paired(first: Value | None, second: Value | None, names: str) -> None:
+    if (first is None) != (second is None):
+        raise InputError(f"{names} must be given together")
+
+
+def _by_query(x: Value) -> Value:
+    """From `[batch, token]`."""
+    return g.expand_dims(x, (1, 3))
 
 
 def _heads(x: Value, count: int) -> Value:
@@ -225,22 +274,29 @@ def _mixed(shares: Value, v: Value) -> Value:
     return _tokens(g.convert(g.matmul(shares, v), v.dtype))
 
 
-def _masked(scores: Value, mask: Value | None, penalty: float, causal: bool) -> Value:
+def _masked(scores: Value, mask: Value | None, penalty: float) -> Value:
     """A mask holds each row's end, its end and its start, or a flag for each key."""
-    batch, _, queries, keys = scores.shape
-    if mask is not None:
-        if mask.shape in ((batch,), (2 * batch,)):
-            bounds = g.reshape(g.convert(mask, INT32), (-1, batch, 1, 1, 1))
-            seen = counting(keys) < at(bounds, 0, 0)
-            seen = seen & (counting(keys) >= at(bounds, 0, 1)) if mask.size > batch else seen
-        elif mask.ndim in (2, 3):
-            seen = g.reshape(mask > 0, (mask.shape[0], 1, -1, mask.shape[-1]))
-        else:
-            raise UnsupportedError(f"a mask of shape {mask.shape}")
-        scores = scores + g.where(seen, g.constant(0, FLOAT32), penalty)
-    if causal:
-        scores = g.where(counting(keys) - counting(queries, 1) > keys - queries, -math.inf, scores)
-    return scores
+    if mask is None or not scores.size:
+        return scores
+    batch, _, _, keys = scores.shape
+    if mask.shape in ((batch,), (2 * batch,)):
+        bounds = g.reshape(g.convert(mask, INT32), (-1, batch, 1, 1, 1))
+        seen = counting(keys) < at(bounds, 0, 0)
+        seen = seen & (counting(keys) >= at(bounds, 0, 1)) if mask.size > batch else seen
+    elif mask.ndim in (2, 3):
+        seen = g.reshape(mask > 0, (mask.shape[0], 1, -1, mask.shape[-1]))
+    else:
+        raise UnsupportedError(f"a mask of shape {mask.shape}")
+    return scores + g.where(seen, g.constant(0, FLOAT32), penalty)
+
+
+def _causal(scores: Value, past: int) -> Value:
+    """Query `i` sees the past and the new keys up to `i`. The last query sees every key."""
+    queries, keys = scores.shape[2:]
+    if queries <= 1:
+        return scores
+    rows = counting(queries, 1)
+    return g.where((counting(keys) > rows + past) & (rows < queries - 1), -math.inf, scores)
 
 
 def _appended(past: Value | None, new: Value, starts: Value, total: int) -> Value:
@@ -248,6 +304,8 @@ def _appended(past: Value | None, new: Value, starts: Value, total: int) -> Valu
     if past is None:
         return new
     room, tokens = max(past.shape[2], total), new.shape[2]
+    if not tokens:
+        return g.pad_axis(past, 2, 0, room - past.shape[2])
     offset = counting(room, 1) - along(starts, 0, 4)
     rows = g.broadcast_to(g.clip(offset, 0, tokens - 1), (*new.shape[:2], room, new.shape[3]))
     fresh = g.where(offset < tokens, g.take_along_axis(new, rows, 2), 0)
