@@ -24,7 +24,6 @@ Functions = Mapping[tuple[str, str, str], FunctionProto]
 #: The operators that are expanded from ONNX's own definition, where the installed `onnx` has it.
 EXPANDED = frozenset(
     {
-        "AffineGrid",
         "Attention",
         "CausalConvWithState",
         "CenterCropPad",

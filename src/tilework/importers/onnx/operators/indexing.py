@@ -74,6 +74,8 @@ def tensor_scatter(
 ) -> Value:
     axis = g.axis_index(axis, past_cache.ndim)
     capacity, length = past_cache.shape[axis], update.shape[axis]
+    if not update.size:
+        return past_cache
     starts = g.constant(0, INT64) if write_indices is None else write_indices
     if mode == "linear":
         fits = (starts >= 0) & (starts <= capacity - length)

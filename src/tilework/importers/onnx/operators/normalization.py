@@ -1,8 +1,9 @@
 """Normalisations. They compute in float32 or float64, whatever `stash_type` asks for."""
 
+import math
 from typing import Literal
 
-from tilework.core.errors import UnsupportedError
+from tilework.core.errors import InputError, UnsupportedError
 from tilework.core.types import FLOAT32, DType
 from tilework.graph import build as g
 from tilework.graph.value import Value
@@ -50,7 +51,7 @@ def instance_normalization(x: Value, scale: Value, bias: Value, *, epsilon: floa
 def group_normalization_18(
     x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5, num_groups: int
 ) -> Value:
-    groups = g.reshape(x, (x.shape[0], num_groups, -1))
+    groups = _grouped(x, num_groups)
     return g.reshape(instance_normalization(groups, scale, bias, epsilon=epsilon), x.shape)
 
 
@@ -64,8 +65,7 @@ def group_normalization(
     num_groups: int,
     stash_type: DType = FLOAT32,
 ) -> Value:
-    groups = g.reshape(x, (x.shape[0], num_groups, -1))
-    normal = g.reshape(g.standardize(groups, -1, epsilon), x.shape)
+    normal = g.reshape(g.standardize(_grouped(x, num_groups), -1, epsilon), x.shape)
     return affine(normal, _by_channel(scale, x), _by_channel(bias, x), x.dtype)
 
 
@@ -91,13 +91,21 @@ def layer_normalization(
 
 
 @operator("RMSNormalization")
-@operator("SimplifiedLayerNormalization")
 def rms_normalization(
     x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: DType = FLOAT32
 ) -> Value:
     wide = g.widen(x)
     power = g.mean(wide * wide, _axes_from(axis, x), keepdims=True)
     return affine(wide / g.elementwise("sqrt", power + epsilon), scale, None, scale.dtype)
+
+
+@operator("SimplifiedLayerNormalization")
+def simplified_layer_normalization(
+    x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: DType = FLOAT32
+) -> tuple[Value, Value]:
+    power = g.mean(g.widen(x) * g.widen(x), _axes_from(axis, x), keepdims=True)
+    inverse = g.convert(1 / g.elementwise("sqrt", power + epsilon), stash_type)
+    return rms_normalization(x, scale, axis=axis, epsilon=epsilon), inverse
 
 
 @operator("MeanVarianceNormalization")
@@ -139,6 +147,12 @@ def local_response_normalization(
 def affine(normal: Value, scale: Value, bias: Value | None, dtype: DType) -> Value:
     scaled = g.elementwise("multiply", *g.as_reals(normal, scale))
     return g.convert(scaled if bias is None else scaled + g.convert(bias, scaled.dtype), dtype)
+
+
+def _grouped(x: Value, groups: int) -> Value:
+    if groups < 1 or x.shape[1] % groups:
+        raise InputError(f"{x.shape[1]} channels do not make {groups} groups")
+    return g.reshape(x, (x.shape[0], groups, math.prod(x.shape[1:]) // groups))
 
 
 def _by_channel(vector: Value, x: Value) -> Value:

@@ -133,6 +133,8 @@ def qgemm(
     transA: bool = False,
     transB: bool = False,
 ) -> Value:
+    if (y_scale is None) != (y_zero_point is None):
+        raise InputError("y_scale and y_zero_point must be given together")
     left = coded.coded(g.transpose(a) if transA else a, a_scale * alpha, a_zero_point, -2)
     right = coded.coded(g.transpose(b) if transB else b, b_scale, b_zero_point)
     total, scale = coded.product(left, right)
@@ -152,6 +154,8 @@ def matmul_integer_to_float(
     b_zero_point: Value | None = None,
     bias: Value | None = None,
 ) -> Value:
+    if a_zero_point is not None and a_zero_point.size > 1:
+        raise UnsupportedError("a zero point for each column of A")
     left, right = coded.coded(a, a_scale, a_zero_point), coded.coded(b, b_scale, b_zero_point)
     return g.convert(coded.to_real(*coded.product(left, right), bias), b_scale.dtype)
 
@@ -238,7 +242,15 @@ def gather_block_quantized(
             zero_points if nibbles else _unpacked(zero_points, bits), blocks, axis
         )
     table = g.dequantize(data, g.take_clamped(scales, blocks, axis), zero)
-    return g.take(g.convert(table, scales.dtype), indices, gather_axis)
+    # Unlike Gather, it gives zeros for an index that is out of range.
+    axis = g.axis_index(gather_axis, data.ndim)
+    length = table.shape[axis]
+    inside = (indices >= -length) & (indices < length)
+    rows = g.convert(g.where(inside, indices, 0), INT32)
+    found = g.take_clamped(
+        g.convert(table, scales.dtype), g.where(rows < 0, rows + length, rows), axis
+    )
+    return g.where(g.reshape(inside, inside.shape + (1,) * (data.ndim - 1 - axis)), found, 0)
 
 
 def _unpacked(packed: Value, bits: int) -> Value:

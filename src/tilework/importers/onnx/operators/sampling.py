@@ -12,7 +12,7 @@ from tilework.core.types import FLOAT32, INT32, real_type
 from tilework.graph import build as g
 from tilework.graph.value import Value
 from tilework.importers.common import check_shape, count_generated
-from tilework.importers.onnx.arguments import Ints, one_int
+from tilework.importers.onnx.arguments import Ints, one_int, shape_of
 from tilework.importers.onnx.operators.control import at
 from tilework.importers.onnx.operators.convolution import finish, kernel_of
 from tilework.importers.onnx.operators.generators import counting
@@ -27,6 +27,26 @@ Tap = tuple[Value, Value]
 
 _CUBIC_A = -0.75
 _MAX_GRID_RANK = 3
+
+
+# ONNX's own definition fails for a batch of one, and divides by zero for a side of one.
+@operator("AffineGrid", since=20)
+def affine_grid(theta: Value, size: Value, *, align_corners: bool = False) -> Value:
+    shape = shape_of(size)
+    image, rank = shape[2:], len(shape) - 2
+    if rank not in (2, 3) or theta.shape != (shape[0], rank, rank + 1):
+        raise InputError(f"theta {theta.shape} does not suit the size {list(shape)}")
+    matrices = g.expand_dims(g.widen(theta), tuple(range(1, 1 + rank)))
+    grid = at(matrices, -1, rank)
+    for axis, length in enumerate(image):
+        cells = g.convert(counting(length, rank - axis), grid.dtype)
+        if align_corners:
+            # A single cell is both corners. It lies at 1, as in ONNX Runtime.
+            places = 1 - 2 * (length - 1 - cells) / max(length - 1, 1)
+        else:
+            places = (2 * cells + 1 - length) / length
+        grid = grid + at(matrices, -1, rank - 1 - axis) * places
+    return g.convert(grid, theta.dtype)
 
 
 @operator("GridSample")
@@ -175,9 +195,8 @@ def deform_conv(
     if mask is not None:
         patches = patches * g.reshape(g.widen(mask), (planes, cells, area, 1))
 
-    by_place = g.transpose(
-        g.reshape(patches, (batch, offset_group, cells, area, -1)), (0, 3, 1, 4, 2)
-    )
+    grouped = g.reshape(patches, (batch, offset_group, cells, area, channels // offset_group))
+    by_place = g.transpose(grouped, (0, 3, 1, 4, 2))
     rows = g.reshape(by_place, (batch, area, 1, channels * cells))
     point = g.Window((1, 1), (1, 1), ((0, 0), (0, 0)), (1, 1))
     total = g.conv(rows, g.reshape(w, (w.shape[0], 1, 1, -1)), point, group)

@@ -36,8 +36,13 @@ def size(data: Value) -> Value:
 
 @operator("Reshape", since=5)
 def reshape(data: Value, shape: Value, *, allowzero: bool = False) -> Value:
-    sizes = enumerate(ints(shape))
-    return g.reshape(data, [n if n or allowzero else data.shape[axis] for axis, n in sizes])
+    asked = ints(shape)
+    sizes = [n if n or allowzero else data.shape[axis] for axis, n in enumerate(asked)]
+    if -1 in sizes and 0 in sizes and not allowzero:
+        # The copied sizes cancel, so an empty batch leaves the open size what it would be.
+        rest = math.prod(n for axis, n in enumerate(data.shape) if asked[axis : axis + 1] != (0,))
+        sizes[sizes.index(-1)] = rest // abs(math.prod(n for n in asked if n))
+    return g.reshape(data, sizes)
 
 
 @operator("Flatten")
