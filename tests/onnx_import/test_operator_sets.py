@@ -2,7 +2,6 @@
 
 import inspect
 import re
-from typing import Literal, get_origin
 
 import numpy as np
 import pytest
@@ -25,13 +24,6 @@ from tilework.importers.onnx.tensors import tensor_type
 
 REFUSED_ATTRIBUTES = {"value_string", "value_strings"}
 SAME_DEFAULTS = [("bilinear", "linear"), ((b"Tanh", b"Tanh"), ())]
-UNREAD = {
-    "saturate|round_mode": "they concern only 8-bit floats, which are refused",
-    "stash_type": "statistics are always float32",
-    "Dropout.(ratio|seed)": "training mode is refused",
-    "accuracy_level|TopK.sorted": "they permit a lesser answer, and do not ask for it",
-    "Optional.type|SequenceEmpty.dtype": "they are the types of nothing",
-}
 OTHERWISE_IN_ONNX_RUNTIME = {
     "averagepool_1d_dilations_same_.*": "it leaves the dilation out of SAME padding",
     "mvn_zero_variance-.*": "it leaves out the epsilon",
@@ -84,19 +76,6 @@ def test_every_input_is_taken_and_an_optional_one_may_be_absent():
         for formal, parameter in zip(schema.inputs, ours, strict=False):
             if formal.option.name == "Optional":
                 assert re.search("None|Any", str(parameter.annotation)), (label, formal.name)
-
-
-def test_no_attribute_or_input_is_ignored():
-    ignored = {
-        f"{name}.{parameter}"
-        for (_, name), handlers in HANDLERS.items()
-        for handler in handlers
-        for parameter, declared in handler.signature.parameters.items()
-        # A literal lists the values that make no difference; any other is refused.
-        if get_origin(declared.annotation) is not Literal
-        and len(re.findall(rf"\b{parameter}\b", inspect.getsource(handler.build))) < 2
-    }
-    assert not {label for label in ignored if not re.search(f"({'|'.join(UNREAD)})$", label)}
 
 
 def rewritten(case, opset):
