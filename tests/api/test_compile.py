@@ -89,6 +89,12 @@ def test_closed_over_arrays_are_copied(specs):
     assert_equal(net(X[:1]), before[:1])
 
 
+def test_a_size_that_no_trial_reached_still_gives_its_own_results():
+    net = on_reference(lambda x: (x, -x) if len(x) == 2 else x, ROWS)
+    assert list(net.outputs) == ["output_0"]
+    assert_equal(net.run({"x": X})["output_1"], -X)
+
+
 def test_an_array_that_the_function_refills_is_read_anew():
     scratch = np.zeros(3, "float32")
 

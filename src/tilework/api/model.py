@@ -64,7 +64,9 @@ class Model(HasWeights):
         """Outputs by name: NumPy arrays, or tensors if some input is a `Tensor`."""
         results = self._run(self._ordered(inputs))
         specs = self._source.specs()
-        return dict(zip(specs[1] if specs else output_names(len(results)), results, strict=True))
+        # At a size that no trial reached, a function may give another number of results.
+        names = specs[1] if specs and len(specs[1]) == len(results) else output_names(len(results))
+        return dict(zip(names, results, strict=True))
 
     def __call__(self, *arrays: TensorLike) -> Any:
         """`run` with the inputs in order. Gives one result, or a tuple of several."""
