@@ -2,15 +2,20 @@
 
 import dataclasses
 import itertools
+import subprocess
 
 import numpy as np
+import onnx.parser
 import pytest
-from support.environment import open_device
+from support.candidates import Case
+from support.environment import open_device, program
 from support.operators import assert_equal, together
 from support.pretend import Pretender
 
 import tilework as tw
 from tilework.backends.opencl.dialect import OpenCLDialect
+from tilework.graph import build as g
+from tilework.runtime.routines import Routine
 
 LOWEST, HIGHEST = -(2**63), 2**63 - 1
 EDGES = [
@@ -158,3 +163,54 @@ def test_scans_sorts_products_and_pools(place):
 def test_index_arithmetic_is_one_launch(place):
     model = tw.compile(lambda ids: (ids * 31 + 7) % 1000, device=place)
     assert len(model.profile({"ids": np.arange(128)})) == 1
+
+
+def test_a_clamped_index_is_judged_by_both_words(place):
+    case = Case(place, g.take_clamped, ((9,), "float32"), ((len(EDGES),), "int64"))
+    case.arrays[1] = np.array(EDGES)
+    case.check([case.family.default()])
+
+
+def load(text, device):
+    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 18]> {text}')
+    return tw.load(model.SerializeToString(), device=device)
+
+
+def test_scatters(place):
+    model = load(
+        """g (int64[5] x, int64[9] at, int64[9] updates) => (int64[5] y) {
+        y = ScatterElements<reduction="add">(x, at, updates)
+    }""",
+        place,
+    )
+    x, at, updates = of_every_size(5), np.arange(9) % 4 - 1, of_every_size(9, 1)
+    got = model(x, at, updates)
+    np.add.at(x, at, updates)
+    assert_equal(got, x)
+
+
+@pytest.mark.parametrize(("dtype", "unit"), [("int32", 2**29), ("int64", 2**61)])
+def test_a_range_that_spans_more_than_its_type_holds(dtype, unit):
+    ends = f"{dtype} a = {{{-3 * unit}}}, {dtype} b = {{{3 * unit}}}"
+    model = load(
+        f"g ({dtype} step) => ({dtype}[N] y) <{ends}> {{ y = Range(a, b, step) }}", "reference"
+    )
+    assert_equal(model(np.array(unit, dtype)), np.arange(-3, 3) * unit, dtype)
+
+
+def test_moves_and_conversions_are_valid_es_310(tmp_path):
+    def everything(x, real):
+        mixed = g.pad(x, ((4, 4),), LOWEST) + g.convert(real, "int64")
+        narrow = (
+            g.convert(g.convert(mixed, dtype), "int64") for dtype in ("bool", "uint32", "float32")
+        )
+        return g.take_clamped(real, sum(narrow))
+
+    device = open_device("gles minimum")
+    case = Case(device, everything, ((8,), "int64"), ((16,), "float32"))
+    (call,) = Routine(case.step, case.family, case.family.default()).calls
+    (tmp_path / "step.comp").write_text(device.dialect.source(call.kernel.text))
+    checked = subprocess.run(
+        [program("glslangValidator"), tmp_path / "step.comp"], capture_output=True, text=True
+    )
+    assert checked.returncode == 0, checked.stdout

@@ -140,7 +140,7 @@ def test_codes_of_uint32_reach_the_top_bit():
     codes, quant = np.uint32([0, 2**31, 2**32 - 256]), tw.Quant(0.5, 2**31)
     real = tw.dequantize(on_reference(codes, quant))
     assert_close(real, (codes - 2.0**31) / 2)
-    assert_equal(tw.quantize(real, quant, "uint32"), codes)
+    assert_equal(tw.mean(on_reference(codes[2:], quant)), codes[2])
 
 
 def test_an_average_pool_of_codes_over_a_huge_window(device):

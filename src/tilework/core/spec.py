@@ -52,7 +52,8 @@ class Quant:
 
     def arrays(self, rank: int) -> tuple[Array, Array]:
         """The float64 scale and the zero point (int32 if it fits), shaped to broadcast."""
-        scale, zero = np.array(self.scale, np.float64), np.array(self.zero_point, np.int64)
+        scale = np.array(self.scale, np.float64)
+        zero: Array = np.array(self.zero_point, np.int64)
         if np.array_equal(zero, narrow := zero.astype(np.int32)):
             zero = narrow
         if self.axis is None:

@@ -46,11 +46,20 @@ def constant_of_shape(shape: Value, *, value: Value | None = None) -> Value:
 def range_(start: Value, limit: Value, delta: Value, *, stash_type: DType = FLOAT32) -> Value:
     first, step = g.widen(scalar(start)), g.widen(scalar(delta))
     # Only the length is a shape: a start that moves from run to run needs no new plan.
-    span, stride = g.known(g.widen(scalar(limit)) - first).item(), g.known(step).item()
+    span, stride = _distance(first, g.widen(scalar(limit))), g.known(step).item()
     if not stride or not math.isfinite(span / stride):
         raise InputError(f"a range over {span} in steps of {stride} has no length")
     count = math.ceil(span / stride) if start.dtype.kind == "f" else -(-span // stride)
     return g.convert(first + g.convert(counting(max(count, 0)), step.dtype) * step, start.dtype)
+
+
+def _distance(first: Value, last: Value) -> float:
+    """That between integers may be more than their type holds."""
+    if first.dtype.kind == "f":
+        return g.known(last - first).item()
+    if first.is_constant and last.is_constant:
+        return g.known(last).item() - g.known(first).item()
+    return g.known(g.convert(last, INT64) - g.convert(first, INT64)).item()
 
 
 def counting(length: int, trailing: int = 0) -> Value:
