@@ -11,9 +11,6 @@ DIFFERENT = {
         "it counts cells beyond the padding, which ONNX Runtime does not do either"
     ),
     "dft_inverse(_opset19)?": "it expects its own rounding noise, of 2e-7, where the answer is 0",
-    "logsoftmax_small_log_probability_float32_.*|sce_small_loss_float32_.*": (
-        "it allows no absolute error on log(1 + 3e-8), which is 0 once the sum is a float32"
-    ),
     "bernoulli_.*expanded": "it expects the draws of NumPy's legacy generator",
 }
 DIFFERENT_ON_DEVICES = {

@@ -3,7 +3,7 @@
 import math
 
 from tilework.core.types import FLOAT32, INT32
-from tilework.graph.build.arithmetic import as_real, convert
+from tilework.graph.build.arithmetic import as_real, convert, equal, where
 from tilework.graph.build.movement import Axes, axis_indices, squeeze
 from tilework.graph.evaluate import known
 from tilework.graph.value import Value, apply, elementwise
@@ -44,8 +44,11 @@ def softmax(x: Value, axes: Axes = -1) -> Value:
 
 def log_softmax(x: Value, axes: Axes = -1) -> Value:
     shifted = _below_peak(x, axes)
-    total = reduce("sum", elementwise("exp", shifted), axes, keepdims=True)
-    return convert(shifted - elementwise("log", total), x.dtype)
+    # The peak's 1 would round small terms away, and they are all there is to a confident loss.
+    is_peak = equal(shifted, 0)
+    rest = reduce("sum", where(is_peak, 0, elementwise("exp", shifted)), axes, keepdims=True)
+    ties = reduce("sum", convert(is_peak, shifted.dtype), axes, keepdims=True) - 1
+    return convert(shifted - elementwise("log1p", rest + ties), x.dtype)
 
 
 def standardize(x: Value, axes: Axes, epsilon: float) -> Value:
