@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import permutations
 from typing import Protocol
 
 from tilework.core.errors import ModelError
@@ -9,6 +10,7 @@ from tilework.graph import build as g
 from tilework.graph.build import Value
 from tilework.importers.tflite import rounding
 from tilework.importers.tflite.model import Node
+from tilework.importers.tflite.weights import real_weights
 
 State = tuple[Value, ...]
 
@@ -52,7 +54,7 @@ class Operands:
         return value
 
     def real(self, position: int) -> Value:
-        return rounding.real_weights(self[position], self.node.input(position))
+        return real_weights(self.node, position, self[position])
 
     def weights(self, position: int, auxiliary: int) -> Value:
         """`[inputs, units]`, with the rows for the auxiliary input last."""
@@ -90,6 +92,7 @@ class LstmLayout:
         self.gates = range(INPUT if operands.has(WEIGHTS + INPUT) else FORGET, OUTPUT + 1)
         self.units = operands[WEIGHTS + OUTPUT].shape[0]
         self.has_norms = operands.has(NORMS + FORGET)
+        self._check_optional_operands()
 
     def start(self, batch: int) -> State:
         operands = self.operands
@@ -103,6 +106,16 @@ class LstmLayout:
 
     def has_peephole(self, gate: int) -> bool:
         return gate in PEEPHOLES and self.operands.has(PEEPHOLES[gate])
+
+    def _check_optional_operands(self) -> None:
+        """Some operands come together, and one alone must not pass unread."""
+        needs = {RECURRENT + INPUT: WEIGHTS + INPUT, BIASES + INPUT: WEIGHTS + INPUT}
+        needs |= {NORMS + gate: NORMS + FORGET for gate in (INPUT, CANDIDATE, OUTPUT)}
+        needs[PROJECTION_BIAS] = PROJECTION
+        peepholes = [PEEPHOLES[gate] for gate in self.gates if gate in PEEPHOLES]
+        for position, needed in (*needs.items(), *permutations(peepholes, 2)):
+            if self.operands.has(position) and not self.operands.has(needed):
+                raise ModelError(f"it has the input {position}, but not the input {needed}")
 
 
 class Lstm(LstmLayout):

@@ -11,12 +11,15 @@ from tilework.graph import build as g
 from tilework.graph.build import Value
 from tilework.importers.tflite import cells
 from tilework.importers.tflite.cells import CANDIDATE, FORGET, INPUT, OUTPUT, Operands, State
+from tilework.importers.tflite.consistency import check_symmetric
 from tilework.importers.tflite.gemmlowp import SHORT, halve
 
 # A gate is in Q3 before its activation, and in Q0 after it.
 _GATE_BITS = 3
 _GATE_SCALE = np.float32(2.0 ** (_GATE_BITS - 15))
 _INTERMEDIATES = 5
+# LiteRT takes a scale for a power of two if its logarithm is this close to a whole number.
+_POWER_TOLERANCE = 1e-3
 
 
 class IntegerLstm(cells.LstmLayout):
@@ -27,11 +30,16 @@ class IntegerLstm(cells.LstmLayout):
             raise UnsupportedError("an integer LSTM with layer norms or 8-bit gates")
         if node.options.fused_activation_function != cells.TANH:
             raise UnsupportedError("an integer LSTM with an activation other than tanh")
+        check_symmetric(*node.inputs[cells.WEIGHTS : cells.OUTPUT_STATE])
+        check_symmetric(node.input(cells.CELL_STATE))
         self._hidden, self._output = node.intermediates[-1], node.input(cells.OUTPUT_STATE)
         self._cell_scale = node.input(cells.CELL_STATE).scale
-        self._cell_bits = 15 + round(math.log2(self._cell_scale))
-        if not 0 <= self._cell_bits <= 6:
-            raise ModelError(f"its cell's scale, {self._cell_scale}, is not from 2**-15 to 2**-9")
+        bits = 15 + math.log2(self._cell_scale)
+        self._cell_bits = round(bits)
+        if not 0 <= self._cell_bits <= 6 or abs(bits - self._cell_bits) >= _POWER_TOLERANCE:
+            raise ModelError(
+                f"its cell's scale, {self._cell_scale}, is no power of two from 2**-15 to 2**-9"
+            )
 
     def project(self, x: Value) -> Value:
         biases = g.concat([self.operands[cells.BIASES + gate] for gate in self.gates], 0)

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 import tflite
+from flatbuffers import Builder, number_types
+from flatbuffers.table import Table
 
 from tilework.core.errors import ModelError, UnsupportedError
 from tilework.core.types import Array
@@ -19,6 +21,12 @@ _SCHEMA_VERSION = 3
 _ABSENT = -1
 # Tables may share their vectors, so without a bound a small file could take hours to read.
 _READS_PER_BYTE = 4
+
+#: Among a node's options: the names of the fields that are set, though our schema lacks them.
+UNKNOWN_OPTIONS = "unknown_options"
+# Fields of later schemas, by their place in their table.
+_EXTERNAL_BUFFER = 10
+_LATER_VECTORS = {("FullyConnectedOptions", 5): "quant_spec"}
 
 
 def read(data: bytes) -> tuple[Subgraph, ...]:
@@ -58,7 +66,12 @@ class _Reader:
     def _node(self, table: Any, tensors: dict[int, Tensor]) -> Node:
         operator = self._operators[table.OpcodeIndex()]
         outputs = self._listed(table, "Outputs", tensors)
-        custom = self._vector(table, "CustomOptions").tobytes()
+        custom = self._vector(table, "CustomOptions")
+        if not custom.size:
+            custom = self._appended(
+                table.LargeCustomOptionsOffset(), table.LargeCustomOptionsSize()
+            )
+            self._spend(custom.size)
         return Node(
             operator,
             name=outputs[0].name if outputs and outputs[0].name else operator,
@@ -66,7 +79,7 @@ class _Reader:
             outputs=outputs,
             intermediates=self._listed(table, "Intermediates", tensors),
             options=self._options(table),
-            custom_options=custom,
+            custom_options=custom.tobytes(),
         )
 
     def _listed(
@@ -85,9 +98,22 @@ class _Reader:
             if kind != "NONE" and place is not None:
                 table = getattr(tflite, kind)()
                 table.Init(place.Bytes, place.Pos)
-                fields = _fields(kind).items()
-                return Options({key: self._field(table, name) for key, name in fields})
+                fields = {key: self._field(table, name) for key, name in _fields(kind).items()}
+                if unknown := tuple(self._unknown_fields(kind, place)):
+                    fields[UNKNOWN_OPTIONS] = unknown
+                return Options(fields)
         return Options(None)
+
+    def _unknown_fields(self, kind: str, table: Table) -> Iterator[str]:
+        """A field that was added later may change the operator's meaning."""
+        layout = table.Pos - table.Get(number_types.SOffsetTFlags, table.Pos)
+        count = table.Get(number_types.VOffsetTFlags, layout) // 2 - 2
+        for slot in range(_slot_count(kind), count):
+            self._spend(1)
+            if offset := _offset(table, slot):
+                name = _LATER_VECTORS.get((kind, slot))
+                if name is None or table.VectorLen(offset):
+                    yield name or f"number {slot} of {kind}"
 
     def _field(self, table: Any, name: str) -> Any:
         if hasattr(table, f"{name}AsNumpy"):
@@ -107,6 +133,9 @@ class _Reader:
             axis = quantization.QuantizedDimension()
             if quantization.DetailsType():
                 needs = "blockwise or custom quantization"
+        external = _offset(table._tab, _EXTERNAL_BUFFER)
+        if external and table._tab.Get(number_types.Uint32Flags, table._tab.Pos + external):
+            needs = "weights in another file"
         if kind not in READABLE:
             needs = f"the type {kind}"
         return Tensor(
@@ -156,10 +185,12 @@ class _Reader:
         )
 
     def _buffer(self, table: Any) -> Array:
-        # Large models keep their weights behind the flatbuffer; 0 and 1 mean that this one doesn't.
-        if table.Offset() > 1:
-            return np.frombuffer(self._data, np.uint8, table.Size(), table.Offset())
-        return self._vector(table, "Data")
+        appended = self._appended(table.Offset(), table.Size())
+        return appended if appended.size else self._vector(table, "Data")
+
+    def _appended(self, offset: int, size: int) -> Array:
+        """Bytes that a large model keeps behind its flatbuffer. The offsets 0 and 1 mean none."""
+        return np.frombuffer(self._data, np.uint8, size if offset > 1 else 0, offset)
 
     def _operator(self, table: Any) -> str:
         code = max(table.BuiltinCode(), table.DeprecatedBuiltinCode())
@@ -187,6 +218,19 @@ class _Reader:
         self._allowance -= size
         if self._allowance < 0:
             raise ModelError("the TFLite file is damaged: its tables hold more than its bytes can")
+
+
+def _offset(table: Table, slot: int) -> int:
+    """Where a table holds its field number `slot`, or 0 if it leaves that out."""
+    return int(table.Offset(4 + 2 * slot))
+
+
+@cache
+def _slot_count(kind: str) -> int:
+    """How many fields our schema gives a table, with the deprecated ones."""
+    builder = Builder(0)
+    getattr(tflite, f"{kind}Start")(builder)
+    return len(builder.current_vtable)
 
 
 @cache

@@ -7,7 +7,9 @@ from typing import Any, TypeVar
 from tilework.core.errors import ModelError, UnsupportedError
 from tilework.core.types import Shape
 from tilework.graph.build import Value
+from tilework.importers.tflite import consistency
 from tilework.importers.tflite.model import Node, Tensor
+from tilework.importers.tflite.reader import UNKNOWN_OPTIONS
 
 Types = tuple[str, ...]
 
@@ -72,6 +74,8 @@ def find(node: Node) -> Operator:
     if node.operator not in OPERATORS:
         raise UnsupportedError("no such operator")
     found = OPERATORS[node.operator]
+    if unknown := (node.options.fields or {}).get(UNKNOWN_OPTIONS):
+        raise UnsupportedError(f"the option {', '.join(unknown)}")
     for tensor in filter(None, node.inputs + node.outputs):
         if tensor.needs:
             raise UnsupportedError(tensor.needs)
@@ -82,6 +86,7 @@ def find(node: Node) -> Operator:
 
 def build(node: Node, *inputs: Any) -> tuple[Any, ...]:
     found = find(node)
+    consistency.check(node)
     if found.moves and any(isinstance(x, Complex) for x in inputs):
         real = _results(found, node, [x.real if isinstance(x, Complex) else x for x in inputs])
         imaginary = [x.imaginary if isinstance(x, Complex) else x for x in inputs]
@@ -91,7 +96,7 @@ def build(node: Node, *inputs: Any) -> tuple[Any, ...]:
     if len(results) != len(node.outputs):
         raise ModelError(f"it has {len(results)} outputs, not {len(node.outputs)}")
     for result, tensor in zip(results, node.outputs, strict=True):
-        _check_type(result, tensor)
+        _check_type(node, result, tensor)
     return results
 
 
@@ -100,7 +105,11 @@ def _results(found: Operator, node: Node, inputs: Sequence[Any]) -> tuple[Any, .
     return built if isinstance(built, tuple) else (built,)
 
 
-def _check_type(result: Value | Complex, tensor: Tensor) -> None:
+def _check_type(node: Node, result: Value | Complex, tensor: Tensor) -> None:
     made = "complex64" if isinstance(result, Complex) else result.dtype.name
-    if made != tensor.type and (made, tensor.type) != ("int8", "int4"):
+    # Four-bit codes are held in int8. Arithmetic on them would saturate at the wrong ends.
+    if (made, tensor.type) == ("int8", "int4"):
+        source = node.input(OPERATORS[node.operator].typed_by)
+        made = "int4" if source.type == "int4" or node.operator == "CAST" else made
+    if made != tensor.type:
         raise UnsupportedError(f"an output of type {tensor.type}, where {made} is the rule")

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tilework.core.errors import UnsupportedError
-from tilework.core.types import FLOAT32, INT8, INT32, UINT32, Array, DType, extremes
+from tilework.core.types import FLOAT32, INT32, UINT32, Array, DType, extremes
 from tilework.graph import build as g
 from tilework.graph.build import Operand, Value
 from tilework.importers.tflite.model import Node, Tensor
@@ -74,15 +74,6 @@ def quantize(x: Value, scale: Operand, zero: Operand, dtype: DType) -> Value:
     """Codes for real values. Unlike ONNX's, ties go away from zero."""
     steps = g.elementwise("divide_exactly", x, g.as_value(scale, FLOAT32))
     return g.saturate(g.elementwise("round_away", steps), zero, dtype)
-
-
-def real_weights(weights: Value, tensor: Tensor) -> Value:
-    """Float32 weights. Those of a dynamic-range file are signed, even when typed uint8."""
-    if weights.dtype.kind == "f":
-        return g.convert(weights, FLOAT32)
-    if weights.dtype.itemsize != 1:
-        raise UnsupportedError(f"weights of type {tensor.type}")
-    return g.dequantize(g.convert(weights, INT8), tensor.quant.arrays(weights.ndim)[0], 0)
 
 
 def scale_once(acc: Value, real: ArrayLike) -> Value:

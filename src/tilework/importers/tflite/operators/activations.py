@@ -14,6 +14,7 @@ from tilework.importers.tflite.gemmlowp import SHORT, halve
 from tilework.importers.tflite.model import Node
 from tilework.importers.tflite.registry import CODES, FLOAT, operator
 from tilework.importers.tflite.rounding import as_float32, tabulate
+from tilework.importers.tflite.weights import real_weights
 
 _CLAMPS = {"RELU": (0, None), "RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1), "RELU_0_TO_1": (0, 1)}
 
@@ -49,7 +50,7 @@ def leaky_relu(node: Node, x: Value) -> Value:
 @operator("PRELU", FLOAT + CODES)
 def prelu(node: Node, x: Value, slopes: Value) -> Value:
     if x.dtype == FLOAT32:
-        return activation.leaky_relu(x, slopes)
+        return activation.leaky_relu(x, real_weights(node, 1, slopes))
     source, slope = node.input(0), node.input(1)
     steps, real = g.centre(x, source.zero), source.step * slope.step / node.output.step
     return _rectified(node, steps, g.rescale(steps * g.centre(slopes, slope.zero), real))

@@ -70,7 +70,12 @@ def divide(node: Node, a: Value, b: Value) -> Value:
 
 @operator("FLOOR_DIV", (*FLOAT, "int8", "int16", *INDICES))
 def floor_divide(node: Node, a: Value, b: Value) -> Value:
-    return g.floor_divide(a, _divisor(b))
+    quotient = g.floor_divide(a, _divisor(b))
+    if a.dtype != FLOAT32:
+        return quotient
+    # Python's `//` differs at the infinities.
+    is_finite = g.maximum(g.elementwise("abs", a), g.elementwise("abs", b)) < np.inf
+    return g.where(is_finite, quotient, a / b)
 
 
 @operator("FLOOR_MOD", (*FLOAT, "int8", "int16", *INDICES))

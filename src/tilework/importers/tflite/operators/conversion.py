@@ -3,19 +3,19 @@
 import numpy as np
 
 from tilework.core.errors import InputError, ModelError, UnsupportedError
-from tilework.core.types import FLOAT32, INT32
+from tilework.core.types import FLOAT32, INT32, DType, extremes
 from tilework.graph import build as g
 from tilework.graph.build import Value
 from tilework.importers.tflite import rounding
 from tilework.importers.tflite.model import Node
 from tilework.importers.tflite.registry import ANY, CODES, FLOAT, OPERATORS, REAL, Complex, operator
 
+_INT4_ENDS = -8, 7
+
 
 @operator("QUANTIZE", (*FLOAT, *CODES, "int16", "int32"))
 def quantize(node: Node, x: Value) -> Value:
     source, output = node.input(), node.output
-    if output.type == "int4":
-        raise UnsupportedError("an output of type int4")
     if x.dtype == FLOAT32:
         return rounding.quantize(x, *output.quant.arrays(x.ndim), output.dtype)
     steps = g.centre(x, source.zero)
@@ -32,7 +32,12 @@ def dequantize(node: Node, x: Value) -> Value:
 @operator("CAST", (*ANY, "int4"))
 def cast(node: Node, x: Value | Complex) -> Value | Complex:
     if node.output.type != "complex64":
-        return g.cast(x.real if isinstance(x, Complex) else x, node.output.dtype)
+        real, dtype = x.real if isinstance(x, Complex) else x, node.output.dtype
+        if node.output.type == "int4":
+            return _saturated(g.convert(real, FLOAT32), dtype, *_INT4_ENDS)
+        if real.dtype.kind == "f" and dtype.kind in "iu":
+            return _saturated(real, dtype, *map(int, extremes(dtype)))
+        return g.cast(real, dtype)
     if isinstance(x, Complex):
         return x
     return Complex(g.convert(x, FLOAT32), g.full(x.shape, 0, FLOAT32))
@@ -75,3 +80,12 @@ def fake_quant(node: Node, x: Value) -> Value:
 def densify(node: Node, x: Value) -> Value:
     """Sparse constants are expanded as they are read."""
     return x
+
+
+def _saturated(x: Value, dtype: DType, lowest: int, highest: int) -> Value:
+    """Floats, truncated. Unlike an integer they do not wrap, and NaN becomes the highest value."""
+    if dtype.itemsize >= 4:
+        whole = g.convert(x, dtype)
+    else:
+        whole = g.clip(g.convert(x, INT32), lowest, highest)
+    return g.convert(g.where(g.elementwise("isnan", x), highest, whole), dtype)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilework.core.errors import InputError, ModelError
+from tilework.core.errors import InputError, ModelError, UnsupportedError
 from tilework.core.spec import Form
 from tilework.core.types import FLOAT32, INT32, Array
 from tilework.graph import build as g
@@ -54,6 +54,8 @@ def soft_suppression(
     """Indices and scores, both filled up with zeros, and their count."""
     limit, iou, score, sigma = settings
     room = integer(limit)
+    if any(x.dtype != FLOAT32 for x in (scores, iou, score, sigma)):
+        raise UnsupportedError("scores or thresholds of a type other than float32")
     if room < 0 or scores.ndim != 1 or boxes.shape != (scores.size, 4):
         raise InputError(f"cannot choose {room} of the boxes {boxes.shape} by {scores.shape}")
     check_limit(room, MAX_LISTED, "detections")

@@ -32,7 +32,8 @@ def negative(node: Node, x: Value) -> Value:
 
 @operator("SIGN", (*FLOAT, "int32"))
 def sign(node: Node, x: Value) -> Value:
-    return g.convert(x > 0, x.dtype) - g.convert(x < 0, x.dtype)
+    """Zero and NaN are their own signs."""
+    return g.where(x > 0, 1, g.where(x < 0, -1, x))
 
 
 @operator("ABS", (*FLOAT, "int8", "int32"))

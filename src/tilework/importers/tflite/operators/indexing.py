@@ -29,6 +29,7 @@ from tilework.importers.tflite.registry import (
     movement,
     operator,
 )
+from tilework.importers.tflite.weights import real_weights
 from tilework.ops.base import Host
 
 _SEGMENT_REDUCTIONS: dict[str, scatter.Reduction] = {
@@ -64,13 +65,9 @@ def gather_nd(node: Node, x: Value, indices: Value) -> Value:
 @operator("EMBEDDING_LOOKUP", (*NUMBERS, "int4"), typed_by=1)
 def embedding_lookup(node: Node, ids: Value, table: Value) -> Value:
     places = indices_within(ids, table.shape[0])
-    rows = g.take_clamped(table, places)
-    if node.output.dtype != FLOAT32 or table.dtype.kind == "f":
-        return g.convert(rows, FLOAT32) if node.output.dtype == FLOAT32 else rows
-    scales = g.constant(node.input(1).quant.arrays(table.ndim)[0], FLOAT32)
-    if scales.ndim and scales.shape[0] > 1:
-        scales = g.take_clamped(scales, places)
-    return g.dequantize(g.convert(rows, "int8"), scales, 0)
+    if node.output.dtype == FLOAT32:
+        return real_weights(node, 1, table, rows=places)
+    return g.take_clamped(table, places)
 
 
 @movement("REVERSE_SEQUENCE")

@@ -5,31 +5,34 @@ from functools import partial
 
 import numpy as np
 
-from tilework.core.errors import InputError, UnsupportedError
-from tilework.core.types import FLOAT32, INT32, Array, Shape
+from tilework.core.errors import InputError, ModelError, UnsupportedError
+from tilework.core.types import FLOAT32, INT8, INT32, Array, Shape
 from tilework.graph import build as g
 from tilework.graph.build import Value, convolution
 from tilework.importers.common import check_limit
 from tilework.importers.tflite import rounding
+from tilework.importers.tflite.consistency import check_symmetric
 from tilework.importers.tflite.geometry import SAME, shape_of, window
 from tilework.importers.tflite.model import Node, Tensor
 from tilework.importers.tflite.registry import CODES, FLOAT, operator
-from tilework.importers.tflite.rounding import real_weights
+from tilework.importers.tflite.weights import real_weights
 
 _MAX_SPREAD = 2**28
+# How far LiteRT lets a bias's scale lie from the accumulator's, in steps of the output.
+_BIAS_SCALE_TOLERANCE = 0.02
 
 
 @operator("CONV_2D", FLOAT + CODES)
 def conv_2d(node: Node, x: Value, weights: Value, bias: Value | None = None) -> Value:
     if x.dtype == FLOAT32:
-        weights = real_weights(weights, node.input(1))
+        weights = real_weights(node, 1, weights)
     return _convolve(node, x, weights, bias, x.shape[-1] // weights.shape[-1], filter_axis=0)
 
 
 @operator("DEPTHWISE_CONV_2D", FLOAT + CODES)
 def depthwise_conv_2d(node: Node, x: Value, weights: Value, bias: Value | None = None) -> Value:
     if x.dtype == FLOAT32:
-        weights = real_weights(weights, node.input(1))
+        weights = real_weights(node, 1, weights)
     return _convolve(node, x, g.transpose(weights, (3, 1, 2, 0)), bias, x.shape[-1], filter_axis=3)
 
 
@@ -41,10 +44,9 @@ def fully_connected(node: Node, x: Value, weights: Value, bias: Value | None = N
         raise InputError(f"the weights {weights.shape} must have two axes")
     rows = x if node.options.keep_num_dims else g.reshape(x, (-1, weights.shape[1]))
     if x.dtype == FLOAT32:
-        product = g.matmul(rows, g.transpose(real_weights(weights, node.input(1))))
+        product = g.matmul(rows, g.transpose(real_weights(node, 1, weights)))
         return rounding.activate(node, _biased(product, bias))
-    _check_codes(node)
-    scales, zero = _weight_quantization(node.input(1), filter_axis=0)
+    scales, zero = _weight_quantization(node, filter_axis=0)
     acc = _biased(g.matmul_integer(rows, g.transpose(weights), node.input().zero, zero), bias)
     steps = rounding.scale_once(acc, node.input().step * scales / node.output.step)
     return rounding.to_codes(steps, node.output, rounding.fused_bounds(node))
@@ -53,12 +55,15 @@ def fully_connected(node: Node, x: Value, weights: Value, bias: Value | None = N
 @operator("BATCH_MATMUL", (*FLOAT, "int8"))
 def batch_matmul(node: Node, a: Value, b: Value) -> Value:
     if a.dtype == FLOAT32:
-        b = real_weights(b, node.input(1))
+        b = real_weights(node, 1, b)
     if min(a.ndim, b.ndim) < 2:
         raise InputError(f"a {a.shape} and b {b.shape} must each have two axes")
     a = g.move_axis(a, -1, -2) if node.options.adj_x else a
     b = g.move_axis(b, -1, -2) if node.options.adj_y else b
-    if a.dtype == FLOAT32 or node.output.dtype == INT32:
+    if a.dtype == FLOAT32:
+        return g.matmul(a, b)
+    if node.output.dtype == INT32:
+        check_symmetric(*node.inputs, node.output)
         return g.matmul(a, b)
     _check_codes(node)
     first, second = node.input(0), node.input(1)
@@ -69,7 +74,7 @@ def batch_matmul(node: Node, a: Value, b: Value) -> Value:
 @operator("CONV_3D", FLOAT)
 def conv_3d(node: Node, x: Value, weights: Value, bias: Value | None = None) -> Value:
     geometry = window(node.options.padding, x, weights.shape[:3], *_spacing_3d(node))
-    acc = convolution.conv_nd(x, g.move_axis(weights, 4, 0), geometry)
+    acc = convolution.conv_nd(x, g.move_axis(real_weights(node, 1, weights), 4, 0), geometry)
     return rounding.activate(node, _biased(acc, bias))
 
 
@@ -79,10 +84,9 @@ def transpose_conv(
 ) -> Value:
     geometry = node.options.padding, shape_of(shape)[1:-1], _stride(node), (1, 1)
     if x.dtype == FLOAT32:
-        acc = _transposed(x, real_weights(weights, node.input(1)), *geometry)
+        acc = _transposed(x, real_weights(node, 1, weights), *geometry)
         return rounding.activate(node, _biased(acc, bias))
-    _check_codes(node, source=2)
-    scales, zero = _weight_quantization(node.input(1), filter_axis=0)
+    scales, zero = _weight_quantization(node, filter_axis=0, source=2)
     convolve = partial(g.conv_integer, x_zero=node.input(2).zero, weight_zero=zero)
     acc = _transposed(x, weights, *geometry, convolve, zero)
     return _requantized(node, node.input(2), _biased(acc, bias), scales)
@@ -93,7 +97,7 @@ def conv_3d_transpose(
     node: Node, shape: Value, weights: Value, x: Value, bias: Value | None = None
 ) -> Value:
     geometry = node.options.padding, shape_of(shape)[1:-1], *_spacing_3d(node)
-    acc = _transposed(x, g.move_axis(weights, 3, 0), *geometry)
+    acc = _transposed(x, g.move_axis(real_weights(node, 1, weights), 3, 0), *geometry)
     return rounding.activate(node, _biased(acc, bias))
 
 
@@ -107,7 +111,7 @@ def transpose_conv_with_bias(node: Node, x: Value, weights: Value, bias: Value) 
         ends = stride if padding == SAME else weights.shape[1:3]
         axes = zip(x.shape[1:3], stride, ends, strict=True)
         image = tuple((length - 1) * step + end for length, step, end in axes)
-    weights = real_weights(weights, node.input(1))
+    weights = real_weights(node, 1, weights)
     return _biased(_transposed(x, weights, padding, image, stride, (1, 1)), bias)
 
 
@@ -147,8 +151,7 @@ def _convolve(
     geometry = window(options.padding, x, weights.shape[1:3], _stride(node), dilation)
     if x.dtype == FLOAT32:
         return rounding.activate(node, _biased(g.conv(x, weights, geometry, groups), bias))
-    _check_codes(node)
-    scales, zero = _weight_quantization(node.input(1), filter_axis)
+    scales, zero = _weight_quantization(node, filter_axis)
     acc = g.conv_integer(x, weights, geometry, groups, node.input().zero, zero)
     return _requantized(node, node.input(), _biased(acc, bias), scales)
 
@@ -168,19 +171,32 @@ def _check_codes(node: Node, source: int = 0) -> None:
         raise UnsupportedError(f"{x.type} by {weights.type} weights to {output.type}")
 
 
-def _weight_quantization(weights: Tensor, filter_axis: int) -> tuple[Array, int]:
+def _weight_quantization(node: Node, filter_axis: int, source: int = 0) -> tuple[Array, int]:
     """The float64 scale, which may be one for each filter, and the one zero point."""
+    _check_codes(node, source)
+    weights = node.input(1)
+    if weights.dtype == INT8 and node.operator in ("DEPTHWISE_CONV_2D", "TRANSPOSE_CONV"):
+        check_symmetric(weights)
     quant = weights.quant
-    if quant.axis is None:
-        return np.array(quant.scale), weights.zero
-    if quant.axis != filter_axis or quant.zero_point != 0:
+    if quant.axis is not None and (quant.axis != filter_axis or quant.zero_point != 0):
         raise UnsupportedError("weights with scales across their filters, or many zero points")
-    return np.array(quant.scale), 0
+    scales = np.array(quant.scale)
+    _check_bias(node, node.input(source).step * scales, position=max(source, 1) + 1)
+    return scales, weights.zero if quant.axis is None else 0
+
+
+def _check_bias(node: Node, scales: Array, position: int) -> None:
+    """Its codes are added to the accumulator's, so they must have the same `scales`."""
+    for bias in filter(None, node.inputs[position:]):
+        check_symmetric(bias)
+        tolerance = _BIAS_SCALE_TOLERANCE * node.output.step
+        if bias.is_quantized and np.any(np.abs(bias.scales - scales) > tolerance):
+            raise ModelError(f"the scale of the bias {bias} is not the input's times the weights'")
 
 
 def _biased(acc: Value, bias: Value | None) -> Value:
     if bias is None:
         return acc
-    if acc.dtype == INT32 and bias.dtype != INT32:
+    if bias.dtype != INT32 if acc.dtype == INT32 else bias.dtype.kind != "f":
         raise UnsupportedError(f"a bias of type {bias.dtype}")
     return acc + g.reshape(g.widen(bias), acc.shape[-1:])

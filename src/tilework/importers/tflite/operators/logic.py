@@ -5,6 +5,7 @@ from operator import ge, gt, le, lt
 
 import numpy as np
 
+from tilework.core.errors import ModelError
 from tilework.core.types import BYTES, INT32
 from tilework.graph import build as g
 from tilework.graph.build import Value
@@ -69,7 +70,9 @@ def right_shift(node: Node, x: Value, count: Value) -> Value:
 @operator("SELECT", REAL, typed_by=1)
 def select(node: Node, condition: Value, a: Value, b: Value) -> Value:
     """A vector chooses between the slices along the first axis."""
-    if condition.ndim == 1:
+    if condition.size == 1:
+        condition = g.reshape(condition, ())
+    elif condition.ndim == 1:
         condition = g.expand_dims(condition, range(1, a.ndim))
     return g.where(condition, a, b)
 
@@ -83,6 +86,8 @@ def select_v2(node: Node, condition: Value, a: Value, b: Value) -> Value:
 def bucketize(node: Node, x: Value) -> Value:
     bounds = np.array(node.options.boundaries or ())
     check_limit(bounds.size, MAX_LISTED, "boundaries")
+    if np.any(bounds[1:] < bounds[:-1]):
+        raise ModelError("its boundaries are not in rising order")
     if x.dtype == INT32:
         x = g.convert(x, "float32")
     return g.reduce("sum", ~(g.expand_dims(x, -1) < bounds), -1)

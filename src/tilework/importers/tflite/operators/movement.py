@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tilework.core.errors import InputError, UnsupportedError
+from tilework.core.types import INT32
 from tilework.graph import build as g
 from tilework.graph.build import Operand, Value
 from tilework.importers.tflite.geometry import integer, integers, positions, shape_of
@@ -17,10 +18,10 @@ _MIRRORS = {0: "reflect", 1: "symmetric"}
 
 @movement("RESHAPE")
 def reshape(node: Node, x: Value, shape: Value | None = None) -> Value:
-    if shape is not None and shape.ndim == 1:
-        return g.reshape(x, integers(shape))
-    # Old files give the shape as an option, and a scalar's as [0].
+    # Old files give the shape as an option, and a scalar's as [0]. An int32 vector overrides it.
     sizes = node.options.new_shape or ()
+    if shape is not None and shape.ndim == 1 and (shape.dtype == INT32 or not sizes):
+        return g.reshape(x, integers(shape))
     return g.reshape(x, () if sizes == (0,) else sizes)
 
 

@@ -4,7 +4,7 @@ from functools import partial, reduce
 
 import numpy as np
 
-from tilework.core.errors import InputError
+from tilework.core.errors import InputError, ModelError
 from tilework.core.types import FLOAT32, INT8, INT32, UINT8, Array, Shape
 from tilework.graph import build as g
 from tilework.graph.build import Value, resize
@@ -28,6 +28,8 @@ def nearest(node: Node, x: Value, size: Value) -> Value:
 
 @operator("RESIZE_BILINEAR", FLOAT + CODES)
 def bilinear(node: Node, x: Value, size: Value) -> Value:
+    if node.options.align_corners and node.options.half_pixel_centers:
+        raise ModelError("it has both align_corners and half_pixel_centers")
     image = _image(x, size)
     if image == x.shape[1:3]:
         return x

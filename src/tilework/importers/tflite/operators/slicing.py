@@ -4,7 +4,7 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from tilework.core.errors import InputError, UnsupportedError
+from tilework.core.errors import InputError, ModelError, UnsupportedError
 from tilework.core.types import FLOAT32, INT32, UINT8
 from tilework.graph import build as g
 from tilework.graph.build import Value
@@ -65,6 +65,8 @@ def strided_slice(node: Node, x: Value, begin: Value, end: Value, strides: Value
     """NumPy's basic indexing: bit `n` of each mask says what kind of index the `n`th is."""
     options = node.options
     entries = list(zip(integers(begin), integers(end), integers(strides), strict=True))
+    if (options.ellipsis_mask % 2 ** len(entries)).bit_count() > 1:
+        raise ModelError("it has more than one ellipsis")
     added = (options.new_axis_mask & ~options.ellipsis_mask) % 2 ** len(entries)
     slices: list[slice] = []
     dropped = []
@@ -84,6 +86,8 @@ def strided_slice(node: Node, x: Value, begin: Value, end: Value, strides: Value
             first = None if options.begin_mask & bit else start
             if options.offset:
                 stop += slice(first, None, step).indices(x.shape[axis])[0]
+                # Before the first element, and not counted from the end.
+                stop -= x.shape[axis] if stop < 0 else 0
             slices.append(slice(first, None if options.end_mask & bit else stop, step))
     return g.squeeze(g.strided_slice(x, slices), dropped)
 

@@ -1,0 +1,38 @@
+"""The real values of a float layer's weights, which a dynamic-range file stores as codes."""
+
+import numpy as np
+
+from tilework.core.errors import UnsupportedError
+from tilework.core.types import FLOAT32, INT8, UINT8
+from tilework.graph import build as g
+from tilework.graph.build import Value
+from tilework.importers.tflite.model import Node
+
+# Before the format had int8, converters stored the symmetric weights of these layers as signed
+# bytes in a uint8 tensor with a zero point of 0. LiteRT still reads them so.
+_OLDER_THAN_INT8 = {
+    *("CONV_2D", "FULLY_CONNECTED", "EMBEDDING_LOOKUP"),
+    *("RNN", "UNIDIRECTIONAL_SEQUENCE_RNN", "BIDIRECTIONAL_SEQUENCE_RNN"),
+    *("LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM", "BIDIRECTIONAL_SEQUENCE_LSTM"),
+}
+
+
+def real_weights(node: Node, position: int, weights: Value, rows: Value | None = None) -> Value:
+    """The input at `position` in float32. With `rows`, only those are gathered and dequantized."""
+
+    def chosen(table: Value) -> Value:
+        return table if rows is None else g.take_clamped(table, rows)
+
+    if weights.dtype.kind == "f":
+        return g.convert(chosen(weights), FLOAT32)
+    tensor = node.input(position)
+    if weights.dtype.itemsize > 2:
+        raise UnsupportedError(f"weights of type {tensor.type} under float activations")
+    scale, zero = tensor.quant.arrays(weights.ndim)
+    codes = chosen(weights)
+    if codes.dtype == UINT8 and node.operator in _OLDER_THAN_INT8 and not np.any(zero):
+        codes = g.convert(codes, INT8)
+    scales, zeros = g.constant(scale, FLOAT32), g.constant(zero)
+    if tensor.quant.axis == 0:
+        scales, zeros = chosen(scales), chosen(zeros) if zeros.ndim else zeros
+    return g.dequantize(codes, scales, zeros)
