@@ -1,6 +1,7 @@
 """The kinds of attribute that operators declare, and readers of inputs that decide a shape."""
 
 from tilework.core.errors import InputError
+from tilework.core.types import FLOAT64
 from tilework.graph import build as g
 from tilework.graph.value import Value
 from tilework.importers.common import MAX_LAYERS, check_limit, check_shape
@@ -42,6 +43,11 @@ def along(vector: Value, axis: int, rank: int) -> Value:
     if vector.size == 1:
         return scalar(vector)
     return g.reshape(vector, (vector.size, *[1] * (rank - 1 - g.axis_index(axis, rank))))
+
+
+def as_exact_real(x: Value) -> Value:
+    """`x` as a float that has room for its digits, which a float32 lacks for a wide integer."""
+    return g.convert(x, FLOAT64) if x.dtype.kind in "iu" and x.dtype.itemsize >= 4 else g.as_real(x)
 
 
 def _numbers(value: Value | None) -> list[float]:

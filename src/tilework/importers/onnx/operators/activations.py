@@ -8,7 +8,7 @@ from tilework.core.errors import UnsupportedError
 from tilework.graph import build as g
 from tilework.graph.build import activation
 from tilework.graph.value import Value
-from tilework.importers.onnx.arguments import Floats
+from tilework.importers.onnx.arguments import Floats, as_exact_real
 from tilework.importers.onnx.registry import MICROSOFT, operator
 
 Activation = Callable[[Value], Value]
@@ -87,7 +87,7 @@ def mish(x: Value) -> Value:
 
 @operator("Shrink")
 def shrink(x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
-    real = g.as_real(x)
+    real = as_exact_real(x)
     above = g.where(real > lambd, real - bias, 0)
     return g.convert(g.where(real < -lambd, real + bias, above), x.dtype)
 

@@ -9,7 +9,7 @@ from tilework.core.errors import InputError, UnsupportedError
 from tilework.core.types import FLOAT64, INT32, DType
 from tilework.graph import build as g
 from tilework.graph.value import Value
-from tilework.importers.onnx.arguments import scalar
+from tilework.importers.onnx.arguments import as_exact_real, scalar
 from tilework.importers.onnx.operators import coded
 from tilework.importers.onnx.registry import operator
 from tilework.importers.onnx.tensors import tensor_type
@@ -35,6 +35,8 @@ _BINARY = {
     "LessOrEqual": "less_equal",
     **{prefix + name: name.lower() for prefix in ("", "Bitwise") for name in ("And", "Or", "Xor")},
 }
+# A float32 holds every whole number up to here.
+_EXACT = 2**24
 _VARIADIC = {"Sum": "add", "Max": "maximum", "Min": "minimum"}
 
 
@@ -121,12 +123,16 @@ def mod(a: Value, b: Value, *, fmod: bool = False) -> Value:
 @operator("Pow")
 def power(x: Value, y: Value) -> Value:
     if x.dtype.kind == "f":
-        return g.convert(g.power(*g.as_reals(x, y)), x.dtype)
+        real = g.power(*g.as_reals(x, y))
+        if y.dtype.kind != "f" and not (y.is_constant and (abs(g.known(y) / _EXACT) < 1).all()):
+            # A large odd exponent is even as a float.
+            real = g.where((x < 0) & g.equal(y & 1, 1), -g.elementwise("abs", real), real)
+        return g.convert(real, x.dtype)
     whole = g.power(x, g.convert(y, x.dtype))
-    if y.dtype.kind != "f":
+    if y.dtype.kind != "f" or (y.is_constant and (g.known(y) % 1 == 0).all()):
         return whole
     # A float power that is a hair short of a whole result would be truncated to the one below.
-    real = g.convert(g.power(*g.as_reals(x, y)), x.dtype)
+    real = g.convert(g.power(*g.as_reals(as_exact_real(x), y)), x.dtype)
     return g.where(g.equal(g.elementwise("floor", y), y), whole, real)
 
 

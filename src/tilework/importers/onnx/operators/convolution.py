@@ -10,7 +10,7 @@ from tilework.graph import build as g
 from tilework.graph.build.convolution import conv_nd, conv_transpose
 from tilework.graph.value import Value
 from tilework.importers.common import check_limit, check_shape
-from tilework.importers.onnx.arguments import Ints, shape_of
+from tilework.importers.onnx.arguments import Ints, as_exact_real, shape_of
 from tilework.importers.onnx.operators import coded
 from tilework.importers.onnx.operators.geometry import AutoPad, paired, per_axis, window_of
 from tilework.importers.onnx.registry import operator
@@ -60,8 +60,8 @@ def conv_transpose_(
     full = (given - 1) * strides + (np.array(size) - 1) * dilations + 1 + (output_padding or 0)
     if output_shape or auto_pad.startswith("SAME"):
         image = np.array(output_shape[-rank:]) if output_shape else given * strides
-        # An output that is larger than the full one grows at its end.
-        excess = np.maximum(full - image, 0)
+        # An output_shape that is larger than the full one grows at its end.
+        excess = np.maximum(full - image, 0) if output_shape else full - image
         crop = excess // 2 if auto_pad == "SAME_UPPER" else excess - excess // 2
     else:
         crop, after = np.transpose(paired(() if auto_pad == "VALID" else pads, rank))
@@ -97,7 +97,7 @@ def col2im(
     # Each channel is a group whose one filter sends every row to its own cell.
     spread = g.constant(np.eye(cells, dtype=FLOAT32).reshape(*window.size, cells))
     total = conv_transpose(
-        g.channels_last(g.reshape(g.as_real(x), (batch, rows, *places))),
+        g.channels_last(g.reshape(as_exact_real(x), (batch, rows, *places))),
         g.broadcast_to(spread, (rows // cells, *spread.shape)),
         window.stride,
         window.dilation,

@@ -5,6 +5,7 @@ from tilework.core.types import real_type
 from tilework.graph import build as g
 from tilework.graph.value import Value
 from tilework.importers.common import count_layers
+from tilework.importers.onnx.arguments import as_exact_real
 from tilework.importers.onnx.operators import coded
 from tilework.importers.onnx.operators.generators import counting
 from tilework.importers.onnx.registry import operator
@@ -35,7 +36,7 @@ def gemm(
         if broadcast_shapes(total.shape, term.shape) != total.shape:
             raise InputError(f"C {c.shape} does not broadcast to the product's {total.shape}")
         if total.dtype != term.dtype:
-            total, term = g.as_reals(total, term)
+            total, term = g.as_reals(as_exact_real(total), as_exact_real(term))
         total = coded.exactly("add", total, term) if coded.dequantized_from(a) else total + term
     return g.convert(total, a.dtype)
 
@@ -65,7 +66,7 @@ def det(x: Value) -> Value:
 def _scaled(x: Value, factor: float) -> Value:
     if factor == 1:
         return x
-    return x * factor if factor.is_integer() else g.as_real(x) * factor
+    return x * factor if factor.is_integer() else as_exact_real(x) * factor
 
 
 def _accumulate(a: Value, b: Value, transpose_a: bool = False, transpose_b: bool = False) -> Value:

@@ -17,7 +17,7 @@ from tilework.graph import build as g
 from tilework.graph.build.resize import interpolation_taps, pick, resample
 from tilework.graph.value import Value
 from tilework.importers.common import check_shape, count_generated
-from tilework.importers.onnx.arguments import Floats, Ints, along, floats, shape_of
+from tilework.importers.onnx.arguments import Floats, Ints, along, as_exact_real, floats, shape_of
 from tilework.importers.onnx.registry import operator
 
 Transformation = Literal[
@@ -54,7 +54,7 @@ def upsample_7(x: Value, *, mode: OldMode = "nearest", scales: Floats) -> Value:
 def resize_10(x: Value, scales: Value, *, mode: OldMode = "nearest") -> Value:
     if scales.size != x.ndim:
         raise InputError(f"{scales.size} scales do not suit the shape {x.shape}")
-    y = x if mode == "nearest" else g.as_real(x)
+    y = x if mode == "nearest" else as_exact_real(x)
     for axis, scale in enumerate(floats(scales)):
         y = resize(
             y,
@@ -117,7 +117,7 @@ def resize(
             cubic_coefficient=cubic_coeff_a,
             exclude_outside=exclude_outside,
         )
-        y = resample(y, axis, taps)
+        y = resample(as_exact_real(y), axis, taps)
     y = _like(y, x)
     for mask in outside:
         y = g.where(mask, _like(g.constant(extrapolation_value, "float32"), x), y)

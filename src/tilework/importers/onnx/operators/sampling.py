@@ -12,7 +12,7 @@ from tilework.core.types import FLOAT32, INT32, real_type
 from tilework.graph import build as g
 from tilework.graph.value import Value
 from tilework.importers.common import check_shape, count_generated
-from tilework.importers.onnx.arguments import Ints, one_int, shape_of
+from tilework.importers.onnx.arguments import Ints, as_exact_real, one_int, shape_of
 from tilework.importers.onnx.operators.control import at
 from tilework.importers.onnx.operators.convolution import finish, kernel_of
 from tilework.importers.onnx.operators.generators import counting
@@ -62,9 +62,9 @@ def grid_sample(
     rank = x.ndim - 2
     if not 1 <= rank <= _MAX_GRID_RANK or (grid.shape[0], grid.shape[-1]) != (x.shape[0], rank):
         raise InputError(f"the grid {grid.shape} does not suit the image {x.shape}")
-    taps = []
+    taps, real = [], real_type(as_exact_real(x).dtype, grid.dtype)
     for axis, length in enumerate(x.shape[2:]):
-        unit = g.convert(at(grid, -1, rank - 1 - axis), real_type(x.dtype, grid.dtype)) + 1
+        unit = g.convert(at(grid, -1, rank - 1 - axis), real) + 1
         place = unit / 2 * (length - 1) if align_corners else (unit * length - 1) / 2
         if not mode.endswith("cubic"):
             place = _brought_inside(place, length, padding_mode, align_corners)
