@@ -96,7 +96,8 @@ def test_batch_norm_far_from_zero(device):
 def test_an_ordinary_epilogue_has_one_bias_and_no_barrier(device, sources):
     def block(x):
         normal = tw.batch_normalization(tw.conv2d(x, W, BIAS), BIAS + 1, BIAS, BIAS * 3, BIAS + 2)
-        return tw.relu(normal + x)
+        total = normal + x
+        return total * tw.clip(total + 3, 0, 6)
 
     assert_close(tw.compile(block, device=device)(X), exact(block, X), "float32")
     (source,) = sources

@@ -101,9 +101,9 @@ def _is_plain_bias(
 
     A term that is huge, or that is taken off again, is there for the rounding that it causes.
     """
-    largest = max(magnitudes(x).peak for x in (bias, *terms))
-    if largest >= _LARGEST_BIAS:
+    if any(map(is_huge, (bias, *terms))):
         return False
+    largest = max(magnitudes(x).peak for x in (bias, *terms))
     for _ in range(_LOOKAHEAD):
         if largest > _MOST_CANCELLED * magnitudes(bias).peak:
             return False
@@ -116,6 +116,10 @@ def _is_plain_bias(
         node, bias = later, apply(later.op, *(bias if x is node else x for x in later.inputs))
         largest = max(magnitudes(bias).peak, 0 if later.op.name == "multiply" else largest)
     return True
+
+
+def is_huge(constant: Value) -> bool:
+    return magnitudes(constant).peak >= _LARGEST_BIAS
 
 
 def cancel(a: Value, b: Value) -> bool:
@@ -142,7 +146,7 @@ def _scaled(
         return None
     if not _LEAST_WEIGHT < magnitudes(weights).peak * magnitudes(factor).peak < _LARGEST_WEIGHT:
         return None
-    if bias is not None and not (magnitudes(bias).peak < _LARGEST_BIAS and is_plain(bias * factor)):
+    if bias is not None and (is_huge(bias) or not is_plain(bias * factor)):
         return None
     with layer(*product.layers):
         folded = apply(product.op, images, weights * g.reshape(factor, (-1, 1, 1, 1)))

@@ -3,13 +3,16 @@
 `(x + k) - k` rounds to the grid of a large `k`, and `(a + b) - a` finds what a sum has lost.
 """
 
+import itertools
 from dataclasses import dataclass
 from functools import partial
 
 from tilework.core.capabilities import Capabilities
 from tilework.core.types import FLOAT16, FLOAT32
+from tilework.graph import build as g
 from tilework.graph.fused import Fused
 from tilework.graph.graph import Graph, rewrite
+from tilework.graph.passes.folding import cancel, is_huge
 from tilework.graph.value import Value, apply
 from tilework.ops.elementwise import Convert, Elementwise
 from tilework.ops.movement import Broadcast, Reshape, Slice, Transpose
@@ -68,11 +71,19 @@ def _is_sum(node: Value) -> bool:
 
 
 def _is_plain(node: Value, inner: list[Value], terms: list[Value]) -> bool:
-    """A bias and residuals: nothing in them invites a compiler to cancel or to gather terms."""
+    """Residuals, one bias and small numbers that do not cancel, as in a hard swish."""
     sources = [x for total in (node, *inner) for x in total.inputs]
-    only_adds = all(x.op.name not in ("subtract", "negative") for x in (node, *sources))
-    shared = [x for x in terms if x.is_constant or x.size < node.size]
-    return only_adds and len(shared) <= 1 and not _repeats(terms)
+    if any(x.op.name in ("subtract", "negative") for x in (node, *inner, *sources)):
+        return False
+    constants = [x for x in terms if x.is_constant]
+    # A compiler gathers the terms that many elements share.
+    shared = [x for x in terms if x.size < node.size and not x.is_constant]
+    if _repeats(terms) or (shared and len(shared + constants) > 1):
+        return False
+    if sum(x.size > 1 for x in constants) > 1 or any(map(is_huge, constants)):
+        return False
+    pairs = itertools.combinations([g.convert(x, FLOAT32) for x in constants], 2)
+    return not any(itertools.starmap(cancel, pairs))
 
 
 def _repeats(terms: list[Value]) -> bool:
