@@ -1,14 +1,14 @@
 """The store of tuned choices, probed facts and compiled binaries: one checksummed SQLite file.
 
 The cache only ever saves time, so a run never fails because of it. What cannot be written lasts
-for the process, and what cannot be read is done without.
+for the process, and what cannot be read is done without. Each call tries the file again, and each
+cause of trouble is logged once.
 """
 
 import hashlib
 import logging
 import os
 import sqlite3
-import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing, suppress
@@ -17,26 +17,32 @@ from typing import NamedTuple, TypeVar
 
 import platformdirs
 
+from tilework.core.cache_format import (
+    BINARY,
+    CHOICE,
+    FACT,
+    FAILURES,
+    FORMAT,
+    TEMPLATE,
+    Key,
+    NewerFormatError,
+    check_format,
+    checked,
+    has_only_entries,
+    insert,
+    salvaged_choices,
+    serialized,
+)
 from tilework.core.errors import InputError
+from tilework.core.files import replacing
+from tilework.core.threads import Lock
 
-FORMAT = 1
 FILE_NAME = "cache.sqlite"
-CHOICE, FACT, BINARY = "choice", "fact", "binary"
-#: Python code, so it is never exported, imported or read from an export.
-TEMPLATE = "template"
 
-_SCHEMA = f"""
-BEGIN IMMEDIATE;
-CREATE TABLE IF NOT EXISTS entries (
-    kind TEXT, identity TEXT, driver_version TEXT, name TEXT, value BLOB, checksum BLOB,
-    PRIMARY KEY (kind, identity, driver_version, name)
-);
-PRAGMA user_version = {FORMAT};
-COMMIT;
-"""
 _EXPORT_SUFFIXES = (".sqlite", ".sqlite3", ".db")
 _SHARED = f"entries WHERE kind != '{TEMPLATE}'"
 _LOCK_TIMEOUT_SECONDS = 10
+_READ_ONLY = "is read-only"
 # These say something about the disk or about other processes. Any other failure is damage.
 _CIRCUMSTANCES = {
     sqlite3.SQLITE_BUSY,
@@ -47,18 +53,8 @@ _CIRCUMSTANCES = {
     sqlite3.SQLITE_PERM,
     sqlite3.SQLITE_READONLY,
 }
-# SQLite quotes a damaged schema in its message, which then may not decode.
-_FAILURES = (sqlite3.Error, UnicodeDecodeError)
 
 T = TypeVar("T")
-
-
-class Key(NamedTuple):
-    kind: str
-    identity: str
-    #: Empty for a choice, which outlives the driver that it was tuned on.
-    driver_version: str
-    name: str
 
 
 class Holding(NamedTuple):
@@ -70,8 +66,8 @@ class Holding(NamedTuple):
     nbytes: int
 
 
-class _NewerFormatError(Exception):
-    """The file belongs to a later Tilework."""
+class _UnusableError(Exception):
+    """Says what the file is, such as "is missing"."""
 
 
 class Cache:
@@ -79,11 +75,6 @@ class Cache:
 
     def __init__(self, location: Path) -> None:
         is_missing = location.suffix in _EXPORT_SUFFIXES and not os.access(location, os.F_OK)
-        if is_missing:
-            # Unlike a warning, a log record never becomes an error.
-            logging.getLogger("tilework").warning(
-                "the exported cache %s is missing: nothing tuned or compiled is kept", location
-            )
         self._exported = is_missing or os.path.isfile(location)  # noqa: PTH113 - is_file may raise
         self.path = location if self._exported else location / FILE_NAME
         #: Every entry that this process has found or stored: what its models need.
@@ -91,7 +82,10 @@ class Cache:
         #: The binaries that this process had to compile.
         self.compiled: set[Key] = set()
         self._texts: dict[Key, str] = {}
-        self._lock = threading.RLock()
+        # Tuning is slow, so a choice that could not be stored goes along with the next write.
+        self._unsaved: dict[Key, bytes] = {}
+        self._reported: set[str] = set()
+        self._lock = Lock()
         self._connection: sqlite3.Connection | None = None
         self._inode: int | None = None
         # A stopped process may hold its lock for good, and a model looks up hundreds of entries.
@@ -125,50 +119,52 @@ class Cache:
         return None if self._exported else self._attempt(lambda db: _read(db, key))
 
     def store_template(self, name: str, code: bytes) -> None:
-        self._attempt(lambda db: _write(db, {Key(TEMPLATE, "", "", name): code}))
+        self._attempt(lambda db: self._save(db, {Key(TEMPLATE, "", "", name): code}))
 
     def holdings(self) -> list[Holding]:
         query = f"SELECT identity, kind, count(*), sum(length(value)) FROM {_SHARED} GROUP BY 1, 2"
-        return self._attempt(lambda db: [Holding(*row) for row in db.execute(query)]) or []
+        return [
+            Holding(*row) for row in self._attempt(lambda db: db.execute(query).fetchall()) or []
+        ]
+
+    def flush(self) -> None:
+        """Raises unless the file can be written, and holds every choice of this process."""
+        self._insist(self._flush)
 
     def clear(self) -> None:
-        self._texts.clear()
-        if not self._attempt(lambda db: db.executescript("DELETE FROM entries; VACUUM;")):
-            raise InputError(f"the cache at {self.path} cannot be written")
+        self._texts, self._unsaved = {}, {}
+        self._insist(lambda db: db.executescript("DELETE FROM entries; VACUUM;"))
 
     def export(self, path: Path, keys: Iterable[Key] | None = None) -> int:
         """Writes some entries, or all, to a file that is itself a cache. Gives their number."""
         with suppress(OSError):
             if path.samefile(self.path):
                 raise InputError(f"{path} is the cache itself; export to another file")
-        if keys is None:
-            entries = self._attempt(_read_all) or {}
-        else:
-            entries = {key: value for key in sorted(keys) if (value := self._value(key))}
-        with closing(sqlite3.connect(":memory:")) as db:
-            db.executescript(_SCHEMA)
-            _write(db, entries)
-            path.write_bytes(db.serialize())
+        wanted = None if keys is None else sorted(keys)
+        entries = self._insist(lambda db: _read_many(db, wanted), "read")
+        with replacing(path) as file:
+            file.write(serialized(entries))
         return len(entries)
 
     def merge(self, path: Path) -> int:
         """Adds the entries of an exported file, all or none. Gives their number."""
         try:
             with closing(_connect(path, "ro")) as db:
-                entries = _read_all(db)
-        except _NewerFormatError:
+                check_format(db, may_write=False)
+                entries = _read_many(db, None)
+        except NewerFormatError:
             raise InputError(f"{path} was exported by a newer Tilework") from None
-        except _FAILURES as error:
+        except FAILURES as error:
             raise InputError(f"{path} is damaged, or is not an exported cache: {error}") from None
-        self._texts.clear()
-        if not self._attempt(lambda db: _write(db, entries)):
-            raise InputError(f"the cache at {self.path} cannot be written")
+        self._texts = {}
+        self._insist(lambda db: self._save(db, entries))
         return len(entries)
 
     def _text(self, key: Key) -> str | None:
-        if key not in self._texts and (value := self._value(key)) is not None:
-            self._texts.setdefault(key, value.decode())
-        return self._texts.get(key)
+        texts = self._texts
+        if key not in texts and (value := self._value(key)) is not None:
+            texts.setdefault(key, value.decode())
+        return texts.get(key)
 
     def _store_text(self, key: Key, text: str) -> None:
         self._texts[key] = text
@@ -183,97 +179,153 @@ class Cache:
     def _store(self, entries: Mapping[Key, bytes]) -> None:
         if entries:
             self.used.update(entries)
-            self._attempt(lambda db: _write(db, entries))
+            self._attempt(lambda db: self._save(db, entries), entries)
 
-    def _attempt(self, action: Callable[[sqlite3.Connection], T]) -> T | None:
-        """Runs an action on the file, and once more on a new file if that one was damaged."""
-        with self._lock:
-            for _ in range(2):
-                try:
-                    result = action(db := self._open())
-                    if not self._waits and db.total_changes:
-                        self._waits = True
-                        self._close()
-                    return result
-                except (OSError, _NewerFormatError):
-                    break
-                except _FAILURES as error:
-                    self._close()
-                    code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT)
-                    self._waits &= code & 0xFF != sqlite3.SQLITE_BUSY
-                    if code & 0xFF not in _CIRCUMSTANCES:
-                        self._set_aside()
-                    elif code != sqlite3.SQLITE_READONLY_DBMOVED:
-                        break
-        return None
+    def _save(self, db: sqlite3.Connection, entries: Mapping[Key, bytes]) -> None:
+        _write(db, {**self._unsaved, **entries})
+        self._unsaved = {}
+
+    def _flush(self, db: sqlite3.Connection) -> None:
+        self._save(db, {})
+        # With nothing to store, only a write shows that there could be one.
+        db.execute(f"PRAGMA user_version = {FORMAT}")
+
+    def _attempt(
+        self, action: Callable[[sqlite3.Connection], T], at_stake: Mapping[Key, bytes] = {}
+    ) -> T | None:
+        """For a run, which goes on without the file."""
+
+        def attempt() -> T | None:
+            choices = {key: value for key, value in at_stake.items() if key.kind == CHOICE}
+            self._unsaved |= choices
+            try:
+                return self._run(action)
+            except _UnusableError as error:
+                # A cache is made read-only on purpose, and then only tuning is a loss.
+                if choices or str(error) != _READ_ONLY:
+                    self._report(f"{error}: what is tuned or compiled is not kept")
+                return None
+
+        return self._lock.holding(attempt)
+
+    def _insist(self, action: Callable[[sqlite3.Connection], T], use: str = "written") -> T:
+        """For a command whose whole purpose is the file."""
+        try:
+            return self._lock.holding(lambda: self._run(action))
+        except _UnusableError as error:
+            raise InputError(f"the cache at {self.path} {error}, and cannot be {use}") from None
+
+    def _run(self, action: Callable[[sqlite3.Connection], T]) -> T:
+        """Runs an action on the file, and once more if that was damaged or has been replaced."""
+        try:
+            try:
+                return self._connected(action)
+            except FAILURES as error:
+                if self._is_damage(error):
+                    self._replace_damaged()
+                elif _code_of(error) != sqlite3.SQLITE_READONLY_DBMOVED:
+                    raise
+            return self._connected(action)
+        except (OSError, NewerFormatError, *FAILURES) as error:
+            self._waits &= _code_of(error) & 0xFF != sqlite3.SQLITE_BUSY
+            raise _UnusableError(self._trouble(error)) from None
+
+    def _connected(self, action: Callable[[sqlite3.Connection], T]) -> T:
+        """A connection is kept only after a success, so none is ever found in a transaction."""
+        db, self._connection = self._connection, None
+        try:
+            if db is None:
+                db = self._open()
+                check_format(db, may_write=not self._exported)
+            result = action(db)
+        except BaseException:
+            if db is not None:
+                # A traceback may keep a cursor alive, and then closing alone would not unlock.
+                with suppress(*FAILURES):
+                    db.rollback()
+                db.close()
+            raise
+        if not self._waits and db.total_changes:
+            self._waits = True
+            db.close()
+        else:
+            self._connection = db
+        return result
 
     def _open(self) -> sqlite3.Connection:
-        if self._connection is None:
-            if not self._exported:
-                self.path.parent.mkdir(parents=True, exist_ok=True)
-            with suppress(FileNotFoundError):
-                self._inode = self.path.stat().st_ino
-            self._connection = _connect(self.path, "ro" if self._exported else "rwc", self._waits)
-            self._inode = self.path.stat().st_ino
-        return self._connection
+        if not self._exported:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+        db = _connect(self.path, "ro" if self._exported else "rwc", self._waits)
+        self._inode = self.path.stat().st_ino
+        return db
 
-    def _close(self) -> None:
-        if self._connection is not None:
-            self._connection.close()
-            self._connection = None
+    def _is_damage(self, error: Exception) -> bool:
+        """Whether the fault is in the content of a file that is ours to replace."""
+        if self._exported:
+            return False
+        if _code_of(error) == sqlite3.SQLITE_READONLY:
+            # One byte of SQLite's header can forbid writing.
+            return os.access(self.path, os.W_OK) and os.access(self.path.parent, os.W_OK)
+        return _code_of(error) & 0xFF not in _CIRCUMSTANCES
 
-    def _set_aside(self) -> None:
-        with suppress(OSError):
-            # Another process may have got there first, and started a sound file.
-            if not self._exported and self.path.stat().st_ino == self._inode:
-                self.path.rename(self.path.with_name(f"{FILE_NAME}.damaged-{time.time_ns()}"))
+    def _replace_damaged(self) -> None:
+        # Another process may have got there first, and started a sound file.
+        if self.path.stat().st_ino != self._inode:
+            return
+        aside = self.path.with_name(f"{FILE_NAME}.damaged-{time.time_ns()}")
+        with replacing(self.path) as new, replacing(aside) as old:
+            old.write(damaged := self.path.read_bytes())
+            new.write(serialized(choices := salvaged_choices(damaged)))
+        self._report(f"was damaged, and starts anew with the {len(choices)} tuned choices left")
+
+    def _trouble(self, error: Exception) -> str:
+        code = _code_of(error) & 0xFF
+        if isinstance(error, NewerFormatError):
+            return "is from a newer Tilework (give this one another TILEWORK_CACHE_DIR)"
+        if self._exported and not os.access(self.path, os.F_OK):
+            return "is missing"
+        if isinstance(error, OSError):
+            return f"is out of reach ({error.strerror})"
+        if code == sqlite3.SQLITE_READONLY:
+            return _READ_ONLY
+        return f"is {'out of reach' if code in _CIRCUMSTANCES else 'damaged'} ({error})"
+
+    def _report(self, trouble: str) -> None:
+        if trouble not in self._reported:
+            self._reported.add(trouble)
+            # Unlike a warning, a log record never becomes an error.
+            logging.getLogger("tilework").warning("Tilework's cache at %s %s", self.path, trouble)
+
+
+def _code_of(error: Exception) -> int:
+    return getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT)
 
 
 def _connect(path: Path, mode: str, waits: bool = True) -> sqlite3.Connection:
     uri = f"{path.absolute().as_uri()}?mode={mode}"
     timeout = _LOCK_TIMEOUT_SECONDS if waits else 0
-    db = sqlite3.connect(uri, uri=True, timeout=timeout, check_same_thread=False)
-    try:
-        (version,) = db.execute("PRAGMA user_version").fetchone()
-        if version > FORMAT:
-            raise _NewerFormatError
-        if version < FORMAT and mode != "ro":
-            db.executescript(_SCHEMA)
-    except BaseException:
-        db.close()
-        raise
-    return db
+    return sqlite3.connect(uri, uri=True, timeout=timeout, check_same_thread=False)
 
 
 def _digest(source: str) -> str:
     return hashlib.sha256(source.encode()).hexdigest()
 
 
-def _checksum(key: Key, value: bytes) -> bytes:
-    return hashlib.sha256("\0".join((*key, "")).encode() + value).digest()
-
-
-def _checked(key: Key, value: object, checksum: object) -> bytes:
-    sound_key = all(isinstance(part, str) for part in key)
-    if not (sound_key and isinstance(value, bytes) and checksum == _checksum(key, value)):
-        raise sqlite3.DatabaseError("an entry does not match its checksum")
-    return value
-
-
 def _read(db: sqlite3.Connection, key: Key) -> bytes | None:
     where = "kind = ? AND identity = ? AND driver_version = ? AND name = ?"
     rows = db.execute(f"SELECT value, checksum FROM entries WHERE {where}", key).fetchall()
-    return _checked(key, *rows[0]) if rows else None
+    return checked(key, *rows[0]) if rows else None
 
 
-def _read_all(db: sqlite3.Connection) -> dict[Key, bytes]:
-    rows = db.execute(
-        f"SELECT kind, identity, driver_version, name, value, checksum FROM {_SHARED}"
-    )
-    return {Key(*key): _checked(Key(*key), value, checksum) for *key, value, checksum in rows}
+def _read_many(db: sqlite3.Connection, keys: Iterable[Key] | None) -> dict[Key, bytes]:
+    """Those of the keys that have an entry, or with no keys, all that may be shared."""
+    if keys is not None:
+        return {key: value for key in keys if (value := _read(db, key))}
+    rows = db.execute(f"SELECT * FROM {_SHARED}").fetchall()
+    return {Key(*key): checked(Key(*key), value, checksum) for *key, value, checksum in rows}
 
 
-def _write(db: sqlite3.Connection, entries: Mapping[Key, bytes]) -> bool:
+def _write(db: sqlite3.Connection, entries: Mapping[Key, bytes]) -> None:
     """Stores entries in one transaction, and drops what other versions of their drivers left."""
     drivers = {(key.identity, key.driver_version) for key in entries if key.kind != CHOICE}
     with db:
@@ -281,23 +333,19 @@ def _write(db: sqlite3.Connection, entries: Mapping[Key, bytes]) -> bool:
             "DELETE FROM entries WHERE kind IN (?, ?) AND identity = ? AND driver_version != ?",
             [(FACT, BINARY, *driver) for driver in drivers],
         )
-        db.executemany(
-            "INSERT OR REPLACE INTO entries VALUES (?, ?, ?, ?, ?, ?)",
-            [(*key, value, _checksum(key, value)) for key, value in entries.items()],
-        )
-    return True
+        insert(db, entries)
 
 
 _caches: dict[tuple[int, Path], Cache] = {}
 
 
 def is_cache(path: Path) -> bool:
-    """Whether a file is a cache that this version reads, rather than some other database."""
+    """Whether a file is a cache that this version reads, with nothing else in it."""
     try:
         with closing(_connect(path, "ro")) as db:
-            db.execute("SELECT kind, identity, driver_version, checksum FROM entries LIMIT 1")
-            return bool(db.execute("PRAGMA user_version").fetchone()[0] <= FORMAT)
-    except (*_FAILURES, _NewerFormatError):
+            check_format(db, may_write=False)
+            return has_only_entries(db)
+    except (*FAILURES, NewerFormatError):
         return False
 
 

@@ -1,0 +1,137 @@
+"""The layout of a cache file: telling it from a newer one, and reading what is left of one."""
+
+import hashlib
+import sqlite3
+from collections.abc import Mapping
+from contextlib import closing, suppress
+from typing import NamedTuple
+
+#: A later format takes a number below `_FORMAT_LIMIT`. If that number is one bit away from an
+#: earlier format's, its tables must differ too, or the earlier Tilework takes it for damage.
+FORMAT = 1
+_FORMAT_LIMIT = 1 << 16
+
+CHOICE, FACT, BINARY = "choice", "fact", "binary"
+#: Python code, so it is never exported, imported or read from an export.
+TEMPLATE = "template"
+
+# SQLite quotes a damaged schema in its message, which then may not decode.
+FAILURES = (sqlite3.Error, UnicodeDecodeError)
+
+_SCHEMA = f"""
+BEGIN IMMEDIATE;
+CREATE TABLE IF NOT EXISTS entries (
+    kind TEXT, identity TEXT, driver_version TEXT, name TEXT, value BLOB, checksum BLOB,
+    PRIMARY KEY (kind, identity, driver_version, name)
+);
+PRAGMA user_version = {FORMAT};
+COMMIT;
+"""
+#: Each column's table, name, type and place in the primary key.
+_COLUMNS = {
+    ("entries", "kind", "TEXT", 1),
+    ("entries", "identity", "TEXT", 2),
+    ("entries", "driver_version", "TEXT", 3),
+    ("entries", "name", "TEXT", 4),
+    ("entries", "value", "BLOB", 0),
+    ("entries", "checksum", "BLOB", 0),
+}
+# In SQLite's header. With 0 there, it goes by the size of the file.
+_PAGE_COUNT = slice(28, 32)
+# A damaged header may not tell which it is. The usual one comes first.
+_PAGE_SIZES = (4096, 512, 1024, 2048, 8192, 16384, 32768, 65536)
+
+
+class Key(NamedTuple):
+    kind: str
+    identity: str
+    #: Empty for a choice, which outlives the driver that it was tuned on.
+    driver_version: str
+    name: str
+
+
+class NewerFormatError(Exception):
+    """The file belongs to a later Tilework."""
+
+
+def check_format(db: sqlite3.Connection, may_write: bool) -> None:
+    """Raises unless the file has this format. Sets up a new one, and mends a damaged version."""
+    (version,) = db.execute("PRAGMA user_version").fetchone()
+    is_familiar = has_only_entries(db)
+    looks_damaged = version >= _FORMAT_LIMIT or (version ^ FORMAT).bit_count() == 1
+    if version > FORMAT and not (is_familiar and looks_damaged):
+        raise NewerFormatError
+    if version != FORMAT and may_write:
+        try:
+            db.executescript(_SCHEMA)
+        except sqlite3.OperationalError:
+            db.rollback()
+            # Entries have checksums, so they can be read under a version that cannot be mended.
+            if not is_familiar:
+                raise
+    if not is_familiar and not _columns(db) >= _COLUMNS:
+        raise sqlite3.DatabaseError("it has no table of entries")
+
+
+def has_only_entries(db: sqlite3.Connection) -> bool:
+    return _columns(db) == _COLUMNS
+
+
+def checked(key: Key, value: object, checksum: object) -> bytes:
+    sound_key = all(isinstance(part, str) for part in key)
+    if not (sound_key and isinstance(value, bytes) and checksum == _checksum(key, value)):
+        raise sqlite3.DatabaseError("an entry does not match its checksum")
+    return value
+
+
+def insert(db: sqlite3.Connection, entries: Mapping[Key, bytes]) -> None:
+    db.executemany(
+        "INSERT OR REPLACE INTO entries VALUES (?, ?, ?, ?, ?, ?)",
+        [(*key, value, _checksum(key, value)) for key, value in entries.items()],
+    )
+
+
+def serialized(entries: Mapping[Key, bytes], page_size: int = 4096) -> bytes:
+    """The content of a file that holds these entries."""
+    with closing(sqlite3.connect(":memory:")) as db:
+        db.executescript(f"PRAGMA page_size = {page_size}; {_SCHEMA}")
+        insert(db, entries)
+        db.commit()
+        return db.serialize()
+
+
+def salvaged_choices(damaged: bytes) -> dict[Key, bytes]:
+    """The tuned choices that still match their checksums. All else can be made again."""
+    for page_size in _PAGE_SIZES:
+        # The first page holds only the header and the schema, so a new file's can stand in for it.
+        content = bytearray(damaged)
+        content[:page_size] = serialized({}, page_size)[:page_size]
+        content[_PAGE_COUNT] = bytes(4)
+        if rows := _sound_rows(content):
+            return {key: value for key, value in rows.items() if key.kind == CHOICE}
+    return {}
+
+
+def _sound_rows(content: bytearray) -> dict[Key, bytes]:
+    found: dict[Key, bytes] = {}
+    with closing(sqlite3.connect(":memory:")) as db:
+        db.deserialize(content)
+        db.text_factory = lambda text: text.decode(errors="replace")
+        # A damaged page ends a scan, so there is one from each end.
+        for order in ("ASC", "DESC"):
+            query = f"SELECT * FROM entries NOT INDEXED ORDER BY rowid {order}"
+            with suppress(*FAILURES):
+                for *key, value, checksum in db.execute(query):
+                    with suppress(sqlite3.DatabaseError):
+                        found[Key(*key)] = checked(Key(*key), value, checksum)
+    return found
+
+
+def _columns(db: sqlite3.Connection) -> set[tuple[str, str, str, int]]:
+    query = """SELECT t.name, c.name, c.type, c.pk
+        FROM sqlite_master t, pragma_table_info(t.name) c WHERE t.type = 'table'"""
+    return set(db.execute(query).fetchall())
+
+
+def _checksum(key: Key, value: bytes) -> bytes:
+    return hashlib.sha256("\0".join((*key, "")).encode() + value).digest()
