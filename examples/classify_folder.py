@@ -5,6 +5,7 @@ classifiers do.
 """
 
 import argparse
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +25,11 @@ def read_photo(path):
         return np.asarray(ImageOps.exif_transpose(image).convert("RGB"))
 
 
+def check_labels(labels, classes):
+    if len(labels) != classes:
+        sys.exit(f"error: there are {len(labels)} labels, but the model has {classes} classes")
+
+
 def classifier(model):
     """Resizing, the network and `top_k` as one plan, which takes a frame of any size."""
     (spec,) = model.inputs.values()
@@ -40,8 +46,11 @@ if __name__ == "__main__":
     for name in ("model", "labels", "folder"):
         parser.add_argument(name, type=Path)
     options = parser.parse_args()
-    labels = options.labels.read_text("utf-8-sig").splitlines()
-    classify = classifier(tw.load(options.model))
+    labels = options.labels.read_text("utf-8-sig").rstrip().splitlines()
+    model = tw.load(options.model)
+    (scores,) = model.outputs.values()
+    check_labels(labels, scores.shape[-1])
+    classify = classifier(model)
     for path in photos_in(options.folder):
         best = zip(*classify(read_photo(path)), strict=True)
         print(f"{path.name}:", "; ".join(f"{labels[index]} {score:.2f}" for score, index in best))

@@ -1,4 +1,7 @@
-"""Classifies a photo, and prints the best labels, the device and the time."""
+"""Classifies a photo, and prints the best labels, the device and the time.
+
+With --model, other options go to `tilework run`, such as --mean 0 --std 255.
+"""
 
 import argparse
 import statistics
@@ -30,9 +33,9 @@ def with_resnet50(photo):
     print(f"median  {seconds * 1e3:.1f} ms over {RUNS} runs, untuned")
 
 
-def with_file(model, photo):
+def with_file(model, photo, more):
     """The command line knows how to feed a photo to any model."""
-    for command in (["run"], ["bench", f"--runs={RUNS}"]):
+    for command in (["run", *more], ["bench", f"--runs={RUNS}"]):
         if status := subprocess.call([sys.executable, "-m", "tilework", *command, model, photo]):
             sys.exit(status)
 
@@ -41,8 +44,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", help="an ONNX or TFLite file (default: ResNet-50)")
     parser.add_argument("--photo", default=str(files("skimage") / "data" / "coffee.png"))
-    options = parser.parse_args()
+    options, more = parser.parse_known_args()
+    if more and not options.model:
+        parser.error(f"{more[0]} needs --model")
     try:
-        with_file(options.model, options.photo) if options.model else with_resnet50(options.photo)
+        if options.model:
+            with_file(options.model, options.photo, more)
+        else:
+            with_resnet50(options.photo)
     except (tw.Error, OSError) as error:
         sys.exit(f"error: {error}")

@@ -4,10 +4,11 @@ MODEL is a YOLOX export such as yolox_nano.onnx, and LABELS names COCO's classes
 """
 
 import argparse
+import sys
 from pathlib import Path
 
 import numpy as np
-from classify_folder import read_photo
+from classify_folder import check_labels, read_photo
 from PIL import Image, ImageDraw
 
 import tilework as tw
@@ -49,10 +50,16 @@ if __name__ == "__main__":
     for name in ("model", "labels", "photo", "output"):
         parser.add_argument(name, type=Path)
     options = parser.parse_args()
+    if options.output.exists():
+        sys.exit(f"error: {options.output} exists; give another name")
     # Some lists of COCO's classes have placeholders for the numbers that it never used.
-    labels = [name for name in options.labels.read_text("utf-8-sig").splitlines() if name != "n/a"]
+    lines = options.labels.read_text("utf-8-sig").splitlines()
+    labels = [name for name in lines if name not in ("n/a", "???", "")]
+    model = tw.load(options.model)
+    (rows,) = model.outputs.values()
+    check_labels(labels, rows.shape[-1] - 5)
     frame = read_photo(options.photo)
-    boxes, scores, classes = detector(tw.load(options.model))(frame)
+    boxes, scores, classes = detector(model)(frame)
     image = Image.fromarray(frame)
     pen = ImageDraw.Draw(image)
     for kept in tw.nms(boxes, scores, iou=0.45, score=0.3, limit=50, classes=classes).numpy():

@@ -71,8 +71,9 @@ def test_wrong_arrays_are_each_reported_and_leave_the_output_alone(difference, t
     np.savez(tmp_path / "3.npz", a=good, b=good[0])
     np.save(tmp_path / "4.npy", np.array([{}]))
     (tmp_path / "5.npz").write_bytes((tmp_path / "2.npz").read_bytes()[:-30])
-    (earlier := tmp_path / "results").write_text("earlier results")
-    lines = tilework("run", difference, tmp_path, "--output", earlier, status=1).err.splitlines()
+    (earlier := tmp_path / ".results.npz").write_text("earlier results")
+    options = "--output", earlier, "--force"
+    lines = tilework("run", difference, tmp_path, *options, status=1).err.splitlines()
     causes = ["in a .npz", "'c' is unknown", "shape (1, 2, 2)", "of numbers", "damaged"]
     assert all(cause in line for cause, line in zip(causes, lines, strict=True))
     assert earlier.read_text() == "earlier results"
@@ -85,6 +86,17 @@ def test_the_output_never_overwrites_an_input(classifier, photos, tmp_path):
     assert "overwrite" in refusal("profile", classifier, "--trace", classifier)
     assert "overwrite" in refusal("run", classifier, photos, "--output", classifier)
     assert classifier.read_bytes() == before
+
+
+def test_no_state_passes_from_one_input_to_the_next(cli, tmp_path):
+    x = tfl.given(np.ones((1, 1, 1), "float32"))
+    weights = [tfl.constant(np.float32(value)) for value in ([[1]], [[1]], [0])]
+    total = tfl.result(shape=(1, 1), fields={"isVariable": True})
+    inputs, outputs = [x, *weights, total], [tfl.result(name="sum")]
+    rnn = tfl.Op("UNIDIRECTIONAL_SEQUENCE_RNN", inputs, outputs, tfl.options("SequenceRNN"))
+    np.save("x.npy", np.float32([[[3]]]))
+    records = cli("run", saved(tmp_path / "m.tflite", tfl.chain(rnn)), "x.npy", "x.npy", "--json")
+    assert [record["outputs"]["sum"]["values"] for record in records.records] == [[[[3]]]] * 2
 
 
 def test_a_closed_pipe_is_no_error_message(classifier, photos):

@@ -54,6 +54,20 @@ def test_the_demo_takes_the_users_files(colours):
     assert re.fullmatch(r"error: .*absent.jpg.*\n", err)
 
 
+def test_the_demo_passes_options_on(colours):
+    model, labels, photos = colours
+    options = "--model", model, "--photo", photos / "red.png", "--labels", labels
+    assert example("demo", *options, device="reference").out.splitlines()[1].endswith("red")
+
+
+def test_the_examples_refuse_wrong_labels_and_spare_files(colours):
+    model, labels, photos = colours
+    labels.write_text("background\nred\ngreen\nblue")
+    assert "4 labels" in example("classify_folder", *colours, device="reference", status=1).err
+    files = model, labels, photos / "red.png", photos / "blue.png"
+    assert "exists" in example("detect_objects", *files, device="reference", status=1).err
+
+
 def test_classify_folder(colours, device):
     assert example("classify_folder", *colours, device=device.id).out.splitlines() == [
         "blue.png: blue 0.80; red 0.20; green 0.00",

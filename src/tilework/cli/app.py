@@ -23,6 +23,7 @@ Shapes = Annotated[
     Option(metavar="[NAME=]1,3,224,224", help="Sizes that the model leaves open. Repeatable."),
 ]
 AsJson = Annotated[bool, Option("--json", help="Print JSON, one line for each result.")]
+Force = Annotated[bool, Option("--force", help="Replace a file that Tilework did not write.")]
 
 app = Typer(
     help="Run neural networks on any OpenCL or OpenGL ES GPU.",
@@ -76,14 +77,19 @@ def run(
     ],
     labels: Annotated[Path | None, Option(help="A text file with a label on each line.")] = None,
     top: Annotated[int, Option(min=1, help="How many of the best labels to print.")] = 5,
-    output: Annotated[Path | None, Option(help="Save the outputs in this .npz file.")] = None,
+    output: Annotated[
+        Path | None, Option(help="Save the outputs in this .npz, .npy or .png file.")
+    ] = None,
+    force: Force = False,
     as_json: AsJson = False,
     resize: Annotated[Resize, Option(help="How a photo gets the model's size.")] = Resize.stretch,
     bgr: Annotated[bool, Option("--bgr", help="The model wants blue first.")] = False,
     mean: Annotated[
         str | None, Option(help="Subtracted from pixels of 0-255: one number, or one a channel.")
     ] = None,
-    std: Annotated[str | None, Option(help="Divides the pixels after that.")] = None,
+    std: Annotated[
+        str | None, Option(help="Divides the pixels after that. Give both or neither.")
+    ] = None,
     device: DeviceName = None,
     precision: Storage = Precision.fp32,
     shape: Shapes = None,
@@ -94,7 +100,7 @@ def run(
     from tilework.cli.running import run_files
 
     job = Job(model, device, precision, shape, PhotoOptions(resize, bgr, mean, std))
-    return run_files(job, inputs, labels, top, output, as_json)
+    return run_files(job, inputs, labels, top, output, force, as_json)
 
 
 @app.command()
@@ -121,6 +127,7 @@ def profile(
     model: ModelPath,
     sample: Sample = None,
     trace: Annotated[Path | None, Option(help="Write a trace that Perfetto opens.")] = None,
+    force: Force = False,
     device: DeviceName = None,
     precision: Storage = Precision.fp32,
     shape: Shapes = None,
@@ -129,7 +136,7 @@ def profile(
     from tilework.cli import measuring
     from tilework.cli.job import Job
 
-    measuring.profile(Job(model, device, precision, shape), sample, trace)
+    measuring.profile(Job(model, device, precision, shape), sample, trace, force)
 
 
 @app.command()
@@ -192,6 +199,7 @@ def export_cache(
     models: Annotated[
         list[Path] | None, Argument(metavar="[MODEL]...", help="Only what these models need.")
     ] = None,
+    force: Force = False,
     device: DeviceName = None,
     precision: Storage = Precision.fp32,
     shape: Shapes = None,
@@ -200,7 +208,7 @@ def export_cache(
     from tilework.cli import caching
     from tilework.cli.job import Job
 
-    caching.export(file, [Job(model, device, precision, shape) for model in models or []])
+    caching.export(file, [Job(model, device, precision, shape) for model in models or []], force)
 
 
 @cache_app.command("import")

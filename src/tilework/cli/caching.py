@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 from tilework.cli.output import scaled, show, show_table
 from tilework.core.cache import is_cache, open_cache
-from tilework.core.errors import InputError
 
 if TYPE_CHECKING:
     from tilework.cli.job import Job
@@ -29,13 +28,18 @@ def clear() -> None:
     show(f"Cleared {cache.path}")
 
 
-def export(path: Path, jobs: list[Job]) -> None:
+def export(path: Path, jobs: list[Job], force: bool) -> None:
     """Running each model once shows which entries it needs, and makes those that are missing."""
-    if path.is_file() and path.stat().st_size and not is_cache(path):
-        raise InputError(f"{path} exists and is not an export; name the export first")
+    from tilework.cli.writing import Destination
+
+    destination = Destination("the export", path, force, "an export", is_cache)
+    destination.check_spares([file for job in jobs for file in job.files])
+    destination.check_suffix("a cache (name the export first)", ".sqlite")
+    destination.check_free()
     for job in jobs:
         with job.model:
             job.model.run(job.sample(None))
+    destination.check_free()
     cache = open_cache()
     count = cache.export(path, cache.used if jobs else None)
     show(f"Exported {count} entries, {scaled(path.stat().st_size, 'B')}, to {path}")

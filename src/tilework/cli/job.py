@@ -7,10 +7,12 @@ from pathlib import Path
 from tilework.api.model import Model, load
 from tilework.cli.inputs import ARRAY_SUFFIXES, made_up, read_arrays, with_shapes
 from tilework.cli.metadata import Metadata, read_metadata
+from tilework.cli.normalisation import ZERO_TO_ONE
 from tilework.cli.photos import PhotoOptions, PhotoReader
 from tilework.core.errors import InputError
 from tilework.core.spec import Spec
 from tilework.core.types import Array
+from tilework.importers import ModelFile
 
 
 @dataclass
@@ -19,7 +21,7 @@ class Job:
     device: str | None
     precision: str
     shapes: list[str] | None
-    photo_options: PhotoOptions = field(default_factory=PhotoOptions)
+    photo_options: PhotoOptions = field(default_factory=lambda: PhotoOptions(fallback=ZERO_TO_ONE))
 
     @cached_property
     def model(self) -> Model:
@@ -31,7 +33,16 @@ class Job:
 
     @cached_property
     def metadata(self) -> Metadata:
-        return read_metadata(self.path.read_bytes())
+        return read_metadata(ModelFile.read(self.path).data)
+
+    @property
+    def files(self) -> list[Path]:
+        """The model's own file, and those that hold its weights."""
+        return [self.path, *(self.path.parent / name for name in self.metadata.external_files)]
+
+    @property
+    def is_bgr(self) -> bool:
+        return self.photo_options.bgr or self.metadata.is_bgr
 
     @cached_property
     def photo_reader(self) -> PhotoReader:
@@ -40,7 +51,7 @@ class Job:
                 f"the model has the inputs {list(self.specs)}; give them in a .npz file"
             )
         (spec,) = self.specs.values()
-        return PhotoReader(spec, self.photo_options, self.metadata.normalisation)
+        return PhotoReader(spec, self.photo_options, self.metadata)
 
     def read(self, path: Path) -> dict[str, Array]:
         """The inputs that a file holds."""

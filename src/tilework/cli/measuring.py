@@ -14,7 +14,6 @@ from tilework.backends.device import Driver
 from tilework.cli.devices import facts_of
 from tilework.cli.job import Job
 from tilework.cli.output import (
-    check_spares,
     milliseconds,
     note,
     scaled,
@@ -22,11 +21,13 @@ from tilework.cli.output import (
     show_fields,
     show_table,
 )
+from tilework.cli.writing import MARK, Destination
 from tilework.core.cache import open_cache
 from tilework.core.spec import Spec
 from tilework.runtime.reports import StepProfile
 
 _BENCH_SECONDS, _LEAST_RUNS, _WARM_UP_RUNS = 2.0, 5, 2
+_TRACE_HEAD: dict[str, object] = {"otherData": {"comment": MARK}}
 
 
 def bench(job: Job, sample: Path | None, runs: int | None, as_json: bool) -> None:
@@ -65,8 +66,12 @@ def bench(job: Job, sample: Path | None, runs: int | None, as_json: bool) -> Non
     )
 
 
-def profile(job: Job, sample: Path | None, trace: Path | None) -> None:
-    check_spares("--trace", trace, [job.path, sample])
+def profile(job: Job, sample: Path | None, trace: Path | None, force: bool) -> None:
+    destination = Destination("--trace", trace, force, "a trace", _is_trace) if trace else None
+    if destination:
+        destination.check_spares([*job.files, sample])
+        destination.check_suffix("JSON", ".json")
+        destination.check_free()
     steps = job.model.profile(job.sample(sample))
     total = sum(step.seconds for step in steps)
     rows = [
@@ -83,8 +88,9 @@ def profile(job: Job, sample: Path | None, trace: Path | None) -> None:
     ]
     show_table([">ms", ">share", ">GB/s", ">Gop/s", "device", "kernel", "layers"], rows)
     show(f"{milliseconds(total)} in {len(steps)} steps on {_device_of(job)}")
-    if trace:
-        trace.write_text(json.dumps({"traceEvents": _trace_events(steps)}))
+    if destination:
+        with destination.opened() as file:
+            file.write(json.dumps(_TRACE_HEAD | {"traceEvents": _trace_events(steps)}).encode())
 
 
 def tune(job: Job, sample: Path | None, mode: str, budget: float | None) -> None:
@@ -92,6 +98,8 @@ def tune(job: Job, sample: Path | None, mode: str, budget: float | None) -> None
     from rich.progress import Progress
 
     inputs = job.sample(sample)
+    # Tuning that cannot be stored is wasted.
+    open_cache().flush()
     try:
         with Progress(console=Console(stderr=True), redirect_stdout=False) as bar:
             task = bar.add_task("Tuning", total=1)
@@ -104,6 +112,7 @@ def tune(job: Job, sample: Path | None, mode: str, budget: float | None) -> None
     except KeyboardInterrupt:
         note("Interrupted. What was found so far is kept.")
         raise
+    open_cache().flush()
     if result.kernels and not result.candidates and budget is not None:
         note("The budget ended before a candidate was tried. Planning and a first run count too.")
     tried = f"{result.candidates} for {result.kernels} kernels, {result.discarded} discarded"
@@ -155,6 +164,12 @@ def _billions_a_second(count: int, seconds: float) -> str:
 
 def _span(layers: Sequence[str]) -> str:
     return ", ".join(layers) if len(layers) <= 2 else f"{layers[0]} ... {layers[-1]}"
+
+
+def _is_trace(path: Path) -> bool:
+    start = json.dumps(_TRACE_HEAD).encode()[:-1]
+    with path.open("rb") as file:
+        return file.read(len(start)) == start
 
 
 def _trace_events(steps: Sequence[StepProfile]) -> list[dict[str, object]]:

@@ -1,7 +1,7 @@
-"""What a TFLite file's metadata says about its pixels and labels.
+"""What a model's file says about its pixels, labels and detections.
 
-The metadata is a flatbuffer of its own, and the files that it names are a zip archive at the end
-of the model. Its schema has no small reader, so the few fields needed are read by number.
+TFLite's metadata is a flatbuffer of its own, and the files that it names are a zip archive at the
+end of the model. Its schema has no small reader, so the few fields needed are read by number.
 """
 
 import io
@@ -9,14 +9,16 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
+from typing import Any
 
 import numpy as np
 from flatbuffers.number_types import Float32Flags, Uint8Flags
 from flatbuffers.table import Table
 
 from tilework.cli.labels import parse_labels
+from tilework.cli.normalisation import Normalisation
 from tilework.cli.output import note
 from tilework.core.types import Array
 from tilework.importers.common import INCONSISTENCIES
@@ -33,17 +35,88 @@ _MAX_LABEL_BYTES = 16 << 20
 _DAMAGE = (struct.error, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, *INCONSISTENCIES)
 
 
+#: The mean and the deviation for each value of ONNX's `Image.NominalPixelRange`.
+_PIXEL_RANGES = {
+    "nominalrange_0_255": (0, 1),
+    "normalized_0_1": (0, 255),
+    "normalized_1_1": (127.5, 127.5),
+    "nominalrange_16_235": (-16 * 255 / 219, 255 / 219),
+}
+_CONVERSIONS = ("CAST", "DEQUANTIZE", "QUANTIZE", "RESHAPE", "SQUEEZE")
+
+
+@dataclass(frozen=True)
+class Detector:
+    """TFLite's detection operator."""
+
+    classes: int
+    rows_per_box: int
+    #: Where the boxes, the classes, the scores and their count are among the model's outputs.
+    outputs: tuple[int, ...]
+
+
 @dataclass(frozen=True)
 class Metadata:
-    #: The mean and the standard deviation for the first input.
-    normalisation: tuple[Array, Array] | None = None
+    #: For the first input.
+    normalisation: Normalisation | None = None
     labels: list[str] | None = None
+    is_bgr: bool = False
+    detector: Detector | None = None
+    external_files: frozenset[str] = frozenset()
 
 
 def read_metadata(data: bytes) -> Metadata:
-    """Empty for other formats. Damaged metadata is reported, and the model still runs."""
+    """Damaged metadata is reported, and the model still runs."""
     if data[4:8] != b"TFL3":
-        return Metadata()
+        return _onnx_metadata(data)
+    return replace(_tflite_metadata(data), detector=_detector(data))
+
+
+def _onnx_metadata(data: bytes) -> Metadata:
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    try:
+        model = onnx.ModelProto.FromString(data)
+    except DecodeError:
+        return Metadata()  # Loading it says what is wrong.
+    said = {str(entry.key).lower(): str(entry.value).lower() for entry in model.metadata_props}
+    numbers = _PIXEL_RANGES.get(said.get("image.nominalpixelrange", ""))
+    mean, std = np.array(numbers or (), np.float32).reshape(2, -1)
+    return Metadata(
+        (mean, std) if numbers else None,
+        is_bgr=said.get("image.bitmappixelformat") in ("bgr8", "bgra8"),
+        external_files=frozenset(_locations(model.graph)),
+    )
+
+
+def _locations(graph: Any) -> Iterator[str]:
+    attributes = [attribute for node in graph.node for attribute in node.attribute]
+    for tensor in (*graph.initializer, *(attribute.t for attribute in attributes)):
+        yield from (str(entry.value) for entry in tensor.external_data if entry.key == "location")
+    for attribute in attributes:
+        yield from _locations(attribute.g)
+
+
+def _detector(data: bytes) -> Detector | None:
+    if b"TFLite_Detection_PostProcess" not in data:
+        return None
+    from tilework.importers.tflite.reader import read
+
+    main = read(data)[0]
+    sources = list(main.outputs)
+    for node in reversed(main.nodes):
+        if node.operator in _CONVERSIONS:
+            sources = [node.input(0) if x in node.outputs else x for x in sources]
+        elif node.operator == "TFLite_Detection_PostProcess" and set(node.outputs) <= set(sources):
+            is_regular = node.setting("use_regular_nms", False)
+            rows = 1 if is_regular else int(node.setting("max_classes_per_detection"))
+            places = tuple(map(sources.index, node.outputs))
+            return Detector(int(node.setting("num_classes")), rows, places)
+    return None
+
+
+def _tflite_metadata(data: bytes) -> Metadata:
     try:
         subgraph = next(_subgraphs(data), None)
         if subgraph is None:
@@ -68,7 +141,7 @@ def _subgraphs(data: bytes) -> Iterator[Table]:
             yield from _tables(Table(content, *struct.unpack_from("<I", content)), _MODEL_SUBGRAPHS)
 
 
-def _normalisation(subgraph: Table) -> tuple[Array, Array] | None:
+def _normalisation(subgraph: Table) -> Normalisation | None:
     for tensor in islice(_tables(subgraph, _SUBGRAPH_INPUTS), 1):
         for unit in _tables(tensor, _TENSOR_PROCESS_UNITS):
             if _byte(unit, _UNIT_TYPE) == _NORMALIZATION:

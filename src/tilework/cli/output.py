@@ -2,9 +2,6 @@
 
 import sys
 from collections.abc import Iterable, Sequence
-from pathlib import Path
-
-from tilework.core.errors import InputError
 
 
 def printable(text: object) -> str:
@@ -62,10 +59,3 @@ def scaled(value: float, unit: str) -> str:
 
 def milliseconds(seconds: float) -> str:
     return f"{seconds * 1e3:.3f} ms"
-
-
-def check_spares(option: str, written: Path | None, read: Iterable[Path | None]) -> None:
-    """Refuses to write over a file that the command reads."""
-    others = [path for path in read if path and path.exists()]
-    if written and written.exists() and any(map(written.samefile, others)):
-        raise InputError(f"{option} would overwrite {written}, which this run reads")

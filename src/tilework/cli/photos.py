@@ -2,22 +2,23 @@
 
 import struct
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from tilework.cli.output import note
+from tilework.cli.metadata import Metadata
+from tilework.cli.normalisation import Normalisation, given_normalisation, level_values
 from tilework.core.errors import InputError
 from tilework.core.spec import Spec
-from tilework.core.types import INT8, Array, extremes
+from tilework.core.types import Array
 
 _MODES = {3: "RGB", 1: "L", 4: "RGBA"}
 _LETTERBOX_GREY = 114
 # A JPEG is decoded at no less than this multiple of the size wanted, which keeps the resize smooth.
 _DRAFT_MARGIN = 2
-_IMAGENET = ([123.675, 116.28, 103.53], [58.395, 57.12, 57.375])
 # Pillow applies its own limit before a JPEG is reduced, and so refuses 200-megapixel photos.
 _MAX_PIXELS = 180_000_000
 Image.MAX_IMAGE_PIXELS = None
@@ -40,6 +41,8 @@ class PhotoOptions:
     bgr: bool = False
     mean: str | None = None
     std: str | None = None
+    #: For a command whose result does not depend on the values, where nothing else gives them.
+    fallback: Normalisation | None = None
 
 
 def is_photo(path: Path) -> bool:
@@ -48,24 +51,37 @@ def is_photo(path: Path) -> bool:
     return readable and path.suffix.lower() not in (".h5", ".hdf", ".mpg", ".mpeg", ".eps", ".ps")
 
 
+def channel_axis(shape: Sequence[object]) -> int | None:
+    """Which end of an image's three axes has its channels; `None` if neither or either could."""
+    for channels in _MODES:
+        if axes := [axis for axis in (0, 2) if shape[axis] == channels]:
+            return axes[0] if len(axes) == 1 else None
+    return None
+
+
 class PhotoReader:
     """Reads photos for one input, whose shape gives the layout and the size."""
 
-    def __init__(
-        self, spec: Spec, options: PhotoOptions, embedded: tuple[Array, Array] | None
-    ) -> None:
+    def __init__(self, spec: Spec, options: PhotoOptions, metadata: Metadata) -> None:
         self._spec, self._options = spec, options
-        image = spec.shape[-3:] if len(spec.shape) in (3, 4) else ()
-        layouts = [(axis, n) for n in _MODES for axis in (2, 0) if image and image[axis] == n]
-        if not layouts:
-            raise InputError(f"the model takes {spec}, which is not a photo; give it a .npy file")
-        self._channel_axis, self._channels = layouts[0]
-        self._height, self._width = image[1:] if self._channel_axis == 0 else image[:2]
-        self._table = self._values_of_pixels(embedded)
+        image = spec.shape[-3:]
+        axis = channel_axis(image) if len(spec.shape) in (3, 4) else None
+        if axis is None or spec.dtype.kind == "b":
+            raise InputError(
+                f"the model takes {spec}, which is not a photo of a clear layout; "
+                "give it a .npy file"
+            )
+        self._channel_axis, self._channels = axis, int(image[axis])  # type: ignore[arg-type]
+        self._height, self._width = image[1:] if axis == 0 else image[:2]
+        self._is_bgr = options.bgr or metadata.is_bgr
+        given = given_normalisation(options.mean, options.std, self._channels)
+        self._table = level_values(
+            spec, self._channels, given, metadata.normalisation, options.fallback
+        )
 
     def read(self, path: Path) -> Array:
         pixels = np.atleast_3d(self._resized(self._decoded(path)))
-        order = [2, 1, 0, 3] if self._options.bgr and self._channels > 1 else range(4)
+        order = [2, 1, 0, 3] if self._is_bgr and self._channels > 1 else range(4)
         planes = [
             values.take(pixels[..., c]) for values, c in zip(self._table, order, strict=False)
         ]
@@ -82,6 +98,8 @@ class PhotoReader:
                     image.draft(None, (side, side))
                 if image.width * image.height > _MAX_PIXELS:
                     raise ValueError(f"it has more than {_MAX_PIXELS:,} pixels")
+                if image.mode == "F" or (image.mode, image.format) == ("I", "TIFF"):
+                    raise ValueError("nothing says which of its levels is white; give a .npy file")
                 return _converted(_upright(image), _MODES[self._channels])
             except Image.UnidentifiedImageError:
                 raise InputError("it is not a photo, a .npy or a .npz file") from None
@@ -102,41 +120,6 @@ class PhotoReader:
         canvas.paste(image.resize(inner, method))
         return np.asarray(canvas)
 
-    def _values_of_pixels(self, embedded: tuple[Array, Array] | None) -> Array:
-        """For each of the model's channels, what each of the 256 levels becomes."""
-        dtype, quant = self._spec.dtype, self._spec.quant
-        levels = np.tile(np.arange(256), (self._channels, 1))
-        if self._options.mean is not None or self._options.std is not None:
-            mean = _numbers("--mean", self._options.mean or "0")
-            std = _numbers("--std", self._options.std or "1")
-            if std.max() < 1:
-                note("--mean and --std apply to pixels of 0-255; for 0-1, multiply both by 255.")
-        elif dtype.kind == "f":
-            mean, std = embedded or self._usual_normalisation()
-        else:
-            return (levels - 128 if dtype == INT8 else levels).astype(dtype)
-        if not {mean.size, std.size} <= {1, self._channels} or not std.all():
-            raise InputError(
-                f"--mean and --std need one number or {self._channels}, and --std cannot be 0"
-            )
-        values = (np.float32(levels) - mean[:, None]) / std[:, None]
-        if dtype.kind != "f":
-            scale, zero_point = quant.arrays(0) if quant and quant.axis is None else (1, 0)
-            values = np.clip(np.rint(values / scale) + zero_point, *extremes(dtype))
-        return np.asarray(values, dtype)
-
-    def _usual_normalisation(self) -> tuple[Array, Array]:
-        """The custom of the frameworks that use each layout: PyTorch's, and TensorFlow's."""
-        if self._channels != 3:
-            mean, std = [0.0], [255.0]
-        elif self._channel_axis == 0:
-            mean, std = (values[:: -1 if self._options.bgr else 1] for values in _IMAGENET)
-        else:
-            mean, std = [127.5], [127.5]
-        listed = (",".join(f"{value:g}" for value in values) for values in (mean, std))
-        note("The model does not say how to scale pixels; using --mean {} --std {}".format(*listed))
-        return np.array(mean, np.float32), np.array(std, np.float32)
-
 
 def _upright(image: Image.Image) -> Image.Image:
     """`ImageOps.exif_transpose` also rewrites the other tags, and fails on a malformed one."""
@@ -156,13 +139,3 @@ def _converted(image: Image.Image, mode: str) -> Image.Image:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
     return image if image.mode == mode else image.convert(mode)
-
-
-def _numbers(option: str, text: str) -> Array:
-    try:
-        numbers = np.array([float(part) for part in text.replace(",", " ").split()], np.float32)
-    except ValueError:
-        numbers = np.array([])
-    if not numbers.size or not np.isfinite(numbers).all():
-        raise InputError(f"{option} must be numbers with commas between them, not {text!r}")
-    return numbers

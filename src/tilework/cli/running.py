@@ -2,21 +2,22 @@
 
 import json
 import os
-import zipfile
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import nullcontext
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from tilework.cli.findings import Finding, Findings
 from tilework.cli.job import Job, holds_arrays
-from tilework.cli.labels import Finding, findings, parse_labels
-from tilework.cli.output import check_spares, complain, show
+from tilework.cli.labels import parse_labels
+from tilework.cli.output import complain, show
 from tilework.cli.photos import is_photo
+from tilework.cli.saving import saving
 from tilework.core.errors import InputError
 from tilework.core.spec import Spec
 from tilework.core.types import Array
@@ -33,19 +34,21 @@ def run_files(
     label_file: Path | None,
     top: int,
     output: Path | None,
+    force: bool,
     as_json: bool,
 ) -> int:
     """A file that cannot be used is reported, the others still run, and the status is 1."""
     paths = [path for given in inputs for path in _files_in(given)]
-    check_spares("--output", output, [job.path, label_file, *paths])
-    given_labels = parse_labels(label_file.read_bytes(), str(label_file)) if label_file else None
-    specs = job.model.outputs
-    labels = job.metadata.labels if given_labels is None else given_labels
-    if not all(map(holds_arrays, paths)):
-        job.photo_reader  # noqa: B018 - an option that suits no photo is reported once
-    status, archive = 0, None
-    with ExitStack() as stack:
+    labels = parse_labels(label_file.read_bytes(), str(label_file)) if label_file else None
+    specs, options = job.model.outputs, job.photo_options
+    findings, status = Findings(job.metadata, labels, top), 0
+    with saving(output, force, job, paths, label_file) if output else nullcontext() as save:
+        if not all(map(holds_arrays, paths)):
+            job.photo_reader  # noqa: B018 - an option that suits no photo is reported once
+        elif options.bgr or options.mean is not None or options.std is not None:
+            raise InputError("--mean, --std and --bgr are for photos; an array is taken as it is")
         for position, (path, pending) in enumerate(_read_ahead(job.read, paths)):
+            job.model.reset()  # Each input stands alone.
             try:
                 raw = job.model.run(pending.result())
             except (InputError, OSError) as error:
@@ -53,14 +56,10 @@ def run_files(
                 status = 1
                 continue
             real = {name: _real(array, specs[name]) for name, array in raw.items()}
-            best = findings(real, labels, top)
-            if best is None and given_labels is not None:
-                raise InputError("--labels needs a model that gives class scores or detections")
+            best = findings.best(real)
+            if save:
+                save(position, raw, real)
             (_show_json if as_json else _show_text)(path, raw, real, best)
-            if output:
-                # Opened late, so that a run with no result leaves an earlier file as it was.
-                archive = archive or stack.enter_context(_new_archive(output, paths))
-                _save(archive, raw, f"{position}/" if len(paths) > 1 else "")
     return status
 
 
@@ -125,16 +124,3 @@ def _show_json(path: Path, raw: Arrays, real: Arrays, best: list[Finding] | None
     record: dict[str, Any] = {"input": str(path), "top": best, "outputs": outputs}
     # JSON has no NaN or infinity, so they become null.
     print(json.dumps(json.loads(json.dumps(record), parse_constant=lambda _: None)))
-
-
-def _new_archive(path: Path, inputs: Sequence[Path]) -> zipfile.ZipFile:
-    archive = zipfile.ZipFile(path, "w")
-    if len(inputs) > 1:
-        _save(archive, {"inputs": np.array([str(name) for name in inputs])}, "")
-    return archive
-
-
-def _save(archive: zipfile.ZipFile, arrays: Arrays, prefix: str) -> None:
-    for name, array in arrays.items():
-        with archive.open(f"{prefix}{name}.npy", "w", force_zip64=True) as member:
-            np.save(member, array)

@@ -1,0 +1,140 @@
+"""`run --output`: results as a `.npz`, `.npy` or `.png` file, with a mark that readers ignore."""
+
+import colorsys
+import zipfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+from PIL import Image, PngImagePlugin
+
+from tilework.cli.job import Job
+from tilework.cli.normalisation import holds_pixels
+from tilework.cli.photos import channel_axis
+from tilework.cli.writing import MARK, Destination
+from tilework.core.errors import InputError
+from tilework.core.spec import Spec
+from tilework.core.types import INT8, Array
+
+#: Takes an input's position, and its raw and its real-valued outputs.
+Save = Callable[[int, Mapping[str, Array], Mapping[str, Array]], None]
+
+_MARK = MARK.encode()
+# A zip's comment and the bytes after an array are at the end, and a PNG's text is at the start.
+_PNG_TEXT, _PNG_TEXT_AT = b"tEXtComment\0" + _MARK, 37
+_GOLDEN = 0.618034
+
+
+@contextmanager
+def saving(
+    path: Path, force: bool, job: Job, inputs: Sequence[Path], *read: Path | None
+) -> Iterator[Save]:
+    """Refuses at once what it can. The file appears at the end, and only if there was a result."""
+    suffix, specs = path.suffix.lower(), job.model.outputs
+    destination = Destination("--output", path, force, "a result", _is_marked)
+    destination.check_spares([*job.files, *inputs, *read])
+    if suffix not in (".npz", ".npy", ".png"):
+        raise InputError(f"{destination} must end in .npz, .npy or .png")
+    if suffix != ".npz" and len(inputs) * len(specs) != 1:
+        many = f"{len(inputs)} inputs" if len(inputs) > 1 else f"the outputs {list(specs)}"
+        raise InputError(f"{destination} holds one result, and there are {many}; name a .npz file")
+    spec = next(iter(specs.values()))
+    if suffix == ".png" and spec.is_static:
+        _as_picture(np.broadcast_to(0, spec.shape), destination)  # type: ignore[arg-type]
+    destination.check_free()
+    archive = None
+
+    def save(position: int, raw: Mapping[str, Array], real: Mapping[str, Array]) -> None:
+        nonlocal archive
+        if suffix == ".npz":
+            if archive is None:
+                file = stack.enter_context(destination.opened())
+                archive = stack.enter_context(_new_archive(file, inputs))
+            _add(archive, raw, f"{position}/" if len(inputs) > 1 else "")
+            return
+        (codes,), (values,) = raw.values(), real.values()
+        with destination.opened() as file:
+            if suffix == ".npy":
+                np.save(file, codes)
+                file.write(_MARK)
+            else:
+                levels = _as_picture(_levels(codes, values, spec, destination), destination)
+                _write_png(
+                    file, levels, codes.dtype.itemsize > 1 and codes.dtype.kind in "iu", job.is_bgr
+                )
+
+    with ExitStack() as stack:
+        yield save
+
+
+def _is_marked(path: Path) -> bool:
+    with path.open("rb") as file:
+        if file.read(_PNG_TEXT_AT + len(_PNG_TEXT)).endswith(_PNG_TEXT):
+            return True
+        file.seek(0)
+        is_numpy = file.read(6).startswith((b"PK\3\4", b"\x93NUMPY"))
+        file.seek(max(path.stat().st_size - len(_MARK), 0))
+        return is_numpy and file.read() == _MARK
+
+
+def _new_archive(file: BinaryIO, inputs: Sequence[Path]) -> zipfile.ZipFile:
+    archive = zipfile.ZipFile(file, "w")
+    archive.comment = _MARK
+    if len(inputs) > 1:
+        _add(archive, {"inputs": np.array([str(name) for name in inputs])}, "")
+    return archive
+
+
+def _add(archive: zipfile.ZipFile, arrays: Mapping[str, Array], prefix: str) -> None:
+    for name, array in arrays.items():
+        with archive.open(f"{prefix}{name}.npy", "w", force_zip64=True) as member:
+            np.save(member, array)
+
+
+def _as_picture(array: Array, destination: Destination) -> Array:
+    """`[height, width, channels]`, if the array is one image or mask."""
+    picture = array[0] if array.ndim == 4 and len(array) == 1 else array
+    if picture.ndim == 2:
+        picture = picture[None]
+    if picture.ndim == 3:
+        # A leading 1 is the batch of a mask, however narrow that is.
+        axis = 0 if len(picture) == 1 else channel_axis(picture.shape)
+        if axis is not None and min((moved := np.moveaxis(picture, axis, 2)).shape[:2]) > 1:
+            return moved
+    raise InputError(
+        f"{destination} needs an image or a mask, and the result has the shape "
+        f"{list(array.shape)}; name a .npy file"
+    )
+
+
+def _levels(codes: Array, real: Array, spec: Spec, destination: Destination) -> Array:
+    """Integers keep their values, and real numbers of 0 to 1 become 0 to 255."""
+    if codes.dtype.kind in "iu" and holds_pixels(spec):
+        levels = codes.astype(np.float64) + (128 if codes.dtype == INT8 and spec.quant else 0)
+        fits = levels.min() >= 0 and levels.max() <= 255
+    else:
+        levels = real.astype(np.float64) * 255
+        # Filters overshoot a little at sharp edges.
+        fits = np.abs(levels - levels.clip(0, 255)).mean() < 1
+    if not fits:
+        raise InputError(
+            f"{destination} holds floats of 0 to 1 or integers of 0 to 255, and the result runs "
+            f"from {real.min():.4g} to {real.max():.4g}; name a .npy file"
+        )
+    return np.rint(levels.clip(0, 255)).astype(np.uint8)
+
+
+def _write_png(file: BinaryIO, levels: Array, are_classes: bool, is_bgr: bool) -> None:
+    channels = levels.shape[2]
+    if is_bgr and channels > 1:
+        levels = levels[..., [2, 1, 0, 3][:channels]]
+    image = Image.fromarray(levels if channels > 1 else levels[..., 0])
+    if are_classes and channels == 1:
+        # As greys, small numbers would all look black.
+        colours = (colorsys.hsv_to_rgb(n * _GOLDEN % 1, 0.8, 255 * bool(n)) for n in range(256))
+        image.putpalette([round(part) for colour in colours for part in colour])
+    text = PngImagePlugin.PngInfo()
+    text.add_text("Comment", MARK)
+    image.save(file, "PNG", pnginfo=text)
