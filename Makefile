@@ -12,7 +12,7 @@ PROFILES = gles minimum,raspberry pi 4,mali,adreno
 
 demo: .venv-demo/ready
 ifdef MODEL
-	.venv-demo/bin/python examples/demo.py --model "$(MODEL)" $(if $(PHOTO),--photo "$(PHOTO)")
+	.venv-demo/bin/python examples/demo.py --model "$(MODEL)" $(if $(PHOTO),--photo "$(PHOTO)") $(OPTIONS)
 else
 	.venv-demo/bin/python examples/demo.py $(if $(PHOTO),--photo "$(PHOTO)")
 endif
