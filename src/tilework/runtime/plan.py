@@ -11,6 +11,7 @@ import numpy as np
 
 from tilework.backends.device import Launch, R, Region
 from tilework.core.capabilities import MAX_INDEX
+from tilework.core.capabilities import ALIGNMENT
 from tilework.core.errors import DeviceError, InputError
 from tilework.core.types import Array
 from tilework.graph.evaluate import evaluate, known
@@ -31,6 +32,7 @@ from tilework.runtime.resident import (
     pool_of,
 )
 from tilework.runtime.routines import Repertoire, Routine, working_routines
+from tilework.runtime.status import ROOM_BYTES
 from tilework.runtime.workspace import Workspace
 
 
@@ -270,15 +272,19 @@ class Plan:
 
     def _bind(self, leases: dict[Value, Lease]) -> None:
         """Each mark is cleared before its bindings change, and set once they are all made."""
-        workspace, regions = self.workspace, {}
+        workspace, regions, used = self.workspace, {}, 0
         if self._takes_arrays and self._generation == workspace.generation and not leases:
             return
         self._takes_arrays = False
         for number, value in enumerate(self._edges):
             if value in leases:
                 regions[value] = leases[value].region
+                continue
+            size = padded(value.form.nbytes)
+            if number >= len(self._graph.inputs) and used + size <= ROOM_BYTES:
+                regions[value] = Region(self.status.buffer, ALIGNMENT + used, size)
+                used += size
             else:
-                size = padded(value.form.nbytes)
                 regions[value] = Region(workspace.reserve(("edge", number), size), 0, size)
         if self._generation != workspace.generation:
             blocks = [workspace.reserve(*block) for block in enumerate(self.arena.blocks)]

@@ -24,6 +24,8 @@ _LOST = (
 )
 # A run that may have to be examined keeps its inputs alive, so only so many stay unread.
 _MOST_SUSPECTS, _MOST_SUSPECT_BYTES = 32, 256 << 20
+#: Small results lie behind the two words, so that one copy brings them all.
+ROOM_BYTES = 256 << 10
 
 
 class Batch:
@@ -52,8 +54,10 @@ class Status:
 
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
-        self.buffer = driver.allocate(ALIGNMENT)
-        self._region = Region(self.buffer, 0, ALIGNMENT)
+        self.buffer = driver.allocate(ALIGNMENT + ROOM_BYTES)
+        self._region = Region(self.buffer, 0, ALIGNMENT + ROOM_BYTES)
+        self._copy = np.empty(self._region.nbytes, np.uint8)
+        self._words = self._copy[:8].view(np.uint32)
         driver.write(self._region, np.zeros(2, np.uint32))
         self._batch = Batch(0)
         #: How often work has been lost. Uploads from before the last time may be among it.
@@ -70,14 +74,20 @@ class Status:
 
     def read(self, copies: Sequence[tuple[Region, Array]]) -> bool:
         """Fills the arrays, and tells whether the alarm was raised. Raises if work was lost."""
-        batch, words = self._batch, np.empty(2, np.uint32)
+        batch, end, near, far = self._batch, self._words.nbytes, [], []
+        for region, array in copies:
+            if region.buffer is self.buffer:
+                near.append((region.offset, array))
+                end = max(end, region.offset + array.nbytes)
+            else:
+                far.append((region, array))
         fewest, most = batch.launches
         try:
-            self._driver.read([*copies, (self._region, words)])
+            self._driver.read([*far, (self._region, self._copy[:end])])
         except DeviceError:
             self._lose(Batch(batch.start, most))
             raise
-        count, alarm = words.tolist()
+        count, alarm = self._words.tolist()
         if not fewest <= (count - batch.start) % 2**32 <= most:
             self._lose(Batch(count))
             raise DeviceError(_LOST)
@@ -87,6 +97,8 @@ class Status:
         if alarm:
             self._driver.write(self._region, np.array([count, 0], np.uint32))
         self.is_armed = False
+        for offset, array in near:
+            array[...] = np.ndarray(array.shape, array.dtype, self._copy, offset)
         return bool(alarm)
 
     def receipt(self) -> Receipt:

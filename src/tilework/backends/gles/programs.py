@@ -20,6 +20,7 @@ _STORAGE_BARRIER = int(GLES3.GL_SHADER_STORAGE_BARRIER_BIT)
 # A cached binary starts with the number of its format.
 _FORMAT = struct.Struct("<I")
 _LOG_BYTES = 4096
+_COUNTER_BYTES = 8
 
 
 class GLESProgram(Program):
@@ -131,7 +132,7 @@ def dispatch(launches: Sequence[GLESLaunch]) -> None:
     use, bind, set_uniforms = gl.UseProgram, gl.BindBufferRange, gl.Uniform4iv
     run, barrier = gl.DispatchCompute, gl.MemoryBarrier
     if launches and (status := launches[0].status):
-        bind(_COUNTERS, 0, status.name, 0, status.nbytes)
+        bind(_COUNTERS, 0, status.name, 0, _COUNTER_BYTES)
     for launch in launches:
         use(launch.program.name)
         for binding in launch.bindings.values():
