@@ -10,8 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilework.backends.device import Launch, R, Region
-from tilework.core.capabilities import MAX_INDEX
-from tilework.core.capabilities import ALIGNMENT
+from tilework.core.capabilities import ALIGNMENT, MAX_INDEX
 from tilework.core.errors import DeviceError, InputError
 from tilework.core.types import Array
 from tilework.graph.evaluate import evaluate, known
