@@ -2,8 +2,16 @@
 
 import numpy as np
 import pytest
+from onnx import TensorProto, helper, parser
 from support.onnx_draws import Draw
-from support.onnx_models import MICROSOFT, assert_close, assert_matches_runtime, one_node, run
+from support.onnx_models import (
+    MICROSOFT,
+    assert_close,
+    assert_matches_runtime,
+    model_of,
+    one_node,
+    run,
+)
 
 import tilework as tw
 
@@ -58,3 +66,21 @@ def test_quantization_parameters_that_could_not_be_applied_are_refused():
         run(*one_node(f"{MICROSOFT}.MatMulIntegerToFloat", codes, codes, scale, scale, codes[0]))
     with pytest.raises(tw.ModelError, match="together"):
         run(*one_node(f"{MICROSOFT}.QGemm", *(codes, scale, zero) * 2, None, scale))
+
+
+def calling(body):
+    """A model that hands a 4-bit weight to a function of its own."""
+    header = '<domain: "local", opset_import: ["" : 21]>'
+    function = parser.parse_function(f"{header} f (a, s, w) => (b) {{ {body} }}")
+    call = helper.make_node("f", ["x", "scale", "nibble"], ["y"], domain="local")
+    nibble = helper.make_tensor("nibble", TensorProto.INT4, [], [-3])
+    inputs = {"x": np.float32([50, -50]), "scale": np.array(2, np.float32)}
+    return model_of([call], inputs, constants={"nibble": nibble}, functions=[function]), inputs
+
+
+def test_a_function_does_not_take_four_bits_for_a_byte():
+    assert run(*calling("b = DequantizeLinear(w, s)"))[0] == -6
+    with pytest.raises(tw.UnsupportedError, match="4-bit input"):
+        run(*calling("q = QuantizeLinear(a, s, w)  b = DequantizeLinear(q, s, w)"))
+    with pytest.raises(tw.UnsupportedError, match="4-bit output"):
+        run(*calling("b = Constant<value = int4[1] {3}>()"))

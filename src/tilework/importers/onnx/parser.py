@@ -97,6 +97,8 @@ class Parser:
         inputs = tuple(value.name for value in graph.input if value.name not in initialized)
         outputs = tuple(value.name for value in graph.output)
         layers.extend(self._layer(node, scope) for node in graph.node)
+        for name in self._packed.intersection(outputs):
+            self._unsupported.add("a 4-bit output", name)
 
         defined = {None, *inputs, *constants, *(key for layer in layers for key in layer.outputs)}
         read = dict.fromkeys([*(key for layer in layers for key in layer.inputs), *outputs])
@@ -153,7 +155,13 @@ class Parser:
     def _call(self, function: FunctionProto, node: NodeProto, name: str, scope: Scope) -> Build:
         opsets = {**scope.opsets, **functions.opset_versions(function.opset_import)}
         graph = functions.instantiate(function, node, name, self._expand)
-        body = self.graph(graph, Scope(opsets, scope.depth + 1))
+        # A function has names of its own, and a 4-bit weight must be known for one under them too.
+        outer, passed = self._packed, zip(function.input, node.input, strict=False)
+        self._packed = {formal for formal, actual in passed if actual in outer}
+        try:
+            body = self.graph(graph, Scope(opsets, scope.depth + 1))
+        finally:
+            self._packed = outer
         used = [bool(output) for output in node.output]
 
         def build(*inputs: Any) -> tuple[Any, ...]:
