@@ -70,6 +70,13 @@ def test_numpy_reads_only_the_results(cli):
         assert list(arrays) == ["seen"]
 
 
+@pytest.mark.parametrize(
+    "shape", [(1, 1, 13, 3), (1, 900, 6), (1, 6, 8, 21), (2, 6, 8, 3)], ids=str
+)
+def test_points_tables_and_batches_are_no_pictures(refused, shape):
+    assert "needs an image" in refused(*giving(np.zeros(shape, "float32")), "--output", "out.png")
+
+
 @pytest.mark.parametrize("array", [RAMP * 9 - 4, RAMP * np.nan, np.arange(300).reshape(20, 15)])
 def test_values_that_a_png_cannot_hold(cli, refused, tmp_path, array):
     command = giving(array)

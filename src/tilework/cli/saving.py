@@ -24,6 +24,8 @@ Save = Callable[[int, Mapping[str, Array], Mapping[str, Array]], None]
 _MARK = MARK.encode()
 # A zip's comment and the bytes after an array are at the end, and a PNG's text is at the start.
 _PNG_TEXT, _PNG_TEXT_AT = b"tEXtComment\0" + _MARK, 37
+# A narrower result is a table, such as a row of numbers for each box.
+_MAX_ASPECT = 16
 _GOLDEN = 0.618034
 
 
@@ -99,10 +101,13 @@ def _as_picture(array: Array, destination: Destination) -> Array:
     if picture.ndim == 2:
         picture = picture[None]
     if picture.ndim == 3:
-        # A leading 1 is the batch of a mask, however narrow that is.
-        axis = 0 if len(picture) == 1 else channel_axis(picture.shape)
-        if axis is not None and min((moved := np.moveaxis(picture, axis, 2)).shape[:2]) > 1:
-            return moved
+        # With fewer than four axes, a leading 1 is the batch of a mask.
+        axis = 0 if len(picture) == 1 and array.ndim < 4 else channel_axis(picture.shape)
+        if axis is not None:
+            picture = np.moveaxis(picture, axis, 2)
+            short, long = sorted(picture.shape[:2])
+            if short > 1 and long <= _MAX_ASPECT * short:
+                return picture
     raise InputError(
         f"{destination} needs an image or a mask, and the result has the shape "
         f"{list(array.shape)}; name a .npy file"
