@@ -304,6 +304,28 @@ def variables_that_keep_nothing(draw):
     return with_variable(draw.floats(2, 3), use)
 
 
+@case("IF WHILE STABLEHLO_COMPOSITE", "int8")
+def floats_between_codes_across_a_body(draw):
+    """A quotient is made inside a body and quantized outside. The scales make many exact ties."""
+    codes = given(np.repeat(np.arange(1, 128, dtype=np.int8), 127), 0.1)
+    x = result(shape=codes.shape)
+    divisors = np.tile(np.arange(1, 128, dtype=np.float32), 127) * np.float32(0.1)
+    if draw.op == "WHILE":
+        main, *bodies = loop(constant(np.int32(0)), x, 1)
+        inner, step = bodies[1], main.ops[0]
+        inner.ops[1:] = [Op("DIV", [inner.inputs[1], divisors], inner.outputs[1:])]
+    elif draw.op == "IF":
+        settings = options("If", then_subgraph_index=1, else_subgraph_index=1)
+        step = draw.node([constant([True]), x], body(x), settings)
+        bodies = [applying("DIV", x, divisors)]
+    else:
+        settings = options("StableHLOComposite", name="share", decomposition_subgraph_index=1)
+        settings.compositeAttributes = list(flexbuffers.Dumps({}))
+        step, bodies = draw.node([x], body(x), settings), [applying("DIV", x, divisors)]
+    last = Op("QUANTIZE", step.outputs[-1:], [result("int8", 0.2, -100)])
+    return [chain(Op("DEQUANTIZE", [codes], [x]), step, last), *bodies]
+
+
 @case("STABLEHLO_COMPOSITE")
 def composites(draw):
     x = draw.input((2, 3))

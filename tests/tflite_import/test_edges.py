@@ -2,10 +2,14 @@
 
 import numpy as np
 import pytest
+from support.tflite_catalogue import CASES
 from support.tflite_models import Op, Tensor, chain, constant, file_of, given, options, result
 from support.tflite_oracle import litert, run
 
 import tilework as tw
+from tilework.core.spec import Form
+from tilework.graph.value import ancestry, placeholder
+from tilework.importers.tflite import importer
 
 INF, NAN = np.inf, np.nan
 FAR = np.float32([INF, -INF, NAN, 3e9, -3e9, 1e20, 70_000, 300.7, -300.7, 255.9, -1.5, -0.5])
@@ -98,3 +102,16 @@ def test_weights_in_another_file_are_refused():
     weights = constant(X, fields={"externalBuffer": 1})
     with pytest.raises(tw.UnsupportedError, match="weights in another file"):
         ours(chain(Op("ADD", [given(X), weights], [result()])))
+
+
+@pytest.mark.parametrize("operator", ["IF", "WHILE", "STABLEHLO_COMPOSITE"])
+def test_a_quotient_in_a_body_is_exact_if_it_is_quantized_outside(operator):
+    """A driver whose own division happens to be exact would hide this from a comparison."""
+    (case,) = (case for case in CASES if (case.op, case.dtype) == (operator, "int8"))
+    data, (codes,) = case.model(0)
+    blueprint = importer.load(data)
+    outputs = blueprint.trace(
+        dict.fromkeys(blueprint.inputs, placeholder(Form(codes.shape, codes.dtype)))
+    )
+    functions = [getattr(value.op, "function", None) for value in ancestry(outputs.values())]
+    assert "divide" not in functions and functions.count("divide_exactly") == 2

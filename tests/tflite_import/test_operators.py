@@ -13,6 +13,7 @@ ALWAYS_ON_DEVICES = (
     "DIV-int8-quotients",
     "DIV-int8-floats_between_codes",
     "FULLY_CONNECTED-int8-accumulators_next_to_ties",
+    "WHILE-int8-floats_between_codes_across_a_body",
     "LOG_SOFTMAX-int8-normalisations",
     "RESIZE_BILINEAR-uint8-resizes",
     "RESIZE_BILINEAR-int8-resizes",

@@ -24,7 +24,7 @@ FLOAT_CASES = {str(case): case for case in CASES if case.dtype == "float32"}
 CODED_CASES = {
     str(case): case
     for case in CASES
-    if case.dtype in ("int8", "uint8") and case.generate.__name__ != "floats_between_codes"
+    if case.dtype in ("int8", "uint8") and "floats_between_codes" not in str(case)
     if case.op not in ("CAST", "BITCAST")
     if not {"tie", "ties"} & set(case.generate.__name__.split("_"))
 }

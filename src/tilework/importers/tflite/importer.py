@@ -41,8 +41,9 @@ def load(data: bytes, stateful: bool | None = None) -> Blueprint:
     if any(map(_lacking_at_boundary, main.inputs + main.outputs)):
         _refuse_unsupported(functions)
     try:
+        exact = exact_tensors({at: each.subgraph for at, each in functions.items()}, _bodies)
         for function in functions.values():
-            function.link(functions)
+            function.link(functions, exact)
         blueprint, trial = checked(_blueprint(functions[0]), Unsupported())
     except Error:
         _refuse_unsupported(functions)
@@ -71,8 +72,8 @@ class _Function:
         self._layers: list[Layer] = []
         self._wanted = (*subgraph.outputs, *variables.ends.values())
 
-    def link(self, functions: Mapping[int, "_Function"]) -> None:
-        layers, exact = [], exact_tensors(self.subgraph.nodes)
+    def link(self, functions: Mapping[int, "_Function"], exact: set[Tensor]) -> None:
+        layers = []
         for node in self.subgraph.nodes:
             bodies = {role: functions[index] for role, index in _bodies(node).items()}
             is_exact = not exact.isdisjoint(node.outputs)

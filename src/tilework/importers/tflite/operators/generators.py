@@ -50,6 +50,8 @@ def zeros_like(node: Node, x: Value) -> Value:
 @operator("RANGE", FLOAT + INDICES)
 def range_(node: Node, start: Value, limit: Value, delta: Value) -> Value:
     """Floats advance by repeated addition, as LiteRT's do."""
+    if not start.dtype == limit.dtype == delta.dtype:
+        raise InputError(f"a range from {start.dtype} to {limit.dtype} in steps of {delta.dtype}")
     first, last, step = (g.known(g.reshape(x, ()))[()] for x in (start, limit, delta))
     if not step or not (first <= last if step > 0 else first >= last):
         raise InputError(f"steps of {step} do not lead from {first} to {last}")

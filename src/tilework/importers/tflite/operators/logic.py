@@ -33,7 +33,7 @@ _COMPARISONS: dict[str, Callable[[Value, Value], Value]] = {
 
 
 def compare(node: Node, a: Value, b: Value) -> Value:
-    if a.dtype in BYTES:
+    if a.dtype in BYTES and b.dtype in BYTES:
         a, b = _comparable(a, node.input(0)), _comparable(b, node.input(1))
     return _COMPARISONS[node.operator](a, b)
 
