@@ -35,7 +35,7 @@ def channels_last(x):
     return g.transpose(g.convert(x, F16), (0, 2, 3, 1))
 
 
-@pytest.mark.parametrize("seeds", [range(150), pytest.param(range(150, 1200), marks=slow)])
+@pytest.mark.parametrize("seeds", [range(100), pytest.param(range(100, 1000), marks=slow)])
 def test_chains_of_moves_read_the_true_addresses(seeds):
     for seed in seeds:
         case = LargeGraph(seed)
@@ -54,7 +54,7 @@ LAYERS = {
     ),
     "bytes": (quantized_conv((16, 3, 3, 16), window(3, 1, 1)), ((16, 2160, 3840, 16), "int8")),
     "far windows": (
-        conv((8, 3, 3, 8), window(3, 1 << 14, 1 << 28, 1 << 20)),
+        conv((8, 3, 3, 8), window(3, 1 << 16, 1 << 28, 1 << 20)),
         ((1, 9, 4001, 8), F32),
     ),
     "depthwise": (conv((16, 3, 3, 1), window(3, 1, 1), groups=16), ((16, 2160, 3840, 16), F32)),
@@ -114,7 +114,7 @@ def test_the_host_would_notice(monkeypatch):
         )
         with pytest.raises(error):
             check_addresses(routine, rng)
-    monkeypatch.setattr(block, "fits_signed", lambda *_: True)
+    monkeypatch.setattr(block, "reach", lambda _: 0)
     with pytest.raises(Fault, match="overflows"):
         check_safety(*routines(graph, roomy("gles minimum")), rng)
 

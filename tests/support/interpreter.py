@@ -155,7 +155,7 @@ class WorkItem:
         if word in ("to_int", "to_uint") and isinstance(first, int):
             return Unsigned(first % 2**32) if word == "to_uint" else _wrapped(first)
         if word.startswith(_KEEPING):
-            return first
+            return None if isinstance(first, int) else first
         if word == "clamp":
             parts = zip(*map(_lanes, arguments), strict=False)
             return _vector([self._clamp(*part) for part in parts])

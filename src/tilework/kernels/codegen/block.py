@@ -11,7 +11,7 @@ from typing import Any, Self
 from tilework.core import types
 from tilework.core.types import DType
 from tilework.kernels.codegen.index import Atom, Index, Variable, variable
-from tilework.kernels.codegen.ranges import ANY_INT, Range, fits_signed, held, ranged, wrapped
+from tilework.kernels.codegen.ranges import ANY_INT, Range, held, ranged, reach, wrapped
 from tilework.kernels.codegen.signature import Signature, Storage
 from tilework.kernels.codegen.vector import Vector, arithmetic_type, join, suffix, zero
 
@@ -133,10 +133,13 @@ class Block:
             (self._atom(atom),) if factor == 1 else (self._atom(atom), number("stride", factor))
             for atom, factor in index.terms.items()
         ]
-        text = ""
-        if terms:
-            add = _signed_sum if fits_signed(index, 0) else _wrapping_sum
-            text = self.named(Vector(add(terms), "int", 1), "i").text
+        room, text = ANY_INT.highest - reach(index), ""
+        if len(terms) == 1 == len(terms[0]):
+            text = terms[0][0]
+        elif terms:
+            text = _signed_sum(terms) if room >= 0 else _wrapping_sum(terms)
+        if text and not text.isidentifier():
+            text = self.let("int", 1, text, "i").text
         if not index.constant:
             return text or "0"
         if not text:
@@ -144,7 +147,7 @@ class Block:
             value = wrapped(index.constant)
             spell = self.signature.argument if value < 0 else number
             return f"({spell('offset', value)})"
-        add = _signed_sum if fits_signed(index, index.constant) else _wrapping_sum
+        add = _signed_sum if abs(index.constant) <= room else _wrapping_sum
         return f"({add([(text,), (number('offset', index.constant),)])})"
 
     def load(self, storage: Storage, address: Index, lanes: int, guard: str = "") -> Vector:
@@ -233,7 +236,7 @@ class Block:
 
 
 def _signed_sum(products: Sequence[Sequence[str]]) -> str:
-    return " + ".join(" * ".join(factors) for factors in products)
+    return " + ".join(map(" * ".join, products))
 
 
 def _wrapping_sum(products: Sequence[Sequence[str]]) -> str:

@@ -36,14 +36,13 @@ def ranged(name: str, values: Range) -> Index:
     return Index({Variable(name, values.highest + 1, values.lowest): 1})
 
 
-def fits_signed(index: Index, constant: int) -> bool:
-    """Whether the factors, the products and every partial sum with `constant` fit an `int`."""
-    lowest, highest = min(constant, 0), max(constant, 0)
+def reach(index: Index) -> int:
+    """No factor, product or partial sum of its terms is larger in magnitude."""
+    total = 0
     for atom, factor in index.terms.items():
-        least, most = _atom_range(atom)
-        ends = factor * least, factor * most, factor, 0
-        lowest, highest = lowest + min(ends), highest + max(ends)
-    return Range(lowest, highest).within(ANY_INT)
+        lowest, highest = _atom_range(atom)
+        total += abs(factor) * max(highest, -lowest, 1)
+    return total
 
 
 @functools.lru_cache(1024)
@@ -56,13 +55,13 @@ def held(index: Index) -> Range:
     return found if found.within(ANY_INT) else ANY_INT
 
 
-def _atom_range(atom: Atom) -> Range:
+def _atom_range(atom: Atom) -> tuple[int, int]:
     if isinstance(atom, Variable):
-        return Range(atom.lowest, atom.extent - 1)
+        return atom.lowest, atom.extent - 1
     if not _divides(atom):
         return ANY_INT
     lowest, highest = held(atom.dividend)
-    return Range(lowest // atom.divisor, highest // atom.divisor)
+    return lowest // atom.divisor, highest // atom.divisor
 
 
 def _divides(quotient: Quotient) -> bool:
