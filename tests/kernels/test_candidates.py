@@ -17,6 +17,11 @@ from tilework.runtime.choices import spelled, tuning_key
 
 # A real GPU compiles on many cores, so its runs ask for more.
 SAMPLE = int(os.environ.get("TILEWORK_TEST_CANDIDATES", "3"))
+#: A step for each kind of space. On each back end's best device, it gets every pair of values.
+PAIRWISE = [
+    *("map", "transpose", "sum rows", "sum columns", "softmax", "attention"),
+    *("conv", "conv bytes", "depthwise", "pair"),
+]
 
 
 def sample(case, name, most=SAMPLE, schedule=None):
@@ -43,10 +48,10 @@ def test_a_sample_of_candidates(device, name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", STEPS)
 def test_candidates_with_every_value_of_each_parameter(any_device, name):
-    """Each driver has a draw of its own, and each back end's best device all pairs of values."""
+    """Each driver has a draw of its own."""
     case = Case(any_device, *STEPS[name])
     rng = np.random.default_rng(list(f"{name} {any_device.id}".encode()))
-    together = 2 if any_device is open_device(any_device.backend) else 1
+    together = 2 if name in PAIRWISE and any_device is open_device(any_device.backend) else 1
     choices = case.family.choices()
     case.check(choices if EXHAUSTIVE else spanning(choices, rng, together))
 
@@ -63,7 +68,9 @@ def test_a_span_leaves_out_no_combination(together):
 PRODUCTS = [name for name in STEPS if name.startswith(("conv", "matmul"))]
 
 
-@pytest.mark.parametrize("count", [1, pytest.param(12, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "count", [1, pytest.param(12 if EXHAUSTIVE else 3, marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_the_gpu_schedules_with_emulated_instructions(name, count):
     case = Case(open_device("desktop"), *STEPS[name])

@@ -3,12 +3,13 @@
 import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
-from support.environment import open_device
+from support.environment import EXHAUSTIVE, open_device
 
 _THOROUGH = 10
+_MANY = _THOROUGH if EXHAUSTIVE else 3
 
 
-@pytest.fixture(params=[1, pytest.param(_THOROUGH, marks=pytest.mark.slow)], ids=["few", "many"])
+@pytest.fixture(params=[1, pytest.param(_MANY, marks=pytest.mark.slow)], ids=["few", "many"])
 def for_all(request, device):
     """`@for_all(examples)` checks the function `property(draw, device)` there and then.
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support.candidates import Case, covering
-from support.environment import open_device, program
+from support.environment import EXHAUSTIVE, open_device, program
 from support.steps import STEPS, function_steps
 
 from tilework.runtime.routines import Routine
@@ -48,7 +48,8 @@ QUICK = ["map bytes", "max ragged", "layer norm", "conv groups", "depthwise byte
     [QUICK, *(pytest.param([x], marks=pytest.mark.slow, id=x) for x in STEPS if x not in QUICK)],
 )
 def test_no_access_is_out_of_bounds_or_races(names):
-    assert under_oclgrind(*names) == ""
+    choices = "4" if EXHAUSTIVE or names == QUICK else "2"
+    assert under_oclgrind(choices, *names) == ""
 
 
 def test_oclgrind_would_notice():

@@ -16,7 +16,9 @@ from tilework.runtime.routines import Repertoire, Routine, compile_routines
 from tilework.runtime.workspace import Workspace
 
 slow = pytest.mark.slow
-OTHER_GPUS = ["gles minimum", "mali", "adreno"]
+# Compiling takes the time, so devices share out the seeds. PoCL, which plays Mali, is slowest.
+CPU_SHARES = {"opencl:0": slice(6), "opencl:1": slice(6, 10), "gles:0": slice(10, None)}
+PROFILE_SHARES = {"mali": slice(8), "gles minimum": slice(8, 34), "adreno": slice(34, None)}
 
 
 def check_answers(case, results):
@@ -75,24 +77,20 @@ def test_a_few_graphs(device):
     for_seeds(lambda seed: check_on(device, seed), range(6))
 
 
-def share(seeds, device, devices):
-    """Compiling takes the time, so these devices each take a part. Any other takes all."""
-    if EXHAUSTIVE or device not in devices:
-        return seeds
-    size = len(seeds) // len(devices)
-    return seeds[devices.index(device) * size :][:size]
+def share(seeds, shares, name):
+    return seeds if EXHAUSTIVE else seeds[shares.get(name, slice(None))]
 
 
 @slow
 @pytest.mark.parametrize("first", range(6, 306, 30))
 def test_many_graphs(any_device, first):
     name = any_device.id if any_device.kind == "cpu" else None
-    seeds = share(range(first, first + 30), name, ["opencl:0", "opencl:1", "gles:0"])
+    seeds = share(range(first, first + 30), CPU_SHARES, name)
     for_seeds(lambda seed: check_on(any_device, seed), seeds)
 
 
 @slow
-@pytest.mark.parametrize("profile", OTHER_GPUS)
+@pytest.mark.parametrize("profile", PROFILE_SHARES)
 def test_graphs_within_the_limits_of_other_gpus(profile):
-    seeds = share(range(400, 460), profile, OTHER_GPUS)
+    seeds = share(range(400, 460), PROFILE_SHARES, profile)
     for_seeds(lambda seed: check_on(open_device(profile), seed), seeds)

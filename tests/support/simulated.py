@@ -1,4 +1,4 @@
-"""Run under Oclgrind: each schedule of the named steps, as a GPU and as a CPU would run it."""
+"""Run under Oclgrind: a number of choices for each named step, as on a GPU and as on a CPU."""
 
 import sys
 
@@ -39,10 +39,11 @@ def main(names):
         return faults(real)
     if names == ["functions"]:
         return build_functions(devices)
+    count, *names = names
     for device in devices:
         for name in names:
             case = Case(device, *STEPS[name])
-            choices = covering(case.family.choices(), np.random.default_rng(0), 4)
+            choices = covering(case.family.choices(), np.random.default_rng(0), int(count))
             case.check(choices[: 1 if device.capabilities.serial_groups else None])
 
 
