@@ -88,9 +88,11 @@ def test_large_graphs_of_every_family():
     for seed in range(100):
         case = LargeGraph(seed, LOOPS)
         for routine in routines(case.graph, roomy(case.pick(PROFILES)), case.precision):
-            # A plan refuses the others, whose padded copies no index can count.
-            if all(x.size <= MAX_INDEX for call in routine.calls for x in call.tensors):
-                check_safety(routine, case.rng, 2)
+            if routine.step.size > MAX_INDEX:
+                # A plan refuses bytes that pass the limit once they are padded to whole words.
+                break
+            check_limits(routine)
+            check_safety(routine, case.rng, 2)
 
 
 def test_the_lanes_past_the_end_of_a_reversed_repeat():

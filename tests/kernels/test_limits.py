@@ -143,6 +143,19 @@ def test_partial_sums_that_no_buffer_holds(device):
     assert launches > 2
 
 
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        ((2, 100_000), (100_000, 2)),
+        pytest.param(((25_000, 2, 4), (25_000, 4, 2)), marks=slow),
+    ],
+)
+def test_a_padded_operand_that_no_buffer_holds(device, shapes):
+    a, b = numbers(*shapes)
+    (got,), _ = run(limited(device, max_buffer_bytes=1 << 20), g.matmul, a, b)
+    np.testing.assert_array_equal(got, a @ b)
+
+
 def test_more_passes_over_a_row_than_local_memory_holds():
     def peaks(x):
         for _ in range(10):

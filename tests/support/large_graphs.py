@@ -47,7 +47,8 @@ def contracted(r, x):
     # The scales of a quantized layer's channels are real arrays.
     if max(x.shape[-2:]) > 1 << 16 and x.dtype.kind != "f":
         x = g.convert(x, "float32")
-    return r.pick([operators.multiplied, operators.convolved])(r, x)
+    is_image = x.shape[-1] <= 1 << 16
+    return r.pick([operators.multiplied] + [operators.convolved] * is_image)(r, x)
 
 
 MOVES = [operators.transposed, operators.reshaped] * 2 + [reversed_axis, padded_far, split_axis]

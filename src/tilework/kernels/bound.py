@@ -37,7 +37,13 @@ class Bounded(NamedTuple):
 def bounded(family: Family, choice: Choice) -> Bounded:
     """Builds a choice. If that is too much code, the best one that unrolls less takes its place."""
     while True:
-        launches = family.build(choice)
+        try:
+            launches = family.build(choice)
+        except DeviceError:
+            # Its scratch has more elements than an argument can count.
+            if (parts := splitting.with_less_scratch(family.step, family.capabilities)) is None:
+                raise
+            return Bounded(choice, _built(parts, family, None))
         if (parts := _with_fewer_bindings(family, launches)) is not None:
             return Bounded(choice, _built(parts, family, choice))
         texts = _texts(launches)
@@ -51,7 +57,7 @@ def bounded(family: Family, choice: Choice) -> Bounded:
             if is_long:
                 parts = splitting.with_less_code(family.step)
             else:
-                parts = splitting.with_fewer_sums(family.step, family.capabilities)
+                parts = splitting.with_less_scratch(family.step, family.capabilities)
             return Bounded(choice, launches if parts is None else _built(parts, family, None))
         choice = min(smaller, key=family.cost)
 
@@ -80,7 +86,7 @@ def _lacks_local_memory(launches: Value, device: Capabilities) -> bool:
 
 
 def _lacks_scratch(launches: Value, device: Capabilities) -> bool:
-    """Whether no buffer holds what one launch leaves for the next, such as padded raw sums."""
+    """Whether no buffer holds what one launch leaves for the next, such as a padded copy."""
     between = (x for x in _tensors(launches)[:-1] if isinstance(x.op, Kernel))
     return any(x.form.nbytes > device.max_buffer_bytes or x.size > MAX_INDEX for x in between)
 

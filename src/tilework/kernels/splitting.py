@@ -5,7 +5,9 @@ to split. Repeating them ends at single operators that read at most three buffer
 """
 
 import itertools
+import math
 from collections.abc import Callable
+from functools import partial
 
 from tilework.core.capabilities import MAX_INDEX, Capabilities
 from tilework.graph import build as g
@@ -27,26 +29,28 @@ def with_less_code(step: Fused) -> Value | None:
     return _cut(step, options, _operators)
 
 
-def with_fewer_sums(step: Fused, device: Capabilities) -> Value | None:
-    """For raw sums that no buffer holds.
+def with_less_scratch(step: Fused, device: Capabilities) -> Value | None:
+    """For raw sums, or padded copies of operands, that no buffer holds.
 
-    Stored before the epilogue, they need no padding to whole words. Those of a deep product, which
-    has a set for each split, are made in two halves.
+    Sums that are stored before the epilogue need no padding to whole words. Beyond that, a product
+    is made in two halves.
     """
     if anchors := [x for x in _inner(step) if x in step.anchors]:
         return _cut(step, anchors, _operators)
     sums = behind_reshapes(step.root)
-    if not (isinstance(sums.op, MatMul) or (isinstance(sums.op, Conv) and sums.op.groups == 1)):
-        return None
-    a, b = sums.inputs
-    raw = sums.size * -(-sums.op.terms(a.form, b.form) // MAX_DEPTH)
     most = min(device.max_buffer_bytes // sums.dtype.itemsize, MAX_INDEX)
-    # With sums this few, the culprit is the copy of an operand, which halving does not shrink.
-    if 2 * raw <= most or sums.size > most or sums.shape[-1] < 2:
+    if sums.size > most:
         return None
-    axis, middle = 0 if isinstance(sums.op, Conv) else -1, sums.shape[-1] // 2
-    halves = (g.slice_axis(b, axis, *ends) for ends in ((0, middle), (middle, None)))
-    whole = g.concat([apply(sums.op, a, half) for half in halves], -1)
+    if isinstance(sums.op, MatMul):
+        whole = _matmul_in_halves(sums)
+    elif isinstance(sums.op, Conv) and sums.op.groups == 1 < sums.shape[-1]:
+        x, weights = sums.inputs
+        # A convolution's scratch is large only where it has a set of sums for each split.
+        if 2 * sums.size * -(-math.prod(weights.shape[1:]) // MAX_DEPTH) <= most:
+            return None
+        whole = g.concat([apply(sums.op, x, half) for half in _halves(weights, 0)], -1)
+    else:
+        return None
     return fuse(Graph(step.parameters, (whole,))).outputs[0]
 
 
@@ -90,6 +94,27 @@ def launches_of(steps: Value, build: Callable[[Fused], Value]) -> Value:
                     inputs = (bound.get(x, x) for x in launch.inputs)
                     made[node] = bound[launch] = at_run_time(launch.op, *inputs)
     return made[behind_reshapes(steps)]
+
+
+def _matmul_in_halves(product: Value) -> Value:
+    """Along its longest axis."""
+    a, b = product.inputs
+    axis = max(range(-product.ndim, 0), key=product.shape.__getitem__)
+    if a.shape[-1] > product.shape[axis]:
+        first, second = map(partial(apply, product.op), _halves(a, -1), _halves(b, -2))
+        return first + second
+
+    def operands(x: Value, depth_axis: int) -> list[Value]:
+        has_axis = axis != depth_axis and x.ndim >= -axis and x.shape[axis] > 1
+        return _halves(x, axis) if has_axis else [x, x]
+
+    return g.concat(list(map(partial(apply, product.op), operands(a, -1), operands(b, -2))), axis)
+
+
+def _halves(x: Value, axis: int) -> list[Value]:
+    """A long axis is cut between vectors, so that bytes stay in whole words."""
+    middle = x.shape[axis] // 32 * 16 or x.shape[axis] // 2
+    return [g.slice_axis(x, axis, 0, middle), g.slice_axis(x, axis, middle, None)]
 
 
 def _inner(step: Fused) -> list[Value]:
