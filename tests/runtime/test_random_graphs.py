@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from support.drivers import held
 from support.environment import EXHAUSTIVE, open_device
+from support.generated import check_limits
 from support.random_graphs import RandomGraph
 
 from tilework.core.capabilities import Capabilities
@@ -11,6 +12,7 @@ from tilework.graph.evaluate import evaluate
 from tilework.graph.fused import Fused
 from tilework.graph.passes import lower
 from tilework.graph.passes.regions import MAX_SOURCES, sources_of
+from tilework.kernels.catalogue import family_of
 from tilework.runtime.plan import Plan
 from tilework.runtime.routines import Repertoire, Routine, compile_routines
 from tilework.runtime.workspace import Workspace
@@ -44,7 +46,9 @@ def check_lowering(seed):
     check_answers(case, evaluate(lowered.graph.outputs, case.feeds))
     for step in steps_of(lowered):
         leaves = (x for node in step.op.nodes for x in node.inputs if not x.inputs or x.is_constant)
-        assert len(sources_of(leaves)) <= MAX_SOURCES
+        if len(sources_of(leaves)) > MAX_SOURCES:
+            family = family_of(step.op, Capabilities(int64=True))
+            check_limits(Routine(step, family, family.default()))
 
 
 def check_on(device, seed):
