@@ -132,7 +132,7 @@ class Plan:
 
         Inputs and results that have no lease lie in the workspace.
         """
-        leases = leases or {}
+        leases = {} if leases is None else leases
         given = list(zip(self._graph.inputs, inputs, strict=True))
         for value, data in given:
             if isinstance(data, Resident) and isinstance(data.memory, Lease):
