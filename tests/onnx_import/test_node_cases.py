@@ -11,6 +11,9 @@ DIFFERENT = {
         "it counts cells beyond the padding, which ONNX Runtime does not do either"
     ),
     "dft_inverse(_opset19)?": "it expects its own rounding noise, of 2e-7, where the answer is 0",
+    "logsoftmax_small_log_probability_float(32|64)_.*_expanded.*": (
+        "its own graph adds to 1 a term that rounds away, yet it allows no error in the logarithm"
+    ),
     "bernoulli_.*expanded": "it expects the draws of NumPy's legacy generator",
 }
 DIFFERENT_ON_DEVICES = {
