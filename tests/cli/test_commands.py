@@ -181,16 +181,17 @@ def test_verify_prints_a_bug_report(classifier, device):
 
 
 def test_verify_fails_on_a_device_that_computes_wrongly(classifier, device):
-    faulty = f"""
+    faulty = """
 from tilework.cli import main
-from tilework.runtime.devices import select_device
-driver = type(select_device({device.id!r}))
-read = driver.read
-def wrongly(self, region, array):
-    read(self, region, array)
-    if array.shape[-1:] == (3,) and array.size == 3:
-        array += 1
-driver.read = wrongly
+from tilework.runtime.status import Status
+read = Status.read
+def wrongly(self, copies):
+    alarm = read(self, copies)
+    for _, array in copies:
+        if array.shape[-1:] == (3,) and array.size == 3:
+            array += 1
+    return alarm
+Status.read = wrongly
 main()
 """
     arguments = "verify", classifier, "--device", device.id

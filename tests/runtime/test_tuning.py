@@ -99,10 +99,10 @@ def test_a_candidate_that_does_not_launch_is_discarded(device, plant, monkeypatc
     plant(lambda kernel: dataclasses.replace(kernel, groups=-1))
     prepare = type(device).prepare
 
-    def refusing(driver, program, groups, arguments):
+    def refusing(driver, program, groups, *rest):
         if groups < 0:
             raise DeviceError("out of resources")
-        return prepare(driver, program, groups, arguments)
+        return prepare(driver, program, groups, *rest)
 
     monkeypatch.setattr(type(device), "prepare", refusing)
     model = model_on(device)
@@ -114,8 +114,8 @@ def test_a_candidate_that_the_driver_refuses_to_queue_is_discarded(device, plant
     plant(lambda kernel: dataclasses.replace(kernel, groups=-1))
     prepare = type(device).prepare
 
-    def misshaping(driver, program, groups, arguments):
-        launch = prepare(driver, program, abs(groups), arguments)
+    def misshaping(driver, program, groups, *rest):
+        launch = prepare(driver, program, abs(groups), *rest)
         if groups < 0 and driver.backend == "gles":
             launch.grid = (1, 1, 2**32 - 1)
         elif groups < 0:
