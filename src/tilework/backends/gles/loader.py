@@ -17,7 +17,7 @@ _CARDS = Path("/dev/dri")
 _MESA_SETTINGS = {
     # Mesa would warn about every card that belongs to another vendor's driver.
     "EGL_LOG_LEVEL": "fatal",
-    # All but AVX-512, for which llvmpipe with LLVM 15 miscompiles tanh and sinh.
+    # All but AVX-512, for which llvmpipe with LLVM 15 miscompiles some chains of bit operations.
     "GALLIUM_OVERRIDE_CPU_CAPS": "avx",
 }
 
