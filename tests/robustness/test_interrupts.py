@@ -98,6 +98,8 @@ def on_tensors(device):
     model, x = tw.compile(layers, device=device), tw.tensor(SMALL, device=device)
 
     def later():
+        # A call on tensors binds everything anew, which would hide what a call on arrays finds.
+        check(model(-SMALL), -SMALL)
         check(model(x).numpy(), SMALL)
         check(model(-SMALL), -SMALL)
 

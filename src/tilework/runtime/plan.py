@@ -227,6 +227,7 @@ class Plan:
 
     def _release(self, leases: dict[Value, Lease]) -> None:
         """A plan must not keep the caller's tensors alive."""
+        self._takes_arrays = False
         for launch, index, value in self._edge_buffers:
             if value in leases:
                 launch.bind(index, None)
