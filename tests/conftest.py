@@ -3,6 +3,7 @@
 `TILEWORK_TEST_DEVICES` (comma-separated) replaces the devices that the tests run on.
 """
 
+import logging
 import os
 from pathlib import Path
 
@@ -30,6 +31,16 @@ def private_cache(tmp_path_factory):
         patch.setenv("TILEWORK_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         patch.delenv("TILEWORK_DEVICE", raising=False)
         yield
+
+
+@pytest.fixture(autouse=True)
+def open_sizes_work(caplog):
+    """A trace that fails only because its sizes are open is repeated for users, and fails here."""
+    caplog.set_level(logging.INFO, "tilework")
+    yield
+    for record in caplog.get_records("call"):
+        if record.name == "tilework" and record.exc_info:
+            raise record.exc_info[1]
 
 
 @pytest.fixture(scope="session", params=CHOSEN or ["opencl", "gles"])

@@ -97,7 +97,7 @@ def test_what_halves_cannot_hold(device, name):
     graph, _ = lowered(function, NOISE.shape)
     (want,) = evaluate(graph.outputs, {graph.inputs[0]: NOISE * size})
     executor = Executor(lambda given: {"y": function(given["x"])}, device, "fp16")
-    assert relative_error(executor.run({"x": NOISE * size})[0], want) < 2e-3
+    assert relative_error(executor.run({"x": NOISE * size})["y"], want) < 2e-3
 
 
 @pytest.mark.parametrize("low", [-np.inf, -1e30])

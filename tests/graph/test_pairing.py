@@ -48,4 +48,4 @@ def test_pairs_are_made_where_they_can_be_and_change_no_result(name):
         for device in (open_device("adreno"), REFERENCE)
     )
     assert sum("_depthwise_" in row.kernel for row in ours.profile(inputs)) == pairs
-    assert_close(ours.run(inputs)[0], reference.run(inputs)[0], "float32")
+    assert_close(ours.run(inputs)["y"], reference.run(inputs)["y"], "float32")

@@ -21,7 +21,7 @@ from tilework.kernels.catalogue import family_of
 from tilework.kernels.size import code_size
 from tilework.runtime import routines
 from tilework.runtime.choices import chosen, store_choice
-from tilework.runtime.routines import Repertoire, Routine
+from tilework.runtime.routines import Routine, RoutineCache
 
 profiles = pytest.mark.parametrize("profile", ["processor", "desktop", "gles minimum"])
 
@@ -142,8 +142,8 @@ def test_a_stored_choice_beyond_the_bound_is_not_used(tmp_path, monkeypatch):
     case = Case(device, chain(dense, repeated("erf", 40)), ((64, 16), F32))
     stored = max(case.family.choices(), key=case.family.unrolled)
     store_choice(device, case.step.op, stored)
-    assert chosen(device, case.family) == stored
-    (routine,) = Repertoire(device).routines([case.step])
+    assert chosen(device.identity, case.family) == stored
+    (routine,) = RoutineCache(device.capabilities, device.identity).routines([case.step])
     assert routine.choice != stored
     assert max(code_size(call.kernel.text) for call in routine.calls) <= MAX_CODE
 

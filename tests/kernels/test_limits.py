@@ -1,6 +1,7 @@
 """No valid graph reaches one kernel's limits: its step is computed in parts."""
 
 import dataclasses
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,11 +14,11 @@ from support.steps import window
 from tilework.core.spec import Form
 from tilework.graph import build as g
 from tilework.graph.graph import Graph
-from tilework.graph.passes import lower
 from tilework.graph.value import file_constant, placeholder
 from tilework.kernels import bound
-from tilework.runtime.plan import make_plan
-from tilework.runtime.routines import Repertoire
+from tilework.runtime.executable import Executable
+from tilework.runtime.planning import Traced, make_plan
+from tilework.runtime.routines import RoutineCache, working_routines
 from tilework.runtime.workspace import Workspace
 
 slow = pytest.mark.slow
@@ -30,17 +31,17 @@ def traced(function, *forms):
 
 
 def planned(device, graph, precision="fp32"):
-    lowered = lower(graph, device.capabilities, precision)
-    plan = make_plan(device.holding(lambda: Workspace(device)), lowered, Repertoire(device))
-    for step in plan.steps:
-        check_limits(step.routine)
-    return plan
+    cache, compiled = RoutineCache(device.capabilities), partial(working_routines, device)
+    plan, routines = make_plan(Traced(graph), cache, precision, accepted=compiled)
+    for routine in routines:
+        check_limits(routine)
+    return device.holding(lambda: Executable(Workspace(device), plan))
 
 
 def run(device, function, *arrays):
     """The results, and the most launches of any step."""
     plan = planned(device, traced(function, *((x.shape, x.dtype) for x in arrays)))
-    return plan.run(arrays, False), max(len(step.launches) for step in plan.steps)
+    return plan.run(arrays, (), False), max(len(step.calls) for step in plan.plan.steps)
 
 
 def limited(device, **limits):
@@ -69,7 +70,7 @@ def test_crowded_graphs_keep_within_the_limits(seeds):
 @pytest.mark.parametrize("seed", [15, 20, 27, 32, 41, 53])
 def test_crowded_graphs_keep_their_answers(device, seed):
     case = CrowdedGraph(seed)
-    results = planned(device, case.graph, case.precision).run(list(case.feeds.values()), False)
+    results = planned(device, case.graph, case.precision).run(list(case.feeds.values()), (), False)
     for output, got in zip(case.graph.outputs, results, strict=True):
         np.testing.assert_allclose(got, case.arrays[output], 0, 0.03 if case.rounded else 0)
 
@@ -175,9 +176,9 @@ def test_more_scalars_than_a_kernel_takes(device, monkeypatch):
     monkeypatch.setattr(bound, "MAX_ARGUMENTS", 8)
     (x,) = numbers((40,), dtype="int32")
     plan = planned(device, traced(stairs, (x.shape, x.dtype)))
-    assert max(len(call.kernel.text.arguments) for call in plan.steps[0].routine.calls) <= 8
+    assert max(len(call.text.arguments) for call in plan.plan.steps[0].calls) <= 8
     want = sum((np.maximum(x, i + 1) for i in range(12)), x)
-    np.testing.assert_array_equal(plan.run([x], False)[0], want)
+    np.testing.assert_array_equal(plan.run([x], (), False)[0], want)
 
 
 def test_masked_attention_whose_keys_and_values_each_fill_most_of_a_buffer():

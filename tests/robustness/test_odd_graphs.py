@@ -103,6 +103,6 @@ def test_an_unrolled_reduction_that_starts_in_the_padding(device):
 
 def test_single_operators_share_their_intermediates_memory(device):
     workspace = common_workspace(device)
-    before = set(workspace.tenants)
+    before = set(workspace.users)
     tw.softmax(tw.tensor(np.ones((61, 12), "float32"), device=device), axis=0)
-    assert set(workspace.tenants) - before
+    assert set(workspace.users) - before

@@ -10,26 +10,26 @@ from support.drivers import held
 from support.operators import assert_close, random_array
 
 import tilework as tw
-from tilework.runtime.arena import Arena, Life
+from tilework.runtime.arena import Life, lay_out
 from tilework.runtime.resident import Pool
 from tilework.runtime.routines import Routine
 
-lives = st.builds(
-    lambda first, span, size: Life(first, first + span, size),
-    *(st.integers(0, 100), st.integers(0, 50), st.integers(1, 10)),
-)
+lives = st.builds(lambda first, span: Life(first, first + span), *[st.integers(0, 70)] * 2)
+sizes = st.lists(st.integers(1, 10), min_size=30, max_size=30)
 
 
 @settings(max_examples=200)
-@given(st.lists(lives, max_size=30), st.sampled_from([10, 25, 1000]))
-def test_tensors_alive_together_never_overlap(listed, limit):
-    arena = Arena(dict(enumerate(listed)), limit)
-    assert max(arena.blocks, default=0) <= limit
-    assert sum(arena.blocks) >= arena.largest_live_set
-    for (i, a), (j, b) in itertools.combinations(enumerate(listed), 2):
-        (block, start), (other_block, other_start) = arena.places[i], arena.places[j]
-        if block == other_block and a.first <= b.last and b.first <= a.last:
-            assert start + a.nbytes <= other_start or other_start + b.nbytes <= start
+@given(st.lists(lives, max_size=30), sizes, sizes, st.sampled_from([10, 25, 1000]))
+def test_tensors_alive_together_never_overlap_at_any_size(listed, planned, other, limit):
+    layout = lay_out(dict(enumerate(listed)), planned)
+    for nbytes in (planned, other):
+        places, blocks = layout.places(nbytes, limit)
+        assert max(blocks, default=0) <= limit
+        assert sum(blocks) >= layout.largest_live_set(nbytes)
+        for (i, a), (j, b) in itertools.combinations(enumerate(listed), 2):
+            (block, start), (other_block, other_start) = places[i], places[j]
+            if block == other_block and a.first <= b.last and b.first <= a.last:
+                assert start + nbytes[i] <= other_start or other_start + nbytes[j] <= start
 
 
 def deep_network(layers):
@@ -90,9 +90,9 @@ def test_spare_buffers_do_not_pile_up_as_shapes_change(device):
     pool, buffers = Pool(device), weakref.WeakSet()
     with held(device):
         for extra in range(40):
-            buffers.add(pool.lease((4 << 20) + 256 * extra).region.buffer)
+            buffers.add(pool.allocate((4 << 20) + 256 * extra).region.buffer)
         assert sum(buffer.nbytes for buffer in buffers) < 25 << 20
-        assert pool.lease((4 << 20) + 256 * extra).region.buffer in buffers
+        assert pool.allocate((4 << 20) + 256 * extra).region.buffer in buffers
 
 
 def test_a_new_shape_generates_only_the_steps_that_it_changes(device, monkeypatch):

@@ -13,8 +13,9 @@ from tilework.graph.fused import Fused
 from tilework.graph.passes import lower
 from tilework.graph.passes.regions import MAX_SOURCES, sources_of
 from tilework.kernels.catalogue import family_of
-from tilework.runtime.plan import Plan
-from tilework.runtime.routines import Repertoire, Routine, compile_routines
+from tilework.runtime.executable import Executable
+from tilework.runtime.planning import assemble
+from tilework.runtime.routines import Routine, RoutineCache, compile_routines
 from tilework.runtime.workspace import Workspace
 
 slow = pytest.mark.slow
@@ -55,13 +56,13 @@ def check_on(device, seed):
     """An odd seed takes schedules at random, as tuning on some other device might."""
     case = RandomGraph(seed)
     lowered = lower(case.graph, device.capabilities, case.precision)
-    routines = Repertoire(device).routines(steps_of(lowered))
+    routines = RoutineCache(device.capabilities).routines(steps_of(lowered))
     if seed % 2:
         routines = [Routine(x.step, x.family, case.pick(x.family.choices())) for x in routines]
     with held(device):
         assert not any(failures := compile_routines(device, routines)), failures
-        plan = Plan(Workspace(device), lowered, routines)
-    check_answers(case, plan.run(list(case.feeds.values()), False))
+        plan = Executable(Workspace(device), assemble(lowered, routines, device.capabilities))
+    check_answers(case, plan.run(list(case.feeds.values()), (), False))
 
 
 def for_seeds(check, seeds):

@@ -7,7 +7,7 @@ from support.onnx_models import assert_close, session
 
 import tilework as tw
 from tilework.runtime import stages
-from tilework.runtime.inquiry import Inquiry
+from tilework.runtime.staging import StagedTrace
 
 HEADER = '<ir_version: 10, opset_import: ["": 21]>'
 # Each branch needs another of the tensors that lie before the question.
@@ -72,12 +72,12 @@ def test_each_trip_of_an_open_loop_runs_once(device):
 @pytest.mark.parametrize("kept", [1, 2, 3])
 def test_stages_that_are_forgotten_are_made_again(device, monkeypatch, kept):
     monkeypatch.setattr(stages, "_MOST_KEPT", kept)
-    monkeypatch.setattr(stages, "_KEPT_COURSES", 0)
+    monkeypatch.setattr(stages, "_KEPT_CALLS", 0)
     checked(DETECTOR, device, 2 * np.eye(8), [3.9, 1, 3.9, 3.8, 1, 3.9])
     checked(HALVING, device, np.eye(8) / 2, [0.2, 0.1, 0.2])
 
 
 def test_a_call_with_more_stages_than_are_usually_kept_is_planned_once(monkeypatch):
     model, inputs = checked(HALVING, "reference", np.eye(8) / 2, [2.0**-70])
-    monkeypatch.delattr(Inquiry, "ask")
+    monkeypatch.delattr(StagedTrace, "_ask")
     np.testing.assert_array_equal(model.run(inputs)["y"], X * 2.0**-70)

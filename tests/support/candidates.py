@@ -16,7 +16,8 @@ from tilework.graph.graph import Graph
 from tilework.graph.passes import lower
 from tilework.graph.value import placeholder
 from tilework.kernels.catalogue import family_of
-from tilework.runtime.plan import Plan
+from tilework.runtime.executable import Executable
+from tilework.runtime.planning import assemble
 from tilework.runtime.routines import Routine, compile_routines
 from tilework.runtime.workspace import Workspace
 
@@ -54,10 +55,11 @@ class Case:
             assert not any(failures := compile_routines(self.device, routines)), failures
             for routine in routines:
                 # Fresh memory, so that no candidate inherits the answer of the one before.
-                plan = Plan(Workspace(self.device), self._lowered, [routine])
+                plan = assemble(self._lowered, [routine], self.device.capabilities)
+                bound = Executable(Workspace(self.device), plan)
                 spoiled = np.full(want.nbytes, 0x7B, np.uint8)
-                plan.with_inputs(self.arrays, partial(self._spoil, plan, spoiled))
-                (got,) = plan.run(self.arrays, False)
+                bound.with_inputs(self.arrays, (), partial(bound.write, plan.outputs[0], spoiled))
+                (got,) = bound.run(self.arrays, (), False)
                 try:
                     if want.dtype.kind == "f":
                         assert_close(got, want, want.dtype)
@@ -65,9 +67,6 @@ class Case:
                         assert_equal(got, want)
                 except AssertionError as error:
                     raise AssertionError(f"{routine.choice} is wrong: {error}") from None
-
-    def _spoil(self, plan, spoiled):
-        self.device.write(plan.region(self.step), spoiled)
 
 
 def covering(choices, rng, most):

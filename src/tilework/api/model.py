@@ -9,7 +9,15 @@ from numbers import Real
 from typing import Any
 
 from tilework.api.capture.snapshot import HasWeights
-from tilework.api.runner import Quants, Runner, common_device, data_of, output_names, quant_of
+from tilework.api.runner import (
+    Quants,
+    Runner,
+    as_tensors,
+    common_device,
+    data_of,
+    output_names,
+    quant_of,
+)
 from tilework.api.signature import ShapeRanges, as_input, check_inputs, check_names, forms_in
 from tilework.api.sources import FileSource, FunctionSource, ModelSource, Specs
 from tilework.api.state import clear, owners
@@ -44,7 +52,7 @@ class Model(HasWeights):
         self._wanted = device
         self._runners: dict[Quants, Runner] = {}
         self._checked: tuple[Any, ...] | None = None
-        self._latest: tuple[Any, ...] = ((), (), (), (), None)
+        self._latest: tuple[Any, ...] = ((), (), (), (), ())
 
     @functools.cached_property
     def device(self) -> Device:
@@ -174,11 +182,12 @@ class Model(HasWeights):
             return self._join(tracer, inputs)
         runner, data, quants = self._admit(inputs)
         resident = any(isinstance(operand, Tensor) for operand in inputs.values())
-        results: Sequence[Any] = runner.tensors(data) if resident else runner.arrays(data)
+        outputs = runner.run(data, resident)
+        results: Sequence[Any] = as_tensors(outputs) if resident else list(outputs.values())
         if self._source.specs() is None:
             given = [form_of(item) for item in data.values()]
             made = [(item.shape, item.dtype) for item in results]
-            self._latest = (list(data), given, quants, made, runner.output_quants(data))
+            self._latest = (list(data), given, quants, made, [name.quant for name in outputs])
         return results
 
     def _join(self, tracer: Tracer, inputs: dict[str, TensorLike]) -> list[Tensor]:
@@ -208,7 +217,10 @@ class Model(HasWeights):
         specs = self._source.specs()
         if specs is None:
             return quants
-        if self._checked != (forms, quants):
+        # An open size must not be compared with one of another call.
+        if current_tracer.get() is not None:
+            check_inputs(specs[0], forms, quants)
+        elif self._checked != (forms, quants):
             check_inputs(specs[0], forms, quants)
             self._checked = (forms, quants)
         return tuple([spec.quant for spec in specs[0].values()])
@@ -227,7 +239,7 @@ class Model(HasWeights):
         names, given, quants, made, made_quants = self._latest
         return self._source.specs() or (
             _describe(names, given, quants),
-            _describe(output_names(len(made)), made, made_quants or [None] * len(made)),
+            _describe(output_names(len(made)), made, made_quants),
         )
 
     def _specs_to_prepare(self, shapes: ShapeRanges) -> Specs:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,11 +17,21 @@ from tilework.core.types import plain_array, taken_type
 from tilework.graph.state import Variable
 from tilework.graph.value import Value
 from tilework.runtime.executor import Executor
-from tilework.runtime.resident import Data, Resident, check_size, form_of
+from tilework.runtime.resident import Data, Resident, check_size
 
 Quants = tuple[Quant | None, ...]
 
 _SURELY_FITS = 1 << 27
+
+
+class Output(NamedTuple):
+    """The name that the executor knows a result by."""
+
+    position: int
+    quant: Quant | None
+
+
+Outputs = dict[Any, Data]
 
 
 class Runner:
@@ -36,10 +47,9 @@ class Runner:
         is_eager: bool = False,
         variables: Iterable[Variable] = (),
     ) -> None:
-        self._output_quants: dict[Hashable, Quants] = {}
         self._variables = Variables(variables, device)
         # The trace does not refer to the runner, so dropping a runner frees its memory at once.
-        trace = partial(_trace, build, quants, self._variables, self._output_quants)
+        trace = partial(_trace, build, quants, self._variables)
         self._executor = Executor(trace, device, precision, is_eager=is_eager)
         self._process = os.getpid()
 
@@ -51,13 +61,18 @@ class Runner:
             self._executor.device.finish()
         return self._executor
 
-    def arrays(self, inputs: Mapping[str, Data]) -> list[Data]:
-        return self._run(inputs, resident=False)
+    def run(self, inputs: Mapping[str, Data], resident: bool) -> Outputs:
+        executor = self.executor
+        if not self._variables:
+            try:
+                return executor.run(inputs, resident=resident)
+            except MoreVariablesError:
+                pass
+        # State that a half's overflow had spoiled would spoil every later call.
+        return self._variables.advance(partial(executor.run, resident=resident, waits=True), inputs)
 
     def tensors(self, inputs: Mapping[str, Data]) -> list[Tensor]:
-        results = self._run(inputs, resident=True)
-        quants = self.output_quants(inputs) or [None] * len(results)
-        return [Tensor(*pair) for pair in zip(results, quants, strict=True)]  # type: ignore[arg-type]
+        return as_tensors(self.run(inputs, resident=True))
 
     def inspect(
         self, method: Callable[[Executor, dict[str, Data]], Result], inputs: Mapping[str, Data]
@@ -68,21 +83,9 @@ class Runner:
     def prepare(self, forms: Mapping[str, Form]) -> None:
         self._variables.prepare(self.executor.prepare, forms)
 
-    def output_quants(self, inputs: Mapping[str, Data]) -> Quants | None:
-        """For inputs that have run. `None` if no output is quantized."""
-        if not self._output_quants:
-            return None
-        return self._output_quants.get(tuple(map(form_of, inputs.values())))
 
-    def _run(self, inputs: Mapping[str, Data], resident: bool) -> list[Data]:
-        executor = self.executor
-        if not self._variables:
-            try:
-                return executor.run(inputs, resident=resident)
-            except MoreVariablesError:
-                pass
-        # State that a half's overflow had spoiled would spoil every later call.
-        return self._variables.advance(partial(executor.run, resident=resident, waits=True), inputs)
+def as_tensors(outputs: Outputs) -> list[Tensor]:
+    return [Tensor(data, name.quant) for name, data in outputs.items()]  # type: ignore[arg-type]
 
 
 def data_of(operand: TensorLike, argument: str, device: Device) -> Data:
@@ -124,14 +127,11 @@ def _trace(
     build: Build,
     quants: Quants,
     variables: Variables,
-    record: dict[Hashable, Quants],
     inputs: Mapping[str, Value],
-) -> dict[str, Value]:
+) -> dict[Hashable, Value]:
     values: Sequence[Value] = list(inputs.values())
     values, hidden = values[: len(quants)], values[len(quants) :]
     terms = [Term(*pair) for pair in zip(values, quants, strict=True)]
     outputs, kept = variables.trace(build, terms, hidden)
-    if any(term.quant for term in outputs):
-        record[tuple(value.form for value in values)] = tuple(term.quant for term in outputs)
-    results = [*(term.value for term in outputs), *kept]
-    return dict(zip(output_names(len(results)), results, strict=True))
+    results = [*outputs, *map(Term, kept)]
+    return {Output(position, term.quant): term.value for position, term in enumerate(results)}

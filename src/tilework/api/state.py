@@ -10,6 +10,7 @@ from tilework.api.tracing import Build, Term
 from tilework.backends.device import Device
 from tilework.core.errors import InputError
 from tilework.core.spec import Form
+from tilework.core.symbols import hint, map_sizes
 from tilework.graph.state import State, TracedState, Variable
 from tilework.graph.value import Value, constant
 from tilework.runtime.resident import Data, Resident, form_of
@@ -49,8 +50,10 @@ class Variables:
             self._require(traced, passed)
             raise
         self._require(traced, passed)
-        given = [term.value.form for term in inputs]
-        before, after = ([x.form for x in side] for side in (hidden, traced.values.values()))
+        given = [map_sizes(term.value.form, hint) for term in inputs]
+        before, after = (
+            [map_sizes(x.form, hint) for x in side] for side in (hidden, traced.values.values())
+        )
         if before != after:
             self._next_forms[*given, *before] = given + after
         return outputs, [traced.values[variable] for variable in passed if variable.owner]
@@ -73,20 +76,20 @@ class Variables:
         self.peek(both, {})
 
     def advance(
-        self, run: Callable[[dict[str, Data]], list[Data]], inputs: Mapping[str, Data]
-    ) -> list[Data]:
+        self, run: Callable[[dict[str, Data]], dict[Hashable, Data]], inputs: Mapping[str, Data]
+    ) -> dict[Hashable, Data]:
         """The outputs of a call. Only one that succeeds changes the state."""
 
-        def call(known: Sequence[Variable]) -> list[Data]:
-            results = run({**inputs, **self._hidden(known)})
+        def call(known: Sequence[Variable]) -> dict[Hashable, Data]:
+            results = list(run({**inputs, **self._hidden(known)}).items())
             kept = [variable for variable in known if variable.owner]
             count = len(results) - len(kept)
             contents = {owner: dict(owner.contents) for owner in owners(known)}
-            for variable, content in zip(kept, results[count:], strict=True):
+            for variable, (_, content) in zip(kept, results[count:], strict=True):
                 assert variable.owner
                 contents[variable.owner][variable] = content
             _replace(contents)
-            return results[:count]
+            return dict(results[:count])
 
         return self._retried(lambda known: _holding(owners(known), lambda: call(known)))
 

@@ -57,7 +57,8 @@ class Tensor:
 
     @property
     def shape(self) -> Shape:
-        return self._data.form.shape
+        # Reading an open size gives its number, and so keeps the plan to it.
+        return tuple(map(int, self._data.form.shape))
 
     @property
     def dtype(self) -> DType:
@@ -70,11 +71,11 @@ class Tensor:
 
     @property
     def ndim(self) -> int:
-        return len(self.shape)
+        return len(self._data.form.shape)
 
     @property
     def size(self) -> int:
-        return self._data.form.size
+        return int(self._data.form.size)
 
     @property
     def device(self) -> Device | None:

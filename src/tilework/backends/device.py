@@ -50,11 +50,15 @@ class Program:
 
 
 class Launch(ABC):
-    """A program with its grid and integer arguments bound once."""
+    """A program with its grid and integer arguments bound ahead of its runs."""
 
     @abstractmethod
     def bind(self, index: int, region: Region | None) -> None:
         """Sets one of the kernel's buffers and keeps it alive; `None` lets go of it."""
+
+    @abstractmethod
+    def resize(self, groups: int, arguments: Sequence[int]) -> None:
+        """Changes the grid and the integers. Launches that are queued keep theirs."""
 
 
 class Driver(Device):
@@ -106,7 +110,7 @@ class Driver(Device):
     def prepare(
         self, program: Program, groups: int, arguments: Sequence[int], status: Buffer | None = None
     ) -> Launch:
-        """`status` is for a kernel that reports, and is the same for all the device's launches."""
+        """`status` is for a kernel that counts or watches. A device has only one."""
 
     @abstractmethod
     def launch(self, launches: Sequence[Launch]) -> None:

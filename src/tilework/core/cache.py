@@ -94,6 +94,10 @@ class Cache:
     def choice(self, identity: str, key: str) -> str | None:
         return self._text(Key(CHOICE, identity, "", key))
 
+    def has_choices(self, identity: str) -> bool:
+        query = f"SELECT 1 FROM {_SHARED} AND kind = ? AND identity = ? LIMIT 1"
+        return bool(self._attempt(lambda db: db.execute(query, (CHOICE, identity)).fetchone()))
+
     def store_choice(self, identity: str, key: str, value: str) -> None:
         self._store_text(Key(CHOICE, identity, "", key), value)
 

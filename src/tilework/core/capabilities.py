@@ -32,5 +32,7 @@ class Capabilities:
     vector_lanes: int = 4
     #: The language has a 64-bit integer type. Without one, kernels compute int64 in two words.
     int64: bool = False
+    #: A fault drops all the later work too, so only a run's last launch need prove that it ran.
+    stops_at_faults: bool = False
     #: The dialect's optional words that this device compiles and computes correctly.
     features: frozenset[str] = frozenset()

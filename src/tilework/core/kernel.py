@@ -28,7 +28,7 @@ class KernelText:
     local_memory: str
     body: str
     #: Whether it adds one to the first word of the device's status as it ends.
-    reports: bool = False
+    counts: bool = False
     #: Set if it makes the second word nonzero on writing a float that is infinite or NaN.
     watch: Watch | None = None
 

@@ -8,14 +8,18 @@ from contextvars import ContextVar
 import numpy as np
 
 from tilework.core.errors import Error
+from tilework.core.symbols import is_open
 from tilework.core.types import FLOAT16, FLOAT32, Array
+from tilework.graph.shape_arithmetic import MAX_ELEMENTS, ShapeArithmetic
 from tilework.graph.value import Value, ancestry
 
 # Shape arithmetic is remembered; weights are not, so that the host keeps one copy of each.
 _MEMO_ELEMENTS = 1024
 
+#: Gives a value's content; and, for integers that are sizes, gives them as symbols.
 Oracle = Callable[[Value], Array]
-_oracle: ContextVar[Oracle | None] = ContextVar("oracle", default=None)
+SizeOracle = Callable[[Value], list[int]]
+_oracles: ContextVar[tuple[Oracle, SizeOracle | None] | None] = ContextVar("oracles", default=None)
 
 
 class DependsOnDataError(Error):
@@ -57,17 +61,32 @@ def known(value: Value) -> Array:
         return value.memo
     if value.is_constant:
         return evaluate([value], {})[0]
-    oracle = _oracle.get()
-    if oracle is None:
-        raise DependsOnDataError("a shape, axis or branch depends on the values of the inputs")
-    return oracle(value)
+    if (entries := ShapeArithmetic(known).of(value)) is not None:
+        return entries.astype(value.dtype)
+    return _asked()[0](value)
+
+
+def known_sizes(value: Value) -> list[int]:
+    """As `known`, in a flat list, for integers that the trace can leave open."""
+    if not value.is_constant and value.dtype.kind in "iu":
+        if (entries := ShapeArithmetic(known).of(value)) is not None:
+            return list(entries.flat)
+        if (oracle := _asked()[1]) and not is_open(value.size) and value.size <= MAX_ELEMENTS:
+            return oracle(value)
+    return [int(number) for number in known(value).ravel().tolist()]
 
 
 @contextmanager
-def answering(oracle: Oracle) -> Iterator[None]:
-    """Lets `oracle` answer `known` for values that are not constants."""
-    token = _oracle.set(oracle)
+def answering(oracle: Oracle, size_oracle: SizeOracle | None = None) -> Iterator[None]:
+    """Lets these answer `known` and `known_sizes` for values that depend on the data."""
+    token = _oracles.set((oracle, size_oracle))
     try:
         yield
     finally:
-        _oracle.reset(token)
+        _oracles.reset(token)
+
+
+def _asked() -> tuple[Oracle, SizeOracle | None]:
+    if (oracles := _oracles.get()) is None:
+        raise DependsOnDataError("a shape, axis or branch depends on the values of the inputs")
+    return oracles

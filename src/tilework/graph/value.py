@@ -15,20 +15,25 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tilework.core.spec import Form
+from tilework.core.symbols import as_size, has_open_sizes, is_integer, is_open
 from tilework.core.types import (
     BOOL,
     FLOAT32,
+    INT32,
+    INT64,
     NUMBERS,
     Array,
     DType,
     Scalar,
+    Shape,
     element_type,
     plain_array,
     typed_scalar,
     unnarrowed,
 )
 from tilework.ops.base import Constant, Input, Op
-from tilework.ops.elementwise import Elementwise
+from tilework.ops.elementwise import Convert, Elementwise
+from tilework.ops.sizes import Sizes
 
 # A constant that grows beyond both of these is left to the device, and to its limits.
 _FOLDED_ELEMENTS, _FOLDED_GROWTH = 2**24, 16
@@ -60,7 +65,8 @@ class Value:
     )
     __array_ufunc__ = None
 
-    def __init__(self, op: Op, inputs: tuple[Value, ...], form: Form) -> None:
+    def __init__(self, op: Op, inputs: tuple[Value, ...], form: Form, folds: bool = True) -> None:
+        """Unless it `folds`, the device computes it even if its inputs are constants."""
         self.op = op
         self.inputs = inputs
         self.form = form
@@ -68,7 +74,9 @@ class Value:
         self.ndim, self.size = len(self.shape), math.prod(self.shape)
         self.layers = _layers.get()
         self.memo: Array | None = None
-        self.digest: bytes = b"" if inputs and not inputs[0].digest else _digest(op, inputs)
+        self.digest: bytes = (
+            _digest(op, inputs) if folds and (not inputs or inputs[0].digest) else b""
+        )
         #: The size of the largest array that a constant is made from.
         self.origin = 0
         if self.digest:
@@ -135,24 +143,26 @@ def apply(op: Op, *inputs: Value) -> Value:
 
 def at_run_time(op: Op, *inputs: Value) -> Value:
     """A result that the device computes, even if it follows from constants alone."""
-    value = Value(op, inputs, op.infer(*(source.form for source in inputs)))
-    value.digest, value.is_constant = b"", False
-    return value
+    return Value(op, inputs, op.infer(*(source.form for source in inputs)), folds=False)
 
 
 def placeholder(form: Form) -> Value:
     return apply(Input(form))
 
 
-def constant(data: Any, dtype: DTypeLike | None = None) -> Value:
+def constant(data: Any, dtype: DTypeLike | None = None, shape: Shape | None = None) -> Value:
     """A private copy of `data`, converted to `dtype` if given. Equal arrays share one value.
 
-    Without a `dtype`, float64 is narrowed.
+    Without a `dtype`, float64 is narrowed. An open size, or a list with one, gives no constant but
+    a value that follows the sizes of each call.
     """
+    if is_open(data) or (isinstance(data, list | tuple) and any(map(is_open, data))):
+        return _sizes(data, element_type(dtype or INT64), shape)
     with np.errstate(over="ignore"):
         if dtype is not None:
             data = unnarrowed(np.asarray(data, element_type(dtype)))
         array = plain_array(data)
+    array = array if shape is None else array.reshape(shape)
     content = hashlib.sha1(f"{array.dtype.str}{array.shape}".encode(), usedforsecurity=False)
     content.update(array.reshape(-1).view(np.uint8).data)
     digest = content.digest()
@@ -167,6 +177,17 @@ def file_constant(array: Array) -> Value:
     if array.nbytes < LARGE_BYTES or array.dtype not in NUMBERS or not array.flags.c_contiguous:
         return constant(unnarrowed(array))
     return _holding(array.view(element_type(array.dtype)), os.urandom(20))
+
+
+def _sizes(data: Any, dtype: DType, shape: Shape | None) -> Value:
+    entries = (data,) if is_open(data) else tuple(data)
+    if shape is None:
+        shape = () if is_open(data) else (len(entries),)
+    if not all(map(is_integer, entries)):
+        return constant(np.array([float(x) for x in entries]), dtype, shape)
+    form = Form(shape, dtype if dtype in (INT32, INT64) else INT32)
+    sizes = apply(Sizes(tuple(map(as_size, entries)), form))
+    return sizes if form.dtype == dtype else apply(Convert(dtype), sizes)
 
 
 def _holding(array: Array, digest: bytes) -> Value:
@@ -185,7 +206,14 @@ def as_values(*operands: Operand) -> list[Value]:
 def as_value(operand: Operand, dtype: DType | None = None) -> Value:
     if isinstance(operand, Value):
         return operand
-    if np.ndim(operand) == 0 and dtype is not None and dtype != BOOL and dtype != FLOAT32:
+    if (
+        not is_open(operand)
+        and not isinstance(operand, list | tuple)
+        and np.ndim(operand) == 0
+        and dtype is not None
+        and dtype != BOOL
+        and dtype != FLOAT32
+    ):
         return constant(typed_scalar(operand, dtype))
     return constant(operand, dtype)
 
@@ -220,7 +248,7 @@ def ancestry(
 def _digest(op: Op, inputs: tuple[Value, ...]) -> bytes:
     if isinstance(op, Constant):
         return op.digest
-    if not (inputs and all(digests := [value.digest for value in inputs])):
+    if not (inputs and all(digests := [value.digest for value in inputs])) or has_open_sizes(op):
         return b""
     recipe = repr(op).encode() + b"".join(digests)
     return hashlib.sha1(recipe, usedforsecurity=False).digest()

@@ -12,6 +12,7 @@ import numpy as np
 
 from tilework.core.errors import Error, InputError, ModelError, UnsupportedError
 from tilework.core.spec import Form, Spec
+from tilework.core.symbols import as_size
 from tilework.graph import build as g
 from tilework.graph.blueprint import Blueprint
 from tilework.graph.evaluate import DependsOnDataError
@@ -45,7 +46,7 @@ def check_shape(shape: Sequence[int]) -> None:
     if min(shape, default=0) < 0:
         raise ModelError(f"the shape {list(shape)} has a negative size")
     check_limit(len(shape), MAX_RANK, "axes")
-    check_limit(prod(int(size) or 1 for size in shape), MAX_ELEMENTS, "elements in a tensor")
+    check_limit(prod(as_size(size) or 1 for size in shape), MAX_ELEMENTS, "elements in a tensor")
 
 
 class Unsupported:

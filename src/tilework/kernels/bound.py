@@ -59,7 +59,7 @@ def bounded(family: Family, choice: Choice) -> Bounded:
             else:
                 parts = splitting.with_less_scratch(family.step, family.capabilities)
             return Bounded(choice, launches if parts is None else _built(parts, family, None))
-        choice = min(smaller, key=family.cost)
+        choice = min(smaller, key=family.concrete.cost)
 
 
 def largest_kernel(launches: Value) -> int:

@@ -2,11 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar, Protocol
+from functools import cached_property
+from typing import Any, ClassVar, Protocol, Self
 
 from tilework.core.capabilities import Capabilities
+from tilework.core.symbols import hint
 from tilework.core.types import DType
 from tilework.graph.fused import Fused
+from tilework.graph.specialization import specialized_step
 from tilework.graph.value import Value
 
 
@@ -34,6 +37,12 @@ class Family(ABC):
         self.capabilities = capabilities
         self.constants = constants
 
+    @cached_property
+    def concrete(self) -> Self:
+        """The family at the present sizes. Costs come from it, so that they make no guards."""
+        step = specialized_step(self.step, hint)
+        return self if step is self.step else type(self)(step, self.capabilities, self.constants)
+
     @abstractmethod
     def space(self) -> Iterator[Any]:
         """Every choice that is legal for this step and device."""
@@ -55,10 +64,10 @@ class Family(ABC):
 
     def choices(self) -> list[Choice]:
         """The space, most promising first."""
-        return sorted(dict.fromkeys(self.space()), key=self.cost)
+        return sorted(dict.fromkeys(self.space()), key=self.concrete.cost)
 
     def default(self) -> Choice:
-        return min(self.space(), key=self.cost)
+        return min(self.space(), key=self.concrete.cost)
 
     def build_default(self) -> Value:
         return self.build(self.default())

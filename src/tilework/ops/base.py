@@ -90,6 +90,8 @@ class Host(Op):
     label: str
     function: Callable[..., Array]
     form: Form
+    #: Its function has no size in it, other than those of the arrays that it is given.
+    takes_any_size: bool = False
 
     @property
     def name(self) -> str:

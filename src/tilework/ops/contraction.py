@@ -18,7 +18,7 @@ class Contraction(Op):
     """The operators of this module."""
 
     @abstractmethod
-    def terms(self, *inputs: Form) -> float:
+    def terms(self, *inputs: Form) -> int:
         """The products that go into each element of the result."""
 
 
@@ -26,7 +26,7 @@ class Contraction(Op):
 class MatMul(Contraction):
     """`[..., M, K]` by `[..., K, N]`. Batches broadcast."""
 
-    def terms(self, *inputs: Form) -> float:
+    def terms(self, *inputs: Form) -> int:
         return inputs[0].shape[-1]
 
     def infer(self, *inputs: Form) -> Form:
@@ -62,7 +62,7 @@ class Conv(Contraction):
     def traits(self) -> object:
         return self.stride, self.dilation, self.groups
 
-    def terms(self, *inputs: Form) -> float:
+    def terms(self, *inputs: Form) -> int:
         return math.prod(inputs[1].shape[1:])
 
     def is_depthwise(self, weights: Form) -> bool:
@@ -109,9 +109,9 @@ class Attention(Contraction):
     #: A query whose shares are NaN, as when all its keys are masked, gets zeros.
     drops_nans: bool = False
 
-    def terms(self, *inputs: Form) -> float:
+    def terms(self, *inputs: Form) -> int:
         keys, values = inputs[1].shape, inputs[2].shape
-        return keys[2] * (keys[3] + values[3]) / values[3]
+        return keys[2] * (keys[3] + values[3]) // values[3]
 
     def infer(self, *inputs: Form) -> Form:
         batch, heads, tokens, _ = inputs[0].shape

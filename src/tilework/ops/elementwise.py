@@ -110,13 +110,15 @@ FUNCTIONS: dict[str, Function] = {
 
 @functools.lru_cache(1024)
 def broadcast_shapes(*shapes: Shape) -> Shape:
-    if all(shape in (shapes[0], ()) for shape in shapes):
-        return shapes[0]
-    try:
-        return np.broadcast_shapes(*shapes)
-    except ValueError:
-        listed = " and ".join(map(str, shapes))
-        raise InputError(f"the shapes {listed} do not broadcast together") from None
+    sizes = [1] * max(map(len, shapes))
+    for shape in shapes:
+        for axis, size in enumerate(shape, len(sizes) - len(shape)):
+            if sizes[axis] == 1:
+                sizes[axis] = size
+            elif size != 1 and size != sizes[axis]:
+                listed = " and ".join(map(str, shapes))
+                raise InputError(f"the shapes {listed} do not broadcast together")
+    return tuple(sizes)
 
 
 class Pointwise(Op):

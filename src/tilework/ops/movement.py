@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -65,18 +66,26 @@ class Broadcast(Movement):
         return np.broadcast_to(inputs[0], self.shape)
 
 
+class Span(NamedTuple):
+    """Python's `range`, for sizes that may be open."""
+
+    start: int
+    length: int
+    step: int = 1
+
+
 @dataclass(frozen=True)
 class Slice(Movement):
-    """Keeps one range of indices on each axis."""
+    """Keeps one span of indices on each axis."""
 
-    ranges: tuple[range, ...]
+    spans: tuple[Span, ...]
 
     def infer(self, *inputs: Form) -> Form:
-        return Form(tuple(map(len, self.ranges)), inputs[0].dtype)
+        return Form(tuple(span.length for span in self.spans), inputs[0].dtype)
 
     def reference(self, *inputs: Array) -> Array:
-        slices = (slice(r.start, r.stop if r.stop >= 0 else None, r.step) for r in self.ranges)
-        return inputs[0][tuple(slices)]
+        tails = inputs[0][tuple(slice(span.start, None, span.step) for span in self.spans)]
+        return tails[tuple(slice(span.length) for span in self.spans)]
 
 
 @dataclass(frozen=True)

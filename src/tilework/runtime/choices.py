@@ -36,9 +36,9 @@ def store_choice(driver: Driver, step: Fused, choice: Choice) -> None:
     open_cache().store_choice(driver.identity, tuning_key(step), spelled(choice))
 
 
-def chosen(driver: Driver, family: Family) -> Choice:
+def chosen(identity: str, family: Family) -> Choice:
     """The tuned choice, if there is one and it suits this very step; else the default."""
-    stored = open_cache().choice(driver.identity, tuning_key(family.step))
+    stored = open_cache().choice(identity, tuning_key(family.concrete.step))
     if stored is not None:
         example = next(family.space())
         # A parameter that is newer than the stored choice has its default.

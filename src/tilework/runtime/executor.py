@@ -1,10 +1,11 @@
-"""Runs a trace on a device, making a plan for each kind of input as it first appears."""
+"""Runs a trace on a device, making a plan for each call that none of its plans holds for."""
 
 from __future__ import annotations
 
+import logging
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextvars import copy_context
 from dataclasses import astuple, replace
 from functools import partial
@@ -12,20 +13,20 @@ from functools import partial
 import numpy as np
 
 from tilework.backends.device import Device, Driver, Program
+from tilework.core.errors import DeviceError
 from tilework.core.spec import Form
 from tilework.core.threads import Lock
-from tilework.graph.blueprint import Trace
 from tilework.graph.evaluate import answering
-from tilework.graph.graph import Graph
-from tilework.graph.passes import lower
+from tilework.graph.value import Value
 from tilework.runtime import inspection
-from tilework.runtime.inquiry import Inquiry
-from tilework.runtime.plan import Plan, make_plan
+from tilework.runtime.executable import Executable
+from tilework.runtime.planning import Traced, make_plan
 from tilework.runtime.reference import ReferencePlan
 from tilework.runtime.reports import MemoryUse, StepProfile, Tuning, Verification
-from tilework.runtime.resident import Data, check_inputs, check_size
-from tilework.runtime.routines import Repertoire
-from tilework.runtime.stages import Course, Stage, Stages
+from tilework.runtime.resident import Data, check_inputs, check_size, form_of
+from tilework.runtime.routines import RoutineCache, working_routines
+from tilework.runtime.stages import Call, Stages, Work
+from tilework.runtime.staging import StagedTrace
 from tilework.runtime.tuning.search import CANDIDATES, Progress, search
 from tilework.runtime.widening import Widening
 from tilework.runtime.workspace import Workspace, common_workspace
@@ -34,10 +35,17 @@ MODES = tuple(CANDIDATES)
 PRECISIONS = ("fp32", "fp16")
 
 Inputs = Mapping[str, Data]
+Trace = Callable[[Mapping[str, Value]], Mapping[Hashable, Value]]
+
+_log = logging.getLogger("tilework")
 
 
 class Executor:
-    """Safe to share between threads. Inputs are plain arrays, or tensors of this device."""
+    """Safe to share between threads. Inputs are plain arrays, or tensors of this device.
+
+    The first call gets a plan for just its sizes, which is the fastest. An axis that is then seen
+    to vary stays open in the plans that follow.
+    """
 
     def __init__(
         self, trace: Trace, device: Device, precision: str = "fp32", *, is_eager: bool = False
@@ -46,63 +54,65 @@ class Executor:
         self._trace = trace
         self._precision = precision
         self._open_workspace = common_workspace if is_eager else Workspace
-        self._stages = Stages()
-        self._workspace: Workspace | None = None
-        self._repertoire: Repertoire | None = None
-        self._prepared: set[Program] = set()
+        # A single operator is planned quickly, and the reference is what symbols are checked by.
+        self._leaves_open = isinstance(device, Driver) and not is_eager
         self._lock = Lock()
         narrows = precision == "fp16" and isinstance(device, Driver)
         self._widening = Widening() if narrows else None
+        self._forget()
 
-    def run(self, inputs: Inputs, *, resident: bool = False, waits: bool = False) -> list[Data]:
-        """The outputs: new arrays, or tensors on the device if `resident`.
+    def run(
+        self, inputs: Inputs, *, resident: bool = False, waits: bool = False
+    ) -> dict[Hashable, Data]:
+        """The outputs by name: new arrays, or tensors on the device if `resident`.
 
         A run that `waits` gives no tensor that a half's overflow could still prove wrong.
         """
         check_inputs(inputs.values())
         if self._widening is not None:
-            return self._widening.run(self._last_plan, inputs, resident, waits)
-        last, course = self._find(inputs)
-        return last.plan.run(course.inputs_of(last), resident)
+            return self._widening.run(self._find, inputs, resident, waits)
+        call = self._find(inputs)
+        return call.named(call.run_of().results(resident))
 
     def prepare(self, forms: Mapping[str, Form]) -> None:
         """Compiles the kernels that inputs of these forms need."""
         for form in forms.values():
             check_size(form, self.device)
-        for plan, _ in self._device_runs({name: np.zeros(*form) for name, form in forms.items()}):
-            # They outlast the plan, which may be forgotten before it is first used.
-            routines = (step.routine for step in plan.steps if step.routine)
-            self._prepared.update(program for x in routines for program in x.programs)
+        call = self._find({name: np.zeros(*form) for name, form in forms.items()})
+        # They outlast the plan, which may be forgotten before it is first used.
+        routines = (routine for run in call.device_runs() for routine in run.work.routines)
+        self._prepared.update(program for routine in routines for program in routine.programs)
 
     def profile(self, inputs: Inputs) -> list[StepProfile]:
-        if not isinstance(self.device, Driver):
-            last, course = self._find(inputs)
-            assert isinstance(last.plan, ReferencePlan)
-            return last.plan.profile(course.inputs_of(last))
-        return [row for run in self._device_runs(inputs) for row in inspection.profile(*run)]
+        call = self._find(inputs)
+        work, data, _ = call.run_of()
+        if isinstance(work.runner, ReferencePlan):
+            return work.runner.profile(data)
+        return [row for run in call.device_runs() for row in inspection.profile(run)]
 
     def verify(self, inputs: Inputs) -> Verification:
         """The reference device has no step that could differ from the reference."""
-        runs = self._device_runs(inputs)
-        return Verification(tuple(step for run in runs for step in inspection.verify(*run)))
+        runs = self._find(inputs).device_runs()
+        return Verification(tuple(step for run in runs for step in inspection.verify(run)))
 
     def memory(self, inputs: Inputs) -> MemoryUse:
         """Stages run in turn in the same blocks. What they carry is held until the call ends."""
-        last, course = self._find(inputs)
-        uses = [astuple(inspection.memory(plan)) for plan, _ in course.device_runs(last)]
+        call = self._find(inputs)
+        uses = [astuple(inspection.memory(run)) for run in call.device_runs()]
         most = MemoryUse(*map(max, zip((0, 0, 0, 0), *uses, strict=True)))
-        return replace(most, planned=most.planned + sum(form.nbytes for _, form in course.carried))
+        carried = sum(form_of(item).nbytes for item in call.carried.values())
+        return replace(most, planned=most.planned + carried)
 
     def tune(
         self, inputs: Inputs, mode: str, budget: float | None, progress: Progress | None = None
     ) -> Tuning:
         """`progress` hears what share of the search is done. An interrupt keeps what was found."""
         deadline = time.monotonic() + (math.inf if budget is None else budget)
-        plans = [plan for plan, _ in self._device_runs(inputs)]
-        if not plans:
+        runs = self._find(inputs).device_runs()
+        if not runs:
             return Tuning(0, 0, 0, 0.0, 0.0)
         try:
-            report = search(plans, mode, deadline, progress)
+            report = search(runs, mode, deadline, progress)
         finally:
             self.close()
         self._find(inputs)
@@ -113,51 +123,68 @@ class Executor:
         self._lock.holding(self._forget)
 
     def _forget(self) -> None:
-        self._stages, self._prepared = Stages(), set()
-        self._workspace = self._repertoire = None
+        self._stages = Stages()
+        self._prepared: set[Program] = set()
+        self._workspace: Workspace | None = None
+        self._routines: RoutineCache | None = None
+        #: For each kind of call: the first one's sizes, and the axes that have differed from them.
+        self._seen: dict[Hashable, tuple[list[int], frozenset[int]]] = {}
 
-    def _last_plan(self, inputs: Inputs, wide: frozenset[str]) -> tuple[Plan, list[Data]]:
-        last, course = self._lock.holding(partial(self._follow, inputs, wide))
-        assert isinstance(last.plan, Plan)
-        return last.plan, course.inputs_of(last)
-
-    def _find(self, inputs: Inputs) -> tuple[Stage, Course]:
-        wide = self._widening.layers if self._widening else frozenset()
+    def _find(self, inputs: Inputs, wide: frozenset[str] | None = None) -> Call:
+        """A call that has come to its last stage, after running the questions before it."""
+        if wide is None:
+            wide = self._widening.layers if self._widening else frozenset()
         return self._lock.holding(partial(self._follow, inputs, wide))
 
-    def _follow(self, inputs: Inputs, wide: frozenset[str]) -> tuple[Stage, Course]:
-        """The last stage, after running the questions before it."""
+    def _follow(self, inputs: Inputs, wide: frozenset[str]) -> Call:
         if self._workspace and not self._workspace.is_intact:
             self._forget()
-        course = Course.start(inputs, wide)
-        while (stage := self._stages.get(course.key)) is not None and course.suits(stage):
+        call = Call(inputs, wide)
+        while stage := self._stages.next_for(call):
             if stage.names is not None:
-                return stage, course
-            course.advance(stage)
+                call.last = stage
+                return call
+            call.advance(stage)
+        axes = call.questions[0].open_axes if call.questions else self._varying_axes(call)
         # A trace sets context variables, which an exception must not leave set in the caller.
-        return copy_context().run(self._trace_anew, inputs, wide)
+        return copy_context().run(self._traced, inputs, wide, axes)
 
-    def _trace_anew(self, inputs: Inputs, wide: frozenset[str]) -> tuple[Stage, Course]:
-        course = Course.start(inputs, wide)
-        inquiry = Inquiry(course, self._stages, partial(self._plan, wide), self._precision)
+    def _varying_axes(self, call: Call) -> frozenset[int] | None:
+        if not self._leaves_open:
+            return None
+        first, axes = self._seen.get(call.kind, (call.sizes, frozenset()))
+        axes |= {axis for axis, size in enumerate(call.sizes) if size != first[axis]}
+        self._seen[call.kind] = first, axes
+        return axes
+
+    def _traced(self, inputs: Inputs, wide: frozenset[str], axes: frozenset[int] | None) -> Call:
+        call = Call(inputs, wide)
+        trace = StagedTrace(call, self._stages, partial(self._plan, wide), self._precision, axes)
         try:
-            with answering(inquiry.ask):
-                outputs = self._trace(dict(zip(inputs, inquiry.inputs, strict=True)))
-            last = inquiry.conclude(outputs)
+            with answering(trace.content, trace.sizes):
+                outputs = self._trace(dict(zip(inputs, trace.inputs, strict=True)))
+            trace.conclude(outputs)
+        except Exception as error:
+            if not trace.is_open or isinstance(error, DeviceError):
+                raise
+            failure = error
+        else:
+            return call if trace.is_consistent else self._follow(inputs, wide)
         finally:
-            self._stages.trim(course)
-        return (last, course) if inquiry.is_consistent else self._follow(inputs, wide)
+            self._stages.trim(call)
+        # With numbers for symbols, a fault of the call's is put in its own words.
+        call = self._traced(inputs, wide, None)
+        _log.info("planned for one size only, since open ones failed", exc_info=failure)
+        return call
 
-    def _device_runs(self, inputs: Inputs) -> list[tuple[Plan, list[Data]]]:
-        last, course = self._find(inputs)
-        return course.device_runs(last)
-
-    def _plan(self, wide: frozenset[str], graph: Graph, precision: str) -> Plan | ReferencePlan:
-        if not isinstance(self.device, Driver):
-            return ReferencePlan(graph)
-        self._workspace = self._workspace or self.device.holding(
-            partial(self._open_workspace, self.device)
-        )
-        self._repertoire = self._repertoire or Repertoire(self.device)
-        lowered = lower(graph, self.device.capabilities, precision, wide)
-        return make_plan(self._workspace, lowered, self._repertoire)
+    def _plan(self, wide: frozenset[str], traced: Traced, precision: str) -> Work:
+        driver = self.device
+        if not isinstance(driver, Driver):
+            return Work(traced.guards, ReferencePlan(traced.graph), [])
+        workspace = self._workspace or driver.holding(partial(self._open_workspace, driver))
+        self._workspace = workspace
+        self._routines = self._routines or RoutineCache(driver.capabilities, driver.identity)
+        compiled = partial(working_routines, driver)
+        plan, routines = make_plan(traced, self._routines, precision, wide, compiled)
+        executable = driver.holding(partial(Executable, workspace, plan, traced.sizes))
+        return Work(plan.guards, executable, routines)

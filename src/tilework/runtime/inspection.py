@@ -1,20 +1,23 @@
 """Profiling a plan, checking it step by step, and counting its memory."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from itertools import groupby
 
 import numpy as np
 
-from tilework.backends.device import Launch, R
+from tilework.backends.device import R
+from tilework.core.expressions import evaluated
 from tilework.core.types import FLOAT16, Array
 from tilework.graph.fused import Fused
-from tilework.graph.value import Value
-from tilework.kernels.codegen.signature import Kernel
+from tilework.graph.specialization import at_sizes, specialized_step
 from tilework.ops.elementwise import Convert
-from tilework.runtime.plan import Plan, Step
+from tilework.runtime.executable import Executable
+from tilework.runtime.plan import Step, Tensor
 from tilework.runtime.reports import MemoryUse, StepCheck, StepProfile
-from tilework.runtime.resident import Data
-from tilework.runtime.routines import operations
+from tilework.runtime.resident import padded
+from tilework.runtime.stages import Run
+from tilework.runtime.status import Launches
 
 _PROFILED_RUNS = 3
 # A step is several operators, so it is held to what a whole model is in fp32.
@@ -24,85 +27,92 @@ _NEARLY_ZERO = 1e-6
 _TIPPED_SHARE = 0.01
 
 
-def profile(plan: Plan, inputs: Sequence[Data]) -> list[StepProfile]:
-    seconds = np.min(
-        [_loaded(plan, inputs, lambda: _timed_run(plan)) for _ in range(_PROFILED_RUNS)], axis=0
-    )
-    return [_row(plan, step, float(taken)) for step, taken in zip(plan.steps, seconds, strict=True)]
+def profile(run: Run) -> list[StepProfile]:
+    executable = run.executable
+
+    def timed() -> list[StepProfile]:
+        pairs = zip(executable.plan.steps, _timed_run(executable), strict=True)
+        return [_row(executable, step, seconds) for step, seconds in pairs]
+
+    rows = zip(*(_loaded(run, timed) for _ in range(_PROFILED_RUNS)), strict=True)
+    return [min(tries, key=lambda row: row.seconds) for tries in rows]
 
 
-def verify(plan: Plan, inputs: Sequence[Data]) -> list[StepCheck]:
+def verify(run: Run) -> list[StepCheck]:
+    executable, routines = run.executable, iter(run.work.routines)
+
     def check() -> list[StepCheck]:
         checks = []
-        for node, routine, launches in plan.steps:
-            if routine is None:
-                plan.run_on_host(node)
+        for step, launches in zip(executable.plan.steps, executable.launches, strict=True):
+            if step.host:
+                executable.run_on_host(step)
                 continue
-            want = node.op.reference(*map(plan.read, node.inputs))
-            plan.launch(launches)
-            verdict = _compare(plan.read(node), want, routine.family.step)
-            checks.append(StepCheck(node.layers, routine.name, *verdict))
+            fused = specialized_step(next(routines).family.step, at_sizes(run.sizes))
+            given = [executable.read(x) for x in step.reads if isinstance(x, Tensor)]
+            executable.status.launch(launches)
+            verdict = _compare(executable.read(step.result), fused.reference(*given), fused)
+            checks.append(StepCheck(step.layers, step.name, *verdict))
         return checks
 
-    return _loaded(plan, inputs, check)
+    return _loaded(run, check)
 
 
-def each_step(plan: Plan, inputs: Sequence[Data], look: Callable[[Plan, Value], R]) -> list[R]:
+def each_step(run: Run, look: Callable[[Executable, Step], R]) -> list[R]:
     """Runs a plan, and looks at each step's result before the next can overwrite it."""
+    executable = run.executable
 
-    def step(node: Value, routine: object, launches: list[Launch]) -> R:
-        if routine is None:
-            plan.run_on_host(node)
+    def ran(step: Step, launches: Launches) -> R:
+        if step.host:
+            executable.run_on_host(step)
         else:
-            plan.launch(launches)
-        return look(plan, node)
+            executable.status.launch(launches)
+        return look(executable, step)
 
-    return _loaded(plan, inputs, lambda: [step(*each) for each in plan.steps])
-
-
-def _loaded(plan: Plan, inputs: Sequence[Data], action: Callable[[], R]) -> R:
-    return plan.driver.holding(lambda: plan.with_inputs(inputs, action))
+    return _loaded(run, lambda: list(map(ran, executable.plan.steps, executable.launches)))
 
 
-def memory(plan: Plan) -> MemoryUse:
-    arena = plan.arena
-    scratch = (life.nbytes for x, life in arena.lives.items() if isinstance(x.op, Kernel))
+def memory(run: Run) -> MemoryUse:
+    executable = run.executable
+    plan, limit = executable.plan, executable.driver.capabilities.max_buffer_bytes
+    nbytes = [padded(evaluated(size, run.sizes)) for size in plan.nbytes]
+    results = {step.result.number for step in plan.steps}
     return MemoryUse(
-        sum(arena.blocks), arena.largest_live_set, sum(scratch), plan.workspace.weight_bytes
+        sum(plan.layout.places(nbytes, limit)[1]),
+        plan.layout.largest_live_set(nbytes),
+        sum(nbytes[slot.tensor] for slot in plan.layout.slots if slot.tensor not in results),
+        executable.workspace.weight_bytes,
     )
 
 
-def _timed_run(plan: Plan) -> list[float]:
+def _loaded(run: Run, action: Callable[[], R]) -> R:
+    executable = run.executable
+    return executable.driver.holding(lambda: executable.with_inputs(run.inputs, run.sizes, action))
+
+
+def _timed_run(executable: Executable) -> list[float]:
     seconds: list[float] = []
-    queued: list[Step] = []
-
-    def time_queued() -> None:
-        times = iter(plan.time([launch for step in queued for launch in step.launches]))
-        seconds.extend(sum(next(times) for _ in step.launches) for step in queued)
-        queued.clear()
-
-    for step in plan.steps:
-        if step.routine is not None:
-            queued.append(step)
+    pairs = zip(executable.plan.steps, executable.launches, strict=True)
+    for on_host, stretch in groupby(pairs, lambda pair: pair[0].host is not None):
+        steps, launches = zip(*stretch, strict=True)
+        if not on_host:
+            times = iter(executable.status.time(Launches.joined(launches)))
+            seconds += [sum(next(times) for _ in step.calls) for step in steps]
             continue
-        time_queued()
-        start = time.perf_counter()
-        plan.run_on_host(step.node)
-        seconds.append(time.perf_counter() - start)
-    time_queued()
+        for step in steps:
+            start = time.perf_counter()
+            executable.run_on_host(step)
+            seconds.append(time.perf_counter() - start)
     return seconds
 
 
-def _row(plan: Plan, step: Step, seconds: float) -> StepProfile:
-    node, routine = step.node, step.routine
-    tensors: set[Value] = {node, *node.inputs}
-    if routine is None:
-        moved = sum(tensor.form.nbytes for tensor in tensors)
-        return StepProfile(node.layers, node.op.name, "host", seconds, moved, 0)
-    packs = {x.digest: x for call in routine.calls for x in call.tensors if x.is_constant}
-    moved = sum(tensor.form.nbytes for tensor in (*tensors, *packs.values()))
-    work = operations(routine.family.step)
-    return StepProfile(node.layers, routine.name, plan.driver.id, seconds, moved, work)
+def _row(executable: Executable, step: Step, seconds: float) -> StepProfile:
+    plan = executable.plan
+    tensors = {x.number for x in (*step.reads, step.result) if isinstance(x, Tensor)}
+    tensors |= {x for call in step.calls for x in call.buffers if x in plan.weights}
+    moved = sum(executable.value(plan.nbytes[x]) for x in tensors)
+    moved += sum(x.form.nbytes for x in step.reads if not isinstance(x, Tensor))
+    place, work = "host" if step.host else executable.driver.id, executable.value(step.operations)
+    return StepProfile(step.layers, step.name, place, seconds, moved, work)
 
 
 def _compare(got: Array, want: Array, step: Fused) -> tuple[float, bool]:

@@ -6,34 +6,37 @@ from collections.abc import Sequence
 import numpy as np
 
 from tilework.core.errors import DeviceError
+from tilework.core.symbols import has_open_sizes
 from tilework.core.types import Array
 from tilework.graph.evaluate import evaluate
 from tilework.graph.graph import Graph
+from tilework.graph.specialization import at_sizes, specialized
 from tilework.graph.value import Value, ancestry
 from tilework.runtime.devices import REFERENCE
 from tilework.runtime.reports import StepProfile
-from tilework.runtime.resident import Data, Resident, on_host
+from tilework.runtime.resident import Data, Resident, form_of, on_host
 
 
 class ReferencePlan:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
+        self._is_open = any(has_open_sizes(node.op) for node in graph.nodes())
         needed = set(ancestry(graph.outputs, lambda value: value.is_constant))
-        self._read = [(i, value) for i, value in enumerate(graph.inputs) if value in needed]
+        self._read = [index for index, value in enumerate(graph.inputs) if value in needed]
 
-    def run(self, inputs: Sequence[Data], resident: bool) -> list[Data]:
-        feeds = self._feeds(inputs)
+    def run(self, inputs: Sequence[Data], sizes: Sequence[int], resident: bool) -> list[Data]:
+        graph = specialized(self.graph, at_sizes(sizes)) if self._is_open else self.graph
+        feeds = self._feeds(graph, inputs)
         try:
-            results = [np.array(x, order="C") for x in evaluate(self.graph.outputs, feeds)]
+            results = [np.array(x, order="C") for x in evaluate(graph.outputs, feeds)]
         except MemoryError as error:
             raise DeviceError(f"the host is out of memory: {error}") from None
         if not resident:
             return list(results)
-        forms = (output.form for output in self.graph.outputs)
-        return [Resident(REFERENCE, *pair) for pair in zip(forms, results, strict=True)]
+        return [Resident(REFERENCE, form_of(result), result) for result in results]
 
     def profile(self, inputs: Sequence[Data]) -> list[StepProfile]:
-        feeds = self._feeds(inputs)
+        feeds = self._feeds(self.graph, inputs)
         rows = []
         for node in self.graph.nodes():
             start = time.perf_counter()
@@ -43,5 +46,5 @@ class ReferencePlan:
             rows.append(StepProfile(node.layers, node.op.name, REFERENCE.id, seconds, moved, 0))
         return rows
 
-    def _feeds(self, inputs: Sequence[Data]) -> dict[Value, Array]:
-        return {value: on_host(inputs[index]) for index, value in self._read}
+    def _feeds(self, graph: Graph, inputs: Sequence[Data]) -> dict[Value, Array]:
+        return {graph.inputs[index]: on_host(inputs[index]) for index in self._read}

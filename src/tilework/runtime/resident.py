@@ -28,7 +28,7 @@ def padded(nbytes: int) -> int:
 
 def check_fits(form: Form, capabilities: Capabilities) -> None:
     """Refuses a tensor that one buffer cannot hold, or that 32-bit indices cannot reach."""
-    if padded(form.nbytes) > capabilities.max_buffer_bytes:
+    if form.nbytes > capabilities.max_buffer_bytes:
         limit = capabilities.max_buffer_bytes
         raise DeviceError(f"a tensor of {form} exceeds the device's largest buffer, {limit} bytes")
     if form.size > MAX_INDEX:
@@ -43,7 +43,7 @@ def check_size(form: Form, device: Device) -> None:
         raise DeviceError(f"a tensor of {form} has more elements than 32-bit indices can reach")
 
 
-class Lease:
+class Allocation:
     """Memory from a pool, which goes back to it when the last reference goes."""
 
     __slots__ = ("__weakref__", "region")
@@ -55,7 +55,7 @@ class Lease:
 class Pool:
     """Keeps some freed buffers, because drivers allocate far more slowly than they launch.
 
-    The queue is in order, so a buffer can be lent again while work that reads it is queued.
+    The queue is in order, so a buffer can be handed out again while work that reads it is queued.
     """
 
     def __init__(self, driver: Driver) -> None:
@@ -65,7 +65,7 @@ class Pool:
         self._spare: list[Buffer] = []
         self._limit = min(_SPARE_BYTES, driver.capabilities.max_buffer_bytes // 2)
 
-    def lease(self, nbytes: int) -> Lease:
+    def allocate(self, nbytes: int) -> Allocation:
         """The caller holds the device's lock."""
         size = padded(nbytes)
         while self._returned:
@@ -78,12 +78,14 @@ class Pool:
         limit = self._limit if buffer else min(self._limit, max(_IDLE_BYTES, 2 * size))
         while sum(spare.nbytes for spare in self._spare) > limit:
             del self._spare[0]
-        lease = Lease(Region(buffer or self._allocate(size), 0, size))
+        allocation = Allocation(Region(buffer or self._new_buffer(size), 0, size))
         if size <= self._limit:
-            weakref.finalize(lease, self._returned.append, lease.region.buffer).atexit = False
-        return lease
+            weakref.finalize(
+                allocation, self._returned.append, allocation.region.buffer
+            ).atexit = False
+        return allocation
 
-    def _allocate(self, size: int) -> Buffer:
+    def _new_buffer(self, size: int) -> Buffer:
         try:
             return self._driver.allocate(size)
         except DeviceError:
@@ -102,7 +104,7 @@ class Resident:
 
     device: Device
     form: Form
-    memory: Lease | Array
+    memory: Allocation | Array
     #: The runs that made it, if the host had not seen their outcome then.
     receipts: frozenset[Receipt] = frozenset()
 
@@ -120,11 +122,11 @@ class Resident:
 
     @property
     def region(self) -> Region:
-        assert isinstance(self.memory, Lease)
+        assert isinstance(self.memory, Allocation)
         return self.memory.region
 
     def download(self) -> Array:
-        if not isinstance(self.memory, Lease):
+        if not isinstance(self.memory, Allocation):
             return self.memory.reshape(self.shape).copy()
         device = self.device
         assert isinstance(device, Driver)
@@ -143,9 +145,9 @@ Data = Array | Resident
 
 def _uploaded(array: Array, form: Form, driver: Driver) -> Resident:
     check_fits(form, driver.capabilities)
-    lease = pool_of(driver).lease(array.nbytes)
-    driver.write(lease.region, array)
-    return Resident(driver, form, lease, frozenset([status_of(driver).receipt()]))
+    allocation = pool_of(driver).allocate(array.nbytes)
+    driver.write(allocation.region, array)
+    return Resident(driver, form, allocation, frozenset([status_of(driver).receipt()]))
 
 
 def check_inputs(inputs: Iterable[Data]) -> None:

@@ -4,29 +4,29 @@ import copy
 import functools
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 from tilework.backends.device import Driver, Program
+from tilework.core.cache import open_cache
+from tilework.core.capabilities import Capabilities
 from tilework.core.errors import DeviceError
 from tilework.core.kernel import Dialect, KernelSource, KernelText
 from tilework.graph.fused import Fused, behind_reshapes
 from tilework.graph.value import Value, ancestry
 from tilework.kernels.bound import bounded
 from tilework.kernels.catalogue import family_of
-from tilework.kernels.codegen.reporting import reporting
+from tilework.kernels.codegen.reporting import counting, watched
 from tilework.kernels.codegen.signature import Kernel
 from tilework.kernels.family import Choice, Family
 from tilework.ops.contraction import Contraction
 from tilework.runtime.choices import chosen
-from tilework.runtime.likeness import Likeness
+from tilework.runtime.fingerprint import Fingerprint
 
 _RETRIES = 8
 _KEPT_ROUTINES = 128
 
 
-@dataclass
-class Call:
+class Call(NamedTuple):
     """One launch, with the tensor behind each of its buffers. The last is written."""
 
     kernel: Kernel
@@ -41,11 +41,7 @@ class Routine:
         self.choice, self._last = bounded(family, choice)
         self._parameters = family.step.parameters
         self._order = ancestry([self._last], lambda value: value.is_constant)
-        self._kernels = {
-            node: reporting(node.op, family.step.is_watched, node is self._last)
-            for node in self._order
-            if isinstance(node.op, Kernel)
-        }
+        self._kernels = {x: self._reporting(x) for x in self._order if isinstance(x.op, Kernel)}
         self.calls = self._calls(step, lambda constant: constant)
         self.programs: list[Program] = []
 
@@ -55,6 +51,19 @@ class Routine:
         twin.step, twin.family = step, family
         twin.calls = self._calls(step, translate)
         return twin
+
+    def concluding(self) -> Self:
+        """As the last step before the host reads: it counts itself, whatever the device."""
+        twin, (*others, last) = copy.copy(self), self.calls
+        twin.calls = [*others, last._replace(kernel=counting(last.kernel))]
+        return twin
+
+    def _reporting(self, node: Value) -> Kernel:
+        kernel = node.op
+        assert isinstance(kernel, Kernel)
+        if self.family.step.is_watched:
+            kernel = watched(kernel, node is self._last)
+        return counting(kernel, not self.family.capabilities.stops_at_faults)
 
     def _calls(self, step: Value, translate: Callable[[Value], Value]) -> list[Call]:
         tensors = dict(zip(self._parameters, map(behind_reshapes, step.inputs), strict=True))
@@ -73,12 +82,16 @@ class Routine:
         return "+".join(call.kernel.name for call in self.calls)
 
 
-class Repertoire:
-    """Generates each kind of step once. A decoder's next length repeats most of its steps."""
+class RoutineCache:
+    """Generates each kind of step once: a model repeats its layers, and its plans their steps."""
 
-    def __init__(self, driver: Driver) -> None:
-        self._driver = driver
-        self._firsts: OrderedDict[Hashable, tuple[Routine, Likeness]] = OrderedDict()
+    def __init__(self, capabilities: Capabilities, identity: str = "") -> None:
+        """`identity` is that of the device whose tuned choices are to be used."""
+        self.capabilities, self._identity = capabilities, identity
+        self._firsts: OrderedDict[Hashable, tuple[Routine, Fingerprint]] = OrderedDict()
+
+    def has_tuned_choices(self) -> bool:
+        return open_cache().has_choices(self._identity)
 
     def routines(self, steps: Sequence[Value]) -> list[Routine]:
         """With the tuned choices, and the defaults where there are none."""
@@ -89,20 +102,25 @@ class Repertoire:
 
     def _routine(self, step: Value) -> Routine:
         assert isinstance(step.op, Fused)
-        family, likeness = family_of(step.op, self._driver.capabilities), Likeness(step.op)
-        if found := self._firsts.get(likeness.key):
-            self._firsts.move_to_end(likeness.key)
+        family, fingerprint = family_of(step.op, self.capabilities), Fingerprint(step.op)
+        if found := self._firsts.get(fingerprint.key):
+            self._firsts.move_to_end(fingerprint.key)
             first, its = found
-            return first.repeated(step, family, functools.partial(its.translate, other=likeness))
-        routine = Routine(step, family, chosen(self._driver, family))
-        self._firsts[likeness.key] = routine, likeness
+            return first.repeated(step, family, functools.partial(its.translate, other=fingerprint))
+        routine = Routine(step, family, chosen(self._identity, family))
+        self._firsts[fingerprint.key] = routine, fingerprint
         return routine
+
+
+def compile_texts(driver: Driver, texts: Sequence[KernelText]) -> list[Program | DeviceError]:
+    sources = [_source(driver.dialect, text) for text in texts]
+    return driver.holding(lambda: driver.compile(sources))
 
 
 def compile_routines(driver: Driver, routines: Sequence[Routine]) -> list[DeviceError | None]:
     """Builds all their kernels side by side, and gives each routine's first failure."""
     texts = [call.kernel.text for routine in routines for call in routine.calls]
-    built = iter(driver.compile([_source(driver.dialect, text) for text in texts]))
+    built = iter(compile_texts(driver, texts))
     failures = []
     for routine in routines:
         results = [next(built) for _ in routine.calls]
@@ -124,7 +142,7 @@ def operations(step: Fused) -> int:
     total = 0
     for anchor in step.anchors:
         if isinstance(anchor.op, Contraction):
-            total += round(2 * anchor.size * anchor.op.terms(*(x.form for x in anchor.inputs)))
+            total += 2 * anchor.size * anchor.op.terms(*(x.form for x in anchor.inputs))
         else:
             total += anchor.inputs[0].size * (1 + (anchor.inputs[0].op.name == "multiply"))
     return total
@@ -134,7 +152,7 @@ def _substitute(driver: Driver, refused: Routine, failure: DeviceError) -> Routi
     others = [choice for choice in refused.family.choices() if choice != refused.choice]
     others.sort(key=lambda choice: choice.group_size >= refused.choice.group_size)
     for choice in others[:_RETRIES]:
-        routine = Routine(refused.step, refused.family, choice)
+        routine = Routine(refused.step, refused.family, choice).concluding()
         if compile_routines(driver, [routine]) == [None]:
             return routine
     raise failure

@@ -1,7 +1,8 @@
 """A call as a chain of plans, cut wherever its trace asks for a value that depends on the data.
 
-Each stage but the last answers a question, and the answer chooses the next stage. What a later
-stage needs of an earlier one's work is carried over on the device, and is not done again.
+Each stage but the last answers a question. An answer that is a size becomes a further symbol; any
+other chooses the next stage. What a later stage needs of an earlier one's work is carried over on
+the device, and is not done again.
 """
 
 from __future__ import annotations
@@ -10,91 +11,138 @@ from collections import OrderedDict
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from itertools import accumulate
+from typing import Any, NamedTuple
 
-from tilework.core.spec import Form
+from tilework.core.guards import Guards
 from tilework.core.types import Array
-from tilework.runtime.plan import Plan
+from tilework.runtime.executable import Executable
 from tilework.runtime.reference import ReferencePlan
 from tilework.runtime.resident import Data, form_of, on_host
+from tilework.runtime.routines import Routine
 
-_MOST_KEPT, _FEWEST_KEPT, _KEPT_COURSES = 64, 12, 3
+_MOST_KEPT, _FEWEST_KEPT, _KEPT_CALLS = 64, 12, 3
 #: A step holds about 12 kB of the host's memory.
 _KEPT_STEPS = 2400
 
-#: Names a value in every trace that has had the same answers: its place in order, and its form.
-Label = tuple[int, Form]
 
+class Work(NamedTuple):
+    """What a stage runs."""
 
-@dataclass(frozen=True)
-class Stage:
-    plan: Plan | ReferencePlan
-    #: The carried values that follow the call's inputs.
-    takes: tuple[Label, ...]
+    guards: Guards
+    runner: Executable | ReferencePlan
+    routines: list[Routine]
+    #: The carried values that follow the call's inputs, by their places in the trace.
+    takes: tuple[int, ...] = ()
     #: The carried values that follow a question's answer.
-    gives: tuple[Label, ...] = ()
+    gives: tuple[int, ...] = ()
+
+
+@dataclass(eq=False)
+class Stage:
+    work: Work
+    #: The inputs' axes that its trace left open. With `None`, no answer was left open either.
+    open_axes: frozenset[int] | None
     #: The last stage has the names of the outputs.
-    names: tuple[str, ...] | None = None
+    names: tuple[Hashable, ...] | None = None
+    asks_sizes: bool = False
+    #: Stands for it in the keys of the stages after it, which must not keep it alive.
+    token: object = field(default_factory=object)
 
 
 class Stages:
-    """The stages that were used last, by the inputs' forms and the answers so far."""
+    """The stages that were used last. Those of one key differ in their guards."""
 
     def __init__(self) -> None:
-        self._entries: OrderedDict[Hashable, Stage] = OrderedDict()
+        self._by_key: dict[Hashable, list[Stage]] = {}
+        self._keys: OrderedDict[Stage, Hashable] = OrderedDict()
 
-    def get(self, key: Hashable) -> Stage | None:
-        if (stage := self._entries.get(key)) is not None:
-            self._entries.move_to_end(key)
-        return stage
+    def next_for(self, call: Call) -> Stage | None:
+        """The first whose guards hold, and whose carried values the call has."""
+        for stage in self._by_key.get(call.key, ()):
+            work = stage.work
+            if work.guards.hold(call.sizes) and all(x in call.carried for x in work.takes):
+                self._keys.move_to_end(stage)
+                return stage
+        return None
 
-    def __setitem__(self, key: Hashable, stage: Stage) -> None:
-        self._entries[key] = stage
-        self._entries.move_to_end(key)
+    def add(self, key: Hashable, stage: Stage) -> None:
+        """One that leaves nothing open comes first: it was made because the others failed."""
+        self._keys[stage] = key
+        others = self._by_key.get(key, [])
+        self._by_key[key] = [stage, *others] if stage.open_axes is None else [*others, stage]
 
-    def trim(self, course: Course) -> None:
+    def trim(self, call: Call) -> None:
         """However many questions a call has, there is room for a few such calls."""
-        room = _KEPT_COURSES * len(course.questions)
-        plans = (stage.plan for stage in reversed(self._entries.values()))
-        totals = accumulate(len(plan.steps) if isinstance(plan, Plan) else 1 for plan in plans)
+        runners = (stage.work.runner for stage in reversed(self._keys))
+        totals = accumulate(len(x.plan.steps) if isinstance(x, Executable) else 1 for x in runners)
         affordable = sum(total <= _KEPT_STEPS for total in totals)
-        while len(self._entries) > min(max(affordable, _FEWEST_KEPT), _MOST_KEPT) + room:
-            self._entries.popitem(last=False)
+        most = min(max(affordable, _FEWEST_KEPT), _MOST_KEPT) + _KEPT_CALLS * len(call.questions)
+        while len(self._keys) > most:
+            oldest, key = next(iter(self._keys.items()))
+            self._by_key[key] = [x for x in self._by_key.get(key, ()) if x is not oldest]
+            if not self._by_key[key]:
+                del self._by_key[key]
+            del self._keys[oldest]
 
 
-@dataclass
-class Course:
-    """How far one call has come. `key` names its next stage."""
+class Run(NamedTuple):
+    """One stage of a call, with all that it takes."""
 
-    data: list[Data]
-    key: tuple[Hashable, ...]
-    carried: dict[Label, Data] = field(default_factory=dict)
-    #: Those that have run, by their keys.
-    questions: dict[Hashable, Stage] = field(default_factory=dict)
+    work: Work
+    inputs: list[Data]
+    sizes: list[int]
 
-    @staticmethod
-    def start(inputs: Mapping[str, Data], wide: frozenset[str]) -> Course:
-        forms = map(form_of, inputs.values())
-        return Course(list(inputs.values()), (wide, tuple(inputs), *forms))
+    def results(self, resident: bool, **options: Any) -> list[Data]:
+        return self.work.runner.run(self.inputs, self.sizes, resident, **options)
 
-    def suits(self, stage: Stage) -> bool:
-        """An earlier stage that was forgotten and made again may give less than it did."""
-        return all(label in self.carried for label in stage.takes)
+    @property
+    def executable(self) -> Executable:
+        assert isinstance(self.work.runner, Executable)
+        return self.work.runner
 
-    def inputs_of(self, stage: Stage) -> list[Data]:
-        return self.data + [self.carried[label] for label in stage.takes]
 
-    def device_runs(self, last: Stage) -> list[tuple[Plan, list[Data]]]:
-        """The plans that the call runs on the device, each with its inputs."""
-        stages = [*self.questions.values(), last]
-        return [(x.plan, self.inputs_of(x)) for x in stages if isinstance(x.plan, Plan)]
+class Call:
+    """How far one call has come."""
+
+    def __init__(self, inputs: Mapping[str, Data], wide: frozenset[str]) -> None:
+        """The results of the `wide` layers stay in float32."""
+        self.data = list(inputs.values())
+        forms = list(map(form_of, self.data))
+        #: The value of each symbol: the inputs' axes, and then the answers that were sizes.
+        self.sizes = [size for form in forms for size in form.shape]
+        self.kind = (tuple(inputs), *[(len(shape), dtype) for shape, dtype in forms])
+        #: That of its next stage.
+        self.key: Hashable = (wide, self.kind)
+        self.carried: dict[int, Data] = {}
+        self.questions: list[Stage] = []
+        self.last: Stage | None = None
+
+    def run_of(self, stage: Stage | None = None) -> Run:
+        """By default, that of the last stage."""
+        stage = stage or self.last
+        assert stage
+        work = stage.work
+        inputs = self.data + [self.carried[label] for label in work.takes]
+        return Run(work, inputs, self.sizes[: len(work.guards.ranges)])
+
+    def device_runs(self) -> list[Run]:
+        runs = map(self.run_of, [*self.questions, self.last])
+        return [run for run in runs if isinstance(run.work.runner, Executable)]
+
+    def named(self, results: list[Data]) -> dict[Hashable, Data]:
+        assert self.last and self.last.names is not None
+        return dict(zip(self.last.names, results, strict=True))
 
     def advance(self, question: Stage) -> Array:
-        answer = self.answer(self.key, question)
-        self.key += (answer.tobytes(),)
+        answer = self.answer(question)
+        self.questions.append(question)
+        if question.asks_sizes:
+            self.sizes += answer.ravel().tolist()
+        self.key = question.token, None if question.asks_sizes else answer.tobytes()
         return answer
 
-    def answer(self, key: Hashable, question: Stage) -> Array:
-        self.questions[key] = question
-        answer, *rest = question.plan.run(self.inputs_of(question), bool(question.gives))
-        self.carried.update(zip(question.gives, rest, strict=True))
+    def answer(self, question: Stage) -> Array:
+        gives = question.work.gives
+        answer, *rest = self.run_of(question).results(resident=bool(gives))
+        self.carried.update(zip(gives, rest, strict=True))
         return on_host(answer)

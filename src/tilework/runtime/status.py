@@ -1,6 +1,6 @@
 """Two words on the device, by which queued work proves that it ran and stayed finite.
 
-Every launch adds one to the first as it ends, and a watched one sets the second if it writes an
+A launch adds one to the first as it ends, and a watched one sets the second if it writes an
 infinity or a NaN. Both come back with each read, so nothing waits for them alone. A GPU that is
 reset drops work, often with no error, and the count then falls short.
 """
@@ -16,6 +16,7 @@ import numpy as np
 from tilework.backends.device import Driver, Launch, R, Region
 from tilework.core.capabilities import ALIGNMENT
 from tilework.core.errors import DeviceError
+from tilework.core.kernel import KernelText
 from tilework.core.types import Array
 
 _LOST = (
@@ -42,6 +43,26 @@ class Batch:
         self.suspect_bytes = 0
 
 
+class Launches(NamedTuple):
+    """Some that are queued together."""
+
+    launches: Sequence[Launch]
+    #: How many of them count themselves.
+    counted: int
+    is_watched: bool
+
+    @staticmethod
+    def of(pairs: Sequence[tuple[Launch, KernelText]]) -> Launches:
+        texts = [text for _, text in pairs]
+        launches = [launch for launch, _ in pairs]
+        return Launches(launches, sum(x.counts for x in texts), any(x.watch for x in texts))
+
+    @staticmethod
+    def joined(parts: Sequence[Launches]) -> Launches:
+        launches = [launch for part in parts for launch in part.launches]
+        return Launches(launches, sum(x.counted for x in parts), any(x.is_watched for x in parts))
+
+
 class Receipt(NamedTuple):
     """A run that a tensor depends on. `run` is `None` for all those that are not watched."""
 
@@ -65,10 +86,10 @@ class Status:
         #: A watched launch may have raised the alarm since the last read.
         self.is_armed = False
 
-    def launch(self, launches: Sequence[Launch]) -> None:
+    def launch(self, launches: Launches) -> None:
         self._counted(self._driver.launch, launches, 1)
 
-    def time(self, launches: Sequence[Launch]) -> list[float]:
+    def time(self, launches: Launches) -> list[float]:
         """A driver whose clock was disturbed runs them again."""
         return self._counted(self._driver.time, launches, 2)
 
@@ -130,15 +151,14 @@ class Status:
                 examine()
                 batch.suspects.pop(run, None)
 
-    def _counted(
-        self, run: Callable[[Sequence[Launch]], R], launches: Sequence[Launch], tries: int
-    ) -> R:
+    def _counted(self, run: Callable[[Sequence[Launch]], R], launches: Launches, tries: int) -> R:
         batch = self._batch
         fewest, most = batch.launches
-        most += tries * len(launches)
+        self.is_armed |= launches.is_watched
+        most += tries * launches.counted
         batch.launches = fewest, most
-        result = run(launches)
-        batch.launches = fewest + len(launches), most
+        result = run(launches.launches)
+        batch.launches = fewest + launches.counted, most
         return result
 
     def _lose(self, following: Batch) -> None:

@@ -4,7 +4,7 @@ A run whose alarm goes off is repeated with nothing narrowed, to measure each te
 a half's range stay in float32 from then on, and the run is made again.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,12 +13,12 @@ import numpy as np
 from tilework.backends.device import Driver
 from tilework.core.errors import InputError
 from tilework.core.types import FLOAT16, Array
-from tilework.graph.fused import Fused
 from tilework.graph.passes.halves import EVERY_LAYER, LARGEST_HALF, layer_of
-from tilework.graph.value import Value
+from tilework.runtime.executable import Executable, NotFiniteError
 from tilework.runtime.inspection import each_step
-from tilework.runtime.plan import NotFiniteError, Plan
+from tilework.runtime.plan import Step
 from tilework.runtime.resident import Data, Resident, check_inputs, on_host
+from tilework.runtime.stages import Call, Run
 
 # A tensor is widened a little before it must be, so that the next input does not cost this again.
 _LARGEST_KEPT, _SMALLEST_KEPT = LARGEST_HALF / 2, 2.0**-13
@@ -26,8 +26,9 @@ _SAMPLED_ELEMENTS = 1024
 _CALIBRATIONS = 3
 
 Inputs = Mapping[str, Data]
-#: The plan for some inputs with these layers widened, and what it takes.
-Find = Callable[[Inputs, frozenset[str]], tuple[Plan, list[Data]]]
+#: A call that has come to its last stage, with these layers widened.
+Find = Callable[[Inputs, frozenset[str]], Call]
+Results = dict[Hashable, Data]
 
 
 class _Range(NamedTuple):
@@ -47,40 +48,43 @@ class Widening:
         # Zeros, as a warm-up may pass, show nothing, so a few first calls may be looked at.
         self._calibrations = _CALIBRATIONS
 
-    def run(self, find: Find, inputs: Inputs, resident: bool, waits: bool) -> list[Data]:
+    def run(self, find: Find, inputs: Inputs, resident: bool, waits: bool) -> Results:
         """Unless it waits for the device, its results raise when read if they prove wrong."""
         if self._calibrations:
             self._calibrate(find, inputs)
         elif resident and not waits:
             layers = self.layers
-            plan, data = find(inputs, layers)
-            if plan.is_watched and not plan.waits:
+            call = find(inputs, layers)
+            run = call.run_of()
+            if run.executable.is_watched and not run.executable.waits:
                 # The caller may change its arrays before they are examined.
-                kept = {name: _kept(item, plan.driver) for name, item in inputs.items()}
-                data = [*kept.values(), *data[len(kept) :]]
-                return plan.run(data, True, examine=_Examination(self, find, kept, layers))
+                kept = {name: _kept(item, run.executable.driver) for name, item in inputs.items()}
+                run.inputs[: len(kept)] = kept.values()
+                return call.named(run.results(True, examine=_Examination(self, find, kept, layers)))
         return self.repair(find, inputs, self.layers, resident)[0]
 
     def repair(
         self, find: Find, inputs: Inputs, layers: frozenset[str], resident: bool
-    ) -> tuple[list[Data], str | None]:
+    ) -> tuple[Results, str | None]:
         """The right results, and the first layer that spoils them if just `layers` are wide."""
         ranges: dict[str, _Range] = {}
         culprits: list[str] = []
         while True:
-            plan, data = find(inputs, layers)
+            call = find(inputs, layers)
+            run = call.run_of()
             try:
-                return plan.run(data, resident), next(iter(culprits), None)
+                return call.named(run.results(resident)), next(iter(culprits), None)
             except NotFiniteError:
-                check_inputs(data)
-            ranges = ranges or _survey(*find(inputs, EVERY_LAYER))
-            watched = [step.node for step in plan.steps if _is_watched(step.node)]
+                check_inputs(run.inputs)
+            ranges = ranges or _survey(find(inputs, EVERY_LAYER).run_of())
+            watched = [step for step in run.executable.plan.steps if step.is_watched]
             more = _out_of_range(watched, ranges, _LARGEST_KEPT)
             culprits += _out_of_range(watched, ranges, LARGEST_HALF) or more
             if not more and any(_has_nan(on_host(item)) for item in inputs.values()):
-                return plan.run(data, resident, heeds_alarm=False), next(iter(culprits), None)
+                results = run.results(resident, heeds_alarm=False)
+                return call.named(results), next(iter(culprits), None)
             # What is not finite in float32 either, such as a mask, need not be watched.
-            names = list(map(layer_of, watched))
+            names = [layer_of(step.layers) for step in watched]
             more = more or [name for name in names if name in ranges and not ranges[name].is_finite]
             if not more:
                 # No one tensor is to blame: rounding has led to a NaN, or a copy has overflowed.
@@ -94,10 +98,9 @@ class Widening:
         if not any(on_host(item).any() for item in inputs.values()):
             self._calibrations = max(self._calibrations - 1, 0)
             return
-        plan, data = find(inputs, self.layers)
-        faint = [node for node in each_step(plan, data, _faint) if node is not None]
+        faint = list(filter(None, each_step(find(inputs, self.layers).run_of(), _faint)))
         if faint:
-            ranges = _survey(*find(inputs, EVERY_LAYER))
+            ranges = _survey(find(inputs, EVERY_LAYER).run_of())
             self.layers |= set(_out_of_range(faint, ranges, _LARGEST_KEPT))
         self._calibrations = 0
 
@@ -127,45 +130,42 @@ def _kept(item: Data, driver: Driver) -> Data:
     return item if isinstance(item, Resident) else Resident.upload(item, driver)
 
 
-def _is_watched(node: Value) -> bool:
-    return isinstance(node.op, Fused) and node.op.is_watched
-
-
-def _out_of_range(nodes: list[Value], ranges: dict[str, _Range], highest: float) -> list[str]:
+def _out_of_range(steps: list[Step], ranges: dict[str, _Range], highest: float) -> list[str]:
     """The layers of those steps that were narrowed, and should not have been."""
-    names = (layer_of(node) for node in nodes if node.dtype == FLOAT16)
+    names = (layer_of(step.layers) for step in steps if step.result.dtype == FLOAT16)
     return [name for name in names if name in ranges and ranges[name].leaves(highest)]
 
 
-def _survey(plan: Plan, inputs: list[Data]) -> dict[str, _Range]:
+def _survey(run: Run) -> dict[str, _Range]:
     """The range of each layer's float32 tensors, in a plan that narrows none."""
 
-    def measure(plan: Plan, node: Value) -> tuple[str, _Range] | None:
-        if node.dtype.kind != "f":
+    def measure(executable: Executable, step: Step) -> tuple[str, _Range] | None:
+        dtype = step.result.dtype
+        if dtype.kind != "f":
             return None
-        sizes = np.abs(plan.read(node))
+        sizes = np.abs(executable.read(step.result))
         finite = np.isfinite(sizes)
-        peak = 0.0 if node.dtype == FLOAT16 else float(sizes.max(initial=0, where=finite))
-        return layer_of(node), _Range(peak, bool(finite.all()))
+        peak = 0.0 if dtype == FLOAT16 else float(sizes.max(initial=0, where=finite))
+        return layer_of(step.layers), _Range(peak, bool(finite.all()))
 
     ranges: dict[str, _Range] = {}
-    for name, found in filter(None, each_step(plan, inputs, measure)):
+    for name, found in filter(None, each_step(run, measure)):
         known = ranges.get(name, found)
         peak = known.peak if known.leaves(_LARGEST_KEPT) else found.peak
         ranges[name] = _Range(peak, known.is_finite and found.is_finite)
     return ranges
 
 
-def _faint(plan: Plan, node: Value) -> Value | None:
+def _faint(executable: Executable, step: Step) -> Step | None:
     """A narrowed tensor with only tiny elements. Its first few nearly always show otherwise."""
-    if node.dtype != FLOAT16 or not _is_watched(node):
+    if step.result.dtype != FLOAT16 or not step.is_watched:
         return None
-    for count in (min(node.size, _SAMPLED_ELEMENTS), node.size):
-        halves = np.empty(count, FLOAT16)
-        plan.status.read([(plan.region(node), halves)])
+    size = executable.form(step.result).size
+    for count in (min(size, _SAMPLED_ELEMENTS), size):
+        halves = executable.read(step.result._replace(shape=(count,)))
         if not (np.abs(halves) < _SMALLEST_KEPT).all():
             return None
-    return node
+    return step
 
 
 def _has_nan(array: Array) -> bool:

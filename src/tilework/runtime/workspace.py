@@ -9,13 +9,13 @@ from tilework.backends.device import Buffer, Driver, Region
 from tilework.core.threads import mapped
 from tilework.graph.value import Value
 from tilework.kernels.codegen.signature import packed_bytes
-from tilework.runtime.resident import Lease, check_fits, padded
+from tilework.runtime.resident import Allocation, check_fits, padded
 from tilework.runtime.status import status_of
 
 _PACKING_THREADS = min(os.cpu_count() or 1, 8)
 
 
-class Tenant(Protocol):
+class User(Protocol):
     def vacate(self) -> None:
         """Lets go of the workspace's blocks."""
 
@@ -30,11 +30,13 @@ class Workspace:
         self.driver = driver
         self.status = status_of(driver)
         self._losses = self.status.losses
-        self.tenants: weakref.WeakSet[Tenant] = weakref.WeakSet()
+        self.users: weakref.WeakSet[User] = weakref.WeakSet()
         #: Goes up before a block is replaced, so that no plan can take itself to be still bound.
         self.generation = 0
         self._blocks: dict[Hashable, Buffer] = {}
-        self._weights: weakref.WeakValueDictionary[bytes, Lease] = weakref.WeakValueDictionary()
+        self._weights: weakref.WeakValueDictionary[bytes, Allocation] = (
+            weakref.WeakValueDictionary()
+        )
 
     @property
     def is_intact(self) -> bool:
@@ -45,32 +47,32 @@ class Workspace:
         """A block of at least this size. To grow, it is first taken from every plan."""
         if name in self._blocks and self._blocks[name].nbytes < nbytes:
             self.generation += 1
-            for tenant in list(self.tenants):
-                tenant.vacate()
-            self.tenants.clear()
+            for user in list(self.users):
+                user.vacate()
+            self.users.clear()
             del self._blocks[name]
         if name not in self._blocks:
             self._blocks[name] = self.driver.allocate(nbytes)
         return self._blocks[name]
 
-    def weights(self, packs: Iterable[Value]) -> dict[bytes, Lease]:
+    def weights(self, packs: Iterable[Value]) -> dict[bytes, Allocation]:
         """Packed constants by digest, each uploaded once and kept while some plan holds it."""
         wanted, device = {pack.digest: pack for pack in packs}, self.driver.capabilities
-        leases = {digest: lease for digest in wanted if (lease := self._weights.get(digest))}
-        missing = [pack for digest, pack in wanted.items() if digest not in leases]
+        held = {digest: memory for digest in wanted if (memory := self._weights.get(digest))}
+        missing = [pack for digest, pack in wanted.items() if digest not in held]
         for pack in missing:
             check_fits(pack.form, device)
         arrays = mapped(packed_bytes, missing, _PACKING_THREADS)
         for pack, array in zip(missing, arrays, strict=True):
             size = padded(pack.form.nbytes)
-            lease = Lease(Region(self.driver.allocate(size), 0, size))
-            self.driver.write(lease.region, array)
-            leases[pack.digest] = self._weights[pack.digest] = lease
-        return leases
+            memory = Allocation(Region(self.driver.allocate(size), 0, size))
+            self.driver.write(memory.region, array)
+            held[pack.digest] = self._weights[pack.digest] = memory
+        return held
 
     @property
     def weight_bytes(self) -> int:
-        return sum(lease.region.nbytes for lease in self._weights.values())
+        return sum(memory.region.nbytes for memory in self._weights.values())
 
 
 _common: dict[Driver, Workspace] = {}

@@ -110,13 +110,16 @@ class GLESLaunch(Launch):
         self, program: GLESProgram, groups: int, arguments: Sequence[int], status: GLESBuffer | None
     ) -> None:
         self.program, self.status = program, status
-        self.grid = (*fold_grid(groups), 1)
-        # Elements that the compiler has dropped from the array's end are ignored by GLES.
-        vectors = -(-len(arguments) // 4) if program.takes_arguments else 0
-        values = (ctypes.c_int * (4 * vectors))(*arguments[: 4 * vectors])
-        self.uniforms = (0, vectors, values) if vectors else None
+        self.resize(groups, arguments)
         self.bindings: dict[int, tuple[int, int, int, int, int]] = {}
         self._regions: list[Region | None] = [None] * MAX_BUFFERS
+
+    def resize(self, groups: int, arguments: Sequence[int]) -> None:
+        self.grid = (*fold_grid(groups), 1)
+        # Elements that the compiler has dropped from the array's end are ignored by GLES.
+        vectors = -(-len(arguments) // 4) if self.program.takes_arguments else 0
+        values = (ctypes.c_int * (4 * vectors))(*arguments[: 4 * vectors])
+        self.uniforms = (0, vectors, values) if vectors else None
 
     def bind(self, index: int, region: Region | None) -> None:
         self._regions[index] = region
@@ -131,7 +134,7 @@ class GLESLaunch(Launch):
 def dispatch(launches: Sequence[GLESLaunch]) -> None:
     use, bind, set_uniforms = gl.UseProgram, gl.BindBufferRange, gl.Uniform4iv
     run, barrier = gl.DispatchCompute, gl.MemoryBarrier
-    if launches and (status := launches[0].status):
+    if status := next((launch.status for launch in launches if launch.status), None):
         bind(_COUNTERS, 0, status.name, 0, _COUNTER_BYTES)
     for launch in launches:
         use(launch.program.name)

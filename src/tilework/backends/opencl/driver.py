@@ -70,6 +70,8 @@ class OpenCLDriver(CachingDriver, Handles):
             fast_local_memory=not on_cpu
             and device.local_mem_type == cl.device_local_mem_type.LOCAL,
             vector_lanes=min(max(device.native_vector_width_float, 4), 16) if on_cpu else 4,
+            # A card's reset ends its contexts. An integrated GPU's driver may kill just one job.
+            stops_at_faults=not (on_cpu or device.host_unified_memory),
             int64=device.profile == "FULL_PROFILE" or "cles_khr_int64" in device.extensions,
         )
 

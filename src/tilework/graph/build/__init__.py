@@ -32,6 +32,7 @@ from tilework.graph.build.movement import (
     concat,
     expand_dims,
     full,
+    iota,
     move_axis,
     pad,
     pad_axis,
@@ -68,7 +69,7 @@ from tilework.graph.build.reduction import (
     standardize,
     widen,
 )
-from tilework.graph.evaluate import known
+from tilework.graph.evaluate import known, known_sizes
 from tilework.graph.value import (
     Operand,
     Value,
@@ -112,7 +113,9 @@ __all__ = [
     "file_constant",
     "floor_divide",
     "full",
+    "iota",
     "known",
+    "known_sizes",
     "layer",
     "log_softmax",
     "matmul",

@@ -7,9 +7,11 @@ from contextvars import ContextVar
 import numpy as np
 
 from tilework.core.errors import InputError
-from tilework.core.types import DType
+from tilework.core.symbols import as_size, is_integer, same
+from tilework.core.types import INT32, DType
 from tilework.graph.value import Operand, Value, apply, as_value
-from tilework.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Take, Transpose
+from tilework.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Span, Take, Transpose
+from tilework.ops.sizes import Iota
 
 Axes = int | Iterable[int] | None
 
@@ -18,7 +20,7 @@ overreaching_bounds: ContextVar[set[int] | None] = ContextVar("overreaching_boun
 
 
 def axis_index(axis: int, rank: int, argument: str = "axis") -> int:
-    if isinstance(axis, bool) or not isinstance(axis, int | np.integer):
+    if isinstance(axis, bool) or not is_integer(axis):
         raise InputError(f"{argument} must be an integer, not {axis!r}")
     if not -rank <= axis < rank:
         raise InputError(f"{argument} {axis} is out of range for a tensor with {rank} axes")
@@ -38,7 +40,7 @@ def axis_indices(axes: Axes, rank: int, argument: str = "axis") -> tuple[int, ..
 
 def reshape(x: Value, shape: Iterable[int]) -> Value:
     """One size may be -1."""
-    sizes = tuple(int(size) for size in shape)
+    sizes = tuple(map(as_size, shape))
     others = -math.prod(sizes)
     if sizes.count(-1) == 1 and others > 0 and x.size % others == 0:
         sizes = tuple(x.size // others if size == -1 else size for size in sizes)
@@ -82,8 +84,13 @@ def move_axis(x: Value, source: int, destination: int) -> Value:
 
 
 def broadcast_to(x: Value, shape: Iterable[int]) -> Value:
-    sizes = tuple(int(size) for size in shape)
+    sizes = tuple(map(as_size, shape))
     return x if sizes == x.shape else apply(Broadcast(sizes), x)
+
+
+def iota(length: int, start: int = 0) -> Value:
+    """Consecutive int32s. Unlike `np.arange`, it leaves its sizes open."""
+    return apply(Iota(as_size(start), as_size(length)), as_value(0, INT32))
 
 
 def full(shape: Iterable[int], value: Operand, dtype: DType) -> Value:
@@ -97,11 +104,28 @@ def strided_slice(x: Value, slices: Sequence[slice]) -> Value:
     if any(part.step == 0 for part in slices):
         raise InputError("a slice's step must not be 0")
     parts = [*slices, *[slice(None)] * (x.ndim - len(slices))]
-    ranges = tuple(range(size)[part] for size, part in zip(x.shape, parts, strict=True))
+    spans = tuple(map(_span, parts, x.shape))
     if (overreaching := overreaching_bounds.get()) is not None:
         for size, part in zip(x.shape, parts, strict=True):
             overreaching.update(abs(n) for n in (part.start, part.stop) if n and abs(n) > size)
-    return x if ranges == tuple(map(range, x.shape)) else apply(Slice(ranges), x)
+    is_whole = all(same(span, (0, size, 1)) for span, size in zip(spans, x.shape, strict=True))
+    return x if is_whole else apply(Slice(spans), x)
+
+
+def _span(part: slice, size: int) -> Span:
+    step = 1 if part.step is None else int(part.step)
+    lowest, highest = (0, size) if step > 0 else (-1, size - 1)
+
+    def place(bound: int | None, default: int) -> int:
+        if bound is None:
+            return default
+        bound = bound + size if bound < 0 else as_size(bound)
+        return lowest if bound < lowest else highest if bound > highest else as_size(bound)
+
+    ends = (lowest, highest) if step > 0 else (highest, lowest)
+    start, stop = place(part.start, ends[0]), place(part.stop, ends[1])
+    length = max(-((start - stop) // step), 0)
+    return Span(start, length, step if length > 1 else 1)
 
 
 def slice_axis(
@@ -112,7 +136,7 @@ def slice_axis(
 
 def pad(x: Value, widths: Iterable[Sequence[int]], fill: Operand = 0) -> Value:
     """`widths` has a `(before, after)` for every axis."""
-    pairs = tuple((int(before), int(after)) for before, after in widths)
+    pairs = tuple((as_size(before), as_size(after)) for before, after in widths)
     if pairs == ((0, 0),) * x.ndim:
         return x
     return apply(Pad(pairs), x, reshape(as_value(fill, x.dtype), ()))

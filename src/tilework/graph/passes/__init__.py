@@ -16,6 +16,7 @@ from tilework.graph.passes.pairing import pair_convolutions
 from tilework.graph.passes.products import shape_products
 from tilework.graph.passes.projections import merge_projections
 from tilework.graph.passes.rounding import keep_roundings
+from tilework.graph.passes.sizes import pass_sizes
 
 
 class Lowered(NamedTuple):
@@ -35,7 +36,7 @@ def lower(
     wide: frozenset[str] = frozenset(),
 ) -> Lowered:
     """Under fp16, the results of the `wide` layers stay in float32."""
-    graph, refusals = hoist_checks(graph)
+    graph, refusals = hoist_checks(pass_sizes(graph))
     for transform in (
         partial(place_doubles, capabilities=capabilities),
         sink_transposes,

@@ -26,9 +26,9 @@ _VOCODER_STRETCH, _SMALL_SHARE = 32, 1 / 16
 EVERY_LAYER = frozenset(["\0"])
 
 
-def layer_of(step: Value) -> str:
+def layer_of(layers: tuple[str, ...]) -> str:
     """The name by which a step's result is known in the plans of all input shapes."""
-    return step.layers[-1] if step.layers else ""
+    return layers[-1] if layers else ""
 
 
 def store_halves(graph: Graph, widened: frozenset[str]) -> Graph:
@@ -54,7 +54,7 @@ def store_halves(graph: Graph, widened: frozenset[str]) -> Graph:
         parameters = tuple(placeholder(x.form) for x in inputs)
         pairs = zip(node.op.parameters, parameters, strict=True)
         changes = {old: g.convert(new, old.dtype) for old, new in pairs}
-        is_widened = widened == EVERY_LAYER or layer_of(node) in widened
+        is_widened = widened == EVERY_LAYER or layer_of(node.layers) in widened
         is_watched = not (is_widened or sensitivity.is_huge(node.op.root))
         for weights in (
             [] if node in amplified else _weights(node.op, sensitivity, fewest, is_watched)

@@ -42,8 +42,8 @@ def _sunk(node: Value, inputs: tuple[Value, ...]) -> Value | None:
             inner = apply(op, *map(restored, inputs))
         case Concat(axis):
             inner = apply(Concat(axes[axis]), *map(restored, inputs))
-        case Slice(ranges):
-            inner = apply(Slice(tuple(ranges[i] for i in back)), restored(inputs[0]))
+        case Slice(spans):
+            inner = apply(Slice(tuple(spans[i] for i in back)), restored(inputs[0]))
         case Pad(widths):
             inner = apply(Pad(tuple(widths[i] for i in back)), restored(inputs[0]), inputs[1])
         case Take(axis) if inputs[1].ndim == 1:

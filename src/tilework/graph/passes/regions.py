@@ -13,6 +13,7 @@ from tilework.ops.contraction import Contraction
 from tilework.ops.elementwise import Bitcast, Convert, Pointwise
 from tilework.ops.movement import Broadcast, Pad, Reshape, Slice, Take, Transpose, Windows
 from tilework.ops.reduction import Reduce
+from tilework.ops.sizes import Iota
 
 #: The most buffers that a step reads. All its constants share one, which `None` stands for.
 MAX_SOURCES = MAX_BUFFERS - 1
@@ -30,7 +31,7 @@ def is_free(node: Value) -> bool:
         return node.dtype.itemsize >= node.inputs[0].dtype.itemsize
     if isinstance(node.op, Pad):
         return node.inputs[1].is_constant
-    return isinstance(node.op, Bitcast | Reshape | Transpose | Slice | Broadcast | Windows)
+    return isinstance(node.op, Bitcast | Reshape | Transpose | Slice | Broadcast | Windows | Iota)
 
 
 def keeps_position(node: Value, source: Value) -> bool:

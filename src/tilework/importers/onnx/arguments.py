@@ -13,11 +13,13 @@ Strings = tuple[str, ...]
 
 def ints(value: Value | None) -> Ints:
     """The content of an input such as `axes` or `pads`; none if it is absent."""
-    return tuple(int(number) for number in _numbers(value))
+    return () if value is None else tuple(g.known_sizes(_limited(value)))
 
 
 def floats(value: Value | None) -> Floats:
-    return tuple(float(number) for number in _numbers(value))
+    return tuple(
+        float(number) for number in (() if value is None else g.known(_limited(value)).flat)
+    )
 
 
 def one_int(value: Value) -> int:
@@ -50,8 +52,6 @@ def as_exact_real(x: Value) -> Value:
     return g.convert(x, FLOAT64) if x.dtype.kind in "iu" and x.dtype.itemsize >= 4 else g.as_real(x)
 
 
-def _numbers(value: Value | None) -> list[float]:
-    if value is None:
-        return []
+def _limited(value: Value) -> Value:
     check_limit(value.size, MAX_LAYERS, "values that decide a shape")
-    return g.known(value).ravel().tolist()
+    return value

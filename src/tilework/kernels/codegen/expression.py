@@ -30,6 +30,7 @@ from tilework.kernels.codegen.vector import Vector, arithmetic_type, join
 from tilework.kernels.codegen.views import View, source_coordinates, view_of
 from tilework.ops import elementwise, movement
 from tilework.ops.base import Input
+from tilework.ops.sizes import Iota
 
 
 class Place(NamedTuple):
@@ -97,6 +98,8 @@ class Expression(Block):
         if value.is_constant or not isinstance(op, movement.Movement | elementwise.Pointwise):
             storage = self.signature.storage(value)
             return self.load(storage, flatten(at, value.shape), place.lanes, place.guard)
+        if isinstance(op, Iota):
+            return self._counted(at[0] + op.start, place.lanes)
         if view := self._view_of_input(value):
             storage, address = self.signature.storage(view.source), view.distance(at) + view.offset
             return self.load(storage, address, place.lanes, place.guard)
@@ -124,6 +127,10 @@ class Expression(Block):
             for x in value.inputs
         ]
         return self._pointwise(value, operands)
+
+    def _counted(self, index: Index, lanes: int) -> Vector:
+        places = [index.at_lane(lane) for lane in range(lanes if index.has_lane else 1)]
+        return self.named(join([self.let("int", 1, self.integer(place)) for place in places]))
 
     def _view_of_input(self, value: Value) -> View | None:
         """A chain of moves is followed once, however many of its elements are read."""

@@ -59,12 +59,12 @@ class Index:
         return self.constant == other.constant and self.terms == other.terms
 
     def __add__(self, other: Index | int) -> Index:
-        if isinstance(other, int):
+        if not isinstance(other, Index):
             return Index(self.terms, self.constant + other) if other else self
         return weighted_sum((self, other), (1, 1))
 
     def __sub__(self, other: Index | int) -> Index:
-        return self + -other if isinstance(other, int) else weighted_sum((self, other), (1, -1))
+        return weighted_sum((self, other), (1, -1)) if isinstance(other, Index) else self + -other
 
     def __mul__(self, factor: int) -> Index:
         if factor in (0, 1):

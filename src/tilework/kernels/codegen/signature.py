@@ -11,6 +11,7 @@ from tilework.core.capabilities import Capabilities
 from tilework.core.errors import DeviceError
 from tilework.core.kernel import KernelText
 from tilework.core.spec import Form
+from tilework.core.symbols import is_open
 from tilework.core.templates import Vocabulary, template
 from tilework.core.types import FLOAT32, INT32, INT64, UINT8, Array, DType
 from tilework.graph.evaluate import known
@@ -105,7 +106,7 @@ class Signature:
         """The name of a run-time `int`. Equal values under one hint and key share a name."""
         if argument := self._arguments.get((hint, value, key)):
             return argument[0]
-        if wrapped(value) != value:
+        if not -(2**31) <= value < 2**31:
             raise DeviceError(f"a kernel's {hint}, {value}, is more than 32-bit indices can reach")
         earlier = sum(other[0] == hint for other in self._arguments)
         name = f"{hint}_{earlier}" if earlier else hint
@@ -114,16 +115,20 @@ class Signature:
 
     def size(self, hint: str, value: int, fixed: bool) -> str:
         """A literal if `value` follows from the weights, else an argument."""
-        return str(value) if fixed else self.argument(hint, value)
+        return str(value) if fixed and not is_open(value) else self.argument(hint, value)
 
     def number(self, hint: str, value: int) -> str:
         """A literal if `value` is so common that it is worth a kernel of its own."""
-        return self.size(hint, value, abs(value) <= 4 or abs(value) in (8, 16))
+        return self.size(
+            hint, value, not is_open(value) and (abs(value) <= 4 or abs(value) in (8, 16))
+        )
 
     def quotient(self, dividend: str, divisor: int, fixed: bool = False) -> str:
         """Divides an `int` that is not negative, without a division instruction."""
         if divisor == 1:
             return dividend
+        if is_open(divisor):
+            return self.any_quotient(dividend, divisor, divisor)
         if fixed:
             return f"to_int(to_uint({dividend}) / {divisor}u)"
         shift = (divisor - 1).bit_length()

@@ -62,8 +62,8 @@ def source_coordinates(value: Value, at: Coordinates) -> Coordinates:
             return _reshaped(at, value.shape, source.shape)
         case movement.Transpose(axes):
             return tuple(at[axes.index(axis)] for axis in range(len(axes)))
-        case movement.Slice(ranges):
-            return tuple(i * kept.step + kept.start for i, kept in zip(at, ranges, strict=True))
+        case movement.Slice(spans):
+            return tuple(i * kept.step + kept.start for i, kept in zip(at, spans, strict=True))
         case movement.Windows(size, stride, dilation):
             rank = len(size)
             cells = (at[1 + i] * stride[i] + at[1 + rank + i] * dilation[i] for i in range(rank))

@@ -6,18 +6,20 @@ from functools import partial
 
 import numpy as np
 
-from tilework.backends.device import Launch, R, Region
+from tilework.backends.device import R, Region
 from tilework.core.capabilities import ALIGNMENT
 from tilework.core.spec import Form
 from tilework.core.types import BOOL, FLOAT16, FLOAT32, Array
 from tilework.graph import build as g
 from tilework.graph.graph import Graph
-from tilework.graph.passes import Lowered, lower
+from tilework.graph.passes import Lowered
 from tilework.graph.value import Value, placeholder
-from tilework.runtime.plan import Plan, make_plan
+from tilework.runtime.executable import Executable
+from tilework.runtime.planning import Traced, assemble, make_plan
 from tilework.runtime.reference import ReferencePlan
-from tilework.runtime.resident import Lease, Resident, on_host, pool_of
-from tilework.runtime.routines import Repertoire, Routine
+from tilework.runtime.resident import Allocation, Resident, on_host, pool_of
+from tilework.runtime.routines import Routine, RoutineCache
+from tilework.runtime.status import Launches
 from tilework.runtime.workspace import Workspace
 
 # A prime number of blocks, so that the pattern that fills a large tensor lines up with no row.
@@ -38,7 +40,7 @@ class Bench:
         self._workspace, self._driver = workspace, workspace.driver
         self._rng = np.random.default_rng(0)
         self._operands: dict[tuple[Form, int], Resident] = {}
-        self._comparisons: dict[Form, Plan | ReferencePlan] = {}
+        self._comparisons: dict[Form, Executable | ReferencePlan] = {}
         self._poison = np.full(_PATTERN_BYTES, 0x7B, np.uint8)
 
     def operand(self, form: Form, position: int) -> Resident:
@@ -63,14 +65,17 @@ class Bench:
         return self._filled(self.empty(form), pattern)
 
     def empty(self, form: Form) -> Resident:
-        return Resident(self._driver, form, pool_of(self._driver).lease(form.nbytes))
+        return Resident(self._driver, form, pool_of(self._driver).allocate(form.nbytes))
 
-    def plan(self, routine: Routine) -> Plan:
+    def bound(self, routine: Routine) -> Executable:
         """For a compiled routine whose step reads placeholders."""
         graph = Graph(routine.step.inputs, (routine.step,))
-        return Plan(self._workspace, Lowered(graph), [routine])
+        plan = assemble(Lowered(graph), [routine], self._driver.capabilities)
+        return Executable(self._workspace, plan)
 
-    def seconds(self, plans: list[Plan], inputs: list[Resident], result: Resident) -> list[float]:
+    def seconds(
+        self, plans: list[Executable], inputs: list[Resident], result: Resident
+    ) -> list[float]:
         """The least time of each plan. They take turns, since a device's clock drifts.
 
         One round is enough if the first plan, a challenger, is far behind the last.
@@ -80,19 +85,23 @@ class Bench:
             measure = partial(_writing_into, result, plan, inputs, measure)
         return measure().tolist()
 
-    def _least(self, plans: list[Plan]) -> Array:
-        launches = [plan.steps[0].launches for plan in plans]
+    def _least(self, plans: list[Executable]) -> Array:
         # Some drivers finish compiling at the first launch.
-        plans[0].launch(launches[0])
-        least = _round(plans[0], launches)
+        self._workspace.status.launch(plans[0].launches[0])
+        launches = [plan.launches[0] for plan in plans]
+        least = self._round(launches)
         for _ in range(min(_ROUNDS, math.ceil(_ENOUGH_SECONDS / least.sum()))):
             if least[0] < _HOPELESS * least[-1]:
-                least = np.minimum(least, _round(plans[0], launches))
+                least = np.minimum(least, self._round(launches))
         return least
 
-    def run(self, plan: Plan, inputs: list[Resident], result: Resident) -> None:
+    def _round(self, steps: list[Launches]) -> Array:
+        times = iter(self._workspace.status.time(Launches.joined(steps)))
+        return np.array([sum(next(times) + _LAUNCH_SECONDS for _ in x.launches) for x in steps])
+
+    def run(self, plan: Executable, inputs: list[Resident], result: Resident) -> None:
         """Spoils the result first, so that an earlier candidate's cannot pass for this one's."""
-        launch = partial(plan.launch, plan.steps[0].launches)
+        launch = partial(plan.status.launch, plan.launches[0])
         _writing_into(self._filled(result, self._poison), plan, inputs, launch)
 
     def agree(self, got: Resident, want: Resident) -> bool:
@@ -100,16 +109,13 @@ class Bench:
         if form not in self._comparisons:
             pair = placeholder(form), placeholder(form)
             graph = Graph(pair, _gap_and_size(*pair))
+            cache = RoutineCache(self._driver.capabilities, self._driver.identity)
             self._comparisons[form] = (
                 ReferencePlan(graph)
                 if form.size <= _COMPARED_ON_HOST
-                else make_plan(
-                    self._workspace,
-                    lower(graph, self._driver.capabilities),
-                    Repertoire(self._driver),
-                )
+                else Executable(self._workspace, make_plan(Traced(graph), cache).plan)
             )
-        gap, size = (float(on_host(x)) for x in self._comparisons[form].run([got, want], False))
+        gap, size = (float(on_host(x)) for x in self._comparisons[form].run([got, want], (), False))
         return gap <= size * (_HALF_TOLERANCE if form.dtype == FLOAT16 else _TOLERANCE)
 
     def _filled(self, tensor: Resident, pattern: Array) -> Resident:
@@ -121,15 +127,10 @@ class Bench:
 
 
 def _writing_into(
-    result: Resident, plan: Plan, inputs: list[Resident], action: Callable[[], R]
+    result: Resident, plan: Executable, inputs: list[Resident], action: Callable[[], R]
 ) -> R:
-    assert isinstance(result.memory, Lease)
-    return plan.with_inputs(inputs, action, {plan.steps[0].node: result.memory})
-
-
-def _round(plan: Plan, launches: list[list[Launch]]) -> Array:
-    times = iter(plan.time([launch for each in launches for launch in each]))
-    return np.array([sum(next(times) + _LAUNCH_SECONDS for _ in each) for each in launches])
+    assert isinstance(result.memory, Allocation)
+    return plan.with_inputs(inputs, (), action, {plan.plan.outputs[0].number: result.memory})
 
 
 def _gap_and_size(got: Value, want: Value) -> tuple[Value, Value]:

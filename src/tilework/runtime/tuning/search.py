@@ -7,10 +7,13 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from tilework.runtime.choices import store_choice, tuning_key
-from tilework.runtime.plan import Plan
+from tilework.graph.specialization import at_sizes, specialized_step
+from tilework.kernels.catalogue import family_of
+from tilework.kernels.family import Family
+from tilework.runtime.choices import chosen, store_choice, tuning_key
 from tilework.runtime.reports import Tuning
 from tilework.runtime.routines import Routine, compile_routines
+from tilework.runtime.stages import Run
 from tilework.runtime.tuning.bench import Bench
 from tilework.runtime.tuning.subject import Subject
 
@@ -20,10 +23,11 @@ CANDIDATES = {"rapid": 24, "normal": 96, "exhaustive": None}
 Progress = Callable[[float], None]
 
 
-def search(plans: Sequence[Plan], mode: str, deadline: float, progress: Progress | None) -> Tuning:
+def search(runs: Sequence[Run], mode: str, deadline: float, progress: Progress | None) -> Tuning:
     """Each winner is stored as soon as it is found. `deadline` is on the monotonic clock."""
-    driver, bench, started = plans[0].driver, Bench(plans[0].workspace), time.monotonic()
-    subjects = _subjects(plans, CANDIDATES[mode])
+    workspace, started = runs[0].executable.workspace, time.monotonic()
+    driver, bench = workspace.driver, Bench(workspace)
+    subjects = _subjects(runs, CANDIDATES[mode])
 
     def start() -> None:
         baselines = [subject.routine(subject.best) for subject in subjects]
@@ -61,12 +65,15 @@ def search(plans: Sequence[Plan], mode: str, deadline: float, progress: Progress
     )
 
 
-def _subjects(plans: Sequence[Plan], limit: int | None) -> list[Subject]:
-    alike: dict[str, list[Routine]] = defaultdict(list)
-    for step in (step for plan in plans for step in plan.steps):
-        if step.routine is not None:
-            alike[tuning_key(step.routine.family.step)].append(step.routine)
-    return [Subject(routines[0], len(routines), limit) for routines in alike.values()]
+def _subjects(runs: Sequence[Run], limit: int | None) -> list[Subject]:
+    """Each at the sizes of this call, which are those that its choice is stored under."""
+    alike: dict[str, list[Family]] = defaultdict(list)
+    for run in runs:
+        for routine in run.work.routines:
+            step = specialized_step(routine.family.step, at_sizes(run.sizes))
+            alike[tuning_key(step)].append(family_of(step, routine.family.capabilities))
+    identity = runs[0].executable.driver.identity
+    return [Subject(x[0], chosen(identity, x[0]), len(x), limit) for x in alike.values()]
 
 
 def _next_batch(subjects: list[Subject], size: int) -> list[tuple[Subject, Routine]]:

@@ -8,9 +8,9 @@ import numpy as np
 
 from tilework.core.errors import DeviceError
 from tilework.graph.value import apply
-from tilework.kernels.family import Choice
+from tilework.kernels.family import Choice, Family
 from tilework.runtime.choices import store_choice
-from tilework.runtime.plan import Plan
+from tilework.runtime.executable import Executable
 from tilework.runtime.resident import Resident
 from tilework.runtime.routines import Routine, operations
 from tilework.runtime.tuning.bench import Bench
@@ -32,10 +32,10 @@ class _Trial:
 class Subject:
     """Stands for `count` steps of a plan that have one key."""
 
-    def __init__(self, current: Routine, count: int, limit: int | None) -> None:
-        self.family, self.count = current.family, count
+    def __init__(self, family: Family, current: Choice, count: int, limit: int | None) -> None:
+        self.family, self.count = family, count
         self.step = apply(self.family.step, *self.family.step.parameters)
-        self.best = current.choice
+        self.best = current
         self.seconds = self.seconds_before = math.inf
         self.tried = self.discarded = 0
         self._guesses = {x: math.log(self.family.cost(x) + 1) for x in self.family.choices()}
@@ -44,7 +44,7 @@ class Subject:
         self._surprises: dict[Choice, float] = {}
         self._trials: list[_Trial] = []
         self._is_champion_wrong = False
-        self._champion: Plan | None = None
+        self._champion: Executable | None = None
 
     def routine(self, choice: Choice) -> Routine:
         routine = Routine(self.step, self.family, choice)
@@ -53,7 +53,7 @@ class Subject:
             unrolled = self.family.unrolled
             self._untried = [x for x in self._untried if unrolled(x) < unrolled(choice)]
             self.left = min(self.left, len(self._untried))
-        return routine
+        return routine.concluding()
 
     def next_candidate(self) -> Choice:
         """The best guess, corrected by how each parameter's values have fared against theirs."""
@@ -77,7 +77,7 @@ class Subject:
     def start(self, bench: Bench, routine: Routine) -> None:
         """Measures the current choice, whose output the candidates must match."""
         inputs = [bench.operand(x.form, i) for i, x in enumerate(self.step.inputs)]
-        self._champion = bench.plan(routine)
+        self._champion = bench.bound(routine)
         self._trials = [_Trial(inputs, bench.empty(self.step.form))]
         (self.seconds,) = bench.seconds([self._champion], inputs, self._trials[0].expected)
         for spacing in self._nan_spacings():
@@ -108,7 +108,7 @@ class Subject:
 
     def _passes(self, bench: Bench, routine: Routine) -> bool:
         assert self._champion is not None
-        plan, result = bench.plan(routine), bench.empty(self.step.form)
+        plan, result = bench.bound(routine), bench.empty(self.step.form)
         inputs, seconds = self._trials[0].inputs, 0.0
         # Among many noisy timings some win by luck, so a win must be repeated.
         for _ in range(2):
@@ -124,7 +124,7 @@ class Subject:
             store_choice(plan.driver, self.family.step, self.best)
         return True
 
-    def _is_right(self, bench: Bench, plan: Plan, trial: _Trial, result: Resident) -> bool:
+    def _is_right(self, bench: Bench, plan: Executable, trial: _Trial, result: Resident) -> bool:
         bench.run(plan, trial.inputs, result)
         if bench.agree(result, trial.expected):
             return True

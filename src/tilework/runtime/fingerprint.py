@@ -7,7 +7,7 @@ from tilework.graph.value import Value, ancestry
 from tilework.ops.base import Constant
 
 
-class Likeness:
+class Fingerprint:
     """Steps with equal keys have the same kernels, and their `parts` correspond one to one."""
 
     def __init__(self, step: Fused) -> None:
@@ -24,7 +24,7 @@ class Likeness:
 
         self.key = (step.is_watched, *map(described, self.parts.values()))
 
-    def translate(self, constant: Value, other: "Likeness") -> Value:
+    def translate(self, constant: Value, other: "Fingerprint") -> Value:
         """A constant that was made from this step's, made in the same way from the other's."""
         made: dict[Hashable, Value] = dict(zip(self.parts, other.parts.values(), strict=True))
         for value in ancestry([constant], lambda value: value.digest in made):
