@@ -103,4 +103,4 @@ def test_a_new_shape_generates_only_the_steps_that_it_changes(device, monkeypatc
     for length in (3, 4, 5):
         doubled, _ = model(w[:2], np.ones(length, "float32"))
         np.testing.assert_array_equal(doubled, 2 * w[:2])
-    assert len(built) == 2 + 1 + 1
+    assert len(built) == 2 + 1

@@ -39,7 +39,7 @@ def plant(monkeypatch):
 
         def by_repeats(bench, plans, *tensors):
             seconds(bench, plans, *tensors)
-            return [1 / plan.steps[0].routine.choice.repeats for plan in plans]
+            return [1 / int(plan.plan.steps[0].name.split("_")[1]) for plan in plans]
 
         monkeypatch.setattr(MapFamily, "space", lambda _: iter([DEFAULT, RIGHT, PLANTED]))
         monkeypatch.setattr(MapFamily, "cost", lambda _, choice: choice.repeats)
@@ -114,8 +114,8 @@ def test_a_candidate_that_the_driver_refuses_to_queue_is_discarded(device, plant
     plant(lambda kernel: dataclasses.replace(kernel, groups=-1))
     prepare = type(device).prepare
 
-    def misshaping(driver, program, groups, arguments):
-        launch = prepare(driver, program, abs(groups), arguments)
+    def misshaping(driver, program, groups, *others):
+        launch = prepare(driver, program, abs(groups), *others)
         if groups < 0 and driver.backend == "gles":
             launch.grid = (1, 1, 2**32 - 1)
         elif groups < 0:

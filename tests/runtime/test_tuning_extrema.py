@@ -32,18 +32,18 @@ def test_a_planted_extremum(device, monkeypatch, tmp_path, operator, old, new, d
         launch = build(family, choice)
         body, count = re.subn(old, new, launch.op.text.body)
         assert count
-        text = dataclasses.replace(launch.op.text, body=body)
+        text = dataclasses.replace(launch.op.text, body=body, name="planted")
         spoiled = at_run_time(dataclasses.replace(launch.op, text=text), *launch.inputs)
         return spoiled if choice == PLANTED else launch
 
-    def by_unroll(bench, plans, inputs, result):
+    def planted_first(bench, plans, inputs, result):
         bench.run(plans[0], inputs, result)
-        return [1 / plan.steps[0].routine.choice.unroll for plan in plans]
+        return [0.5 if plan.plan.steps[0].name == "planted" else 1.0 for plan in plans]
 
     monkeypatch.setenv("TILEWORK_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(ReduceFamily, "space", lambda _: iter([DEFAULT, PLANTED]))
     monkeypatch.setattr(ReduceFamily, "cost", lambda _, choice: choice.unroll)
     monkeypatch.setattr(ReduceFamily, "build", spoiling)
-    monkeypatch.setattr(Bench, "seconds", by_unroll)
+    monkeypatch.setattr(Bench, "seconds", planted_first)
     model = tw.compile(lambda x: operator(x, 1), device=device)
     assert model.tune({"x": np.zeros((20, 30), "float32")}).discarded == discarded
