@@ -6,7 +6,7 @@ from pathlib import Path
 
 from onnx import defs
 
-from tilework.importers import common
+from tilework.importers import limits as file_limits
 from tilework.importers.onnx.functions import EXPANDED
 from tilework.importers.onnx.operators.control import MAX_ASKED_TRIPS
 from tilework.importers.onnx.parser import MAX_EXPANDED_BYTES
@@ -41,7 +41,7 @@ def test_the_table_of_operators_is_current():
 
 
 def test_the_limits_are_current():
-    limits = [value for name, value in vars(common).items() if name.startswith("MAX_")]
+    limits = [value for name, value in vars(file_limits).items() if name.startswith("MAX_")]
     for limit in (*limits, MAX_ASKED_TRIPS, MAX_EXPANDED_BYTES):
         assert f"| {limit:,} |" in PAGE.read_text()
 

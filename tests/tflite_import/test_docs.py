@@ -3,7 +3,7 @@
 from support.tflite_table import PAGE, refreshed
 
 from tilework.graph.build import fourier
-from tilework.importers import common
+from tilework.importers import limits as file_limits
 from tilework.importers.tflite import geometry
 from tilework.importers.tflite.operators import control
 
@@ -14,9 +14,14 @@ def test_the_table_of_operators_is_current():
 
 def test_the_limits_are_current():
     limits = [
-        *(common.MAX_ELEMENTS, common.MAX_RANK, common.MAX_LAYERS, common.MAX_NESTING),
-        *(common.MAX_TRIPS, control.MAX_DATA_DEPENDENT_TRIPS, fourier.MAX_LENGTH),
-        *(fourier.MAX_FACTOR, geometry.MAX_LISTED, common.MAX_GENERATED),
+        *(
+            file_limits.MAX_ELEMENTS,
+            file_limits.MAX_RANK,
+            file_limits.MAX_LAYERS,
+            file_limits.MAX_NESTING,
+        ),
+        *(file_limits.MAX_TRIPS, control.MAX_DATA_DEPENDENT_TRIPS, fourier.MAX_LENGTH),
+        *(fourier.MAX_FACTOR, geometry.MAX_LISTED, file_limits.MAX_GENERATED),
     ]
     section = PAGE.read_text(encoding="utf-8").partition("## Limits")[2].partition("\n## ")[0]
     rows = [line for line in section.splitlines() if line.startswith("|")][2:]

@@ -13,7 +13,7 @@ from tilework.cli.output import note
 from tilework.core.errors import InputError
 from tilework.core.spec import Dimension, Spec
 from tilework.core.types import BYTES, Array
-from tilework.importers.common import check_shape
+from tilework.importers.limits import check_shape
 
 ARRAY_SUFFIXES = (".npy", ".npz")
 

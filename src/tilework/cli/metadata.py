@@ -21,7 +21,7 @@ from tilework.cli.labels import parse_labels
 from tilework.cli.normalisation import Normalisation
 from tilework.cli.output import note
 from tilework.core.types import Array
-from tilework.importers.common import INCONSISTENCIES
+from tilework.importers.limits import INCONSISTENCIES
 
 _MODEL_SUBGRAPHS = 3
 _SUBGRAPH_INPUTS, _SUBGRAPH_OUTPUTS = 2, 3

@@ -4,7 +4,7 @@ from tilework.core.errors import InputError
 from tilework.core.types import FLOAT64
 from tilework.graph import build as g
 from tilework.graph.value import Value
-from tilework.importers.common import MAX_LAYERS, check_limit, check_shape
+from tilework.importers.limits import MAX_LAYERS, check_limit, check_shape
 
 Ints = tuple[int, ...]
 Floats = tuple[float, ...]

@@ -6,7 +6,8 @@ from typing import Any
 
 from tilework.core.errors import ModelError
 from tilework.graph.value import Value
-from tilework.importers.common import Layer, trace_layers
+from tilework.importers.layers import Layer
+from tilework.importers.tracing import trace_layers
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from onnx import (
 
 from tilework.core.errors import InputError, ModelError, UnsupportedError
 from tilework.core.spec import Form
-from tilework.importers.common import MAX_NESTING, check_limit
+from tilework.importers.limits import MAX_NESTING, check_limit
 
 #: A model's own functions, by domain, name and overload.
 Functions = Mapping[tuple[str, str, str], FunctionProto]

@@ -13,7 +13,7 @@ from tilework.core.spec import Dimension, Spec
 from tilework.core.types import FLOAT32, DType
 from tilework.graph.blueprint import Blueprint
 from tilework.graph.value import Value
-from tilework.importers.common import INCONSISTENCIES, Unsupported, checked
+from tilework.importers.limits import INCONSISTENCIES
 from tilework.importers.onnx import operators  # noqa: F401  (fills the registry)
 from tilework.importers.onnx.external import ExternalData
 from tilework.importers.onnx.functions import opset_versions
@@ -21,6 +21,7 @@ from tilework.importers.onnx.parser import parse
 from tilework.importers.onnx.registry import NEWEST_OPSET, OLDEST_OPSET
 from tilework.importers.onnx.tensors import tensor_type
 from tilework.importers.onnx.wire import without_weights
+from tilework.importers.trial import Unsupported, checked
 
 
 def load(data: bytes, path: Path | None) -> Blueprint:

@@ -21,15 +21,8 @@ from tilework.core.spec import Form
 from tilework.graph import build as g
 from tilework.graph.evaluate import DependsOnDataError
 from tilework.graph.value import Value
-from tilework.importers.common import (
-    INCONSISTENCIES,
-    MAX_LAYERS,
-    MAX_NESTING,
-    Layer,
-    Unsupported,
-    check_limit,
-    ordered,
-)
+from tilework.importers.layers import Layer, ordered
+from tilework.importers.limits import INCONSISTENCIES, MAX_LAYERS, MAX_NESTING, check_limit
 from tilework.importers.onnx import functions
 from tilework.importers.onnx.attributes import read_attribute
 from tilework.importers.onnx.body import Body, Subgraph
@@ -37,6 +30,7 @@ from tilework.importers.onnx.external import ExternalData
 from tilework.importers.onnx.registry import Handler, find_handler
 from tilework.importers.onnx.tensors import is_packed, read_tensor
 from tilework.importers.onnx.wire import LeftOut
+from tilework.importers.trial import Unsupported
 
 Build = Callable[..., Any]
 

@@ -7,7 +7,7 @@ from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
 from tilework.core.errors import ModelError, UnsupportedError
 from tilework.core.types import INT8, SUPPORTED, UINT8, Array, DType
-from tilework.importers.common import check_shape
+from tilework.importers.limits import check_shape
 from tilework.importers.onnx.external import ExternalData
 
 _TYPES = {helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in SUPPORTED}

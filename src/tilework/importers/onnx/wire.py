@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from tilework.graph.value import LARGE_BYTES
-from tilework.importers.common import MAX_LAYERS
+from tilework.importers.limits import MAX_LAYERS
 
 # The tags of ModelProto.graph, GraphProto.initializer and TensorProto.raw_data.
 _GRAPH, _INITIALIZER, _RAW_DATA = 7 << 3 | 2, 5 << 3 | 2, 9 << 3 | 2

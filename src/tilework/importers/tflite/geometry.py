@@ -8,7 +8,8 @@ from tilework.core.errors import InputError, UnsupportedError
 from tilework.core.types import INT32, Array, Shape
 from tilework.graph import build as g
 from tilework.graph.build import Value
-from tilework.importers.common import check_limit, check_shape, count_generated
+from tilework.importers.limits import check_limit, check_shape
+from tilework.importers.tracing import count_generated
 
 SAME, VALID = 0, 1
 

@@ -15,14 +15,8 @@ from tilework.graph import build as g
 from tilework.graph.blueprint import Blueprint
 from tilework.graph.build import Value
 from tilework.graph.value import placeholder
-from tilework.importers.common import (
-    INCONSISTENCIES,
-    Layer,
-    Unsupported,
-    checked,
-    ordered,
-    trace_layers,
-)
+from tilework.importers.layers import Layer, ordered
+from tilework.importers.limits import INCONSISTENCIES
 from tilework.importers.tflite import operators  # noqa: F401 (fills the registry)
 from tilework.importers.tflite.exactness import exact_tensors
 from tilework.importers.tflite.model import Node, Subgraph, Tensor
@@ -30,6 +24,8 @@ from tilework.importers.tflite.reader import read
 from tilework.importers.tflite.registry import REAL, Complex, build, find
 from tilework.importers.tflite.variable_tensors import VariableTensors
 from tilework.importers.tflite.variables import with_explicit_state
+from tilework.importers.tracing import trace_layers
+from tilework.importers.trial import Unsupported, checked
 
 _BODY_OPTION = "_subgraph_index"
 

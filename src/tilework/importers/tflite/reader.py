@@ -13,7 +13,7 @@ from flatbuffers.table import Table
 
 from tilework.core.errors import ModelError, UnsupportedError
 from tilework.core.types import Array
-from tilework.importers.common import INCONSISTENCIES, MAX_LAYERS, check_limit, check_shape
+from tilework.importers.limits import INCONSISTENCIES, MAX_LAYERS, check_limit, check_shape
 from tilework.importers.tflite.model import Node, Options, Subgraph, Tensor
 from tilework.importers.tflite.storage import READABLE, Level, Sparsity, decode
 

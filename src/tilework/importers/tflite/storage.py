@@ -7,7 +7,7 @@ import numpy as np
 
 from tilework.core.errors import ModelError
 from tilework.core.types import Array, Shape
-from tilework.importers.common import check_limit
+from tilework.importers.limits import check_limit
 from tilework.importers.tflite.model import DTYPES
 
 READABLE = DTYPES | {"complex64": np.dtype("complex64")}

@@ -9,8 +9,8 @@ import numpy as np
 from tilework.graph import build as g
 from tilework.graph import state
 from tilework.graph.build import Value
-from tilework.importers.common import model_state, trace_notes
 from tilework.importers.tflite.model import Node, Subgraph, Tensor
+from tilework.importers.tracing import model_state, trace_notes
 
 #: Where each recurrent operator has its state among its inputs.
 STATE_INPUTS = {

@@ -9,7 +9,7 @@ from tilework.core.types import BOOL, INT32, INT64
 from tilework.graph import build as g
 from tilework.graph.evaluate import DependsOnDataError, answering
 from tilework.graph.value import Value, ancestry
-from tilework.importers.common import MAX_TRIPS, check_limit
+from tilework.importers.limits import MAX_TRIPS, check_limit
 from tilework.importers.onnx.arguments import Ints, ints, one_int, scalar
 from tilework.importers.onnx.body import Subgraph
 from tilework.importers.onnx.registry import operator

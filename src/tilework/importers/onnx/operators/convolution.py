@@ -9,7 +9,7 @@ from tilework.core.types import FLOAT32
 from tilework.graph import build as g
 from tilework.graph.build.convolution import conv_nd, conv_transpose
 from tilework.graph.value import Value
-from tilework.importers.common import check_limit, check_shape
+from tilework.importers.limits import check_limit, check_shape
 from tilework.importers.onnx.arguments import Ints, as_exact_real, shape_of
 from tilework.importers.onnx.operators import coded
 from tilework.importers.onnx.operators.geometry import AutoPad, paired, per_axis, window_of

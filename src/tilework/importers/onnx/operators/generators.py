@@ -8,9 +8,9 @@ from tilework.core.errors import InputError, ModelError, UnsupportedError
 from tilework.core.types import BOOL, FLOAT32, INT32, INT64, DType
 from tilework.graph import build as g
 from tilework.graph.value import Value
-from tilework.importers.common import count_generated
 from tilework.importers.onnx.arguments import Floats, Ints, floats, one_int, scalar, shape_of
 from tilework.importers.onnx.registry import operator
+from tilework.importers.tracing import count_generated
 
 # What an element counts as if it is worked out in float64, through several temporaries.
 _FLOAT64_COST = 4

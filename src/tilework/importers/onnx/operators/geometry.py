@@ -5,7 +5,7 @@ from typing import Literal
 from tilework.core.errors import InputError
 from tilework.core.types import Shape
 from tilework.graph import build as g
-from tilework.importers.common import check_shape
+from tilework.importers.limits import check_shape
 from tilework.importers.onnx.arguments import Ints
 from tilework.ops.movement import Padding
 

@@ -9,10 +9,11 @@ from tilework.graph import build as g
 from tilework.graph.build import scatter
 from tilework.graph.build.indexing import checked_index
 from tilework.graph.value import Value
-from tilework.importers.common import MAX_RANK, count_generated
+from tilework.importers.limits import MAX_RANK
 from tilework.importers.onnx.arguments import along, one_int, scalar
 from tilework.importers.onnx.operators.generators import counting
 from tilework.importers.onnx.registry import MICROSOFT, operator
+from tilework.importers.tracing import count_generated
 
 
 @operator("Gather")

@@ -4,11 +4,11 @@ from tilework.core.errors import InputError
 from tilework.core.types import real_type
 from tilework.graph import build as g
 from tilework.graph.value import Value
-from tilework.importers.common import count_layers
 from tilework.importers.onnx.arguments import as_exact_real
 from tilework.importers.onnx.operators import coded
 from tilework.importers.onnx.operators.generators import counting
 from tilework.importers.onnx.registry import operator
+from tilework.importers.tracing import count_layers
 from tilework.ops.elementwise import broadcast_shapes
 
 

@@ -9,11 +9,12 @@ from tilework.core.types import INT32, INT64, Shape, extremes
 from tilework.graph import build as g
 from tilework.graph.build.scatter import scatter_elements
 from tilework.graph.value import Value
-from tilework.importers.common import check_shape, count_generated
+from tilework.importers.limits import check_shape
 from tilework.importers.onnx.arguments import Ints, shape_of
 from tilework.importers.onnx.operators.generators import counting
 from tilework.importers.onnx.operators.geometry import AutoPad, window_of
 from tilework.importers.onnx.registry import operator
+from tilework.importers.tracing import count_generated
 
 
 @operator("MaxPool")

@@ -11,9 +11,10 @@ from tilework.graph import build as g
 from tilework.graph import state
 from tilework.graph.build import random
 from tilework.graph.value import Value
-from tilework.importers.common import check_shape, model_state, trace_notes
+from tilework.importers.limits import check_shape
 from tilework.importers.onnx.arguments import Ints
 from tilework.importers.onnx.registry import operator
+from tilework.importers.tracing import model_state, trace_notes
 
 _NEXT_CALL = np.array([0, 1], UINT32)
 # Any odd step gives each use its own key. A large one keeps the keys of two seeds apart.

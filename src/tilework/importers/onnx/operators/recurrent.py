@@ -10,7 +10,7 @@ from tilework.core.errors import InputError
 from tilework.core.types import DType, real_type
 from tilework.graph import build as g
 from tilework.graph.value import Value
-from tilework.importers.common import MAX_TRIPS, check_limit, count_layers
+from tilework.importers.limits import MAX_TRIPS, check_limit
 from tilework.importers.onnx.arguments import Floats, Strings
 from tilework.importers.onnx.operators.activations import Activation, named
 from tilework.importers.onnx.operators.control import at
@@ -19,6 +19,7 @@ from tilework.importers.onnx.operators.indexing import checked_lengths
 from tilework.importers.onnx.operators.quantized_microsoft import dynamic_quantize_matmul
 from tilework.importers.onnx.operators.shapes import pieces
 from tilework.importers.onnx.registry import MICROSOFT, operator
+from tilework.importers.tracing import count_layers
 
 Direction = Literal["forward", "reverse", "bidirectional"]
 #: From a step's projected input and the states to the next states, the output first.

@@ -16,9 +16,10 @@ from tilework.core.types import Array
 from tilework.graph import build as g
 from tilework.graph.build.resize import interpolation_taps, pick, resample
 from tilework.graph.value import Value
-from tilework.importers.common import check_shape, count_generated
+from tilework.importers.limits import check_shape
 from tilework.importers.onnx.arguments import Floats, Ints, along, as_exact_real, floats, shape_of
 from tilework.importers.onnx.registry import operator
+from tilework.importers.tracing import count_generated
 
 Transformation = Literal[
     "half_pixel",

@@ -11,13 +11,14 @@ from tilework.core.errors import InputError
 from tilework.core.types import FLOAT32, INT32, real_type
 from tilework.graph import build as g
 from tilework.graph.value import Value
-from tilework.importers.common import check_shape, count_generated
+from tilework.importers.limits import check_shape
 from tilework.importers.onnx.arguments import Ints, as_exact_real, one_int, shape_of
 from tilework.importers.onnx.operators.control import at
 from tilework.importers.onnx.operators.convolution import finish, kernel_of
 from tilework.importers.onnx.operators.generators import counting
 from tilework.importers.onnx.operators.geometry import window_of
 from tilework.importers.onnx.registry import MICROSOFT, operator
+from tilework.importers.tracing import count_generated
 from tilework.ops.movement import window_count
 
 Mode = Literal["linear", "nearest", "cubic", "bilinear", "bicubic"]

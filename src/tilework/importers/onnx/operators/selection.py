@@ -15,10 +15,10 @@ from tilework.graph import build as g
 from tilework.graph.build.boxes import suppress, without_filling
 from tilework.graph.build.sorting import top_k
 from tilework.graph.value import Value, apply
-from tilework.importers.common import count_generated
 from tilework.importers.onnx.arguments import one_int, scalar
 from tilework.importers.onnx.operators.control import at
 from tilework.importers.onnx.registry import operator
+from tilework.importers.tracing import count_generated
 from tilework.ops.base import Host
 
 

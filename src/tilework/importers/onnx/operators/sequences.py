@@ -8,7 +8,7 @@ from tilework.core.errors import InputError
 from tilework.core.types import BOOL, FLOAT32, INT64, DType
 from tilework.graph import build as g
 from tilework.graph.value import Value
-from tilework.importers.common import MAX_LAYERS, check_limit
+from tilework.importers.limits import MAX_LAYERS, check_limit
 from tilework.importers.onnx.arguments import ints, one_int
 from tilework.importers.onnx.body import Subgraph
 from tilework.importers.onnx.operators.shapes import pieces

@@ -10,9 +10,10 @@ from tilework.core.errors import InputError
 from tilework.core.types import INT32, INT64
 from tilework.graph import build as g
 from tilework.graph.value import Value
-from tilework.importers.common import check_shape, count_generated
+from tilework.importers.limits import check_shape
 from tilework.importers.onnx.arguments import Ints, ints, scalar, shape_of
 from tilework.importers.onnx.registry import operator
+from tilework.importers.tracing import count_generated
 from tilework.ops.elementwise import broadcast_shapes
 
 PadMode = Literal["constant", "reflect", "edge", "wrap"]

@@ -7,7 +7,7 @@ from tilework.core.types import BOOL
 from tilework.graph import build as g
 from tilework.graph.build import Value
 from tilework.graph.value import ancestry
-from tilework.importers.common import MAX_TRIPS, check_limit
+from tilework.importers.limits import MAX_TRIPS, check_limit
 from tilework.importers.tflite.model import Node
 from tilework.importers.tflite.registry import ANY, BOOLEAN, REAL, operator
 

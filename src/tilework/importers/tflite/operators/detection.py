@@ -11,7 +11,7 @@ from tilework.graph import build as g
 from tilework.graph.build import Value
 from tilework.graph.build.boxes import suppress
 from tilework.graph.value import apply
-from tilework.importers.common import check_limit
+from tilework.importers.limits import check_limit
 from tilework.importers.tflite.geometry import MAX_LISTED, integer
 from tilework.importers.tflite.model import Node, Tensor
 from tilework.importers.tflite.registry import CODES, FLOAT, operator

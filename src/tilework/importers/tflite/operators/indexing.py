@@ -11,7 +11,7 @@ from tilework.core.types import BOOL, FLOAT32, INT32, INT64, Array, extremes
 from tilework.graph import build as g
 from tilework.graph.build import Value, boxes, scatter
 from tilework.graph.value import apply
-from tilework.importers.common import check_shape, count_generated
+from tilework.importers.limits import check_shape
 from tilework.importers.tflite.geometry import (
     along,
     indices_within,
@@ -30,6 +30,7 @@ from tilework.importers.tflite.registry import (
     operator,
 )
 from tilework.importers.tflite.weights import real_weights
+from tilework.importers.tracing import count_generated
 from tilework.ops.base import Host
 
 _SEGMENT_REDUCTIONS: dict[str, scatter.Reduction] = {

@@ -9,7 +9,7 @@ from tilework.core.errors import InputError, ModelError, UnsupportedError
 from tilework.core.types import FLOAT32, INT8, INT32, Array, Shape
 from tilework.graph import build as g
 from tilework.graph.build import Value, convolution
-from tilework.importers.common import check_limit
+from tilework.importers.limits import check_limit
 from tilework.importers.tflite import rounding
 from tilework.importers.tflite.consistency import check_symmetric
 from tilework.importers.tflite.geometry import SAME, shape_of, window

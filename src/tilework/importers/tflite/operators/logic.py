@@ -9,7 +9,7 @@ from tilework.core.errors import ModelError
 from tilework.core.types import BYTES, INT32
 from tilework.graph import build as g
 from tilework.graph.build import Value
-from tilework.importers.common import check_limit
+from tilework.importers.limits import check_limit
 from tilework.importers.tflite.geometry import MAX_LISTED
 from tilework.importers.tflite.model import Node, Tensor
 from tilework.importers.tflite.registry import (

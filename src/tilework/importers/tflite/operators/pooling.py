@@ -8,11 +8,12 @@ import numpy as np
 from tilework.core.types import FLOAT32, Shape
 from tilework.graph import build as g
 from tilework.graph.build import Value, totals
-from tilework.importers.common import check_shape, count_generated
+from tilework.importers.limits import check_shape
 from tilework.importers.tflite import rounding
 from tilework.importers.tflite.geometry import window
 from tilework.importers.tflite.model import Node
 from tilework.importers.tflite.registry import CODES, FLOAT, operator
+from tilework.importers.tracing import count_generated
 
 
 @operator("MAX_POOL_2D", (*FLOAT, *CODES, "int16"))

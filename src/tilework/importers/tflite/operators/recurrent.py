@@ -9,13 +9,14 @@ from tilework.core.errors import InputError, UnsupportedError
 from tilework.core.types import FLOAT32
 from tilework.graph import build as g
 from tilework.graph.build import Value
-from tilework.importers.common import MAX_TRIPS, check_limit, count_layers
+from tilework.importers.limits import MAX_TRIPS, check_limit
 from tilework.importers.tflite import cells
 from tilework.importers.tflite.cells import Cell, Operands, State
 from tilework.importers.tflite.integer_lstm import IntegerLstm
 from tilework.importers.tflite.model import Node
 from tilework.importers.tflite.registry import FLOAT, operator
 from tilework.importers.tflite.variable_tensors import STATE_INPUTS
+from tilework.importers.tracing import count_layers
 
 # Where each direction of a bidirectional layer finds the operands of a plain one, then its
 # auxiliary weights. `None` stands for the norms, which a bidirectional LSTM lacks.

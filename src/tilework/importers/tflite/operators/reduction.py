@@ -10,7 +10,6 @@ from tilework.core.fixed_point import quantize_multiplier
 from tilework.core.types import BYTES, FLOAT32, INT64, extremes
 from tilework.graph import build as g
 from tilework.graph.build import Value, quantized, scan, sorting, totals
-from tilework.importers.common import count_layers
 from tilework.importers.tflite import rounding
 from tilework.importers.tflite.geometry import integer, integers
 from tilework.importers.tflite.model import Node, Tensor
@@ -23,6 +22,7 @@ from tilework.importers.tflite.registry import (
     REAL,
     operator,
 )
+from tilework.importers.tracing import count_layers
 
 
 @operator("MEAN", FLOAT + CODES + INDICES)

@@ -8,7 +8,7 @@ from tilework.core.errors import InputError, ModelError
 from tilework.core.types import FLOAT32, INT8, INT32, UINT8, Array, Shape
 from tilework.graph import build as g
 from tilework.graph.build import Value, resize
-from tilework.importers.common import check_shape
+from tilework.importers.limits import check_shape
 from tilework.importers.tflite import gemmlowp, rounding
 from tilework.importers.tflite.geometry import along, positions, shape_of
 from tilework.importers.tflite.model import Node

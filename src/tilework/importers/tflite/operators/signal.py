@@ -6,10 +6,11 @@ from tilework.core.errors import InputError
 from tilework.core.types import FLOAT32, Array
 from tilework.graph import build as g
 from tilework.graph.build import Value, fourier
-from tilework.importers.common import check_limit, count_generated
+from tilework.importers.limits import check_limit
 from tilework.importers.tflite.geometry import integer, shape_of
 from tilework.importers.tflite.model import Node
 from tilework.importers.tflite.registry import COMPLEX, FLOAT, Complex, operator
+from tilework.importers.tracing import count_generated
 
 _SMALLEST_BAND = 1e-12
 
