@@ -111,12 +111,11 @@ def test_the_host_would_notice(monkeypatch):
     (call,) = routine.calls
     arguments = dict(zip(call.kernel.text.arguments, call.kernel.arguments, strict=True))
     for offset, error in ((1, AssertionError), (1 << 20, Fault)):
-        call.kernel = dataclasses.replace(
-            call.kernel, arguments=tuple((arguments | {"offset": offset}).values())
-        )
+        wrong = tuple((arguments | {"offset": offset}).values())
+        routine.calls = [call._replace(kernel=dataclasses.replace(call.kernel, arguments=wrong))]
         with pytest.raises(error):
             check_addresses(routine, rng)
-    monkeypatch.setattr(block, "reach", lambda _: 0)
+    monkeypatch.setattr(block, "adds_safely", lambda _: True)
     with pytest.raises(Fault, match="overflows"):
         check_safety(*routines(graph, roomy("gles minimum")), rng)
 

@@ -117,8 +117,8 @@ def _read(value, at, number):
             return x, _coordinates(_flat(at, value.shape), x.shape)
         case movement.Transpose(axes):
             return x, [i for _, i in sorted(zip(axes, at, strict=True))]
-        case movement.Slice(ranges):
-            return x, [kept[i] for kept, i in zip(ranges, at, strict=True)]
+        case movement.Slice(spans):
+            return x, [kept.start + i * kept.step for kept, i in zip(spans, at, strict=True)]
         case movement.Pad(widths):
             inner = [i - before for i, (before, _) in zip(at, widths, strict=True)]
             inside = all(0 <= i < size for i, size in zip(inner, x.shape, strict=True))

@@ -9,9 +9,10 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, Self
 
 from tilework.core import types
+from tilework.core.symbols import gcd, is_open, same
 from tilework.core.types import DType
 from tilework.kernels.codegen.index import Atom, Index, Variable, variable
-from tilework.kernels.codegen.ranges import ANY_INT, Range, held, ranged, reach, wrapped
+from tilework.kernels.codegen.ranges import ANY_INT, Range, adds_safely, held, ranged, wrapped
 from tilework.kernels.codegen.signature import Signature, Storage
 from tilework.kernels.codegen.vector import Vector, arithmetic_type, join, suffix, zero
 
@@ -92,7 +93,7 @@ class Block:
         """
         values = ANY_INT if extent is None else Range(lowest + distance, extent - 1 + distance)
         text = f"{expression} + {distance}" if distance else expression
-        if not values.within(ANY_INT):
+        if not values.fits():
             text, values = _wrapping_sum([(expression,), (str(distance),)]), ANY_INT
         return ranged(self.named(Vector(text, "int", 1), "i").text, values)
 
@@ -125,29 +126,26 @@ class Block:
         side of 168. Unless they are sure to fit, they are added modulo 2**32, which gives the same
         sum wherever that fits. Signed terms let a compiler turn a loop's index into a pointer.
         """
-
-        def number(hint: str, value: int) -> str:
-            return self.signature.number(hint, wrapped(value))
-
+        number = self.signature.number
         terms = [
-            (self._atom(atom),) if factor == 1 else (self._atom(atom), number("stride", factor))
+            (self._atom(atom),) if same(factor, 1) else (self._atom(atom), number("stride", factor))
             for atom, factor in index.terms.items()
         ]
-        room, text = ANY_INT.highest - reach(index), ""
+        text = ""
         if len(terms) == 1 == len(terms[0]):
             text = terms[0][0]
         elif terms:
-            text = _signed_sum(terms) if room >= 0 else _wrapping_sum(terms)
+            text = _signed_sum(terms) if adds_safely(Index(index.terms)) else _wrapping_sum(terms)
         if text and not text.isidentifier():
             text = self.let("int", 1, text, "i").text
-        if not index.constant:
+        if same(index.constant, 0):
             return text or "0"
         if not text:
             # GLSL refuses a negative literal as an index, even where it is never read.
-            value = wrapped(index.constant)
-            spell = self.signature.argument if value < 0 else number
-            return f"({spell('offset', value)})"
-        add = _signed_sum if abs(index.constant) <= room else _wrapping_sum
+            if not is_open(index.constant) and (value := wrapped(index.constant)) < 0:
+                return self.signature.argument("offset", value)
+            return f"({number('offset', index.constant)})"
+        add = _signed_sum if adds_safely(index) else _wrapping_sum
         return f"({add([(text,), (number('offset', index.constant),)])})"
 
     def load(self, storage: Storage, address: Index, lanes: int, guard: str = "") -> Vector:
@@ -174,7 +172,8 @@ class Block:
             clamped = self.let("int", 1, f"clamp({self.integer(start)}, 0, {last})", "i")
             start = variable(clamped.text, storage.size)
         start += storage.offset
-        access = max(lanes, math.gcd(self.span, max(16 // size, 1), *start.terms.values()))
+        varying = [*start.terms.values(), *filter(is_open, [start.constant])]
+        access = max(lanes, gcd(self.span, max(16 // size, 1), *varying))
         if access * size < 4:
             per_word = 4 // size
             at = self.integer(start)

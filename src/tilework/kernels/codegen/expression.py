@@ -5,12 +5,11 @@ Movement operators cost nothing: each only changes the coordinates at which its 
 
 from __future__ import annotations
 
-import math
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
+from tilework.core.symbols import gcd, same
 from tilework.core.types import DType
 from tilework.graph.evaluate import known
 from tilework.graph.fused import is_view, table_of
@@ -81,7 +80,7 @@ class Expression(Block):
     def _value(self, value: Value, place: Place) -> Vector:
         if value in self._given:
             return self._given[value]
-        is_scalar = value.size == 1 and value.is_constant
+        is_scalar = value.is_constant and value.size == 1
         key = value if is_scalar else (value, place)
         vector: Vector | None = self._known.get(key)
         if vector is None:
@@ -111,7 +110,7 @@ class Expression(Block):
                 corner = [before for before, _ in widths]
                 return self._mosaic(value, [(source, corner)], value.inputs[1], place)
             case movement.Concat(axis):
-                ends = np.cumsum([0] + [part.shape[axis] for part in value.inputs]).tolist()
+                ends = itertools.accumulate((part.shape[axis] for part in value.inputs), initial=0)
                 corners = [[end * (i == axis) for i in range(value.ndim)] for end in ends]
                 return self._mosaic(
                     value, list(zip(value.inputs, corners, strict=False)), None, place
@@ -122,7 +121,7 @@ class Expression(Block):
                 return self._take(source, value.inputs[1], axis, place)
         operands = [
             self._value(x, place)
-            if x.shape == value.shape or (x.size == 1 and x.is_constant)
+            if same(x.shape, value.shape) or (x.is_constant and x.size == 1)
             else self._broadcast(x, place)
             for x in value.inputs
         ]
@@ -167,11 +166,11 @@ class Expression(Block):
             at = [i - start for i, start in zip(place.coordinates, corner, strict=True)]
             covered = ""
             for index, size, outer in zip(at, piece.shape, whole.shape, strict=True):
-                if size == outer:
+                if same(size, outer):
                     continue
                 if index.has_lane:
                     start = index.run_start(place.lanes)
-                    if start is None or math.gcd(start.alignment(place.lanes), size) < place.lanes:
+                    if start is None or gcd(start.alignment(place.lanes), size) < place.lanes:
                         lanes = [self._value(whole, place.lane(i)) for i in range(place.lanes)]
                         return self.named(join(lanes))
                     index = start

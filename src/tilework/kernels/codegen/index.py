@@ -3,6 +3,9 @@
 An index is a sum of integer multiples of variables and quotients. A remainder is written as
 `i - n * (i // n)`, so splitting a flat index into coordinates and joining them again cancels to
 nothing, and only the divisions that a kernel really needs are ever emitted.
+
+Any of the numbers may be an open size. What cannot be proved of it at every size is taken to be
+false, so nothing here makes a guard.
 """
 
 from __future__ import annotations
@@ -12,6 +15,16 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from tilework.core.symbols import (
+    gcd,
+    hint,
+    is_multiple,
+    is_open,
+    maximum,
+    minimum,
+    same,
+    surely_at_most,
+)
 from tilework.core.types import Shape
 
 
@@ -56,38 +69,51 @@ class Index:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Index):
             return NotImplemented
-        return self.constant == other.constant and self.terms == other.terms
+        return (
+            same(self.constant, other.constant)
+            and self.terms.keys() == other.terms.keys()
+            and all(same(factor, other.terms[atom]) for atom, factor in self.terms.items())
+        )
 
     def __add__(self, other: Index | int) -> Index:
         if not isinstance(other, Index):
-            return Index(self.terms, self.constant + other) if other else self
+            return Index(self.terms, self.constant + other)
         return weighted_sum((self, other), (1, 1))
 
     def __sub__(self, other: Index | int) -> Index:
         return weighted_sum((self, other), (1, -1)) if isinstance(other, Index) else self + -other
 
     def __mul__(self, factor: int) -> Index:
-        if factor in (0, 1):
+        if not is_open(factor) and factor in (0, 1):
             return self if factor else ZERO
         return Index({atom: n * factor for atom, n in self.terms.items()}, self.constant * factor)
 
     def __floordiv__(self, divisor: int) -> Index:
-        if divisor == 1:
+        if same(divisor, 1):
             return self
-        if math.gcd(divisor, *self.terms.values()) == divisor:
+        if all(is_multiple(factor, divisor) for factor in self.terms.values()):
             whole = {atom: factor // divisor for atom, factor in self.terms.items()}
-            return Index(whole, self.constant // divisor)
+            return Index(whole, floor_quotient(self.constant, divisor))
         # With self = unit * high + low and 0 <= low < unit, `low` cannot affect the quotient.
-        ordered = sorted(self.terms.items(), key=lambda term: -math.gcd(term[1], divisor))
+        ordered = sorted(self.terms.items(), key=lambda term: -hint(gcd(term[1], divisor)))
         for count in range(len(ordered) + 1):
-            unit = math.gcd(divisor, *(factor for _, factor in ordered[:count]))
-            if unit == 1:
+            unit = gcd(divisor, *(factor for _, factor in ordered[:count]))
+            if same(unit, 1):
                 break
-            low = Index(dict(ordered[count:]), self.constant % unit)
-            if low.within(unit):
+            carried = floor_quotient(self.constant, unit)
+            if Index(dict(ordered[count:]), self.constant - carried * unit).within(unit):
                 high = {atom: factor // unit for atom, factor in ordered[:count]}
-                return Index(high, self.constant // unit) // (divisor // unit)
+                return Index(high, carried) // (divisor // unit)
         return Index({Quotient(self, divisor): 1})
+
+    @property
+    def is_open(self) -> bool:
+        """Whether a factor, a divisor or the constant is an open size. Extents do not count."""
+        return any(map(is_open, (self.constant, *self.terms.values()))) or any(
+            is_open(atom.divisor) or atom.dividend.is_open
+            for atom in self.terms
+            if isinstance(atom, Quotient)
+        )
 
     @property
     def bounds(self) -> tuple[int, int]:
@@ -95,20 +121,21 @@ class Index:
         lowest = highest = self.constant
         for atom, factor in self.terms.items():
             if isinstance(atom, Variable):
-                ends = factor * atom.lowest, factor * (atom.extent - 1)
+                ends = scaled(factor, atom.lowest, atom.extent - 1)
             else:
-                ends = 0, factor * max(atom.dividend.bounds[1] // atom.divisor, 0)
-            lowest, highest = lowest + min(ends), highest + max(ends)
+                last = floor_quotient(atom.dividend.bounds[1], atom.divisor)
+                ends = scaled(factor, 0, last if is_open(last) else max(last, 0))
+            lowest, highest = lowest + ends[0], highest + ends[1]
         return lowest, highest
 
     def within(self, limit: int) -> bool:
         """Whether the index is sure to lie in `range(limit)`."""
         lowest, highest = self.bounds
-        return lowest >= 0 and highest < limit
+        return surely_at_most(0, lowest) and surely_at_most(highest + 1, limit)
 
     def alignment(self, most: int) -> int:
         """The greatest divisor of `most` that the index is sure to be a multiple of."""
-        return math.gcd(most, self.constant, *self.terms.values())
+        return gcd(most, self.constant, *self.terms.values())
 
     def at_lane(self, lane: int) -> Index:
         if not self.has_lane:
@@ -135,7 +162,31 @@ Coordinates = tuple[Index, ...]
 
 
 def variable(name: str, extent: int) -> Index:
-    return Index({Variable(name, extent): 1}) if extent > 1 else ZERO
+    return Index({Variable(name, extent): 1}) if is_long(extent) else ZERO
+
+
+def is_long(size: int) -> bool:
+    """Whether an axis may have more than one place."""
+    return is_open(size) or size > 1
+
+
+def scaled(factor: int, lowest: int, highest: int) -> tuple[int, int]:
+    """The ends of a range after multiplying."""
+    a, b = factor * lowest, factor * highest
+    if surely_at_most(0, factor):
+        return a, b
+    return (b, a) if surely_at_most(factor, 0) else (minimum(a, b), maximum(a, b))
+
+
+def floor_quotient(dividend: int, divisor: int) -> int:
+    """`dividend // divisor`, as a polynomial where there is one, and never a division by zero."""
+    if not is_open(divisor) or is_multiple(dividend, divisor):
+        return dividend // divisor
+    if is_multiple(dividend + 1, divisor):
+        return (dividend + 1) // divisor - 1
+    if surely_at_most(0, dividend) and surely_at_most(dividend + 1, divisor):
+        return 0
+    return dividend // maximum(divisor, 1)
 
 
 @functools.cache
@@ -149,10 +200,11 @@ def weighted_sum(indices: Iterable[Index], weights: Iterable[int]) -> Index:
     terms: dict[Atom, int] = {}
     constant = 0
     for index, weight in zip(indices, weights, strict=False):
-        if weight:
+        if is_open(weight) or weight:
             constant += index.constant * weight
             for atom, factor in index.terms.items():
-                if total := terms.get(atom, 0) + factor * weight:
+                total = terms.get(atom, 0) + factor * weight
+                if is_open(total) or total:
                     terms[atom] = total
                 else:
                     del terms[atom]
@@ -166,12 +218,12 @@ def flatten(coordinates: Sequence[Index], shape: Shape) -> Index:
 
 @functools.lru_cache(256)
 def _strides(shape: Shape) -> Shape:
-    return tuple(math.prod(shape[axis + 1 :]) * (size > 1) for axis, size in enumerate(shape))
+    return tuple(math.prod(shape[axis + 1 :]) * is_long(size) for axis, size in enumerate(shape))
 
 
 def unflatten(flat: Index, shape: Shape) -> Coordinates:
     coordinates = [ZERO] * len(shape)
-    long_axes = [axis for axis, size in enumerate(shape) if size > 1]
+    long_axes = [axis for axis, size in enumerate(shape) if is_long(size)]
     for axis in long_axes[:0:-1]:
         higher = flat // shape[axis]
         coordinates[axis] = weighted_sum((flat, higher), (1, -shape[axis]))
@@ -184,4 +236,6 @@ def unflatten(flat: Index, shape: Shape) -> Coordinates:
 def broadcast_from(coordinates: Coordinates, shape: Shape) -> Coordinates:
     """Where an operand of `shape` is read for an output at `coordinates`."""
     trailing = coordinates[len(coordinates) - len(shape) :]
-    return tuple([ZERO if size == 1 else at for at, size in zip(trailing, shape, strict=True)])
+    # An open size that is not 1 at present has been found equal to the output's.
+    pairs = zip(trailing, shape, strict=True)
+    return tuple([ZERO if hint(size) == 1 and size == 1 else at for at, size in pairs])

@@ -2,6 +2,8 @@
 
 `Index.bounds` speaks only of places inside the tensor. A kernel also computes indices for padding
 and for lanes past the end, and a signed overflow is undefined in OpenCL C wherever it happens.
+
+With open sizes the ends of a range are expressions, and guards keep them within 32 bits.
 """
 
 from __future__ import annotations
@@ -9,7 +11,20 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from tilework.kernels.codegen.index import Atom, Index, Quotient, Variable
+from tilework.core.expressions import ONE, terms_of
+from tilework.core.symbols import expression_of, hint, is_multiple, is_open, maximum, surely_at_most
+from tilework.kernels.codegen.index import (
+    Atom,
+    Index,
+    Quotient,
+    Variable,
+    floor_quotient,
+    scaled,
+    weighted_sum,
+)
+
+# A guard's constant is rounded up to a multiple of this, so that many indices share the guard.
+_GUARD_STEP = 1 << 16
 
 
 class Range(NamedTuple):
@@ -19,11 +34,23 @@ class Range(NamedTuple):
     highest: int
 
     def within(self, other: Range) -> bool:
-        return other.lowest <= self.lowest and self.highest <= other.highest
+        return surely_at_most(other.lowest, self.lowest) and surely_at_most(
+            self.highest, other.highest
+        )
+
+    def fits(self) -> bool:
+        """Whether an `int` holds it all."""
+        return fits(self.highest) and fits(-1 - self.lowest)
 
 
 ANY_INT = Range(-(2**31), 2**31 - 1)
-_DIVIDENDS = Range(0, ANY_INT.highest)
+
+
+def fits(size: int) -> bool:
+    """Whether it is no more than the largest `int`. Only a yes makes a guard."""
+    if is_open(size):
+        size += -terms_of(expression_of(size)).get(ONE, 0) % _GUARD_STEP
+    return hint(size) <= ANY_INT.highest and size <= ANY_INT.highest
 
 
 def wrapped(value: int) -> int:
@@ -36,23 +63,29 @@ def ranged(name: str, values: Range) -> Index:
     return Index({Variable(name, values.highest + 1, values.lowest): 1})
 
 
-def reach(index: Index) -> int:
-    """No factor, product or partial sum of its terms is larger in magnitude."""
-    total = 0
+def adds_safely(index: Index) -> bool:
+    """Whether every factor, product and partial sum of its terms and constant is an `int`."""
+    if index.is_open and any(isinstance(atom, Quotient) for atom in index.terms):
+        # Such terms may grow as the square of a tensor's size, and a guard would soon fail.
+        return False
+    reach = _magnitude(index.constant)
     for atom, factor in index.terms.items():
         lowest, highest = _atom_range(atom)
-        total += abs(factor) * max(highest, -lowest, 1)
-    return total
+        reach += _magnitude(factor) * maximum(maximum(-lowest, 1), highest)
+    return fits(reach)
 
 
 @functools.lru_cache(1024)
 def held(index: Index) -> Range:
     """What an `int` can hold that is computed as `index`, modulo 2**32."""
-    found = _sum_range(index.terms, Range(index.constant, index.constant))
-    if any(isinstance(atom, Quotient) for atom in index.terms):
-        other = _range_by_remainders(index)
-        found = Range(max(found.lowest, other.lowest), min(found.highest, other.highest))
-    return found if found.within(ANY_INT) else ANY_INT
+    found = _sum_range(_in_remainders(index))
+    if not any(map(is_open, found)) and not any(map(is_open, plain := _sum_range(index))):
+        found = Range(max(found.lowest, plain.lowest), min(found.highest, plain.highest))
+    return found if found.fits() else ANY_INT
+
+
+def _magnitude(size: int) -> int:
+    return maximum(size, -size)
 
 
 def _atom_range(atom: Atom) -> tuple[int, int]:
@@ -61,37 +94,41 @@ def _atom_range(atom: Atom) -> tuple[int, int]:
     if not _divides(atom):
         return ANY_INT
     lowest, highest = held(atom.dividend)
-    return lowest // atom.divisor, highest // atom.divisor
+    return floor_quotient(lowest, atom.divisor), floor_quotient(highest, atom.divisor)
 
 
 def _divides(quotient: Quotient) -> bool:
     """Whether a kernel's quotient is the true one. That of a negative number may be anything."""
-    return held(quotient.dividend).within(_DIVIDENDS)
+    return surely_at_most(0, held(quotient.dividend).lowest)
 
 
-def _sum_range(terms: dict[Atom, int], constant: Range) -> Range:
-    lowest, highest = constant
-    for atom, factor in terms.items():
-        ends = [factor * end for end in _atom_range(atom)]
-        lowest, highest = lowest + min(ends), highest + max(ends)
+def _sum_range(index: Index) -> Range:
+    lowest = highest = index.constant
+    for atom, factor in index.terms.items():
+        ends = scaled(factor, *_atom_range(atom))
+        lowest, highest = lowest + ends[0], highest + ends[1]
     return Range(lowest, highest)
 
 
-def _range_by_remainders(index: Index) -> Range:
-    """Writes each `i // n` as `(i - remainder) / n`, so that `i - n * (i // n)` cancels."""
-    terms, scale = dict(index.terms), 1
-    lowest = highest = index.constant
-    while quotients := [x for x in terms if isinstance(x, Quotient) and _divides(x)]:
-        dividend, divisor = outermost = max(quotients, key=_depth)
-        factor = terms.pop(outermost)
-        terms = {atom: n * divisor for atom, n in terms.items()}
-        for atom, n in dividend.terms.items():
-            terms[atom] = terms.get(atom, 0) + n * factor
-        ends = factor * dividend.constant, factor * (dividend.constant - divisor + 1)
-        lowest, highest = lowest * divisor + min(ends), highest * divisor + max(ends)
-        scale *= divisor
-    lowest, highest = _sum_range(terms, Range(lowest, highest))
-    return Range(-(-lowest // scale), highest // scale)
+def _in_remainders(index: Index) -> Index:
+    """Writes each dividend `i` as `n * q + remainder`, so that `i - n * q` cancels."""
+    for number, quotient in enumerate(_quotients(index)):
+        dividend, divisor = quotient
+        first, unit = min(dividend.terms.items(), key=lambda term: _depth(term[0]))
+        factor = index.terms.get(first, 0)
+        if is_multiple(factor, unit) and _divides(quotient):
+            split = Index({quotient: divisor, Variable(f"remainder {number}", divisor): 1})
+            index = weighted_sum((index, split - dividend), (1, factor // unit))
+    return index
+
+
+def _quotients(index: Index) -> list[Quotient]:
+    """Each comes after those in its dividend."""
+    found: dict[Quotient, None] = {}
+    for atom in index.terms:
+        if isinstance(atom, Quotient) and atom not in found:
+            found |= dict.fromkeys([*_quotients(atom.dividend), atom])
+    return list(found)
 
 
 @functools.lru_cache(1024)

@@ -11,13 +11,13 @@ from tilework.core.capabilities import Capabilities
 from tilework.core.errors import DeviceError
 from tilework.core.kernel import KernelText
 from tilework.core.spec import Form
-from tilework.core.symbols import is_open
+from tilework.core.symbols import is_open, maximum
 from tilework.core.templates import Vocabulary, template
 from tilework.core.types import FLOAT32, INT32, INT64, UINT8, Array, DType
 from tilework.graph.evaluate import known
 from tilework.graph.fused import widens_halves
 from tilework.graph.value import Value, apply, at_run_time
-from tilework.kernels.codegen.ranges import wrapped
+from tilework.kernels.codegen.ranges import Range, wrapped
 from tilework.kernels.codegen.vector import Vector, arithmetic_type, zero
 from tilework.kernels.codegen.views import View
 from tilework.ops.base import Op
@@ -104,10 +104,15 @@ class Signature:
 
     def argument(self, hint: str, value: int, key: object = None) -> str:
         """The name of a run-time `int`. Equal values under one hint and key share a name."""
+        if not (Range(value, value).fits() or -(2**31) <= value < 2**31):
+            raise DeviceError(
+                f"a kernel's {hint}, {value!r}, is more than 32-bit indices can reach"
+            )
+        return self._named(hint, value, key)
+
+    def _named(self, hint: str, value: int, key: object = None) -> str:
         if argument := self._arguments.get((hint, value, key)):
             return argument[0]
-        if not -(2**31) <= value < 2**31:
-            raise DeviceError(f"a kernel's {hint}, {value}, is more than 32-bit indices can reach")
         earlier = sum(other[0] == hint for other in self._arguments)
         name = f"{hint}_{earlier}" if earlier else hint
         self._arguments[hint, value, key] = name, value
@@ -118,17 +123,17 @@ class Signature:
         return str(value) if fixed and not is_open(value) else self.argument(hint, value)
 
     def number(self, hint: str, value: int) -> str:
-        """A literal if `value` is so common that it is worth a kernel of its own."""
-        return self.size(
-            hint, value, not is_open(value) and (abs(value) <= 4 or abs(value) in (8, 16))
-        )
+        """Modulo 2**32. It is a literal if it is common enough to be worth a kernel of its own."""
+        value = wrapped(value)
+        is_common = not is_open(value) and (abs(value) <= 4 or abs(value) in (8, 16))
+        return str(value) if is_common else self._named(hint, value)
 
     def quotient(self, dividend: str, divisor: int, fixed: bool = False) -> str:
         """Divides an `int` that is not negative, without a division instruction."""
-        if divisor == 1:
-            return dividend
         if is_open(divisor):
             return self.any_quotient(dividend, divisor, divisor)
+        if divisor == 1:
+            return dividend
         if fixed:
             return f"to_int(to_uint({dividend}) / {divisor}u)"
         shift = (divisor - 1).bit_length()
@@ -138,9 +143,11 @@ class Signature:
 
     def any_quotient(self, dividend: str, divisor: int, key: object) -> str:
         """The same text for every divisor, so that layers which differ in it share a program."""
+        # An open divisor is 0 where a part of the step is empty.
+        divisor = maximum(divisor, 1)
         shift = (divisor - 1).bit_length()
         magic = (((1 << shift) - divisor) << 32) // divisor + 1
-        names = self.argument("magic", wrapped(magic), key), self.argument("shift", shift, key)
+        names = self._named("magic", wrapped(magic), key), self._named("shift", shift, key)
         return f"quotient({dividend}, {names[0]}, {names[1]})"
 
     def peel(self, counter: str, axes: Sequence[tuple[str, int]]) -> str:

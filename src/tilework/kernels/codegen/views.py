@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tilework.core.symbols import gcd, same
 from tilework.core.types import Shape
 from tilework.graph.fused import is_view
 from tilework.graph.value import Value
@@ -36,7 +37,7 @@ class View(NamedTuple):
     def run(self, length: int, most: int) -> int:
         """How many neighbours on the last axis, of `length`, one aligned access reads."""
         return (
-            math.gcd(most, length, self.offset, *self.strides[:-1]) if self.strides[-1] == 1 else 1
+            gcd(most, length, self.offset, *self.strides[:-1]) if same(self.strides[-1], 1) else 1
         )
 
 
@@ -78,8 +79,11 @@ def _reshaped(coordinates: Coordinates, shape: Shape, source: Shape) -> Coordina
     for end in range(1, len(shape) + 1):
         size, done = math.prod(shape[first:end]), len(result)
         stops = range(done, len(source) + 1)
-        stop = next((i for i in stops if math.prod(source[done:i]) >= size), done)
-        if math.prod(source[done:stop]) == size:
+        stop = next((i for i in stops if same(math.prod(source[done:i]), size)), None)
+        if stop is None and end == len(shape):
+            # Only a guard says that the sizes are equal.
+            stop = len(source)
+        if stop is not None:
             flat = flatten(coordinates[first:end], shape[first:end])
             result += unflatten(flat, source[done:stop])
             first = end
