@@ -1,16 +1,20 @@
 """What every family of kernels offers to the planner and the tuner."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, ClassVar, Protocol, Self
 
 from tilework.core.capabilities import Capabilities
-from tilework.core.symbols import hint
+from tilework.core.symbols import Symbolic, hint
 from tilework.core.types import DType
 from tilework.graph.fused import Fused
 from tilework.graph.specialization import specialized_step
 from tilework.graph.value import Value
+
+# An open size is taken to range this far to each side of its present value, and up to the usual.
+_SPREAD, _USUAL_SIZE = 16, 512
 
 
 class Choice(Protocol):
@@ -62,15 +66,48 @@ class Family(ABC):
     def build(self, choice: Any) -> Value:
         """The launches that compute the step from its parameters, as a graph of `Kernel`s."""
 
+    def expected_cost(self, choice: Any) -> float:
+        """The cost over the sizes that a plan is likely to meet. It makes no guards."""
+        return self.concrete.cost(choice)
+
     def choices(self) -> list[Choice]:
         """The space, most promising first."""
-        return sorted(dict.fromkeys(self.space()), key=self.concrete.cost)
+        return sorted(dict.fromkeys(self.space()), key=self.expected_cost)
 
     def default(self) -> Choice:
-        return min(self.space(), key=self.concrete.cost)
+        return min(self.space(), key=self.expected_cost)
 
     def build_default(self) -> Value:
         return self.build(self.default())
+
+
+def likely_sizes(*sizes: Any) -> list[tuple[int, ...]]:
+    """The distinct ones of: the present sizes, much smaller ones and, last, much larger ones."""
+
+    def likely(size: Any) -> tuple[int, ...]:
+        if not isinstance(size, Symbolic):
+            return (size,) * 3
+        lowest, highest = size.scope.interval(size.expression)
+        larger = max(size.hint * _SPREAD, _USUAL_SIZE)
+        return size.hint, max(size.hint // _SPREAD, lowest, 1), min(larger, highest)
+
+    return list(dict.fromkeys(zip(*map(likely, sizes), strict=True)))
+
+
+def geometric_mean(costs: Iterable[Any]) -> Any:
+    """Of a choice's costs at several sizes, so that the largest does not decide alone."""
+    first, *others = costs
+    return math.prod(others, start=1.0 * first) ** (1 / (1 + len(others))) if others else first
+
+
+def upper_bound(size: Any, usual: int) -> int:
+    """A number that `size` never exceeds. An open size is guarded by `usual`, or by far more."""
+    if not isinstance(size, Symbolic):
+        return size
+    while size.hint > usual:
+        usual *= 4
+    size.scope.assume(usual - size.expression, ">=")
+    return min(usual, size.scope.interval(size.expression)[1])
 
 
 def ceil_div(a: int, b: int) -> int:

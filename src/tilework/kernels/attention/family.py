@@ -8,19 +8,30 @@ from typing import NamedTuple
 import numpy as np
 
 from tilework.core.capabilities import MAX_LOOP_ITERATIONS
+from tilework.core.symbols import hint, same
 from tilework.core.types import FLOAT32
 from tilework.graph.value import Value
 from tilework.kernels.codegen.expression import Expression
 from tilework.kernels.codegen.index import broadcast_from, flatten, lane_index, variable
 from tilework.kernels.codegen.signature import Signature
 from tilework.kernels.codegen.vector import Vector, join
-from tilework.kernels.family import Family, ceil_div, powers_of_two, type_tag
+from tilework.kernels.family import (
+    Family,
+    ceil_div,
+    geometric_mean,
+    likely_sizes,
+    powers_of_two,
+    type_tag,
+    upper_bound,
+)
 from tilework.ops.contraction import Attention
 
 #: A work-item multiplies its queries by this many keys, or channels of the values, at once.
 _QUAD = 4
 # On a GPU, more quads of results than this in one work-item overflow its registers.
 _MOST_QUADS = 8
+# A GPU's loops are limited, so a kernel for an open number of keys is made for this many.
+_USUAL_KEYS = 16384
 
 
 class AttentionChoice(NamedTuple):
@@ -32,10 +43,12 @@ class AttentionChoice(NamedTuple):
     vectors: int = 1
     #: Quads of keys that each member scores before the team weighs their values.
     rounds: int = 1
+    #: A work-item takes one query, and its lanes are channels. That suits a decoder on a CPU.
+    by_channels: bool = False
 
     @property
     def queries(self) -> int:
-        return self.lanes * self.vectors
+        return 1 if self.by_channels else self.lanes * self.vectors
 
     @property
     def block(self) -> int:
@@ -50,10 +63,13 @@ class AttentionChoice(NamedTuple):
 
 class AttentionFamily(Family):
     def space(self) -> Iterator[AttentionChoice]:
-        device, depth = self.capabilities, self.step.anchors[0].inputs[0].shape[3]
+        device, anchor = self.capabilities, self.step.anchors[0]
+        depth = int(anchor.inputs[0].shape[3])
         if device.serial_groups:
+            lanes = math.gcd(device.vector_lanes, depth, anchor.shape[3])
+            yield AttentionChoice(lanes, 1, 1, rounds=16, by_channels=True)
             shapes = itertools.product({device.vector_lanes, 4}, (1, 2, 3), (8, 16))
-            choices = [AttentionChoice(lanes, 1, 1, *rest) for lanes, *rest in shapes]
+            choices = [AttentionChoice(n, 1, 1, vectors, rounds) for n, vectors, rounds in shapes]
         else:
             sizes = powers_of_two(8, min(device.max_group_size, 256))
             points = itertools.product(powers_of_two(1, 32), sizes, (1, 2), (1, 2))
@@ -64,16 +80,31 @@ class AttentionFamily(Family):
                 yield choice
 
     def cost(self, choice: AttentionChoice) -> float:
-        queries, keys = self.step.anchors[0].inputs[:2]
-        device, vectors = self.capabilities, choice.vectors
+        likely = likely_sizes(*(x.shape[2] for x in self.step.anchors[0].inputs[:2]))
         # A new length must seldom change the kernel, so only its magnitude counts.
-        tokens, length = (1 << (x.shape[2] - 1).bit_length() for x in (queries, keys))
-        if device.serial_groups:
-            fits = 5 * vectors + 2 <= (32 if device.vector_lanes == 16 else 16)
-            per_tile = (max(vectors, 2) + 0.4) * (1 if fits else 1.5) * (1 + 1 / choice.rounds)
-            return ceil_div(min(tokens, 32), choice.queries) * per_tile
-        items = math.prod(queries.shape[:2]) * ceil_div(tokens, choice.queries) * choice.team
-        scoring = choice.rounds * (queries.shape[3] * (4 * vectors + 4) + 40 * vectors)
+        lengths = [[1 << (size - 1).bit_length() for size in pair] for pair in likely]
+        if self.capabilities.serial_groups:
+            # A few queries take little time in any tile.
+            return self._serial_cost(choice, lengths[-1][0])
+        return geometric_mean(self._parallel_cost(choice, *pair) for pair in lengths)
+
+    expected_cost = cost
+
+    def _serial_cost(self, choice: AttentionChoice, tokens: int) -> float:
+        if choice.by_channels:
+            per_tile = 0.25 + 4 / choice.lanes
+        else:
+            fits = 5 * choice.vectors + 2 <= (32 if self.capabilities.vector_lanes == 16 else 16)
+            per_tile = (
+                (max(choice.vectors, 2) + 0.4) * (1 if fits else 1.5) * (1 + 1 / choice.rounds)
+            )
+        return ceil_div(min(tokens, 32), choice.queries) * per_tile
+
+    def _parallel_cost(self, choice: AttentionChoice, tokens: int, length: int) -> float:
+        batch, heads, _, depth = map(hint, self.step.anchors[0].inputs[0].shape)
+        device, vectors = self.capabilities, choice.vectors
+        items = batch * heads * ceil_div(tokens, choice.queries) * choice.team
+        scoring = choice.rounds * (depth * (4 * vectors + 4) + 40 * vectors)
         weighing = self._quads(choice) * choice.block * (4 * vectors + 4)
         per_block = scoring + weighing + (2 * choice.team + 150) * vectors
         misfit = 1 + 0.03 * abs(math.log2(choice.group_size / 128))
@@ -81,6 +112,8 @@ class AttentionFamily(Family):
         return busy * ceil_div(max(length, 128), choice.block) * per_block * misfit
 
     def unrolled(self, choice: AttentionChoice) -> tuple[int, ...]:
+        if choice.by_channels:
+            return self.step.anchors[0].shape[3] // choice.lanes, choice.lanes
         quads = 1 if self.capabilities.serial_groups else self._quads(choice)
         return quads * choice.vectors, choice.lanes
 
@@ -93,7 +126,7 @@ class AttentionFamily(Family):
         # A CPU spreads a float over a vector as it loads it, which a wider load would prevent.
         singly = self.capabilities.serial_groups and not _holds_halves(keys)
         return signature.launch(
-            "attention/attention.jinja",
+            f"attention/{'channels' if choice.by_channels else 'attention'}.jinja",
             f"attention_{type_tag(root.dtype)}_{choice.queries}by{choice.team}",
             root.form,
             ceil_div(math.prod(grid) * choice.team, choice.group_size),
@@ -117,6 +150,9 @@ class AttentionFamily(Family):
             flatten=flatten,
             across=_across,
             join=join,
+            same=same,
+            lane_sum=_lane_sum,
+            Vector=Vector,
         )
 
     def _suits_gpu(self, choice: AttentionChoice) -> bool:
@@ -125,18 +161,24 @@ class AttentionFamily(Family):
         per_block = (
             choice.rounds * (depth // _QUAD + 9) + quads * (choice.block + 1) + 2 * choice.team
         )
-        loops = (ceil_div(length, choice.block) + 1) * per_block
+        loops = (ceil_div(upper_bound(length, _USUAL_KEYS), choice.block) + 1) * per_block
         fits = quads * choice.vectors <= _MOST_QUADS and loops < MAX_LOOP_ITERATIONS
         return fits and choice.team <= choice.group_size
 
     def _quads(self, choice: AttentionChoice) -> int:
         """Of the result's channels, for each member."""
-        return ceil_div(self.step.anchors[0].shape[3], _QUAD * choice.team)
+        return ceil_div(int(self.step.anchors[0].shape[3]), _QUAD * choice.team)
 
 
 def _across(vectors: Sequence[Vector], lane: int) -> Vector:
     """One lane of each, as a vector."""
     return join([vector.part(lane) for vector in vectors])
+
+
+def _lane_sum(code: Expression, vector: Vector) -> Vector:
+    while half := vector.lanes // 2:
+        vector = code.let("float", half, f"{vector.part(0, half)} + {vector.part(half, half)}")
+    return vector
 
 
 def _holds_halves(operand: Value) -> bool:

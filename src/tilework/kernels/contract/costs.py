@@ -4,7 +4,8 @@ import math
 from typing import Any, NamedTuple
 
 from tilework.core.capabilities import Capabilities
-from tilework.kernels.contract.problem import Product
+from tilework.core.symbols import hint
+from tilework.kernels.contract.problem import Product, Workload
 from tilework.kernels.contract.tiles import Tiling
 from tilework.kernels.family import ceil_div
 
@@ -12,20 +13,19 @@ _ON_UNITS = ("matrix", "warpgroup")
 _CACHED_BYTES = 512 << 10
 
 
-def serial_cost(product: Product, tiling: Tiling, *, for_any_rows: bool = False) -> float:
-    # A matrix's rows are tokens or a batch. Their number must seldom change the kernel.
-    exactly = not for_any_rows and (product.conv or product.rows < 16)
-    row_tiles = ceil_div(product.rows, tiling.height) if exactly else product.rows / tiling.height
-    tiles = row_tiles * ceil_div(product.columns, tiling.width)
+def serial_cost(product: Product, work: Workload, tiling: Tiling) -> float:
+    exactly = work.has_exact_rows or work.rows < 16
+    row_tiles = ceil_div(work.rows, tiling.height) if exactly else work.rows / tiling.height
+    tiles = row_tiles * ceil_div(work.columns, tiling.width)
     sums, loads = tiling.rows * tiling.vectors, tiling.rows + tiling.vectors
     # Given several cells in a turn, compilers load them all at once and run out of registers.
     per_cell = max(sums, 8) / 2 + 0.15 * loads + 0.1 * tiling.turn + 0.3 * max(tiling.rows - 8, 0)
-    stores = sums * tiling.lanes / math.gcd(product.columns, tiling.lanes)
-    per_tile = product.cells * per_cell + 3 * stores + 4 * tiling.rows * product.taps + 40
+    stores = sums * tiling.lanes / math.gcd(work.alignment, tiling.lanes)
+    per_tile = work.cells * per_cell + 3 * stores + 4 * tiling.rows * product.taps + 40
     # Weights that overflow the cache, or outweigh the image, are better kept one panel at a time.
-    weights = product.b.size * product.b.dtype.itemsize
-    weights_stay = weights <= _CACHED_BYTES
-    weights_stay &= not product.conv or product.b.size <= product.a.size
+    weights = hint(product.b.size)
+    weights_stay = weights * product.b.dtype.itemsize <= _CACHED_BYTES
+    weights_stay &= not product.conv or weights <= hint(product.a.size)
     return tiles * per_tile * (1.1 if tiling.rows_first == weights_stay else 1)
 
 
@@ -63,27 +63,29 @@ def traits_of(tiling: Tiling, *, device: Capabilities, gathers: bool, has_units:
     )
 
 
-def parallel_cost(product: Product, tiling: Traits, splits: Any, device: Capabilities) -> Any:
+def parallel_cost(
+    product: Product, work: Workload, tiling: Traits, splits: Any, device: Capabilities
+) -> Any:
     """A soft maximum of the time to issue instructions, to move bytes and to wait for them.
 
     The constants are rounded from a fit to the layers of several networks on a desktop GPU.
     """
-    # As above: a matrix's rows are rounded up to two significant bits.
-    unit = 1 if product.conv else 1 << max(product.rows.bit_length() - 2, 0)
-    rows = ceil_div(product.rows, unit) * unit
-    tiles = ceil_div(rows, tiling.height) * ceil_div(product.columns, tiling.width)
-    groups = ceil_div(tiles * product.batches * splits, device.compute_units)
-    turns = ceil_div(product.cells, tiling.depth * splits)
+    # Other rows are rounded up to two significant bits.
+    unit = 1 if work.has_exact_rows else 1 << max(work.rows.bit_length() - 2, 0)
+    rows, depth = ceil_div(work.rows, unit) * unit, work.cells * product.cell_depth
+    tiles = ceil_div(rows, tiling.height) * ceil_div(work.columns, tiling.width)
+    groups = ceil_div(tiles * work.batches * splits, device.compute_units)
+    turns = ceil_div(work.cells, tiling.depth * splits)
     waves = ceil_div(groups, tiling.resident)
     itemsize = product.b.dtype.itemsize
-    elements = rows * (product.columns + product.channels) + product.columns * product.depth
+    elements = rows * (work.columns + depth // product.taps) + work.columns * depth
     terms = (
         groups * (turns * tiling.per_turn + tiling.ends) * tiling.group_size / 128,
-        groups * (tiling.height + tiling.width) * product.depth * itemsize / (58 * splits),
+        groups * (tiling.height + tiling.width) * depth * itemsize / (58 * splits),
         waves * (turns * (tiling.wait + 0.7 * tiling.per_turn) + 2 * tiling.ends),
-        elements * product.batches * itemsize / (18 * device.compute_units),
+        elements * work.batches * itemsize / (18 * device.compute_units),
     )
-    merging = 14000 + 0.2 * product.anchor.size * splits / device.compute_units
+    merging = 14000 + 0.2 * work.batches * work.rows * work.columns * splits / device.compute_units
     longest = sum(term**1.6 for term in terms) ** (1 / 1.6)
     return tiling.handicap * (longest + merging * (splits > 1) + 15000)
 

@@ -1,9 +1,9 @@
 """From accumulators to a step's result: in the same kernel where possible, else in a second."""
 
-import math
 from collections.abc import Callable, Sequence
 
 from tilework.core.spec import Form
+from tilework.core.symbols import gcd
 from tilework.core.types import Shape
 from tilework.graph import build as g
 from tilework.graph.fused import Fused
@@ -31,7 +31,7 @@ class Epilogue:
         """`shape` is the anchor's, with the columns last. No store is below `narrowest` lanes."""
         self._family, self._shape, self._splits = family, shape, splits
         self._anchor, self._root = family.step.anchors[0], family.step.root
-        self.piece = math.gcd(shape[-1], lanes)
+        self.piece = gcd(shape[-1], lanes)
         self.is_raw = splits > 1 or self.piece < max(per_word(self._root.dtype), narrowest)
         if self.is_raw:
             self.piece = lanes

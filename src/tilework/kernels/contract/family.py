@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 
 from tilework.core.capabilities import Capabilities
+from tilework.core.symbols import is_multiple
 from tilework.core.types import Array
 from tilework.graph.value import Value
 from tilework.kernels.contract.costs import Traits, parallel_cost, serial_cost, traits_of
 from tilework.kernels.contract.matrix import MatrixTiles, MatrixTiling, chunk_cells
-from tilework.kernels.contract.problem import Cell, Product
+from tilework.kernels.contract.problem import Cell, Product, Workload
 from tilework.kernels.contract.tiles import Tiles, Tiling
 from tilework.kernels.contract.tilings import parallel_tilings, serial_tilings
-from tilework.kernels.family import Family, ceil_div
+from tilework.kernels.family import Family, ceil_div, geometric_mean, upper_bound
 
 #: The most terms in one running sum: it bounds a loop, a float's error and an int's size.
 MAX_DEPTH = 16384
@@ -50,7 +51,16 @@ class ContractFamily(Family):
 
     @functools.cached_property
     def _parallel(self) -> _Table:
-        return _table(self.capabilities, chunk_cells(self.product), self.product.channels % 4 > 0)
+        gathers = not is_multiple(self.product.channels, 4)
+        return _table(self.capabilities, chunk_cells(self.product), gathers)
+
+    @functools.cached_property
+    def _workloads(self) -> list[Workload]:
+        return self.product.workloads
+
+    @functools.cached_property
+    def _fewest_splits(self) -> int:
+        return ceil_div(upper_bound(self.product.depth, MAX_DEPTH), MAX_DEPTH)
 
     @functools.cached_property
     def _serial(self) -> list[Tiling]:
@@ -59,12 +69,13 @@ class ContractFamily(Family):
     @functools.cached_property
     def _panel(self) -> int:
         """The width that suits the weights, so that all of a CPU's plans share one packed copy."""
-        cost = functools.partial(serial_cost, self.product, for_any_rows=True)
+        work = self._workloads[-1]._replace(rows=1024, has_exact_rows=False)
+        cost = functools.partial(serial_cost, self.product, work)
         return min((x for x in self._serial if x.turn == 1 and x.rows_first), key=cost).width
 
     def space(self) -> Iterator[Tiling]:
         if self.capabilities.serial_groups:
-            fewest = ceil_div(self.product.depth, MAX_DEPTH)
+            fewest = self._fewest_splits
             return (x if fewest == 1 else x._replace(splits=fewest) for x in self._serial)
         return map(self._tiling, *(column.tolist() for column in self._points()))
 
@@ -73,14 +84,16 @@ class ContractFamily(Family):
             return min((x for x in self.space() if x.turn == 1), key=self.cost)
         numbers, splits = self._points()
         traits = Traits(*(column[numbers] for column in self._parallel.traits))
-        best = np.argmin(parallel_cost(self.product, traits, splits, self.capabilities))
+        best = np.argmin(self._parallel_cost(traits, splits))
         return self._tiling(int(numbers[best]), int(splits[best]))
 
     def cost(self, choice: Tiling) -> float:
         if self.capabilities.serial_groups:
-            return serial_cost(self.product, choice) * (1 if choice.width == self._panel else 1.25)
-        traits = self._parallel.traits_of(choice)
-        return float(parallel_cost(self.product, traits, choice.splits, self.capabilities))
+            cost = geometric_mean(serial_cost(self.product, x, choice) for x in self._workloads)
+            return cost * (1 if choice.width == self._panel else 1.25)
+        return float(self._parallel_cost(self._parallel.traits_of(choice), choice.splits))
+
+    expected_cost = cost
 
     def unrolled(self, choice: Tiling) -> tuple[int, ...]:
         # A CPU finishes its rows in a loop.
@@ -91,17 +104,22 @@ class ContractFamily(Family):
         cut = MatrixTiles if isinstance(choice, MatrixTiling) else Tiles
         return cut(self, self.product, choice).launch()
 
+    def _parallel_cost(self, traits: Traits, splits: Any) -> Any:
+        product, device = self.product, self.capabilities
+        return geometric_mean(
+            parallel_cost(product, x, traits, splits, device) for x in self._workloads
+        )
+
     def _tiling(self, number: int, splits: int) -> Tiling:
         return self._parallel.tilings[number]._replace(splits=splits)
 
     def _points(self) -> tuple[Array, Array]:
         """A GPU's space: numbers of tilings, and the splits that go with each."""
-        product, traits = self.product, self._parallel.traits
-        fewest = ceil_div(product.depth, MAX_DEPTH)
+        work, traits, fewest = self._workloads[0], self._parallel.traits, self._fewest_splits
         splits = np.array([fewest, *(n for n in _SPLITS if n > fewest)])
-        groups = ceil_div(product.rows, traits.height) * ceil_div(product.columns, traits.width)
-        room = 4 * self.capabilities.compute_units // (groups * product.batches)
-        most = np.maximum(np.minimum(room, product.cells // (2 * traits.depth)), fewest)
-        is_deep_enough = self._parallel.fewest_cells <= product.cells
+        groups = ceil_div(work.rows, traits.height) * ceil_div(work.columns, traits.width)
+        room = 4 * self.capabilities.compute_units // (groups * work.batches)
+        most = np.maximum(np.minimum(room, work.cells // (2 * traits.depth)), fewest)
+        is_deep_enough = self._parallel.fewest_cells <= self._workloads[-1].cells
         numbers, chosen = np.nonzero(is_deep_enough[:, None] & (splits <= most[:, None]))
         return numbers, splits[chosen]

@@ -1,9 +1,9 @@
 """Reading a product's operands in cells: matrices, implicit im2col, and packed weights."""
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+from tilework.core.symbols import gcd, is_multiple, same, surely_at_most
 from tilework.core.types import DType
 from tilework.graph import build as g
 from tilework.graph.value import Value
@@ -45,16 +45,16 @@ class RowLoader:
         channels, cell = product.channels, product.cell_depth
 
         def suits(view: View) -> bool:
-            if cell == 1 and channels <= _GATHERED_CHANNELS:
+            if cell == 1 and surely_at_most(channels, _GATHERED_CHANNELS):
                 return True
-            return view.strides[-1] == 1 and view.run(channels, 4) == math.gcd(channels, 4)
+            return same(view.strides[-1], 1) and view.run(channels, 4) == gcd(channels, 4)
 
         self.view = viewed(product.a, copy, suits)
         #: Cells in one access.
         self.piece = self.view.run(channels, most_cells * cell) // cell
         self._unit = self.piece * cell
         padding = self._conv.padding if self._conv else ()
-        self._padded = [axis for axis, widths in enumerate(padding) if any(widths)]
+        self._padded = [axis for axis, widths in enumerate(padding) if not same(widths, (0, 0))]
 
     @property
     def is_padded(self) -> bool:
@@ -167,18 +167,17 @@ class ColumnLoader:
         self._panel, self._has_panels = panel or self.columns, panel is not None
         *batch, _, _ = product.b.shape
         padded = g.pad_axis(product.b, -1, 0, self.columns - product.columns)
-        split = g.reshape(padded, (*batch, product.cells, product.cell_depth, -1, self._panel))
+        panels = self.columns // self._panel
+        split = g.reshape(padded, (*batch, product.cells, product.cell_depth, panels, self._panel))
         rank = len(batch)
         self.packed = g.transpose(split, [*range(rank), rank + 2, rank, rank + 3, rank + 1])
 
         def suits(view: View) -> bool:
             unit = lanes * product.cell_depth
-            inner = view.strides[-2:] == (
-                product.cell_depth * (self._panel > 1),
-                product.cell_depth // 4,
-            )
-            streams = panel is None or view.strides[-3] <= 4 * panel or self.packed.is_constant
-            return inner and streams and math.gcd(unit, view.offset, *view.strides[:-2]) == unit
+            inner = same(view.strides[-2:], (product.cell_depth, product.cell_depth // 4))
+            streams = panel is None or surely_at_most(view.strides[-3], 4 * panel)
+            aligned = all(is_multiple(x, unit) for x in (view.offset, *view.strides[:-2]))
+            return inner and aligned and (streams or self.packed.is_constant)
 
         self.view = viewed(self.packed, copy, suits)
 

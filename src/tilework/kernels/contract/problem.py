@@ -1,17 +1,32 @@
 """A matrix product or a convolution as `batches` of `[rows, depth]` by `[depth, columns]`."""
 
 import math
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from tilework.core.capabilities import Capabilities
+from tilework.core.symbols import gcd, hint, is_open, same
 from tilework.core.types import Shape
 from tilework.graph import build as g
 from tilework.graph.fused import behind_widening
 from tilework.graph.value import Value
+from tilework.kernels.family import likely_sizes
 from tilework.ops.contraction import Conv
 
 #: What one multiplication takes: floats, bytes widened to ints, or words of four bytes.
 Cell = Literal["float", "int", "uint"]
+
+
+class Workload(NamedTuple):
+    """A product's side of its cost, in plain numbers."""
+
+    batches: int
+    rows: int
+    columns: int
+    cells: int
+    #: The rows of a matrix, and open ones, must seldom change the kernel with their number.
+    has_exact_rows: bool
+    #: The greatest power of two, up to 16, that the columns are sure to be a multiple of.
+    alignment: int
 
 
 class Product:
@@ -29,7 +44,7 @@ class Product:
             self.row_shape = anchor.shape[:3]
             self.a = g.reshape(a, (*a.shape[:3], groups, -1))
             self.b = g.transpose(g.reshape(b, (groups, b.shape[0] // groups, -1)), (0, 2, 1))
-        elif b.size == math.prod(b.shape[-2:]):
+        elif same(math.prod(b.shape[:-2]), 1):
             self.batch_shape, self.row_shape = (), a.shape[:-1]
             self.a, self.b = a, g.reshape(b, b.shape[-2:])
         else:
@@ -48,6 +63,17 @@ class Product:
         #: Elements of the contracted axis in one cell.
         self.cell_depth = 4 if self.cell == "uint" else 1
         self.cells = self.depth // self.cell_depth
+
+    @property
+    def workloads(self) -> list[Workload]:
+        """At the present sizes and, if some are open, at others that are likely."""
+        has_exact_rows = self.conv is not None and not is_open(self.rows)
+        return [
+            Workload(
+                hint(self.batches), rows, columns, cells, has_exact_rows, gcd(self.columns, 16)
+            )
+            for rows, columns, cells in likely_sizes(self.rows, self.columns, self.cells)
+        ]
 
     @property
     def accumulator(self) -> str:

@@ -1,9 +1,9 @@
 """How a product is cut among groups and work-items, and what its template is given."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tilework.core.symbols import gcd, is_open, same, surely_at_most
 from tilework.graph.value import Value
 from tilework.kernels.codegen.expression import Expression
 from tilework.kernels.codegen.index import Index, variable
@@ -93,12 +93,14 @@ class Tiles:
     def __init__(self, family: Family, product: Product, tiling: Tiling) -> None:
         self.family, self.product, self.tiling = family, product, tiling
         self.share = ceil_div(ceil_div(product.cells, tiling.splits), tiling.depth) * tiling.depth
-        self.splits = ceil_div(product.cells, self.share)
+        # Of an open depth, the last splits may get nothing.
+        self.splits = tiling.splits if is_open(self.share) else ceil_div(product.cells, self.share)
         self.row_tiles = ceil_div(product.rows, tiling.height)
         self.column_tiles = ceil_div(product.columns, tiling.width)
         #: Work-items count columns and cells past the ends, but never as far as these.
         self.column_reach = self.column_tiles * tiling.width
-        self.cell_reach = product.cells + (tiling.stages + 2) * tiling.depth + tiling.group_size
+        beyond = tiling.stages + 2 + self.splits * is_open(self.share)
+        self.cell_reach = product.cells + beyond * tiling.depth + tiling.group_size
         outer = (product.rows, product.batches) if product.conv else (product.batches, product.rows)
         self.shape = (*outer, product.columns)
         narrowest = ceil_div(tiling.rows * tiling.vectors * tiling.lanes, _MOST_STORES)
@@ -117,12 +119,21 @@ class Tiles:
         statement = multiply_add_mixed if product.mixes else multiply_add
         return self.render(tiling.schedule, a=a, b=b, weights=b.view.source, multiply_add=statement)
 
+    @property
+    def axes(self) -> list[tuple[str, int]]:
+        """What the work-groups count through, fastest first."""
+        sides = [("column_tile", self.column_tiles), ("row_tile", self.row_tiles)]
+        others = [("batch", self.product.batches), ("split", self.splits)]
+        return sides[:: -1 if self.tiling.rows_first else 1] + [
+            x for x in others if not same(x[1], 1)
+        ]
+
     def whole_turn(self, piece: int) -> int:
         """The longest turn, up to the tiling's, that never runs from one tap into the next."""
         per_tap = self.product.cells // self.product.taps
-        if per_tap < 4 and self.tiling.slices == self.splits == 1:
+        if not is_open(per_tap) and per_tap < 4 and self.tiling.slices == self.splits == 1:
             return per_tap
-        return max(math.gcd(self.tiling.turn, per_tap), piece)
+        return max(gcd(self.tiling.turn, per_tap), piece)
 
     def render(self, template: str, weights: Value, **fields: object) -> Value:
         product, tiling = self.product, self.tiling
@@ -142,6 +153,8 @@ class Tiles:
             variable=variable,
             Vector=Vector,
             join=join,
+            same=same,
+            surely_at_most=surely_at_most,
             **fields,
         )
         return self.epilogue.finish(launch, constants)

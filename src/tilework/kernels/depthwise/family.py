@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from tilework.core.symbols import hint, surely_at_most
+from tilework.core.types import Shape
 from tilework.graph import build as g
 from tilework.graph.fused import behind_widening
 from tilework.graph.value import Value
@@ -15,7 +17,14 @@ from tilework.kernels.codegen.signature import Signature
 from tilework.kernels.codegen.vector import Vector
 from tilework.kernels.contract.epilogue import Epilogue, copier
 from tilework.kernels.contract.loaders import viewed
-from tilework.kernels.family import Family, ceil_div, powers_of_two, type_tag
+from tilework.kernels.family import (
+    Family,
+    ceil_div,
+    geometric_mean,
+    likely_sizes,
+    powers_of_two,
+    type_tag,
+)
 from tilework.ops.contraction import Conv
 
 _MOST_PRODUCTS = 200
@@ -36,19 +45,26 @@ class DepthwiseFamily(Family):
         taps = math.prod(anchor.inputs[1].shape[1:3])
         lanes = math.gcd(anchor.shape[3], device.vector_lanes)
         sizes = [16] if device.serial_groups else powers_of_two(64, min(device.max_group_size, 256))
+        _, rows, columns, _ = likely_shapes(anchor.shape)[-1]
         for height, width in itertools.product((1, 2, 4), (1, 2, 4, 7)):
-            fits = height <= anchor.shape[1] and width <= anchor.shape[2]
+            fits = height <= rows and width <= columns
             if height * width == 1 or (fits and height * width * taps <= _MOST_PRODUCTS):
                 yield from (DepthwiseChoice(height, width, lanes, size) for size in sizes)
 
     def cost(self, choice: DepthwiseChoice) -> float:
+        shapes = likely_shapes(self.step.anchors[0].shape)
+        return geometric_mean(self._cost_at(shape, choice) for shape in shapes)
+
+    expected_cost = cost
+
+    def _cost_at(self, shape: Shape, choice: DepthwiseChoice) -> float:
         anchor, device = self.step.anchors[0], self.capabilities
         assert isinstance(anchor.op, Conv)
         window, pixels = anchor.inputs[1].shape[1:3], choice.height * choice.width
         patch = zip(choice[:2], anchor.op.stride, window, strict=True)
         reads = math.prod(min((n - 1) * step + size, n * size) for n, step, size in patch)
         work = 3 * (reads + math.prod(window)) + pixels * (math.prod(window) + 4) + 20
-        items = math.prod(self._grid(choice))
+        items = math.prod(_grid(shape, choice))
         if device.serial_groups:
             return items * work * (1 + 0.02 * pixels)
         crowding = 1 + pixels / 16 + 0.01 * abs(math.log2(choice.group_size / 128))
@@ -66,14 +82,16 @@ class DepthwiseFamily(Family):
             viewed(
                 value,
                 copier(self),
-                lambda view: view.run(lanes, lanes) == lanes and view.strides[-1] <= 1,
+                lambda view: (
+                    view.run(lanes, lanes) == lanes and surely_at_most(view.strides[-1], 1)
+                ),
             )
             for value in (x, g.transpose(g.reshape(weights, (weights.shape[0], -1))))
         )
         epilogue = Epilogue(self, anchor.shape, lanes)
         constants = [taps.source] * taps.source.is_constant + epilogue.constants
         signature = Signature(self.capabilities, constants)
-        grid = self._grid(choice)
+        grid = _grid(anchor.shape, choice)
         launch = signature.launch(
             "depthwise/depthwise.jinja",
             f"depthwise_{type_tag(x.dtype)}_{choice.height}x{choice.width}x{lanes}",
@@ -101,8 +119,14 @@ class DepthwiseFamily(Family):
         )
         return epilogue.finish(launch, constants)
 
-    def _grid(self, choice: DepthwiseChoice) -> list[int]:
-        return list(map(ceil_div, self.step.anchors[0].shape, (1, *choice[:3])))
+
+def likely_shapes(shape: Shape) -> list[Shape]:
+    """Of an image whose sides may be open."""
+    return [(hint(shape[0]), *sides, hint(shape[3])) for sides in likely_sizes(*shape[1:3])]
+
+
+def _grid(shape: Shape, choice: DepthwiseChoice) -> list[int]:
+    return list(map(ceil_div, shape, (1, *choice[:3])))
 
 
 def _readers(

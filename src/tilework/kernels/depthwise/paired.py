@@ -17,7 +17,8 @@ from tilework.kernels.codegen.vector import Vector
 from tilework.kernels.contract.epilogue import copier
 from tilework.kernels.contract.loaders import ColumnLoader, RowLoader, multiply_add
 from tilework.kernels.contract.problem import Product
-from tilework.kernels.family import Family, ceil_div, powers_of_two, type_tag
+from tilework.kernels.depthwise.family import likely_shapes
+from tilework.kernels.family import Family, ceil_div, geometric_mean, powers_of_two, type_tag
 from tilework.ops.contraction import Conv
 
 _LANES = 4
@@ -49,12 +50,17 @@ class PairedFamily(Family):
                 yield choice
 
     def cost(self, choice: PairedChoice) -> float:
+        between, result = (likely_shapes(anchor.shape) for anchor in self.step.anchors)
+        return geometric_mean(map(self._cost_at, between, result, itertools.repeat(choice)))
+
+    expected_cost = cost
+
+    def _cost_at(self, between: Shape, result: Shape, choice: PairedChoice) -> float:
         """The time to issue all the loads, and that of one work-item's chain of them."""
         pixels, cells = math.prod(self._patch(choice)), self._product.cells
-        sides = self.step.anchors[0].shape[1:3]
-        made = math.prod(map(min, self._patch(choice), sides)) * choice.vectors
+        made = math.prod(map(min, self._patch(choice), between[1:3])) * choice.vectors
         rounds = ceil_div(pixels * choice.vectors, choice.group_size)
-        groups = ceil_div(math.prod(self._grid(choice)), self.capabilities.compute_units)
+        groups = ceil_div(math.prod(_grid(result, choice)), self.capabilities.compute_units)
         loads = groups * made * (cells * (1 + 1 / choice.vectors) + 60) / 32
         waves = ceil_div(groups * choice.group_size, 512)
         return loads + waves * rounds * (25 * cells + 150)
@@ -66,7 +72,8 @@ class PairedFamily(Family):
         (dense, depthwise), root, product = self.step.anchors, self.step.root, self._product
         image, weights = depthwise.inputs
         taps = g.transpose(g.reshape(behind_widening(weights), (weights.shape[0], -1)))
-        signature, grid = Signature(self.capabilities, self.constants), self._grid(choice)
+        signature = Signature(self.capabilities, self.constants)
+        grid = _grid(depthwise.shape, choice)
         a = RowLoader(product, copier(self), _LANES)
         return signature.launch(
             "depthwise/paired.jinja",
@@ -106,6 +113,6 @@ class PairedFamily(Family):
         sides = zip(choice[:2], stride, window, depthwise.op.dilation, strict=True)
         return tuple((n - 1) * step + (size - 1) * gap + 1 for n, step, size, gap in sides)
 
-    def _grid(self, choice: PairedChoice) -> Shape:
-        tile = (1, choice.height, choice.width, _LANES * choice.vectors)
-        return tuple(map(ceil_div, self.step.anchors[1].shape, tile))
+
+def _grid(shape: Shape, choice: PairedChoice) -> Shape:
+    return tuple(map(ceil_div, shape, (1, choice.height, choice.width, _LANES * choice.vectors)))
