@@ -11,7 +11,7 @@ from tilework.core.spec import Form
 from tilework.core.types import BYTES, FLOAT32, INT16, INT32, Array, DType, real_type
 from tilework.ops.base import Op
 from tilework.ops.elementwise import broadcast_shapes
-from tilework.ops.movement import Padding, Windows
+from tilework.ops.movement import Padding, Windows, is_negative
 
 
 class Contraction(Op):
@@ -78,7 +78,7 @@ class Conv(Contraction):
                 f"weights with {filters} filters of {depth} channels do not suit x with "
                 f"{x.shape[3]} channels and groups={self.groups}"
             )
-        if any(min(pair) < 0 for pair in self.padding):
+        if is_negative(self.padding):
             raise InputError(f"padding must not be negative: {self.padding}")
         image = (n + sum(pair) for n, pair in zip(x.shape[1:3], self.padding, strict=True))
         padded = Form((x.shape[0], *image, x.shape[3]), x.dtype)

@@ -121,6 +121,14 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
     return tuple(sizes)
 
 
+def fills(operand: Shape, result: Shape) -> bool:
+    """Whether an operand broadcasts to `result` without repeating an element.
+
+    It asks only whether sizes are 1, so open sizes that agree by chance make no guard.
+    """
+    return (1,) * (len(result) - len(operand)) + operand == result
+
+
 class Pointwise(Op):
     """The operators of this module."""
 

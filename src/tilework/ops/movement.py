@@ -16,6 +16,10 @@ from tilework.ops.elementwise import broadcast_shapes
 Padding = tuple[tuple[int, int], ...]
 
 
+def is_negative(padding: Padding) -> bool:
+    return any(width < 0 for pair in padding for width in pair)
+
+
 class Movement(Op):
     """The operators of this module."""
 
@@ -26,7 +30,7 @@ class Reshape(Movement):
 
     def infer(self, *inputs: Form) -> Form:
         (x,) = inputs
-        if min(self.shape, default=0) < 0 or math.prod(self.shape) != x.size:
+        if any(size < 0 for size in self.shape) or math.prod(self.shape) != x.size:
             raise InputError(f"shape: cannot reshape {x.shape} to {self.shape}")
         return Form(self.shape, x.dtype)
 
@@ -96,7 +100,7 @@ class Pad(Movement):
 
     def infer(self, *inputs: Form) -> Form:
         x, fill = inputs
-        if len(self.widths) != len(x.shape) or any(min(pair) < 0 for pair in self.widths):
+        if len(self.widths) != len(x.shape) or is_negative(self.widths):
             raise InputError(f"padding: {self.widths} does not suit the shape {x.shape}")
         if fill != Form((), x.dtype):
             raise InputError(f"the pad value must be one {x.dtype}, not {fill}")
@@ -145,11 +149,11 @@ class Take(Movement):
 
 def window_count(size: int, window: int, stride: int, dilation: int) -> int:
     """How many places a window has on an axis that is already padded."""
-    if min(window, stride, dilation) < 1:
+    if any(n < 1 for n in (window, stride, dilation)):
         raise InputError(
             f"kernel ({window}), stride ({stride}) and dilation ({dilation}) must be positive"
         )
-    if max(size, stride, dilation) >= 2**31:
+    if any(n >= 2**31 for n in (size, stride, dilation)):
         raise InputError(f"the padded size ({size}), stride and dilation must be below 2**31")
     reach = (window - 1) * dilation + 1
     if reach > size:

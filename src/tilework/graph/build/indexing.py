@@ -5,15 +5,21 @@ import math
 import numpy as np
 
 from tilework.core.errors import InputError
+from tilework.core.symbols import is_open, same
 from tilework.core.types import INT32, INT64, UINT32
 from tilework.graph.build.arithmetic import convert, where
-from tilework.graph.build.movement import axis_index, reshape, take_clamped
+from tilework.graph.build.movement import axis_index, iota, reshape, slice_axis, take_clamped
 from tilework.graph.build.reduction import reduce
 from tilework.graph.evaluate import known
+from tilework.graph.shape_arithmetic import ShapeArithmetic
 from tilework.graph.value import Operand, Value, apply, as_value, constant
 from tilework.ops.base import Require
+from tilework.ops.elementwise import Convert
+from tilework.ops.movement import Reshape, Slice
+from tilework.ops.sizes import Iota
 
-_OUT_OF_RANGE = "an index is out of range for an axis of length {}"
+#: How many operators deep to look for what indices are.
+_MOST_DEPTH = 8
 
 
 def require(x: Value, condition: Value, message: str) -> Value:
@@ -31,8 +37,8 @@ def checked_index(index: Value, length: int) -> int:
     if index.dtype.kind not in "iu":
         raise InputError(f"indices must be integers, not {index.dtype}")
     if not -length <= number < length:
-        raise InputError(_OUT_OF_RANGE.format(length))
-    return int(number % length)
+        raise InputError(_out_of_range(length))
+    return number + length if number < 0 else int(number)
 
 
 def checked_indices(indices: Operand, length: int) -> Value:
@@ -40,17 +46,22 @@ def checked_indices(indices: Operand, length: int) -> Value:
     given = as_value(indices)
     if given.dtype.kind not in "iu":
         raise InputError(f"indices must be integers, not {given.dtype}")
-    message = _OUT_OF_RANGE.format(length)
     if given.is_constant and given.size == 1:
-        return constant(np.full(given.shape, checked_index(given, length), INT32))
+        return constant(checked_index(given, length), INT32, given.shape)
     wide = convert(given, INT64 if given.dtype in (INT64, UINT32) else INT32)
-    narrow = convert(require(wide, (wide >= -length) & (wide < length), message), INT32)
+    fits = (wide >= -length) & (wide < length)
+    narrow = convert(require(wide, fits, _out_of_range(length)), INT32)
     return where(narrow < 0, narrow + length, narrow)
 
 
 def take(x: Value, indices: Operand, axis: int = 0) -> Value:
-    axis = axis_index(axis, x.ndim)
-    return take_clamped(x, checked_indices(indices, x.shape[axis]), axis)
+    axis, given = axis_index(axis, x.ndim), as_value(indices)
+    first = None if given.is_constant else _first_of_run(given)
+    if first is not None and 0 <= first <= x.shape[axis] - given.size:
+        # Positions that follow from open sizes need neither a table nor a check in each run.
+        rows = slice_axis(x, axis, first, first + given.size)
+        return reshape(rows, (*x.shape[:axis], *given.shape, *x.shape[axis + 1 :]))
+    return take_clamped(x, checked_indices(given, x.shape[axis]), axis)
 
 
 def take_along_axis(x: Value, indices: Value, axis: int) -> Value:
@@ -61,7 +72,41 @@ def take_along_axis(x: Value, indices: Value, axis: int) -> Value:
     ):
         raise InputError(f"indices {indices.shape} do not suit the shape {x.shape}")
     flat = checked_indices(indices, x.shape[axis]) * math.prod(x.shape[axis + 1 :])
-    for other, grid in enumerate(np.indices(indices.shape, sparse=True)):
-        if other != axis and grid.size > 1:
+    for other, size in enumerate(indices.shape):
+        if other != axis and not same(size, 1):
+            grid = reshape(iota(size), (size, *[1] * (x.ndim - 1 - other)))
             flat = flat + grid * math.prod(x.shape[other + 1 :])
     return take_clamped(reshape(x, (x.size,)), flat)
+
+
+def _out_of_range(length: int) -> str:
+    """A plan serves many lengths, so its message cannot name an open one."""
+    axis = "its axis" if is_open(length) else f"an axis of length {length}"
+    return f"an index is out of range for {axis}"
+
+
+def _first_of_run(x: Value, depth: int = _MOST_DEPTH) -> int | None:
+    """The first element, if `x` is known to count up from it by ones, as positions do."""
+    if not depth or x.dtype not in (INT32, INT64):
+        return None
+    if x.is_constant:
+        numbers = known(x).ravel()
+        return int(numbers[0]) if numbers.size and (np.diff(numbers) == 1).all() else None
+    if isinstance(x.op, Iota):
+        return x.op.start
+    if same(x.size, 1) and (entries := ShapeArithmetic(known).of(x)) is not None:
+        return entries.item()
+    if isinstance(x.op, Slice):
+        if x.op.spans[-1].step != 1 or not same(x.inputs[0].size, x.inputs[0].shape[-1]):
+            return None
+        parts = [x.op.spans[-1].start, _first_of_run(x.inputs[0], depth - 1)]
+    elif isinstance(x.op, Convert | Reshape) or (x.op.name == "add" and _has_scalar(x)):
+        parts = [_first_of_run(source, depth - 1) for source in x.inputs]
+    else:
+        return None
+    found = [part for part in parts if part is not None and part >= 0]
+    return sum(found) if len(found) == len(parts) else None
+
+
+def _has_scalar(node: Value) -> bool:
+    return any(same(source.size, 1) for source in node.inputs)

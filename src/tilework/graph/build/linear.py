@@ -3,9 +3,8 @@
 import math
 from dataclasses import replace
 
-import numpy as np
-
 from tilework.core.errors import InputError
+from tilework.core.symbols import same
 from tilework.core.types import BYTES, INT16, INT32, Shape
 from tilework.graph.build.arithmetic import convert
 from tilework.graph.build.movement import (
@@ -23,6 +22,8 @@ from tilework.graph.evaluate import known
 from tilework.graph.value import Operand, Value, apply, as_value
 from tilework.ops.contraction import Conv, MatMul
 from tilework.ops.elementwise import Convert
+
+_NO_PADDING = ((0, 0), (0, 0))
 
 
 def matmul(a: Value, b: Value) -> Value:
@@ -74,7 +75,7 @@ def conv(x: Value, weights: Value, window: Window, groups: int = 1, fill: int = 
     if weights.size and form.size and not x.size:
         # The image is all border.
         border = pad(x, ((0, 0), *window.padding, (0, 0)), fill)
-        return conv(border, weights, replace(window, padding=((0, 0), (0, 0))), groups, fill)
+        return conv(border, weights, replace(window, padding=_NO_PADDING), groups, fill)
     return apply(op, x, weights) if weights.size else full(form.shape, 0, form.dtype)
 
 
@@ -116,7 +117,7 @@ def _window_sums(x: Value, window: Window, groups: int, fill: int, filters: int)
     """The row sums of the im2col matrix, for each filter or, with one group, for all."""
     depth = x.shape[3] // groups
     sums = reduce("sum", reshape(x, (*x.shape[:3], groups, depth)), -1)
-    if math.prod(window.size + window.stride) > 1 or np.any(window.padding):
+    if math.prod(window.size + window.stride) > 1 or not same(window.padding, _NO_PADDING):
         sums = sum_pool(sums, window, fill * depth)
     if groups == 1:
         return sums

@@ -7,11 +7,11 @@ from contextvars import ContextVar
 import numpy as np
 
 from tilework.core.errors import InputError
-from tilework.core.symbols import as_size, is_integer, same
+from tilework.core.symbols import as_size, is_integer, is_open, same
 from tilework.core.types import INT32, DType
-from tilework.graph.value import Operand, Value, apply, as_value
+from tilework.graph.value import Operand, Value, apply, as_value, constant
 from tilework.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Span, Take, Transpose
-from tilework.ops.sizes import Iota
+from tilework.ops.sizes import Iota, Sizes
 
 Axes = int | Iterable[int] | None
 
@@ -44,7 +44,7 @@ def reshape(x: Value, shape: Iterable[int]) -> Value:
     others = -math.prod(sizes)
     if sizes.count(-1) == 1 and others > 0 and x.size % others == 0:
         sizes = tuple(x.size // others if size == -1 else size for size in sizes)
-    if sizes == x.shape:
+    if same(sizes, x.shape):
         return x
     Reshape(sizes).infer(x.form)
     if isinstance(x.op, Reshape):
@@ -85,7 +85,7 @@ def move_axis(x: Value, source: int, destination: int) -> Value:
 
 def broadcast_to(x: Value, shape: Iterable[int]) -> Value:
     sizes = tuple(map(as_size, shape))
-    return x if sizes == x.shape else apply(Broadcast(sizes), x)
+    return x if same(sizes, x.shape) else apply(Broadcast(sizes), x)
 
 
 def iota(length: int, start: int = 0) -> Value:
@@ -109,7 +109,13 @@ def strided_slice(x: Value, slices: Sequence[slice]) -> Value:
         for size, part in zip(x.shape, parts, strict=True):
             overreaching.update(abs(n) for n in (part.start, part.stop) if n and abs(n) > size)
     is_whole = all(same(span, (0, size, 1)) for span, size in zip(spans, x.shape, strict=True))
-    return x if is_whole else apply(Slice(spans), x)
+    if is_whole:
+        return x
+    if isinstance(x.op, Sizes) and x.ndim == 1 and not any(map(is_open, spans[0])):
+        # The fixed sizes of a shape are constants, which builders can look into.
+        start, length, step = spans[0]
+        return constant(x.op.entries[start::step][:length], x.dtype)
+    return apply(Slice(spans), x)
 
 
 def _span(part: slice, size: int) -> Span:
@@ -125,7 +131,7 @@ def _span(part: slice, size: int) -> Span:
     ends = (lowest, highest) if step > 0 else (highest, lowest)
     start, stop = place(part.start, ends[0]), place(part.stop, ends[1])
     length = max(-((start - stop) // step), 0)
-    return Span(start, length, step if length > 1 else 1)
+    return Span(start, length, step if step == 1 or length > 1 else 1)
 
 
 def slice_axis(
@@ -137,7 +143,7 @@ def slice_axis(
 def pad(x: Value, widths: Iterable[Sequence[int]], fill: Operand = 0) -> Value:
     """`widths` has a `(before, after)` for every axis."""
     pairs = tuple((as_size(before), as_size(after)) for before, after in widths)
-    if pairs == ((0, 0),) * x.ndim:
+    if same(pairs, ((0, 0),) * x.ndim):
         return x
     return apply(Pad(pairs), x, reshape(as_value(fill, x.dtype), ()))
 

@@ -33,7 +33,7 @@ def mean(x: Value, axes: Axes = None, *, keepdims: bool = False) -> Value:
     """A float keeps its type; the mean of integers is float32."""
     collapsed = axis_indices(axes, x.ndim)
     total = reduce("sum", as_real(x), collapsed, keepdims=keepdims)
-    average = total / float(math.prod(x.shape[axis] for axis in collapsed))
+    average = total / math.prod(x.shape[axis] for axis in collapsed)
     return convert(average, x.dtype if x.dtype.kind == "f" else FLOAT32)
 
 

@@ -3,9 +3,17 @@
 import math
 from typing import Literal
 
+from tilework.core.symbols import is_open
 from tilework.core.types import FLOAT32, FLOAT64, INT32
 from tilework.graph.build.arithmetic import bitcast, clip, convert, where
-from tilework.graph.build.movement import axis_index, pad_axis, reshape, slice_axis
+from tilework.graph.build.movement import (
+    axis_index,
+    expand_dims,
+    iota,
+    pad_axis,
+    reshape,
+    slice_axis,
+)
 from tilework.graph.build.pooling import Window, windows
 from tilework.graph.build.reduction import reduce, widen
 from tilework.graph.value import Value, elementwise
@@ -13,6 +21,8 @@ from tilework.graph.value import Value, elementwise
 Running = Literal["sum", "prod"]
 
 _BLOCK = 16
+#: An open number of blocks, up to this, is scanned in one step whose work grows as its square.
+_FEW_BLOCKS = _BLOCK**2
 _IDENTITY = {"sum": 0, "prod": 1}
 
 
@@ -27,7 +37,7 @@ def cumulative(
         lines = reshape(wide, (math.prod(x.shape[:axis]), x.shape[axis], -1))
         lines = slice_axis(lines, 1, None, None, step)
         lines = _delayed(monoid, lines) if exclusive else lines
-        may_overflow = monoid == "prod" and lines.dtype.kind == "f" and lines.shape[1] > _BLOCK
+        may_overflow = monoid == "prod" and lines.dtype.kind == "f" and not _is_one_block(lines)
         totals = _balanced_products(lines) if may_overflow else _inclusive(monoid, lines)
         wide = reshape(slice_axis(totals, 1, None, None, step), x.shape)
     return convert(wide, x.dtype) if x.dtype.kind == "f" else wide
@@ -36,16 +46,30 @@ def cumulative(
 def _inclusive(monoid: Running, lines: Value) -> Value:
     """Along the middle of three axes: within blocks, and then over the totals of the blocks."""
     outer, length, inner = lines.shape
-    if length <= _BLOCK:
+    if _is_one_block(lines):
         prefixes = Window((length,), (1,), ((length - 1, 0),), (1,))
         return reduce(monoid, windows(lines, prefixes, _IDENTITY[monoid]), prefixes.axes)
-    padded = pad_axis(lines, 1, 0, -length % _BLOCK, _IDENTITY[monoid])
+    # One block would be a special case, so an open length always gets two or more.
+    count = length // _BLOCK + 2 if is_open(length) else -(-length // _BLOCK)
+    padded = pad_axis(lines, 1, 0, count * _BLOCK - length, _IDENTITY[monoid])
     blocks = reshape(padded, (-1, _BLOCK, inner))
-    totals = reshape(reduce(monoid, blocks, 1), (outer, -1, inner))
-    before = reshape(_inclusive(monoid, _delayed(monoid, totals)), (-1, 1, inner))
+    totals = reshape(reduce(monoid, blocks, 1), (outer, count, inner))
+    before = reshape(_of_earlier_blocks(monoid, totals), (-1, 1, inner))
     within = _inclusive(monoid, blocks)
     joined = before + within if monoid == "sum" else before * within
     return slice_axis(reshape(joined, padded.shape), 1, 0, length)
+
+
+def _is_one_block(lines: Value) -> bool:
+    return not is_open(lines.shape[1]) and lines.shape[1] <= _BLOCK
+
+
+def _of_earlier_blocks(monoid: Running, totals: Value) -> Value:
+    count = totals.shape[1]
+    if not is_open(count) or count > _FEW_BLOCKS:
+        return _inclusive(monoid, _delayed(monoid, totals))
+    is_earlier = reshape(iota(count), (count, 1)) < reshape(iota(count), (count, 1, 1))
+    return reduce(monoid, where(is_earlier, expand_dims(totals, 1), _IDENTITY[monoid]), 2)
 
 
 def _balanced_products(lines: Value) -> Value:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tilework.core.capabilities import Capabilities
+from tilework.core.symbols import hint, is_multiple, is_open, same
 from tilework.core.types import FLOAT32
 from tilework.graph import build as g
 from tilework.graph.graph import Graph, rewrite
@@ -71,15 +72,16 @@ def fuse_attention(graph: Graph, capabilities: Capabilities) -> Graph:
 def _is_better_fused(attention: Value, device: Capabilities) -> bool:
     (batch, heads, queries, depth), keys = attention.inputs[0].shape, attention.inputs[1].shape[2]
     widest = min(_MAX_HEAD, device.local_memory_bytes // 32)
-    if keys > MAX_KEYS or max(depth, attention.shape[3]) > widest:
+    if any(is_open(n) or n > widest for n in (depth, attention.shape[3])):
         return False
+    scores = hint(batch * heads * queries * keys)
     # Over many keys, separate products make better use of matrix units, or of idle cores.
     # A CPU gathers a mask lane by lane, and cannot afford that twice.
     gathers = device.serial_groups and any(x.shape[2] > 1 for x in attention.inputs[4:])
-    prefers_apart = keys > _FEW_KEYS and (
-        "matrix" in device.features or queries < _FEW_QUERIES or gathers
+    prefers_apart = hint(keys) > _FEW_KEYS and (
+        "matrix" in device.features or hint(queries) < _FEW_QUERIES or gathers
     )
-    return not prefers_apart or 4 * batch * heads * queries * keys > device.max_buffer_bytes // 8
+    return (not prefers_apart or 4 * scores > device.max_buffer_bytes // 8) and keys <= MAX_KEYS
 
 
 def _before_silencing(shares: Value) -> tuple[Value, Value | None]:
@@ -88,7 +90,7 @@ def _before_silencing(shares: Value) -> tuple[Value, Value | None]:
         test, zero, plain = shares.inputs
         marks_rows = _finds_nans(test, plain) or test.shape[-1:] in ((), (1,))
         is_zero = zero.is_constant and zero.size == 1 and not g.known(zero).any()
-        if is_zero and plain.form == shares.form and marks_rows:
+        if is_zero and same(plain.form, shares.form) and marks_rows:
             return plain, test
     return shares, None
 
@@ -117,7 +119,8 @@ def _before_masks(scores: Value, edits: tuple[_Edit, ...] = ()) -> _Scores | Non
     if len(shifts) > 1 and cancel(*shifts[:2]):
         return None
     product, scale = _unscaled(scores)
-    if isinstance(product.op, MatMul) and not product.is_constant and product.form == scores.form:
+    is_product = isinstance(product.op, MatMul) and not product.is_constant
+    if is_product and same(product.form, scores.form):
         return _Scores(product, scale, edits)
     ways = []
     if scores.op.name == "add":
@@ -125,7 +128,7 @@ def _before_masks(scores: Value, edits: tuple[_Edit, ...] = ()) -> _Scores | Non
     elif isinstance(scores.op, Where):
         test, yes, no = scores.inputs
         ways = [(yes, _Edit(no, test, False)), (no, _Edit(yes, test))]
-    found = (_before_masks(x, (edit, *edits)) for x, edit in ways if x.form == scores.form)
+    found = (_before_masks(x, (edit, *edits)) for x, edit in ways if same(x.form, scores.form))
     return next(filter(None, found), None)
 
 
@@ -149,19 +152,19 @@ def _attention(
     keys = g.move_axis(keys, -1, -2)
     if not 2 <= result.ndim <= 4 or values.dtype.kind != "f":
         return None
-    if any(x.shape[-1] % 4 for x in (queries, values)):
+    if not all(is_multiple(x.shape[-1], 4) for x in (queries, values)):
         return None
 
     def joins(parts: list[Value]) -> bool:
         is_crowded = len(sources_of([queries, keys, values, *mask])) > MAX_SOURCES
-        return is_crowded and sum(x.form.nbytes for x in parts) <= most_bytes
+        return is_crowded and sum(hint(x.form.nbytes) for x in parts) <= most_bytes
 
     # The operands that have no buffer of their own must fit in one.
-    sizes = sorted((x.size for x in (queries, keys, values, *mask)), reverse=True)
+    sizes = sorted((hint(x.size) for x in (queries, keys, values, *mask)), reverse=True)
     if mask and FLOAT32.itemsize * sum(sizes[MAX_SOURCES - 1 :]) > most_bytes:
         return None
     if joins([keys, values]):
-        if keys.dtype != values.dtype or keys.shape[:-1] != values.shape[:-1]:
+        if keys.dtype != values.dtype or not same(keys.shape[:-1], values.shape[:-1]):
             return None
         keys, values = _in_one_buffer(keys, values)
     if len(mask) > 1 and joins(mask):
@@ -189,7 +192,7 @@ def _unscaled(x: Value) -> tuple[Value, float]:
         source, factor = x.inputs[
             :: -1 if x.op.name == "multiply" and x.inputs[0].is_constant else 1
         ]
-        if factor.is_constant and factor.size == 1 and source.shape == x.shape:
+        if factor.is_constant and factor.size == 1 and source.ndim == x.ndim:
             number = g.known(factor).item()
             # An extreme factor may be all that keeps the product in range.
             if 1e-3 < abs(number) < 1e3:

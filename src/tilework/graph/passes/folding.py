@@ -7,10 +7,12 @@ from functools import partial
 
 import numpy as np
 
+from tilework.core.symbols import same
 from tilework.core.types import FLOAT32, INT32
 from tilework.graph import build as g
 from tilework.graph.graph import Graph, rewrite
 from tilework.graph.passes.magnitudes import magnitudes
+from tilework.graph.passes.regions import keeps_shape
 from tilework.graph.value import Value, apply, layer
 from tilework.ops.contraction import Contraction, Conv
 from tilework.ops.elementwise import Elementwise, broadcast_shapes
@@ -50,7 +52,7 @@ def fold_into_contractions(graph: Graph) -> Graph:
             return None
         side = int(inputs[0].is_constant and node.op.function in ("add", "multiply"))
         x, amount = inputs[side], inputs[1 - side]
-        if x.shape != node.shape or not amount.is_constant or x not in private:
+        if not (amount.is_constant and x in private and keeps_shape(node, x)):
             return None
         if node.op.function in ("add", "subtract"):
             shift = amount if node.op.function == "add" else -amount
@@ -70,15 +72,15 @@ def _with_padding(op: Conv, x: Value, weights: Value) -> Value | None:
         return None
     batch, *image, channels = x.op.widths
     fill = g.known(x.inputs[1]).item()
-    fills_alike = fill == op.fill or (x.dtype.kind != "f" and not np.any(op.padding))
-    if any(batch + channels) or not fills_alike:
+    fills_alike = fill == op.fill or (x.dtype.kind != "f" and same(op.padding, ((0, 0), (0, 0))))
+    if not same(batch + channels, (0,) * 4) or not fills_alike:
         return None
     padding = tuple((a + c, b + d) for (a, b), (c, d) in zip(image, op.padding, strict=True))
     return apply(replace(op, padding=padding, fill=int(fill)), x.inputs[0], weights)
 
 
 def _biased(x: Value) -> tuple[Value, Value] | None:
-    if x.op == Elementwise("add") and x.inputs[1].is_constant and x.inputs[0].shape == x.shape:
+    if x.op == Elementwise("add") and x.inputs[1].is_constant and keeps_shape(x, x.inputs[0]):
         return x.inputs[0], x.inputs[1]
     return None
 

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable
 from typing import NamedTuple
 
+from tilework.core.symbols import hint
 from tilework.graph import build as g
 from tilework.graph.fused import Fused, behind_reshapes, is_view, table_of
 from tilework.graph.graph import Graph, rewrite, substitute
@@ -107,11 +108,11 @@ def _stored(nodes: list[Value], kept: set[Value], bound: Regions, shared: set[Va
         elif node in bound:
             uses[node] = {_Use(paths[bound[node]])}
         # A step that rewrites whole rows computes their elements again in each of its passes.
-        is_pass = node in bound and isinstance(node.op, Reduce) and bound[node].size > node.size
+        is_pass = node in bound and isinstance(node.op, Reduce) and _grows(node, bound[node])
         for source in node.inputs:
             for use in uses[node]:
                 if not (is_pass or keeps_position(node, source)):
-                    grows = source.size < node.size and not isinstance(node.op, Pad | Concat)
+                    grows = _grows(source, node) and not isinstance(node.op, Pad | Concat)
                     use = _Use(
                         paths.setdefault((use.path, node, source), len(paths)),
                         use.repeats or grows,
@@ -120,6 +121,10 @@ def _stored(nodes: list[Value], kept: set[Value], bound: Regions, shared: set[Va
                     )
                 uses[source].add(use)
     return stored
+
+
+def _grows(source: Value, result: Value) -> bool:
+    return hint(source.size) < hint(result.size)
 
 
 def _moves_without_growing(node: Value) -> bool:
@@ -168,6 +173,9 @@ def _cuts(root: Value, stored: set[Value], bound: Regions) -> set[Value]:
     def fits(node: Value) -> bool:
         return len(needs[node][0]) <= MAX_SOURCES and len(needs[node][1]) <= MAX_OPERATORS
 
+    def worth_storing(node: Value) -> tuple[bool, int, int]:
+        return len(needs[node][0]) > 1, -hint(node.size), len(needs[node][1])
+
     body = _body(root, stored)[0]
     for position, node in enumerate(body):
         measure(node)
@@ -177,7 +185,7 @@ def _cuts(root: Value, stored: set[Value], bound: Regions) -> set[Value]:
             options = [x for x in edges if x in needs[node][1] and x not in bound]
             if not options:
                 break
-            cuts.add(max(options, key=lambda x: (len(needs[x][0]) > 1, -x.size, len(needs[x][1]))))
+            cuts.add(max(options, key=worth_storing))
             for changed in inside:
                 measure(changed)
     return cuts

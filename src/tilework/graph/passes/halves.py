@@ -2,6 +2,7 @@
 
 import math
 
+from tilework.core.symbols import hint, same
 from tilework.core.types import FLOAT16, FLOAT32
 from tilework.graph import build as g
 from tilework.graph.fused import Fused, behind_reshapes
@@ -87,10 +88,11 @@ def _stretched(steps: list[Value]) -> set[Value]:
     shortest = math.inf
     for anchor in (x for step in steps if isinstance(step.op, Fused) for x in step.op.anchors):
         if isinstance(anchor.op, Conv) and anchor.shape[1] == 1 < anchor.shape[2]:
-            shortest = min(shortest, anchor.shape[2])
-            if anchor.shape[2] >= _VOCODER_STRETCH * shortest:
-                largest = max(step.size for step in steps)
-                return {step for step in steps if step.size < _SMALL_SHARE * largest}
+            length = hint(anchor.shape[2])
+            shortest = min(shortest, length)
+            if length >= _VOCODER_STRETCH * shortest:
+                largest = max(hint(step.size) for step in steps)
+                return {step for step in steps if hint(step.size) < _SMALL_SHARE * largest}
     return set()
 
 
@@ -107,11 +109,11 @@ def _weights(step: Fused, sensitivity: Sensitivity, fewest: int, is_watched: boo
             continue
         if isinstance(node.op, Contraction):
             is_safe = is_watched or not may_round_input(node)
-            found += [node.inputs[1]] if node.inputs[1].size >= fewest and is_safe else []
+            found += [node.inputs[1]] if hint(node.inputs[1].size) >= fewest and is_safe else []
         elif isinstance(node.op, Take):
-            found += [x for x in node.inputs[:1] if x.ndim > 1 and x.size >= _FEW_WEIGHTS]
+            found += [x for x in node.inputs[:1] if x.ndim > 1 and hint(x.size) >= _FEW_WEIGHTS]
         elif isinstance(node.op, Reduce) and node.inputs[0].op.name == "multiply":
-            found += [x for x in node.inputs[0].inputs if x.size >= _FEW_WEIGHTS]
+            found += [x for x in node.inputs[0].inputs if hint(x.size) >= _FEW_WEIGHTS]
     return [x for x in found if x.is_constant and x.dtype == FLOAT32 and _suits_halves(x)]
 
 
@@ -132,5 +134,5 @@ def _unfinished_sums(steps: list[Value]) -> set[Value]:
         for step in steps
         if isinstance(step.op, Fused)
         for anchor in step.op.anchors
-        if anchor.op.name in ("sum", "prod") and anchor.size == step.size
+        if anchor.op.name in ("sum", "prod") and same(anchor.size, step.size)
     }

@@ -4,9 +4,11 @@ import itertools
 import math
 from collections.abc import Sequence
 
+from tilework.core.symbols import hint, same
 from tilework.core.types import Shape
 from tilework.graph import build as g
 from tilework.graph.graph import Graph, rewrite
+from tilework.graph.passes.regions import keeps_shape
 from tilework.graph.value import Value, apply
 from tilework.ops.elementwise import Pointwise
 from tilework.ops.movement import Concat, Pad, Reshape, Slice, Take, Transpose
@@ -24,7 +26,7 @@ def _sunk(node: Value, inputs: tuple[Value, ...]) -> Value | None:
     if isinstance(op, Reshape):
         return _reshaped(inputs[0], op.shape)
     if isinstance(op, Pointwise):
-        leaders = [x for x in inputs if x.shape == node.shape]
+        leaders = [x for x in inputs if keeps_shape(node, x)]
     else:
         leaders = list(inputs if isinstance(op, Concat) else inputs[:1])
     axes = next(filter(None, map(_order, leaders)), None)
@@ -33,7 +35,7 @@ def _sunk(node: Value, inputs: tuple[Value, ...]) -> Value | None:
     back = sorted(range(len(axes)), key=axes.__getitem__)
 
     def restored(x: Value) -> Value:
-        if x.size == 1 and isinstance(op, Pointwise):
+        if same(x.size, 1) and isinstance(op, Pointwise):
             return g.reshape(x, ())
         return _permuted(_reshaped(x, (1,) * (len(axes) - x.ndim) + x.shape), back)
 
@@ -67,7 +69,7 @@ def _permuted(x: Value, axes: Sequence[int]) -> Value:
     moved = g.transpose(x, axes)
     if order := _order(moved):
         source = moved.inputs[0]
-        long_axes = [axis for axis in order if source.shape[axis] > 1]
+        long_axes = [axis for axis in order if not same(source.shape[axis], 1)]
         if long_axes == sorted(long_axes):
             return g.reshape(source, moved.shape)
     return moved
@@ -76,24 +78,24 @@ def _permuted(x: Value, axes: Sequence[int]) -> Value:
 def _reshaped(x: Value, shape: Shape) -> Value:
     """Reshapes before transposing, if the axes that merge are neighbours in the source too."""
     axes = _order(x)
-    if axes is None or shape == x.shape:
+    if axes is None or same(shape, x.shape):
         return g.reshape(x, shape)
     source = x.inputs[0]
-    long_axes = [axis for axis in axes if source.shape[axis] > 1]
+    long_axes = [axis for axis in axes if not same(source.shape[axis], 1)]
     # Runs of axes that keep their order in memory; each may be split in any way.
     runs = [[long_axes[0]]] if long_axes else []
     for before, axis in itertools.pairwise(long_axes):
-        if before < axis and math.prod(source.shape[before + 1 : axis]) == 1:
+        if before < axis and same(math.prod(source.shape[before + 1 : axis]), 1):
             runs[-1].append(axis)
         else:
             runs.append([axis])
     homes: list[int] = []
     for run in runs:
         wanted, size = math.prod(source.shape[axis] for axis in run), 1
-        while size < wanted:
+        while hint(size) < hint(wanted):
             size *= shape[len(homes)]
             homes.append(run[0])
-        if size != wanted:
+        if not same(size, wanted):
             return g.reshape(x, shape)
     homes += [source.ndim] * (len(shape) - len(homes))
     stored_order = sorted(range(len(shape)), key=homes.__getitem__)

@@ -3,6 +3,7 @@
 import math
 
 from tilework.core.capabilities import Capabilities
+from tilework.core.symbols import hint, same
 from tilework.graph.fused import Fused, behind_widening, table_of
 from tilework.graph.graph import Graph, rewrite, substitute
 from tilework.graph.passes.regions import MAX_OPERATORS
@@ -67,8 +68,9 @@ def _is_small_depthwise(step: Value) -> bool:
 
 def _is_small_dense(step: Value, most_products: int) -> bool:
     anchor = _convolution_of(step)
-    if anchor is None or step.shape != anchor.shape:
+    if anchor is None or not same(step.shape, anchor.shape):
         return False
     assert isinstance(anchor.op, Conv)
     depth = math.prod(anchor.inputs[1].shape[1:])
-    return anchor.op.groups == 1 and depth <= _MAX_DEPTH and anchor.size * depth <= most_products
+    is_small = depth <= _MAX_DEPTH and hint(anchor.size) * depth <= most_products
+    return anchor.op.groups == 1 and is_small

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from tilework.core.symbols import same
 from tilework.core.types import FLOAT32, INT32
 from tilework.graph import build as g
 from tilework.graph.graph import Graph, rewrite
@@ -22,8 +23,8 @@ def shape_products(graph: Graph) -> Graph:
 
 
 def _matmul(a: Value, b: Value) -> Value:
-    one_row = a.shape[-2] == 1 and (b.ndim > 2 or a.size == a.shape[-1])
-    if not one_row and b.shape[-1] > 1:
+    one_row = same(a.shape[-2], 1) and (b.ndim > 2 or same(a.size, a.shape[-1]))
+    if not one_row and not same(b.shape[-1], 1):
         return apply(MatMul(), _in_words(a, -1), _in_words(b, -2))
     # With a vector on one side nothing is reused: it is a reduction, at the speed of memory.
     left = g.expand_dims(_widened(a), -2)
@@ -33,7 +34,8 @@ def _matmul(a: Value, b: Value) -> Value:
 
 def _conv(node: Value, op: Conv, x: Value, weights: Value) -> Value:
     filters, height, width, depth = weights.shape
-    if op.groups == 1 and x.shape == (1, height, width, depth) and not any(map(any, op.padding)):
+    has_one_window = same((x.shape, op.padding), ((1, height, width, depth), ((0, 0), (0, 0))))
+    if op.groups == 1 and has_one_window:
         columns = g.transpose(g.reshape(weights, (filters, -1)))
         return g.reshape(_matmul(g.reshape(x, (1, -1)), columns), node.shape)
     if depth == 1 and 1 < op.groups < filters:

@@ -48,7 +48,7 @@ def layers_of(*values: Value) -> g.layer:
 def _dense(node: Value) -> tuple[Value, Value | None] | None:
     """The product and any bias of a float layer with constant weights."""
     product, bias = node.inputs if node.op.name == "add" else (node, None)
-    if not isinstance(product.op, MatMul) or product.is_constant or product.form != node.form:
+    if not isinstance(product.op, MatMul) or product.is_constant or product.ndim != node.ndim:
         return None
     weights = product.inputs[1]
     if not weights.is_constant or weights.ndim != 2 or weights.dtype != FLOAT32:

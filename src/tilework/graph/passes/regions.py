@@ -6,11 +6,12 @@ from collections import Counter
 from collections.abc import Hashable, Iterable
 
 from tilework.core.capabilities import MAX_BUFFERS
+from tilework.core.symbols import hint, same
 from tilework.graph.fused import is_anchor
 from tilework.graph.graph import Graph
 from tilework.graph.value import Value
 from tilework.ops.contraction import Contraction
-from tilework.ops.elementwise import Bitcast, Convert, Pointwise
+from tilework.ops.elementwise import Bitcast, Convert, Pointwise, fills
 from tilework.ops.movement import Broadcast, Pad, Reshape, Slice, Take, Transpose, Windows
 from tilework.ops.reduction import Reduce
 from tilework.ops.sizes import Iota
@@ -38,7 +39,14 @@ def keeps_position(node: Value, source: Value) -> bool:
     """Whether each element of `node` needs just the element of `source` at the same place."""
     if isinstance(node.op, Take):
         return node.inputs[0].ndim == 1 and source is not node.inputs[0]
-    return isinstance(node.op, Pointwise | Reshape) and source.size == node.size
+    if isinstance(node.op, Pointwise):
+        return fills(source.shape, node.shape)
+    return isinstance(node.op, Reshape)
+
+
+def keeps_shape(node: Value, source: Value) -> bool:
+    """Whether an element-wise `node` has the shape of this one of its inputs."""
+    return source.ndim == node.ndim and source.shape == node.shape
 
 
 def behind_free(value: Value) -> Value:
@@ -50,7 +58,7 @@ def behind_free(value: Value) -> Value:
 def sources_of(values: Iterable[Value]) -> Sources:
     """The buffers that reading these values takes, if each is stored. Scalars are arguments."""
     found = map(behind_free, values)
-    return frozenset(None if x.is_constant else x for x in found if x.size > 1 or not x.is_constant)
+    return frozenset(None if x.is_constant else x for x in found if not x.is_constant or x.size > 1)
 
 
 def find_regions(graph: Graph, kept: set[Value]) -> list[list[Value]]:
@@ -69,9 +77,13 @@ def find_regions(graph: Graph, kept: set[Value]) -> list[list[Value]]:
 def _reduces_rows(node: Value) -> bool:
     if not isinstance(node.op, Reduce) or node.op.gives_index or not node.op.axes:
         return False
-    source, first = node.inputs[0], node.op.axes[0]
-    trailing = node.op.axes == tuple(range(first, source.ndim))
-    return trailing and 1 < math.prod(source.shape[first:]) <= MAX_ROW
+    trailing = node.op.axes == tuple(range(node.op.axes[0], node.ndim))
+    return trailing and 1 < hint(_terms(node)) <= MAX_ROW
+
+
+def _terms(reduction: Value) -> int:
+    assert isinstance(reduction.op, Reduce)
+    return math.prod(reduction.inputs[0].shape[axis] for axis in reduction.op.axes)
 
 
 class _Finder:
@@ -87,6 +99,9 @@ class _Finder:
         if anchor in self._claimed:
             return []
         region = self._grow(anchor, whole_rows)
+        # The guard on an open row is made only where the row is in fact fused.
+        if region and whole_rows and not 1 < _terms(anchor) <= MAX_ROW:
+            return []
         self._claimed.update(region)
         return region
 
@@ -119,7 +134,7 @@ class _Finder:
         return list(members)[:length]
 
     def _may_end(self, node: Value, anchor: Value, whole_rows: bool) -> bool:
-        if whole_rows and node.shape != anchor.inputs[0].shape:
+        if whole_rows and not same(node.shape, anchor.inputs[0].shape):
             return False
         readers = (reader for reader in self._readers[node] if reader is not None)
         multiplied = any(isinstance(reader.op, Contraction) for reader in readers)
@@ -142,6 +157,7 @@ def _follows(node: Value, inner: list[Value]) -> bool:
 def _stays_in_rows(node: Value, anchor: Value, inner: list[Value]) -> bool:
     rows = anchor.inputs[0].shape
     if isinstance(node.op, Reduce):
-        return _reduces_rows(node) and (node.inputs[0].shape, node.shape) == (rows, anchor.shape)
+        is_alike = same((node.inputs[0].shape, node.shape), (rows, anchor.shape))
+        return is_alike and _reduces_rows(node)
     computes = isinstance(node.op, Pointwise) or _follows(node, inner)
-    return computes and node.shape in (rows, anchor.shape)
+    return computes and (same(node.shape, rows) or same(node.shape, anchor.shape))

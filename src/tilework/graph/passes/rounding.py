@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from tilework.core.capabilities import Capabilities
+from tilework.core.symbols import hint
 from tilework.core.types import FLOAT16, FLOAT32
 from tilework.graph import build as g
 from tilework.graph.fused import Fused
@@ -77,7 +78,7 @@ def _is_plain(node: Value, inner: list[Value], terms: list[Value]) -> bool:
         return False
     constants = [x for x in terms if x.is_constant]
     # A compiler gathers the terms that many elements share.
-    shared = [x for x in terms if x.size < node.size and not x.is_constant]
+    shared = [x for x in terms if hint(x.size) < hint(node.size) and not x.is_constant]
     if _repeats(terms) or (shared and len(shared + constants) > 1):
         return False
     if sum(x.size > 1 for x in constants) > 1 or any(map(is_huge, constants)):

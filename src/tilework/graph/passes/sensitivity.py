@@ -4,13 +4,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tilework.core.symbols import hint
 from tilework.core.types import FLOAT16
 from tilework.graph.fused import Fused, behind_reshapes, behind_widening
 from tilework.graph.passes.magnitudes import magnitudes
 from tilework.graph.value import Value
 from tilework.ops.contraction import Attention, Contraction
 from tilework.ops.elementwise import Convert
-from tilework.ops.movement import Movement, Pad
+from tilework.ops.movement import Movement, Pad, Reshape
+from tilework.ops.sizes import Iota
 
 LARGEST_HALF = float(np.finfo(FLOAT16).max)
 
@@ -80,7 +82,7 @@ class Sensitivity:
             return
         if _is_square(node) or isinstance(node.op, Contraction):
             self._mark(self._signals, node.inputs)
-        elif name == "sum" and node.inputs[0].size > 2 * node.size:
+        elif name == "sum" and hint(node.inputs[0].size) > 2 * hint(node.size):
             # Rounding averages out of a norm or a mean, and stays in a weighted sum.
             terms = self._origin(node.inputs[0])
             if terms.op.name in _PRODUCTS and any(map(_is_fixed, terms.inputs)):
@@ -111,7 +113,11 @@ class Sensitivity:
 
 
 def _is_fixed(value: Value) -> bool:
-    return behind_widening(value).is_constant
+    """Whether it is a constant, or an open size such as the count of a mean."""
+    inner = value
+    while isinstance(inner.op, Reshape | Convert):
+        inner = inner.inputs[0]
+    return behind_widening(value).is_constant or isinstance(inner.op, Iota)
 
 
 def _is_square(node: Value) -> bool:

@@ -4,6 +4,7 @@ import math
 from typing import Literal
 
 from tilework.core.errors import InputError, UnsupportedError
+from tilework.core.symbols import is_open, minimum, surely_at_most
 from tilework.core.types import FLOAT32, INT32
 from tilework.graph import build as g
 from tilework.graph.value import Value
@@ -164,10 +165,10 @@ def group_query_attention(
     # A first prompt is padded on the right; later tokens follow what each row already holds.
     starts = g.full((batch, 1), 0, INT32)
     if not is_first:
-        most = min(total, added + (0 if past_key is None else past_key.shape[2]))
+        held = added + (0 if past_key is None else past_key.shape[2])
+        most = total if total == held else minimum(total, held)
         fits = (last >= tokens - 1) & (last < most)
-        starts = g.require(last, fits, f"seqlens_k is not from {tokens - 1} to {most - 1}")
-        starts = starts - (tokens - 1)
+        starts = g.require(last, fits, _outside_cache(tokens, most)) - (tokens - 1)
     places = starts + counting(tokens)
     if do_rotary:
         if cos_cache is None or sin_cache is None:
@@ -191,7 +192,8 @@ def group_query_attention(
         scores = scores + g.widen(g.slice_axis(attention_bias, 3, 0, total))
     # No query sees the padding. One whose window holds nothing else gives zeros.
     newest = g.minimum(places, g.maximum(last, 0)) if is_first else places
-    oldest = places - (local_window_size - 1) if 0 < local_window_size < total else None
+    has_window = local_window_size > 0 and not surely_at_most(total, local_window_size)
+    oldest = places - (local_window_size - 1) if has_window else None
     seen = counting(total) <= _by_query(newest)
     if oldest is not None:
         seen = seen & (counting(total) >= _by_query(g.minimum(oldest, newest)))
@@ -225,9 +227,10 @@ def rotary_embedding(
     *outer, tokens, depth = heads.shape
     # A single position is that of the first token.
     following = tokens - 1 if position_ids.size == 1 else 0
-    rows = min(cos_cache.shape[0], sin_cache.shape[0])
+    rows = minimum(cos_cache.shape[0], sin_cache.shape[0])
     fits = (position_ids >= 0) & (position_ids < rows - following)
-    message = f"a position is out of range for a cache of {rows} angles"
+    cache = "the cache of angles" if is_open(rows) else f"a cache of {rows} angles"
+    message = f"a position is out of range for {cache}"
     ids = g.convert(g.require(position_ids, fits, message), INT32)
     ids = g.reshape(scalar(ids) + counting(tokens) if following else ids, (-1, 1, tokens))
     cos, sin = (
@@ -246,6 +249,12 @@ def rotary_embedding(
 def _check_paired(first: Value | None, second: Value | None, names: str) -> None:
     if (first is None) != (second is None):
         raise InputError(f"{names} must be given together")
+
+
+def _outside_cache(tokens: int, most: int) -> str:
+    if is_open(tokens) or is_open(most):
+        return "seqlens_k is not from the last new token's place to the end of the cache"
+    return f"seqlens_k is not from {tokens - 1} to {most - 1}"
 
 
 def _by_query(x: Value) -> Value:
@@ -279,7 +288,7 @@ def _masked(scores: Value, mask: Value | None, penalty: float) -> Value:
     if mask is None or not scores.size:
         return scores
     batch, _, _, keys = scores.shape
-    if mask.shape in ((batch,), (2 * batch,)):
+    if mask.ndim == 1 and mask.shape in ((batch,), (2 * batch,)):
         bounds = g.reshape(g.convert(mask, INT32), (-1, batch, 1, 1, 1))
         seen = counting(keys) < at(bounds, 0, 0)
         seen = seen & (counting(keys) >= at(bounds, 0, 1)) if mask.size > batch else seen

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from operator import sub
 
+from tilework.core.symbols import hint, same
 from tilework.core.types import BYTES, FLOAT32, INT32
 from tilework.graph import build as g
 from tilework.graph.build.convolution import conv_nd
@@ -62,7 +63,7 @@ def dequantized_from(x: Value) -> Coded | None:
         centred, zero = centred.inputs
     if centred.op != Convert(INT32) or centred.inputs[0].dtype not in BYTES:
         return None
-    return Coded(centred.inputs[0], scale, zero) if centred.shape == x.shape else None
+    return Coded(centred.inputs[0], scale, zero) if same(centred.shape, x.shape) else None
 
 
 def product(a: Coded, b: Coded) -> tuple[Value, Value]:
@@ -122,10 +123,11 @@ def sharing_a_table(real: Value, scale: Value) -> tuple[Value, Value]:
     if real.op != Convert(FLOAT32) or scale.dtype != FLOAT32 or scale.is_constant:
         return real, scale
     total, terms = real.inputs[0], []
-    while total.op == Elementwise("subtract") and total.inputs[1].size < total.size:
+    count = hint(total.size)
+    while total.op == Elementwise("subtract") and hint(total.inputs[1].size) < count:
         total, term = total.inputs
         terms.append(term)
-    if not isinstance(total.op, MatMul) or not terms or scale.size >= total.size:
+    if not isinstance(total.op, MatMul) or not terms or hint(scale.size) >= count:
         return real, scale
     parts = [g.bitcast(scale, INT32), *terms]
     table, start = g.concat([g.reshape(part, (-1,)) for part in parts], 0), 0

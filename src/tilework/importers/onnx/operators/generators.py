@@ -5,15 +5,21 @@ import math
 import numpy as np
 
 from tilework.core.errors import InputError, ModelError, UnsupportedError
-from tilework.core.types import BOOL, FLOAT32, INT32, INT64, DType
+from tilework.core.symbols import is_open, maximum, minimum
+from tilework.core.types import BOOL, FLOAT32, INT64, DType
 from tilework.graph import build as g
+from tilework.graph.fused import behind_reshapes
+from tilework.graph.shape_arithmetic import ShapeArithmetic
 from tilework.graph.value import Value
 from tilework.importers.onnx.arguments import Floats, Ints, floats, one_int, scalar, shape_of
 from tilework.importers.onnx.registry import operator
 from tilework.importers.tracing import count_generated
+from tilework.ops.elementwise import Convert
 
 # What an element counts as if it is worked out in float64, through several temporaries.
 _FLOAT64_COST = 4
+# A float32 holds every whole number up to here, and the difference of any two.
+_EXACT = 2**23
 
 
 @operator("Constant")
@@ -46,32 +52,54 @@ def constant_of_shape(shape: Value, *, value: Value | None = None) -> Value:
 def range_(start: Value, limit: Value, delta: Value, *, stash_type: DType = FLOAT32) -> Value:
     first, step = g.widen(scalar(start)), g.widen(scalar(delta))
     # Only the length is a shape: a start that moves from run to run needs no new plan.
-    span, stride = _distance(first, g.widen(scalar(limit))), g.known(step).item()
+    count, stride = _count(first, g.widen(scalar(limit)), step)
+    offsets = g.convert(counting(count if count >= 0 else 0), step.dtype)
+    return g.convert(first + (offsets if stride == 1 else offsets * step), start.dtype)
+
+
+def _count(first: Value, last: Value, step: Value) -> tuple[int, float]:
+    """The length of a range, and its step."""
+    stride, low, high = g.known(step).item(), _whole(first), _whole(last)
+    if stride and stride % 1 == 0 and low is not None and high is not None:
+        return -(-_distance(low, high) // int(stride)), stride
+    span = g.known(last - first).item()
     if not stride or not math.isfinite(span / stride):
         raise InputError(f"a range over {span} in steps of {stride} has no length")
-    count = math.ceil(span / stride) if start.dtype.kind == "f" else -(-span // stride)
-    return g.convert(first + g.convert(counting(max(count, 0)), step.dtype) * step, start.dtype)
+    return math.ceil(span / stride), stride
 
 
-def _distance(first: Value, last: Value) -> float:
-    """That between integers may be more than their type holds."""
-    if first.dtype.kind == "f":
-        return g.known(last - first).item()
+def _whole(bound: Value) -> Value | None:
+    """An integer, or the integer that a float was made from, as exporters do with a size."""
+    if bound.dtype.kind != "f":
+        return bound
+    if bound.is_constant:
+        number = g.known(bound).item()
+        return g.constant(number, INT64) if number % 1 == 0 and abs(number) <= _EXACT else None
+    source = behind_reshapes(bound)
+    if not isinstance(source.op, Convert) or source.inputs[0].dtype != INT64:
+        return None
+    sizes = ShapeArithmetic(g.known).of(source.inputs[0])
+    return scalar(source.inputs[0]) if sizes is not None and abs(sizes.item()) <= _EXACT else None
+
+
+def _distance(first: Value, last: Value) -> int:
+    """It may be more than their type holds."""
     if first.is_constant and last.is_constant:
         return g.known(last).item() - g.known(first).item()
-    return g.known(g.convert(last, INT64) - g.convert(first, INT64)).item()
+    return one_int(g.convert(last, INT64) - g.convert(first, INT64))
 
 
 def counting(length: int, trailing: int = 0) -> Value:
     """Int32 numbers from 0 along an axis that has `trailing` axes after it."""
-    count_generated(length)
-    return g.constant(np.arange(length, dtype=INT32).reshape(length, *[1] * trailing))
+    if not is_open(length):
+        count_generated(length)
+    return g.reshape(g.iota(length), (length, *[1] * trailing))
 
 
 @operator("EyeLike")
 def eye_like(x: Value, *, dtype: DType | None = None, k: int = 0) -> Value:
     rows, columns = x.shape
-    diagonal = g.equal(counting(columns) - counting(rows, 1), max(min(k, columns), -rows))
+    diagonal = g.equal(counting(columns) - counting(rows, 1), maximum(minimum(k, columns), -rows))
     return g.convert(diagonal, dtype or x.dtype)
 
 

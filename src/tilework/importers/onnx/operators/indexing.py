@@ -4,6 +4,7 @@ import math
 from typing import Literal
 
 from tilework.core.errors import InputError
+from tilework.core.symbols import is_open
 from tilework.core.types import INT32, INT64
 from tilework.graph import build as g
 from tilework.graph.build import scatter
@@ -124,4 +125,5 @@ def reverse_sequence(
 
 def checked_lengths(lengths: Value, steps: int) -> Value:
     fits = (lengths >= 0) & (lengths <= steps)
-    return g.convert(g.require(lengths, fits, f"a sequence length is not from 0 to {steps}"), INT32)
+    most = "the number of steps" if is_open(steps) else steps
+    return g.convert(g.require(lengths, fits, f"a sequence length is not from 0 to {most}"), INT32)

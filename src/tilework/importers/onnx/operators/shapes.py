@@ -4,16 +4,15 @@ import itertools
 import math
 from typing import Any, Literal
 
-import numpy as np
-
 from tilework.core.errors import InputError
-from tilework.core.types import INT32, INT64
+from tilework.core.symbols import maximum, minimum, same
+from tilework.core.types import INT64
 from tilework.graph import build as g
 from tilework.graph.value import Value
 from tilework.importers.limits import check_shape
 from tilework.importers.onnx.arguments import Ints, ints, scalar, shape_of
+from tilework.importers.onnx.operators.generators import counting
 from tilework.importers.onnx.registry import operator
-from tilework.importers.tracing import count_generated
 from tilework.ops.elementwise import broadcast_shapes
 
 PadMode = Literal["constant", "reflect", "edge", "wrap"]
@@ -118,11 +117,12 @@ def split(
         raise InputError(f"num_outputs is {num_outputs}, but there are {output_count} outputs")
     length = x.shape[g.axis_index(axis, x.ndim)]
     step = -(-length // num_outputs)
-    return pieces(x, axis, [min(step, max(length - i * step, 0)) for i in range(num_outputs)])
+    sizes = [minimum(step, maximum(length - i * step, 0)) for i in range(num_outputs)]
+    return pieces(x, axis, sizes)
 
 
 def pieces(x: Value, axis: int, sizes: Ints | list[int]) -> tuple[Value, ...]:
-    if min(sizes, default=0) < 0 or sum(sizes) != x.shape[g.axis_index(axis, x.ndim)]:
+    if any(size < 0 for size in sizes) or sum(sizes) != x.shape[g.axis_index(axis, x.ndim)]:
         raise InputError(f"axis {axis} of {x.shape} does not split into {list(sizes)}")
     bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
     return tuple(g.slice_axis(x, axis, start, stop) for start, stop in bounds)
@@ -147,8 +147,7 @@ def _slice(data: Value, starts: Ints, ends: Ints, axes: Ints, steps: Ints) -> Va
         chosen, starts, ends, steps or [1] * len(starts), strict=True
     ):
         # Unlike Python, ONNX clamps a backward slice's start to the first element.
-        length = data.shape[axis]
-        slices[axis] = slice(max(start, -length), end, max(min(step, length + 1), -length - 1))
+        slices[axis] = slice(max(start, -data.shape[axis]), end, step)
     return g.strided_slice(data, slices)
 
 
@@ -174,22 +173,32 @@ def _pad(data: Value, pads: Ints, axes: Ints | None, mode: PadMode, fill: g.Oper
     chosen = g.axis_indices(axes, data.ndim, "axes")
     if len(pads) != 2 * len(chosen):
         raise InputError(f"the pads {list(pads)} do not suit {len(chosen)} axes")
-    widths = np.zeros((data.ndim, 2), object)
-    widths[list(chosen)] = np.array(pads, object).reshape(2, -1).T
-    if np.any(widths.sum(1) + data.shape < 0):
+    given = {axis: (pads[i], pads[i + len(chosen)]) for i, axis in enumerate(chosen)}
+    widths = [given.get(axis, (0, 0)) for axis in range(data.ndim)]
+    if any(size + sum(pair) < 0 for size, pair in zip(data.shape, widths, strict=True)):
         raise InputError(f"the pads {list(pads)} remove more than the shape {data.shape} has")
-    added = np.maximum(widths, 0)
-    check_shape(list(added.sum(1) + data.shape))
-    crop = [slice(max(-before, 0), min(after, 0) or None) for before, after in widths]
+    added = [[0 if width < 0 else width for width in pair] for pair in widths]
+    check_shape([size + sum(pair) for size, pair in zip(data.shape, added, strict=True)])
+    crop = [slice(-low if low < 0 else 0, high if high < 0 else None) for low, high in widths]
     if mode == "constant":
         return g.strided_slice(g.pad(data, added, fill), crop)
     data = g.strided_slice(data, crop)
     for axis, (before, after) in enumerate(added):
-        if before or after:
-            count_generated(before + data.shape[axis] + after)
-            sources = np.pad(np.arange(data.shape[axis], dtype=INT32), (before, after), mode)
-            data = g.take_clamped(data, sources, axis)
+        if not same((before, after), (0, 0)):
+            places = counting(before + data.shape[axis] + after) - before
+            data = g.take_clamped(data, _inside(places, data.shape[axis], mode), axis)
     return data
+
+
+def _inside(places: Value, length: int, mode: PadMode) -> Value:
+    """The element that each place, within an axis or beyond it, is a copy of."""
+    if mode == "edge":
+        return g.clip(places, 0, length - 1)
+    if mode == "wrap":
+        return g.remainder(places, length)
+    period = 2 * (length - 1)
+    phase = g.remainder(places, period)
+    return g.minimum(phase, period - phase)
 
 
 @operator("DepthToSpace")
