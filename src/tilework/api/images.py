@@ -3,8 +3,6 @@
 import math
 from typing import Any
 
-import numpy as np
-
 from tilework.api.arguments import Padding, Pair, from_nhwc, one_of, pair, to_nhwc, window
 from tilework.api.dispatch import call
 from tilework.api.promotion import floating
@@ -12,10 +10,11 @@ from tilework.api.quantization import per_tensor, zero_code
 from tilework.api.tensors import Tensor, TensorLike
 from tilework.api.tracing import Term
 from tilework.core.errors import InputError
+from tilework.core.symbols import same
 from tilework.core.types import BOOL, FLOAT32, INT32, DType
 from tilework.graph import build as g
 from tilework.graph.build import totals
-from tilework.graph.build.resize import half_pixel, interpolation_taps, pick, resample
+from tilework.graph.build.resize import half_pixel, interpolate, pick
 
 
 def im2col(
@@ -102,7 +101,8 @@ def _average_pool(x: Term, *, layout: str, count_padding: bool, **geometry: Any)
     sliding = window(images, **geometry)
     if x.quant is None:
         return Term(from_nhwc(g.average_pool(images, sliding, count_padding=count_padding), layout))
-    cells = math.prod(sliding.size) if count_padding else sliding.overlap(images.shape[1:3])
+    inside = g.convert(sliding.overlap(images.shape[1:3]), FLOAT32)
+    cells = math.prod(sliding.size) if count_padding else inside
     codes = g.quantize(totals.window_sums(images, sliding), cells, zero, x.value.dtype)
     return Term(from_nhwc(codes, layout), x.quant)
 
@@ -117,21 +117,21 @@ def _resize(x: Term, *, size: Pair, mode: Any, antialias: bool, layout: str) -> 
     for axis, outputs in enumerate(pair(size, "size"), start=1):
         length = images.shape[axis]
         places = half_pixel(length, outputs)
-        if mode == "nearest" or outputs == length or not length:
-            images = pick(images, axis, np.ceil(places - 0.5))
+        if mode == "nearest" or same(outputs, length) or not length:
+            images = pick(images, axis, places.rounded("round_prefer_floor"))
         elif antialias:
             # The filters of Pillow, which most published models were trained behind.
-            taps = interpolation_taps(
+            images = interpolate(
+                images,
+                axis,
                 places,
-                length,
                 mode,
-                stretch=length / outputs,
+                stretch=(length, outputs),
                 cubic_coefficient=-0.5,
                 exclude_outside=True,
             )
-            images = resample(images, axis, taps)
         else:
-            images = resample(images, axis, interpolation_taps(places, length, mode))
+            images = interpolate(images, axis, places, mode)
     return Term(from_nhwc(_restored(images, dtype), layout), per_tensor(x, "x"))
 
 

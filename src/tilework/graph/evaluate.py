@@ -9,9 +9,10 @@ import numpy as np
 
 from tilework.core.errors import Error
 from tilework.core.symbols import is_open
-from tilework.core.types import FLOAT16, FLOAT32, Array
+from tilework.core.types import FLOAT16, FLOAT32, INT64, Array
 from tilework.graph.shape_arithmetic import MAX_ELEMENTS, ShapeArithmetic
-from tilework.graph.value import Value, ancestry
+from tilework.graph.value import Value, ancestry, apply
+from tilework.ops.elementwise import Convert
 
 # Shape arithmetic is remembered; weights are not, so that the host keeps one copy of each.
 _MEMO_ELEMENTS = 1024
@@ -67,7 +68,12 @@ def known(value: Value) -> Array:
 
 
 def known_sizes(value: Value) -> list[int]:
-    """As `known`, in a flat list, for integers that the trace can leave open."""
+    """As `known`, in a flat list, for integers that the trace can leave open.
+
+    Floats are truncated.
+    """
+    if value.dtype.kind == "f" and not value.is_constant:
+        value = apply(Convert(INT64), value)
     if not value.is_constant and value.dtype.kind in "iu":
         if (entries := ShapeArithmetic(known).of(value)) is not None:
             return list(entries.flat)

@@ -1,14 +1,19 @@
-"""Works out, with no data, the small integer tensors that follow from open sizes and constants."""
+"""Works out, with no data, the small integer tensors that follow from open sizes and constants.
+
+Exporters also send sizes through floats. Those are followed as fractions while they are exact.
+"""
 
 import functools
 import operator
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from tilework.core.symbols import as_size, has_open_sizes, is_open, maximum, minimum
-from tilework.core.types import BOOL, INT32, INT64, Array, extremes
+from tilework.core.types import BOOL, FLOAT32, FLOAT64, INT32, INT64, Array, extremes
+from tilework.graph import fractions
 from tilework.graph.value import Value, ancestry
 from tilework.ops.base import Require
 from tilework.ops.elementwise import Convert, Elementwise, Where
@@ -18,6 +23,7 @@ from tilework.ops.sizes import Sizes
 
 #: The most elements of a tensor that counts as shape arithmetic.
 MAX_ELEMENTS = 64
+_TYPES = (INT32, INT64, BOOL, FLOAT32, FLOAT64)
 
 
 def _truncated_quotient(a: int, b: int) -> int:
@@ -56,6 +62,8 @@ class ShapeArithmetic:
 
     def of(self, value: Value) -> Array | None:
         """`None` if it depends on data, or on arithmetic that sizes do not have."""
+        if value.dtype.kind == "f":
+            return None
         found = self._found
 
         def is_leaf(x: Value) -> bool:
@@ -66,24 +74,33 @@ class ShapeArithmetic:
         if not all(_is_arithmetic(x) for x in order):
             return None
         for node in order:
-            if node.is_constant:
-                found[node] = self._known(node).astype(object)
-            else:
-                operands = [found[x] for x in node.inputs]
-                is_known = all(x is not None for x in operands)
-                found[node] = _computed(node, operands) if is_known else None
+            operands = [] if node.is_constant else [found[x] for x in node.inputs]
+            found[node] = None
+            with suppress(fractions.InexactError):
+                if node.is_constant:
+                    found[node] = _content(self._known(node), node)
+                elif all(x is not None for x in operands):
+                    found[node] = _computed(node, operands)
         return found[value]
 
 
 def _is_arithmetic(node: Value) -> bool:
     op = node.op
-    if is_open(node.size) or node.size > MAX_ELEMENTS or node.dtype not in (INT32, INT64, BOOL):
+    if is_open(node.size) or node.size > MAX_ELEMENTS or node.dtype not in _TYPES:
         return False
     if node.is_constant or isinstance(op, Sizes | Convert | Where | Require):
         return True
     if isinstance(op, Movement):
         return not isinstance(op, Pad) and not has_open_sizes(op)
+    if any(x.dtype.kind == "f" for x in node.inputs):
+        return isinstance(op, Elementwise) and op.name in fractions.FUNCTIONS
     return op.name in (_FUNCTIONS if isinstance(op, Elementwise) else _MONOIDS)
+
+
+def _content(array: Array, node: Value) -> Array:
+    if node.dtype.kind != "f":
+        return array.astype(object)
+    return _objects(map(fractions.of_float, array.flat), node)
 
 
 def _computed(node: Value, operands: list[Any]) -> Array | None:
@@ -114,16 +131,25 @@ def _computed(node: Value, operands: list[Any]) -> Array | None:
     else:
         columns = (np.broadcast_to(x, node.shape).flat for x in operands)
         results = list(map(_function_of(node), *columns))
+    if node.dtype.kind == "f":
+        if not isinstance(node.op, Where):
+            results = [fractions.stored(x, node.dtype) for x in results]
+        return _objects(results, node)
     lowest, highest = extremes(node.dtype)
     return _objects(results, node) if all(lowest <= x <= highest for x in results) else None
 
 
 def _function_of(node: Value) -> Callable[..., Any]:
+    reads_floats = node.inputs[0].dtype.kind == "f"
     if isinstance(node.op, Convert):
+        if node.dtype.kind == "f":
+            return fractions.exact if reads_floats else fractions.Fraction
+        if reads_floats:
+            return fractions.is_nonzero if node.dtype == BOOL else fractions.truncated
         return bool if node.dtype == BOOL else as_size
     if isinstance(node.op, Where):
         return lambda test, yes, no: yes if test else no
-    return _FUNCTIONS[node.op.name]
+    return (fractions.FUNCTIONS if reads_floats else _FUNCTIONS)[node.op.name]
 
 
 def _objects(entries: Any, node: Value) -> Array:

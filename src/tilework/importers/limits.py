@@ -26,7 +26,7 @@ def check_limit(count: int, limit: int, what: str) -> None:
 
 def check_shape(shape: Sequence[int]) -> None:
     """Refuses a shape before anything of that size is made."""
-    if min(shape, default=0) < 0:
+    if any(size < 0 for size in shape):
         raise ModelError(f"the shape {list(shape)} has a negative size")
     check_limit(len(shape), MAX_RANK, "axes")
     check_limit(prod(as_size(size) or 1 for size in shape), MAX_ELEMENTS, "elements in a tensor")

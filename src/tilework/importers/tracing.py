@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tilework.core.errors import Error, ModelError
+from tilework.core.symbols import hint
 from tilework.graph import build as g
 from tilework.graph.blueprint import Blueprint
 from tilework.graph.evaluate import DependsOnDataError
@@ -61,8 +62,8 @@ def count_layers(count: int) -> None:
 
 
 def count_generated(elements: int) -> None:
-    """Charges the trace for a table, before the host makes it."""
-    tracing = _tracing.get()
+    """Charges the trace for a table, before the host makes it. Only the present sizes count."""
+    tracing, elements = _tracing.get(), hint(elements)
     check_limit(tracing.generated + elements, MAX_GENERATED, "generated elements")
     tracing.generated += max(elements, 0)
 

@@ -1,15 +1,15 @@
 """Non-maximum suppression. How much work it is depends on the data, so it is a host step."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from tilework.core.errors import InputError
+from tilework.core.guards import LARGEST
 from tilework.core.spec import Form
+from tilework.core.symbols import as_size, is_integer, minimum
 from tilework.core.types import FLOAT32, INT32, Array
 from tilework.graph.build.movement import slice_axis
 from tilework.graph.build.reduction import reduce
-from tilework.graph.evaluate import known
+from tilework.graph.evaluate import known_sizes
 from tilework.graph.value import Operand, Value, apply, as_value
 from tilework.ops.base import Host
 
@@ -83,26 +83,33 @@ def non_max_suppression(
     for name, column in (("scores", scores), ("classes", classes)):
         if column is not None and column.shape != boxes.shape[:1]:
             raise InputError(f"{name} must have the shape {boxes.shape[:1]}, not {column.shape}")
-    if isinstance(limit, bool) or not isinstance(limit, int | np.integer) or limit < 0:
+    if isinstance(limit, bool) or not is_integer(limit) or limit < 0:
         raise InputError(f"limit must be an integer from 0, not {limit!r}")
-    room = min(int(limit), boxes.shape[0])
-    inputs = [boxes, scores, as_value(iou, FLOAT32), as_value(score, FLOAT32)]
-    step = Host("nms", _FilledSuppression(room), Form((room,), INT32))
-    return apply(step, *inputs, *([] if classes is None else [classes]))
+    room = minimum(as_size(limit), boxes.shape[0])
+    settings = (
+        as_value(iou, FLOAT32),
+        as_value(score, FLOAT32),
+        as_value(minimum(limit, LARGEST), INT32),
+    )
+    step = Host("nms", _filled_suppression, Form((room,), INT32), takes_any_size=True)
+    return apply(step, boxes, scores, *settings, *([] if classes is None else [classes]))
 
 
 def without_filling(rows: Value) -> Value:
-    """Drops the rows of -1 at the end of a host step's result. Their count becomes a plan's key."""
+    """Drops the rows of -1 at the end of a host step's result. Their count becomes a symbol."""
     filled = reduce("max", rows, range(1, rows.ndim)) if rows.ndim > 1 else rows
-    return slice_axis(rows, 0, 0, int(known(reduce("sum", filled >= 0))))
+    (count,) = known_sizes(reduce("sum", filled >= 0))
+    return slice_axis(rows, 0, 0, count)
 
 
-@dataclass(frozen=True)
-class _FilledSuppression:
-    room: int
-
-    def __call__(
-        self, boxes: Array, scores: Array, iou: Array, score: Array, classes: Array | None = None
-    ) -> Array:
-        kept = suppress(boxes, scores, iou.item(), score.item(), self.room, classes)
-        return np.pad(kept, (0, self.room - len(kept)), constant_values=-1)
+def _filled_suppression(
+    boxes: Array,
+    scores: Array,
+    iou: Array,
+    score: Array,
+    limit: Array,
+    classes: Array | None = None,
+) -> Array:
+    room = min(limit.item(), len(boxes))
+    kept = suppress(boxes, scores, iou.item(), score.item(), room, classes)
+    return np.pad(kept, (0, room - len(kept)), constant_values=-1)

@@ -45,7 +45,9 @@ def conv_nd(
 
     # The first axis's places join the batch, and its cells join each group's channels.
     batch, length, *image, channels = x.shape
-    slabs = windows(reshape(x, (batch, length, -1)), _part(window, slice(1)), fill)
+    slabs = windows(
+        reshape(x, (batch, length, math.prod(image) * channels)), _part(window, slice(1)), fill
+    )
     _, places, cells, _ = slabs.shape
     grouped = reshape(slabs, (batch * places, cells, *image, groups, channels // groups))
     folded = reshape(move_axis(grouped, 1, -2), (batch * places, *image, cells * channels))
@@ -72,7 +74,7 @@ def conv_transpose(
     """
     rank = len(stride)
     _check_ranks(x, weights, rank)
-    if min(*stride, *dilation, *image, groups) < 1 or weights.shape[0] % groups:
+    if any(n < 1 for n in (*stride, *dilation, *image, groups)) or weights.shape[0] % groups:
         raise InputError("stride, dilation, output size and groups must be positive and must fit")
     gaps = [gap if step == 1 else 1 for step, gap in zip(stride, dilation, strict=True)]
     for axis, (gap, kept) in enumerate(zip(dilation, gaps, strict=True), 1):

@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tilework.core.symbols import is_open
 from tilework.core.types import FLOAT32, UINT32, Shape
 from tilework.graph.build.arithmetic import convert, maximum
-from tilework.graph.build.movement import broadcast_to, full, reshape, slice_axis
+from tilework.graph.build.movement import broadcast_to, full, iota, reshape, slice_axis
 from tilework.graph.value import Value, constant, elementwise
 
 _ROUNDS, _MULTIPLIER, _KEY_STEP = 10, 0xD256D193, 0x9E3779B9
@@ -63,8 +64,10 @@ def _fraction(word: Value) -> Value:
 
 
 def _counting_from(start: Value, shape: Shape) -> Value:
-    """The sum of a row and a column, so that no table is as large as the draw."""
+    """For a fixed size, the sum of a row and a column, so that no table is as large as the draw."""
     size = math.prod(shape)
+    if is_open(size):
+        return reshape(start + convert(iota(size), UINT32), shape)
     width = min(size, max(_SHORTEST_ROW, 1 << (size.bit_length() // 2)))
     rows = np.arange(0, size, width, dtype=UINT32)[:, None]
     grid = broadcast_to(start, (len(rows), width)) + constant(rows) + np.arange(width, dtype=UINT32)

@@ -9,6 +9,7 @@ from typing import Literal
 import numpy as np
 
 from tilework.core.errors import InputError, UnsupportedError
+from tilework.core.symbols import is_open
 from tilework.core.types import BOOL, INT32, INT64
 from tilework.graph.build.arithmetic import convert, equal, floor_divide, maximum, minimum, where
 from tilework.graph.build.indexing import checked_indices
@@ -16,6 +17,7 @@ from tilework.graph.build.movement import (
     axis_index,
     expand_dims,
     full,
+    iota,
     move_axis,
     pad,
     pad_axis,
@@ -51,8 +53,8 @@ def gather_nd(x: Value, indices: Value, batch_dims: int = 0) -> Value:
     split = batch_dims + indices.shape[-1]
     if batch_dims:
         batch = x.shape[:batch_dims]
-        starts = np.arange(math.prod(batch)) * math.prod(x.shape[batch_dims:split])
-        places = places + starts.reshape(batch + (1,) * (places.ndim - batch_dims))
+        starts = iota(math.prod(batch)) * math.prod(x.shape[batch_dims:split])
+        places = places + reshape(starts, batch + (1,) * (places.ndim - batch_dims))
     return take_clamped(reshape(x, (math.prod(x.shape[:split]), *x.shape[split:])), places)
 
 
@@ -150,7 +152,7 @@ def _combine_sorted(x: Value, places: Value, updates: Value, function: str) -> t
         totals = where(same, elementwise(function, earlier, totals), totals)
     ends = _count_up_to(keys, rows)
     counts = expand_dims(ends - _count_up_to(keys, rows - 1), -1)
-    last = maximum(ends - 1, 0) + np.arange(0, places.size, count)[:, None]
+    last = maximum(ends - 1, 0) + _line_starts(places)
     chosen = take_clamped(reshape(totals, (places.size, width)), last)
     return where(counts > 0, elementwise(function, x, chosen), x), counts
 
@@ -158,27 +160,34 @@ def _combine_sorted(x: Value, places: Value, updates: Value, function: str) -> t
 def _last_update(places: Value, rows: int) -> Value:
     """For each row, the flat number of the last update that names it, or -1."""
     batch, count = places.shape
-    if not places.is_constant and places.size * rows > _MOST_COMPARISONS:
+    if places.is_constant and not is_open(rows):
+        table = np.full((batch, rows + 1), -1, INT32)
+        numbers = np.arange(places.size, dtype=INT32).reshape(batch, count)
+        np.maximum.at(table, (np.arange(batch)[:, None], known(places)), numbers)
+        return constant(table[:, :rows])
+    if places.size * rows > _MOST_COMPARISONS:
         keys, order = _sorted(places)
         last = maximum(_count_up_to(keys, _row_numbers(rows)) - 1, 0)
         return where(
             equal(gather_rows(keys, last), _row_numbers(rows)), gather_rows(order, last), -1
         )
-    numbers = np.arange(places.size, dtype=INT32).reshape(batch, count)
-    if not places.is_constant:
-        return reduce("max", where(_hits(places, rows), constant(numbers[:, None]), -1), 2)
-    table = np.full((batch, rows + 1), -1, INT32)
-    np.maximum.at(table, (np.arange(batch)[:, None], known(places)), numbers)
-    return constant(table[:, :rows])
+    offered = reshape(iota(places.size), (batch, 1, count))
+    return reduce("max", where(_hits(places, rows), offered, -1), 2)
 
 
 def _hits(places: Value, rows: int) -> Value:
     """Bool `[B, rows, count]`."""
-    return equal(expand_dims(places, 1), np.arange(rows)[:, None])
+    return equal(expand_dims(places, 1), expand_dims(iota(rows), 1))
 
 
 def _row_numbers(rows: int) -> Value:
-    return constant(np.arange(rows, dtype=INT32)[None])
+    return expand_dims(iota(rows), 0)
+
+
+def _line_starts(places: Value) -> Value:
+    """The flat number of the first update of each line."""
+    batch, count = places.shape
+    return expand_dims(iota(batch), 1) * count
 
 
 def _sorted(places: Value) -> tuple[Value, Value]:
@@ -187,7 +196,7 @@ def _sorted(places: Value) -> tuple[Value, Value]:
     if count > MAX_SORTED:
         raise UnsupportedError(f"a scatter of {count} updates is over the limit of {MAX_SORTED}")
     keys, order = top_k(places, count, largest=False)
-    return keys, order + np.arange(0, places.size, count)[:, None]
+    return keys, order + _line_starts(places)
 
 
 def _count_up_to(keys: Value, bounds: Value) -> Value:

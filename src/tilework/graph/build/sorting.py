@@ -6,14 +6,15 @@ candidates, which are then put in order.
 
 import math
 
-import numpy as np
-
 from tilework.core.errors import InputError
+from tilework.core.symbols import as_size, hint, is_integer, is_open, maximum
 from tilework.core.types import FLOAT64, INT32, INT64, extremes
 from tilework.graph.build.arithmetic import bitcast, equal, where
 from tilework.graph.build.movement import (
     broadcast_to,
     expand_dims,
+    full,
+    iota,
     move_axis,
     pad_axis,
     reshape,
@@ -21,27 +22,30 @@ from tilework.graph.build.movement import (
     take_clamped,
 )
 from tilework.graph.build.reduction import reduce, widen
-from tilework.graph.value import Value, constant
+from tilework.graph.value import Value
 
 # Comparing all pairs takes two steps where a sorting network takes dozens, so it pays up to here.
 _PAIRS_IN_A_ROW = 2**22
 _PAIRS = 2**27
 _SHORT_ROW = 64
 _CANDIDATES = 256
+# An open length and an open k are planned for as at least these, so that they have room to grow.
+_OPEN_ROW, _OPEN_K = 1024, 64
 
 
 def top_k(x: Value, k: int, axis: int = -1, *, largest: bool = True) -> tuple[Value, Value]:
     """Values and int32 indices, best first and the first of equals first. NaN is the largest."""
     last = move_axis(x, axis, -1)
     *outer, length = last.shape
-    if isinstance(k, bool) or not isinstance(k, int | np.integer) or not 0 <= k <= length:
+    if isinstance(k, bool) or not is_integer(k) or not 0 <= k <= length:
         raise InputError(f"k must be an integer from 0 to the axis's length, {length}, not {k!r}")
     rows = reshape(last, (math.prod(outer), length))
     if rows.size and k:
         keys = _keys(rows)
-        best = _best(keys if largest else ~keys, int(k))
+        usual = max(hint(length), _OPEN_ROW) if is_open(length) else length
+        best = _best(keys if largest else ~keys, as_size(k), usual)
     else:
-        best = constant(np.empty((rows.shape[0], k), INT32))
+        best = full((rows.shape[0], k), 0, INT32)
     values, indices = (reshape(part, (*outer, k)) for part in (gather_rows(rows, best), best))
     return move_axis(values, -1, axis), move_axis(indices, -1, axis)
 
@@ -56,17 +60,19 @@ def _keys(x: Value) -> Value:
     return where(magnitude > infinity, infinity + 1, where(bits < 0, -magnitude, magnitude))
 
 
-def _best(keys: Value, k: int) -> Value:
-    """The positions of the best `k` keys of each row."""
+def _best(keys: Value, k: int, usual: int) -> Value:
+    """The positions of the best `k` keys of each row. Blocks suit a row of the `usual` length."""
     rows, length = keys.shape
     if k == 1:
         return reduce("argmax", keys, 1, keepdims=True)
-    if length <= max(_SHORT_ROW, 4 * k):
-        return _in_order(keys, broadcast_to(_count(length), keys.shape), k)
-    width = min(math.isqrt(length // k), max(4, _CANDIDATES // k))
-    padded = _pad_with_losers(keys, -length % width)
-    blocks = _best(reduce("max", reshape(padded, (rows, -1, width)), 2), k)
-    candidates = reshape(expand_dims(blocks, 2) * width + _count(width), (rows, -1))
+    wanted = max(hint(k), _OPEN_K) if is_open(k) else k
+    if usual <= max(_SHORT_ROW, 4 * wanted):
+        return _in_order(keys, broadcast_to(iota(length), keys.shape), k)
+    width = min(math.isqrt(usual // wanted), max(4, _CANDIDATES // wanted))
+    count = maximum((length + width - 1) // width, k)
+    padded = _pad_with_losers(keys, count * width - length)
+    blocks = _best(reduce("max", reshape(padded, (rows, count, width)), 2), k, -(-usual // width))
+    candidates = reshape(expand_dims(blocks, 2) * width + iota(width), (rows, k * width))
     return _in_order(gather_rows(padded, candidates), candidates, k)
 
 
@@ -77,18 +83,18 @@ def _in_order(keys: Value, positions: Value, k: int) -> Value:
         return slice_axis(_bitonic(keys, positions), 1, 0, k)
     rivals = expand_dims(keys, 1), expand_dims(positions, 1)
     ranks = reduce("sum", _beats(*rivals, expand_dims(keys, 2), expand_dims(positions, 2)), 2)
-    chosen = equal(expand_dims(ranks, 1), expand_dims(_count(k), 1))
+    chosen = equal(expand_dims(ranks, 1), expand_dims(iota(k), 1))
     return reduce("max", where(chosen, expand_dims(positions, 1), 0), 2)
 
 
 def _bitonic(keys: Value, positions: Value) -> Value:
     """All `positions` in order, by Batcher's network. Each step is a map."""
     length = keys.shape[1]
-    stages = (length - 1).bit_length()
+    stages = int((length - 1).bit_length())
     extra = 2**stages - length
     keys = _pad_with_losers(keys, extra)
     positions = pad_axis(positions, 1, 0, extra, extremes(INT32)[1])
-    lanes = _count(2**stages)
+    lanes = iota(2**stages)
     for stage in range(1, stages + 1):
         for step in reversed(range(stage)):
             # A stage first mirrors its runs, so every exchange moves the better key forward.
@@ -112,9 +118,5 @@ def _pad_with_losers(keys: Value, count: int) -> Value:
 
 def gather_rows(rows: Value, positions: Value) -> Value:
     count, length = rows.shape
-    starts = expand_dims(_count(count), 1) * length
+    starts = expand_dims(iota(count), 1) * length
     return take_clamped(reshape(rows, (rows.size,)), positions + starts)
-
-
-def _count(length: int) -> Value:
-    return constant(np.arange(length, dtype=INT32))

@@ -29,7 +29,7 @@ def one_int(value: Value) -> int:
 def shape_of(value: Value) -> Ints:
     """The content of an input that is the shape of a tensor yet to be made."""
     shape = ints(value)
-    if min(shape, default=0) < 0:
+    if any(size < 0 for size in shape):
         raise InputError(f"the shape {list(shape)} has a negative size")
     check_shape(shape)
     return shape

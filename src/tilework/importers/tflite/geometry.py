@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from tilework.core.errors import InputError, UnsupportedError
-from tilework.core.types import INT32, Array, Shape
+from tilework.core.symbols import is_open
+from tilework.core.types import INT32, Shape
 from tilework.graph import build as g
 from tilework.graph.build import Value
 from tilework.importers.limits import check_limit, check_shape
@@ -23,7 +22,7 @@ def integers(operand: Value) -> list[int]:
     if operand.dtype.kind not in "iu":
         raise InputError(f"sizes and axes must be integers, not {operand.dtype}")
     check_limit(operand.size, MAX_LISTED, "sizes or axes")
-    return g.known(operand).ravel().tolist()
+    return g.known_sizes(operand)
 
 
 def integer(operand: Value) -> int:
@@ -35,16 +34,17 @@ def integer(operand: Value) -> int:
 def shape_of(operand: Value) -> Shape:
     """The shape that an operand lists, within the limits."""
     shape = tuple(integers(operand))
-    if min(shape, default=0) < 0:
+    if any(size < 0 for size in shape):
         raise InputError(f"the shape {list(shape)} has a negative size")
     check_shape(shape)
     return shape
 
 
-def positions(count: int) -> Array:
-    """`np.arange`, within the limits."""
-    count_generated(count * _WORKING_COPIES)
-    return np.arange(count)
+def positions(count: int) -> Value:
+    """Int32 numbers from 0, within the limits."""
+    if not is_open(count):
+        count_generated(count * _WORKING_COPIES)
+    return g.iota(count)
 
 
 def indices_within(indices: Value, lengths: int | Sequence[int]) -> Value:
@@ -52,13 +52,16 @@ def indices_within(indices: Value, lengths: int | Sequence[int]) -> Value:
     if indices.dtype.kind != "i":
         raise InputError(f"indices must be signed integers, not {indices.dtype}")
     wide = g.widen(indices)
-    message = f"an index is out of range for the length {lengths}"
-    return g.convert(g.require(wide, (wide >= 0) & (wide < np.array(lengths)), message), INT32)
+    each = lengths if isinstance(lengths, Sequence) else [lengths]
+    # A plan serves many lengths, so its message cannot name an open one.
+    axes = "its axis" if any(map(is_open, each)) else f"the length {lengths}"
+    fits = (wide >= 0) & (wide < g.constant(lengths, wide.dtype))
+    return g.convert(g.require(wide, fits, f"an index is out of range for {axes}"), INT32)
 
 
-def along(table: Array, axis: int, rank: int) -> Array:
-    """A vector, shaped to broadcast along one axis."""
-    return table.reshape((-1,) + (1,) * (rank - 1 - axis))
+def along(vector: Value, axis: int, rank: int) -> Value:
+    """Shapes a vector to broadcast along one axis."""
+    return g.reshape(vector, (vector.size,) + (1,) * (rank - 1 - axis))
 
 
 def window(

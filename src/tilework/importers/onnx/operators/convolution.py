@@ -1,10 +1,12 @@
 """Convolutions. ONNX's images are channels first; the primitives' are channels last."""
 
 import math
+from operator import add, mul
 
 import numpy as np
 
 from tilework.core.errors import InputError
+from tilework.core.symbols import maximum
 from tilework.core.types import FLOAT32
 from tilework.graph import build as g
 from tilework.graph.build.convolution import conv_nd, conv_transpose
@@ -56,24 +58,24 @@ def conv_transpose_(
 ) -> Value:
     rank, size = x.ndim - 2, kernel_of(w, kernel_shape)
     strides, dilations = per_axis(strides, rank, "strides"), per_axis(dilations, rank, "dilations")
-    given = np.array(x.shape[2:])
-    full = (given - 1) * strides + (np.array(size) - 1) * dilations + 1 + (output_padding or 0)
+    axes = zip(x.shape[2:], strides, size, dilations, output_padding or (0,) * rank, strict=True)
+    full = [(n - 1) * step + (cells - 1) * gap + 1 + more for n, step, cells, gap, more in axes]
     if output_shape or auto_pad.startswith("SAME"):
-        image = np.array(output_shape[-rank:]) if output_shape else given * strides
+        image = list(output_shape[-rank:] or map(mul, x.shape[2:], strides))
+        excess = [whole - kept for whole, kept in zip(full, image, strict=True)]
         # An output_shape that is larger than the full one grows at its end.
-        excess = np.maximum(full - image, 0) if output_shape else full - image
-        crop = excess // 2 if auto_pad == "SAME_UPPER" else excess - excess // 2
+        excess = [maximum(n, 0) for n in excess] if output_shape else excess
+        crop = [n // 2 if auto_pad == "SAME_UPPER" else n - n // 2 for n in excess]
     else:
-        crop, after = np.transpose(paired(() if auto_pad == "VALID" else pads, rank))
-        image = full - crop - after
-    check_shape((full + strides).tolist())
+        padding = paired(() if auto_pad == "VALID" else pads, rank)
+        crop = [before for before, _ in padding]
+        image = [whole - sum(pair) for whole, pair in zip(full, padding, strict=True)]
+    check_shape(list(map(add, full, strides)))
 
     channels, filters = w.shape[:2]
     grouped = g.move_axis(g.reshape(w, (group, channels // group, filters, *size)), 1, -1)
     weights = g.reshape(grouped, (group * filters, *size, channels // group))
-    total = conv_transpose(
-        g.channels_last(x), weights, strides, dilations, crop.tolist(), image.tolist(), group
-    )
+    total = conv_transpose(g.channels_last(x), weights, strides, dilations, crop, image, group)
     return finish(total, b, x)
 
 

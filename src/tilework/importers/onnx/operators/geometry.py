@@ -30,7 +30,7 @@ def window_of(
 
 def per_axis(values: Ints, rank: int, name: str) -> Ints:
     """Positive numbers, which default to 1."""
-    if values and (len(values) != rank or min(values) < 1):
+    if values and (len(values) != rank or any(n < 1 for n in values)):
         raise InputError(f"{name} {list(values)} must be {rank} positive numbers")
     check_shape(values)
     return values or (1,) * rank

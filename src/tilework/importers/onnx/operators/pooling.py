@@ -3,8 +3,7 @@
 import math
 from dataclasses import replace
 
-import numpy as np
-
+from tilework.core.symbols import maximum, minimum, surely_at_most
 from tilework.core.types import INT32, INT64, Shape, extremes
 from tilework.graph import build as g
 from tilework.graph.build.scatter import scatter_elements
@@ -53,15 +52,15 @@ def average_pool(
     padded = window_of(x.shape[2:], kernel_shape, auto_pad, pads, strides, dilations)
     window = _overhanging(padded, x.shape[2:]) if ceil_mode and auto_pad != "VALID" else padded
     image, count_padding = g.channels_last(x), count_include_pad
-    if count_include_pad and np.greater(window.padding, padded.padding).any():
+    ends = zip(window.padding, padded.padding, strict=True)
+    overhang = replace(window, padding=tuple((0, maximum(a[1] - b[1], 0)) for a, b in ends))
+    if count_include_pad and overhang.is_padded:
         # The pads count as cells, and the overhang does not.
         image = g.pad(image, ((0, 0), *padded.padding, (0, 0)))
-        overhang = np.subtract(window.padding, padded.padding).clip(0).tolist()
-        window, count_padding = replace(window, padding=tuple(map(tuple, overhang))), False
-    if not count_padding and np.any(window.padding):
+        window, count_padding = overhang, False
+    if not count_padding and window.is_padded:
         # The host counts the cells under each window.
-        spans = np.add(image.shape[1:-1], np.sum(window.padding, 1)) // window.stride + 1
-        count_generated(math.prod(spans.tolist()) + 2 * int(spans @ window.size))
+        count_generated(2 * math.prod(g.windows(image, window).shape[1 : x.ndim - 1]))
     return g.channels_first(g.average_pool(image, window, count_padding=count_padding))
 
 
@@ -111,8 +110,8 @@ def max_unpool(
 ) -> Value:
     if output_shape is None:
         window = window_of(x.shape[2:], kernel_shape, "NOTSET", pads, strides, ())
-        spans = (np.array(x.shape[2:]) - 1) * window.stride + window.size
-        shape = x.shape[:2] + tuple((spans - np.sum(window.padding, 1)).tolist())
+        axes = zip(x.shape[2:], window.stride, window.size, window.padding, strict=True)
+        shape = (*x.shape[:2], *((n - 1) * step + size - sum(ends) for n, step, size, ends in axes))
     else:
         shape = shape_of(output_shape)
     check_shape(shape)
@@ -128,10 +127,12 @@ def _overhanging(window: g.Window, image: Shape) -> g.Window:
     for length, size, stride, (before, after), gap in zip(
         image, window.size, window.stride, window.padding, window.dilation, strict=True
     ):
-        room = before + length + after - (size - 1) * gap - 1
-        last = -(-room // stride) * stride
-        last -= stride if last >= before + length else 0
-        padding.append((before, max(after + last - room, 0)))
+        reach = (size - 1) * gap + 1
+        room = before + length + after - reach
+        last = (room + stride - 1) // stride
+        if not surely_at_most(after + stride, reach):
+            last = maximum(minimum(last, (before + length - 1) // stride), last - 1)
+        padding.append((before, maximum(after + last * stride - room, 0)))
     return replace(window, padding=tuple(padding))
 
 

@@ -1,20 +1,17 @@
-"""Resizing, one axis at a time.
-
-Source coordinates are quotients of whole numbers, so one that lies exactly on a cell, or halfway
-between two, is never rounded to the wrong side.
-"""
+"""Resizing, one axis at a time."""
 
 import math
-from collections.abc import Callable
 from fractions import Fraction
+from functools import cmp_to_key
 from typing import Literal
 
 import numpy as np
 
 from tilework.core.errors import InputError
-from tilework.core.types import Array
+from tilework.core.symbols import gcd, maximum, same
+from tilework.core.types import FLOAT64
 from tilework.graph import build as g
-from tilework.graph.build.resize import interpolation_taps, pick, resample
+from tilework.graph.build.resize import Coordinates, Rounding, interpolate, pick
 from tilework.graph.value import Value
 from tilework.importers.limits import check_shape
 from tilework.importers.onnx.arguments import Floats, Ints, along, as_exact_real, floats, shape_of
@@ -30,16 +27,12 @@ Transformation = Literal[
     "tf_half_pixel_for_nn",
     "tf_crop_and_resize",
 ]
-Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 Policy = Literal["stretch", "not_larger", "not_smaller"]
 OldMode = Literal["nearest", "linear", "bilinear"]
 
-_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
-    "round_prefer_floor": lambda place: np.ceil(place - 0.5),
-    "round_prefer_ceil": lambda place: np.floor(place + 0.5),
-    "floor": np.floor,
-    "ceil": np.ceil,
-}
+#: A scale's numerator and denominator, which may be open.
+Ratio = tuple[int, int]
+
 # Up to four taps for each cell of either side, worked out in float64.
 _TAPS_COST = 16
 _SIMPLE_DENOMINATOR = 4096
@@ -98,27 +91,28 @@ def resize(
     y, outside = x, []
     for axis, (scale, count), (start, end) in zip(chosen, targets, bounds, strict=True):
         length = x.shape[axis]
-        if (scale, count, start, end) == (1, length, 0, 1):
+        if same((*scale, count), (1, 1, length)) and (start, end) == (0, 1):
             continue
         count_generated(_TAPS_COST * (count + length))
-        places = _coordinates(coordinate_transformation_mode, length, count, scale, start, end)
         if crops:
-            outside.append(
-                along(g.constant(~((places >= 0) & (places <= length - 1))), axis, x.ndim)
-            )
-            places = np.nan_to_num(places).clip(0, length - 1)
+            real = _cropped(length, count, float(start), float(end))
+            is_inside = (real >= 0) & (real <= length - 1)
+            outside.append(along(~is_inside, axis, x.ndim))
+            places = Coordinates.at(g.where(is_inside, real, 0))
+        else:
+            places = _coordinates(coordinate_transformation_mode, length, count, scale)
         if mode == "nearest":
-            y = pick(y, axis, _ROUNDINGS[nearest_mode](places))
+            y = pick(y, axis, places.rounded(nearest_mode))
             continue
-        taps = interpolation_taps(
+        y = interpolate(
+            as_exact_real(y),
+            axis,
             places,
-            length,
             mode,
-            stretch=float(1 / scale) if antialias else 1,
+            stretch=scale[::-1] if antialias else (1, 1),
             cubic_coefficient=cubic_coeff_a,
             exclude_outside=exclude_outside,
         )
-        y = resample(as_exact_real(y), axis, taps)
     y = _like(y, x)
     for mask in outside:
         y = g.where(mask, _like(g.constant(extrapolation_value, "float32"), x), y)
@@ -127,20 +121,30 @@ def resize(
 
 def _targets(
     lengths: list[int], scales: Value | None, sizes: Value | None, policy: Policy
-) -> list[tuple[Fraction, int]]:
+) -> list[tuple[Ratio, int]]:
     """The scale and the new length of each axis."""
     wanted = shape_of(sizes) if sizes is not None and sizes.size else ()
     given = wanted or floats(scales)
     if len(given) != len(lengths):
         raise InputError(f"either scales or sizes must have {len(lengths)} values")
     if not wanted:
-        ratios = list(map(_simplest, given))
-        return [(r, math.floor(r * length)) for r, length in zip(ratios, lengths, strict=True)]
-    ratios = [Fraction(n, length or 1) for n, length in zip(wanted, lengths, strict=True)]
+        ratios = [_simplest(scale).as_integer_ratio() for scale in given]
+        return [(r, n * r[0] // r[1]) for r, n in zip(ratios, lengths, strict=True)]
+    ratios = [_reduced(n, length or 1) for n, length in zip(wanted, lengths, strict=True)]
     if policy == "stretch":
         return list(zip(ratios, wanted, strict=True))
-    ratio = min(ratios) if policy == "not_larger" else max(ratios)
-    return [(ratio, math.floor(ratio * length + Fraction(1, 2))) for length in lengths]
+    ratios.sort(key=cmp_to_key(_compared))
+    up, down = ratios[0 if policy == "not_larger" else -1]
+    return [((up, down), (2 * up * length + down) // (2 * down)) for length in lengths]
+
+
+def _compared(a: Ratio, b: Ratio) -> int:
+    return a[0] * b[1] - b[0] * a[1]
+
+
+def _reduced(up: int, down: int) -> Ratio:
+    shared = gcd(up, down)
+    return up // shared, down // shared
 
 
 def _simplest(scale: float) -> Fraction:
@@ -151,19 +155,22 @@ def _simplest(scale: float) -> Fraction:
     return simple if np.float32(float(simple)) == scale else Fraction(scale)
 
 
-def _coordinates(
-    mode: Transformation, length: int, count: int, scale: Fraction, start: float, end: float
-) -> Array:
-    cells = np.arange(count, dtype=np.float64)
-    up, down = float(scale.numerator), float(scale.denominator)
-    if mode == "tf_crop_and_resize" and count == 1:
-        return cells + (start + end) * (length - 1) / 2
-    if mode in ("align_corners", "tf_crop_and_resize"):
-        return start * (length - 1) + cells * (end - start) * (length - 1) / max(count - 1, 1)
+def _coordinates(mode: Transformation, length: int, count: int, scale: Ratio) -> Coordinates:
+    up, down = scale
+    if mode == "align_corners":
+        return Coordinates.spaced(count, 0, length - 1, maximum(count - 1, 1))
     if mode == "asymmetric" or (mode == "pytorch_half_pixel" and count == 1):
-        return cells * down / up
+        return Coordinates.spaced(count, 0, down, up)
     shift = {"tf_half_pixel_for_nn": 0, "half_pixel_symmetric": (length - 1) * up - count * down}
-    return ((2 * cells + 1) * down + shift.get(mode, -up)) / (2 * up)
+    return Coordinates.spaced(count, down + shift.get(mode, -up), 2 * down, 2 * up)
+
+
+def _cropped(length: int, count: int, start: float, end: float) -> Value:
+    """In float64, which keeps a coordinate that lies on the edge inside."""
+    cells, last = g.convert(g.iota(count), FLOAT64), g.as_value(length - 1, FLOAT64)
+    if count == 1:
+        return cells + (start + end) * last / 2
+    return start * last + cells * (end - start) * last / (count - 1)
 
 
 def _like(y: Value, x: Value) -> Value:

@@ -8,6 +8,7 @@ from typing import Literal
 import numpy as np
 
 from tilework.core.errors import InputError
+from tilework.core.symbols import maximum
 from tilework.core.types import FLOAT32, INT32, real_type
 from tilework.graph import build as g
 from tilework.graph.value import Value
@@ -43,7 +44,7 @@ def affine_grid(theta: Value, size: Value, *, align_corners: bool = False) -> Va
         cells = g.convert(counting(length, rank - axis), grid.dtype)
         if align_corners:
             # A single cell is both corners. It lies at 1, as in ONNX Runtime.
-            places = 1 - 2 * (length - 1 - cells) / max(length - 1, 1)
+            places = 1 - 2 * (length - 1 - cells) / maximum(length - 1, 1)
         else:
             places = (2 * cells + 1 - length) / length
         grid = grid + at(matrices, -1, rank - 1 - axis) * places
@@ -132,7 +133,7 @@ def _pool_regions(
         step = g.elementwise(divide, g.clip(end - start, least, None), count)
         samples = g.constant(ratio, real) if ratio > 0 else g.elementwise("ceil", step)
         # Each region may have its own number of samples; the most that any has is a shape.
-        most = max(one_int(g.reduce("max", samples)), 1)
+        most = ratio if ratio > 0 else one_int(g.maximum(g.reduce("max", samples), 1))
         bin_, sample = (g.convert(counting(n, t - axis), real) for n, t in ((count, 3), (most, 1)))
         place = start + bin_ * step + (sample + 0.5) * step / g.maximum(samples, 1)
         counted = (sample < samples) & (place >= -1) & (place <= length)
@@ -187,10 +188,12 @@ def deform_conv(
     planes, area = batch * offset_group, math.prod(places)
     offsets = g.reshape(g.widen(offset), (planes, cells, rank, area))
     count_generated(2 * cells * rank * area)
-    starts = np.indices(places).reshape(rank, 1, -1).T * window.stride
-    steps = np.indices(window.size).reshape(rank, -1).T * window.dilation
-    regular = (starts + steps - [before for before, _ in window.padding]).T
-    taps = [_taps(at(offsets, 2, axis) + regular[axis], "linear") for axis in range(rank)]
+    steps = np.indices(window.size).reshape(rank, cells, 1)
+    taps = []
+    for axis, (count, (before, _)) in enumerate(zip(places, window.padding, strict=True)):
+        starts = g.broadcast_to(counting(count, rank - 1 - axis) * window.stride[axis], places)
+        regular = g.reshape(starts, (area,)) + (steps[axis] * window.dilation[axis] - before)
+        taps.append(_taps(at(offsets, 2, axis) + g.convert(regular, offsets.dtype), "linear"))
     images = g.channels_last(g.reshape(x, (planes, channels // offset_group, *image)))
     patches = _add(_samples(images, counting(planes, 2), taps))
     if mask is not None:

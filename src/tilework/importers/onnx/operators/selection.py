@@ -1,7 +1,6 @@
 """Operators that choose elements by their values.
 
-Where the data decide how many are chosen, the choosing is a host step and the count is part of the
-plan's key.
+Where the data decide how many are chosen, the choosing is a host step and the count is a symbol.
 """
 
 from dataclasses import dataclass
@@ -10,9 +9,11 @@ import numpy as np
 
 from tilework.core.errors import InputError
 from tilework.core.spec import Form
+from tilework.core.symbols import maximum, minimum
 from tilework.core.types import BOOL, FLOAT32, INT32, INT64, Array
 from tilework.graph import build as g
 from tilework.graph.build.boxes import suppress, without_filling
+from tilework.graph.build.selection import true_places
 from tilework.graph.build.sorting import top_k
 from tilework.graph.value import Value, apply
 from tilework.importers.onnx.arguments import one_int, scalar
@@ -41,9 +42,7 @@ def non_zero(x: Value) -> Value:
     mask = g.convert(x, BOOL)
     if mask.is_constant:
         count_generated(mask.size * mask.ndim)
-        return g.constant(_non_zero(g.known(mask)), INT64)
-    form = Form((x.ndim, one_int(g.reduce("sum", mask))), INT32)
-    return g.convert(apply(Host("nonzero", _non_zero, form), mask), INT64)
+    return g.convert(true_places(mask), INT64)
 
 
 @operator("Compress")
@@ -57,7 +56,8 @@ def compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
 @operator("Unique")
 def unique(x: Value, *, axis: int | None = None, sorted: bool = True) -> tuple[Value, ...]:
     items = g.reshape(x, (x.size,)) if axis is None else g.move_axis(x, axis, 0)
-    table = apply(Host("unique", _Unique(sorted), Form((3, items.shape[0]), INT32)), items)
+    form = Form((3, items.shape[0]), INT32)
+    table = apply(Host("unique", _Unique(sorted), form, takes_any_size=True), items)
     firsts, inverse = without_filling(at(table, 0, 0)), at(table, 0, 1)
     counts = g.slice_axis(at(table, 0, 2), 0, 0, firsts.size)
     values = g.move_axis(g.take_clamped(items, firsts), 0, axis or 0)
@@ -78,18 +78,15 @@ def non_max_suppression(
     if boxes.shape != (batch, count, 4):
         raise InputError(f"the boxes {boxes.shape} do not suit the scores {scores.shape}")
     most = 0 if max_output_boxes_per_class is None else one_int(max_output_boxes_per_class)
-    limit = max(min(most, count), 0)
+    limit = maximum(minimum(most, count), 0)
     iou, score = (
         g.constant(default, FLOAT32) if given is None else scalar(given)
         for given, default in ((iou_threshold, 0), (score_threshold, -np.inf))
     )
     form = Form((batch * classes * limit, 3), INT32)
-    step = Host("nms", _Suppression(limit, center_point_box), form)
-    return g.convert(without_filling(apply(step, boxes, scores, iou, score)), INT64)
-
-
-def _non_zero(mask: Array) -> Array:
-    return np.argwhere(mask).T
+    step = Host("nms", _Suppression(center_point_box), form, takes_any_size=True)
+    rows = apply(step, boxes, scores, iou, score, g.constant(most, INT64))
+    return g.convert(without_filling(rows), INT64)
 
 
 @dataclass(frozen=True)
@@ -111,20 +108,18 @@ class _Unique:
 class _Suppression:
     """Gives rows of image, class and box, filled up with -1."""
 
-    limit: int
     centred: bool
 
-    def __call__(self, boxes: Array, scores: Array, iou: Array, score: Array) -> Array:
+    def __call__(self, boxes: Array, scores: Array, iou: Array, score: Array, most: Array) -> Array:
+        limit = min(most.item(), scores.shape[2])
         if self.centred:
             centres, halves = boxes[..., :2], boxes[..., 2:] / 2
             boxes = np.concatenate([centres - halves, centres + halves], -1)
         rows = [
             (image, kind, box)
             for image, kind in np.argwhere((scores > score).any(2))
-            for box in suppress(
-                boxes[image], scores[image, kind], iou.item(), score.item(), self.limit
-            )
+            for box in suppress(boxes[image], scores[image, kind], iou.item(), score.item(), limit)
         ]
-        filled = np.full((scores.shape[0] * scores.shape[1] * self.limit, 3), -1, INT32)
+        filled = np.full((scores.shape[0] * scores.shape[1] * limit, 3), -1, INT32)
         filled[: len(rows)] = np.reshape(rows, (-1, 3))
         return filled

@@ -33,7 +33,7 @@ def post_process(node: Node, offsets: Value, scores: Value, anchors: Value) -> t
     if columns - detector.classes not in (0, 1):
         raise InputError(f"{columns} scores a box do not suit {detector.classes} classes")
     room = detector.limit * detector.labels
-    step = Host("detection", detector, Form((1, room + 1, _COLUMNS), FLOAT32))
+    step = Host("detection", detector, Form((1, room + 1, _COLUMNS), FLOAT32), takes_any_size=True)
     table = apply(step, offsets, scores, anchors)
     sides, classes, best, found = (
         g.strided_slice(table, (slice(None), *part))
@@ -59,8 +59,8 @@ def soft_suppression(
     if room < 0 or scores.ndim != 1 or boxes.shape != (scores.size, 4):
         raise InputError(f"cannot choose {room} of the boxes {boxes.shape} by {scores.shape}")
     check_limit(room, MAX_LISTED, "detections")
-    step = Host("nms", _SoftSuppression(room), Form((2, room), INT32))
-    table = apply(step, boxes, scores, *(g.reshape(x, ()) for x in (iou, score, sigma)))
+    step = Host("nms", _soft_suppression, Form((2, room), INT32), takes_any_size=True)
+    table = apply(step, boxes, scores, *(g.reshape(x, ()) for x in settings))
     indices, bits = g.take_clamped(table, 0), g.take_clamped(table, 1)
     return g.relu(indices), g.bitcast(bits, FLOAT32), g.reduce("sum", indices >= 0)
 
@@ -138,35 +138,30 @@ class _Detector:
         return np.arange(len(order)), kept[order], labels[order]
 
 
-@dataclass(frozen=True)
-class _SoftSuppression:
+def _soft_suppression(
+    boxes: Array, scores: Array, limit: Array, iou: Array, least: Array, sigma: Array
+) -> Array:
     """Gives the indices, filled up with -1, above the bits of their lowered scores."""
-
-    room: int
-
-    def __call__(
-        self, boxes: Array, scores: Array, iou: Array, least: Array, sigma: Array
-    ) -> Array:
-        if sigma < 0:
-            raise InputError(f"soft suppression needs a sigma from 0, not {sigma}")
-        low, high = np.sort(boxes.reshape(-1, 2, 2), 1).transpose(1, 0, 2)
-        areas = (high - low).prod(1)
-        kept, kept_scores = np.full(self.room, -1, INT32), np.zeros(self.room, FLOAT32)
-        waiting = np.flatnonzero(scores > least)
-        scores = scores[waiting]
-        for place in range(self.room):
-            if not waiting.size:
-                break
-            best, kept_scores[place] = waiting[scores.argmax()], scores.max()
-            kept[place] = best
-            extents = np.minimum(high[waiting], high[best]) - np.maximum(low[waiting], low[best])
-            common = np.maximum(extents, 0).prod(1)
-            overlap = np.where(common > 0, common / (areas[waiting] + areas[best] - common), 0)
-            if sigma > 0:
-                scores = scores * np.exp(-0.5 / sigma * overlap * overlap)
-            stays = (overlap < iou) & (scores > least) & (waiting != best)
-            waiting, scores = waiting[stays], scores[stays]
-        return np.stack([kept, kept_scores.view(INT32)])
+    if sigma < 0:
+        raise InputError(f"soft suppression needs a sigma from 0, not {sigma}")
+    low, high = np.sort(boxes.reshape(-1, 2, 2), 1).transpose(1, 0, 2)
+    areas = (high - low).prod(1)
+    kept, kept_scores = np.full(limit, -1, INT32), np.zeros(limit, FLOAT32)
+    waiting = np.flatnonzero(scores > least)
+    scores = scores[waiting]
+    for place in range(limit):
+        if not waiting.size:
+            break
+        best, kept_scores[place] = waiting[scores.argmax()], scores.max()
+        kept[place] = best
+        extents = np.minimum(high[waiting], high[best]) - np.maximum(low[waiting], low[best])
+        common = np.maximum(extents, 0).prod(1)
+        overlap = np.where(common > 0, common / (areas[waiting] + areas[best] - common), 0)
+        if sigma > 0:
+            scores = scores * np.exp(-0.5 / sigma * overlap * overlap)
+        stays = (overlap < iou) & (scores > least) & (waiting != best)
+        waiting, scores = waiting[stays], scores[stays]
+    return np.stack([kept, kept_scores.view(INT32)])
 
 
 def _coding(tensor: Tensor) -> tuple[float, int]:

@@ -9,7 +9,7 @@ from tilework.core.errors import InputError
 from tilework.core.spec import Form
 from tilework.core.types import BOOL, FLOAT32, INT32, INT64, Array, extremes
 from tilework.graph import build as g
-from tilework.graph.build import Value, boxes, scatter
+from tilework.graph.build import Value, boxes, scatter, selection
 from tilework.graph.value import apply
 from tilework.importers.limits import check_shape
 from tilework.importers.tflite.geometry import (
@@ -51,7 +51,7 @@ def gather(node: Node, x: Value, indices: Value) -> Value:
     if not shared:
         return g.take_clamped(x, places, axis)
     lines, picks = x.shape[:axis], indices.shape[shared:]
-    starts = (positions(math.prod(lines)) * x.shape[axis]).reshape(lines + (1,) * len(picks))
+    starts = g.reshape(positions(math.prod(lines)) * x.shape[axis], lines + (1,) * len(picks))
     rows = g.reshape(x, (math.prod(x.shape[: axis + 1]), *x.shape[axis + 1 :]))
     return g.take_clamped(rows, g.expand_dims(places, range(shared, axis)) + starts)
 
@@ -117,17 +117,14 @@ for _name in _SEGMENT_REDUCTIONS:
 @operator("WHERE", REAL)
 def where(node: Node, x: Value) -> Value:
     count_generated(x.size)
-    step = Host("nonzero", _nonzero, Form((x.size,), INT32))
-    flat = g.expand_dims(boxes.without_filling(apply(step, g.convert(x, BOOL))), -1)
-    strides = [math.prod(x.shape[axis + 1 :]) for axis in range(x.ndim)]
-    return g.convert(g.remainder(flat / np.array(strides), np.array(x.shape)), INT64)
+    return g.convert(g.transpose(selection.true_places(g.convert(x, BOOL))), INT64)
 
 
 @operator("UNIQUE", NUMBERS)
 def unique(node: Node, x: Value) -> tuple[Value, Value]:
     (length,) = x.shape
     count_generated(length)
-    found = apply(Host("unique", _unique, Form((2, length), INT32)), x)
+    found = apply(Host("unique", _unique, Form((2, length), INT32), takes_any_size=True), x)
     firsts, numbers = map(partial(g.take_clamped, found), range(2))
     values = g.take_clamped(x, boxes.without_filling(firsts))
     return values, g.convert(numbers, INT64) if node.outputs[1].dtype == INT64 else numbers
@@ -139,7 +136,7 @@ def _flattened(indices: Value, shape: tuple[int, ...]) -> Value:
     if len(lengths) != indices.shape[-1]:
         raise InputError(f"indices {indices.shape} do not suit the shape {shape}")
     strides = [math.prod(lengths[axis + 1 :]) for axis in range(len(lengths))]
-    return g.reduce("sum", indices_within(indices, lengths) * np.array(strides), -1)
+    return g.reduce("sum", indices_within(indices, lengths) * g.constant(strides, INT32), -1)
 
 
 def _scattered(x: Value, indices: Value, updates: Value, reduction: scatter.Reduction) -> Value:
@@ -152,11 +149,6 @@ def _filled(count: int, x: Value, ids: Value, neutral: g.Operand) -> Value:
     shape = (count, *x.shape[ids.ndim :])
     check_shape(shape)
     return g.full(shape, neutral, x.dtype)
-
-
-def _nonzero(x: Array) -> Array:
-    places = np.flatnonzero(x)
-    return np.pad(places, (0, x.size - places.size), constant_values=-1)
 
 
 def _unique(x: Array) -> Array:

@@ -3,9 +3,8 @@
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from tilework.core.errors import InputError, UnsupportedError
+from tilework.core.symbols import same
 from tilework.core.types import INT32
 from tilework.graph import build as g
 from tilework.graph.build import Operand, Value
@@ -72,13 +71,13 @@ def mirror_pad(node: Node, x: Value, widths: Value) -> Value:
         raise UnsupportedError(f"the mode number {node.options.mode}")
     skips_edge = int(_MIRRORS[node.options.mode] == "reflect")
     for axis, (length, (before, after)) in enumerate(zip(x.shape, _pairs(widths), strict=True)):
-        if not before and not after:
+        if same((before, after), (0, 0)):
             continue
-        if min(before, after) < 0 or max(before, after) > length - skips_edge:
+        if not all(0 <= width <= length - skips_edge for width in (before, after)):
             raise InputError(f"an axis of {length} cannot be mirrored by {before} and {after}")
         cells = positions(before + length + after) - before
-        cells = np.maximum(cells, skips_edge - 1 - cells)
-        x = g.take_clamped(x, np.minimum(cells, 2 * length - 1 - skips_edge - cells), axis)
+        cells = g.maximum(cells, skips_edge - 1 - cells)
+        x = g.take_clamped(x, g.minimum(cells, 2 * length - 1 - skips_edge - cells), axis)
     return x
 
 

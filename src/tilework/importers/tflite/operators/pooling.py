@@ -3,8 +3,7 @@
 import math
 from dataclasses import replace
 
-import numpy as np
-
+from tilework.core.symbols import is_open
 from tilework.core.types import FLOAT32, Shape
 from tilework.graph import build as g
 from tilework.graph.build import Value, totals
@@ -26,10 +25,11 @@ def average_pool_2d(node: Node, x: Value) -> Value:
     geometry = _window(node, x)
     if x.dtype == FLOAT32:
         return _activate(node, g.average_pool(x, geometry))
-    is_padded = np.any(geometry.padding)
-    cells = geometry.overlap(x.shape[1:3]) if is_padded else math.prod(geometry.size)
     total = totals.window_sums(x, geometry)
-    half = g.as_value(cells // 2, total.dtype)
+    cells = g.as_value(math.prod(geometry.size), total.dtype)
+    if geometry.is_padded:
+        cells = g.convert(geometry.overlap(x.shape[1:3]), total.dtype)
+    half = cells >> 1
     return _activate(node, g.convert((total + g.where(total > 0, half, -half)) / cells, x.dtype))
 
 
@@ -45,7 +45,7 @@ def _window(node: Node, x: Value) -> g.Window:
     geometry = _trimmed(geometry, x.shape[1:3])
     cells = g.windows(x, geometry).shape
     check_shape(cells)
-    if node.operator != "MAX_POOL_2D" and np.any(geometry.padding):
+    if node.operator != "MAX_POOL_2D" and geometry.is_padded:
         count_generated(cells[1] * (cells[2] + cells[3]) + cells[2] * cells[4])
     return geometry
 
@@ -54,8 +54,11 @@ def _trimmed(geometry: g.Window, image: Shape) -> g.Window:
     """Without the cells that lie in the padding at every place, which a pool ignores."""
     sizes, padding = [], []
     for length, size, (before, after) in zip(image, geometry.size, geometry.padding, strict=True):
-        cut_before, cut_after = (max(size - length - other, 0) for other in (after, before))
-        cut_before, cut_after = min(cut_before, before), min(cut_after, after)
+        # An open length needs every cell at some size.
+        cut_before = cut_after = 0
+        if not is_open(length):
+            cut_before = min(max(size - length - after, 0), before)
+            cut_after = min(max(size - length - before, 0), after)
         sizes.append(size - cut_before - cut_after)
         padding.append((before - cut_before, after - cut_after))
     return replace(geometry, size=tuple(sizes), padding=tuple(padding))

@@ -1,15 +1,15 @@
 """Resizing images, at the coordinates that LiteRT's arithmetic gives."""
 
 from functools import partial, reduce
-
-import numpy as np
+from typing import NamedTuple
 
 from tilework.core.errors import InputError, ModelError
-from tilework.core.types import FLOAT32, INT8, INT32, UINT8, Array, Shape
+from tilework.core.symbols import same
+from tilework.core.types import FLOAT32, INT8, INT32, INT64, UINT8, Shape
 from tilework.graph import build as g
 from tilework.graph.build import Value, resize
 from tilework.importers.limits import check_shape
-from tilework.importers.tflite import gemmlowp, rounding
+from tilework.importers.tflite import gemmlowp
 from tilework.importers.tflite.geometry import along, positions, shape_of
 from tilework.importers.tflite.model import Node
 from tilework.importers.tflite.registry import CODES, FLOAT, REAL, operator
@@ -18,11 +18,21 @@ from tilework.importers.tflite.registry import CODES, FLOAT, REAL, operator
 _POINT = 10
 
 
+class _Tap(NamedTuple):
+    """For each output along an axis, a cell that it reads and that cell's weight."""
+
+    cells: Value
+    weights: Value
+
+
+_Taps = tuple[_Tap, _Tap]
+
+
 @operator("RESIZE_NEAREST_NEIGHBOR", REAL)
 def nearest(node: Node, x: Value, size: Value) -> Value:
-    to_cell = rounding.round_away if node.options.align_corners else np.floor
+    to_cell = "round_away" if node.options.align_corners else "floor"
     for axis, outputs in enumerate(_image(x, size), 1):
-        x = resize.pick(x, axis, to_cell(_coordinates(node, x.shape[axis], outputs)))
+        x = resize.pick(x, axis, g.elementwise(to_cell, _coordinates(node, x.shape[axis], outputs)))
     return x
 
 
@@ -31,7 +41,7 @@ def bilinear(node: Node, x: Value, size: Value) -> Value:
     if node.options.align_corners and node.options.half_pixel_centers:
         raise ModelError("it has both align_corners and half_pixel_centers")
     image = _image(x, size)
-    if image == x.shape[1:3]:
+    if same(image, x.shape[1:3]):
         return x
     make_taps = _fixed_taps if x.dtype == INT8 else _float_taps
     rows, columns = map(partial(make_taps, node), x.shape[1:3], image)
@@ -59,47 +69,49 @@ def _spans(node: Node, length: int, outputs: int) -> tuple[int, int]:
     return length - trim, outputs - trim
 
 
-def _coordinates(node: Node, length: int, outputs: int) -> Array:
-    given, wanted = map(np.float32, _spans(node, length, outputs))
-    offset = 0.5 * node.options.half_pixel_centers
-    return (positions(outputs).astype(FLOAT32) + offset) * (given / wanted)
+def _coordinates(node: Node, length: int, outputs: int) -> Value:
+    given, wanted = (g.constant(span, FLOAT32) for span in _spans(node, length, outputs))
+    centres = g.convert(positions(outputs), FLOAT32) + 0.5 * node.options.half_pixel_centers
+    return g.elementwise(
+        "multiply_exactly", centres, g.elementwise("divide_exactly", given, wanted)
+    )
 
 
-def _float_taps(node: Node, length: int, outputs: int) -> resize.Taps:
-    at = _coordinates(node, length, outputs) - 0.5 * node.options.half_pixel_centers
-    lower = np.maximum(np.floor(at), 0)
-    return _taps(lower, np.ceil(at), at - lower, 1)
+def _float_taps(node: Node, length: int, outputs: int) -> _Taps:
+    subtract = partial(g.elementwise, "subtract_exactly")
+    at = subtract(_coordinates(node, length, outputs), 0.5 * node.options.half_pixel_centers)
+    lower = g.relu(g.elementwise("floor", at))
+    fraction = subtract(at, lower)
+    return _Tap(lower, subtract(1, fraction)), _Tap(g.elementwise("ceil", at), fraction)
 
 
-def _fixed_taps(node: Node, length: int, outputs: int) -> resize.Taps:
+def _fixed_taps(node: Node, length: int, outputs: int) -> _Taps:
     (given, wanted), one = _spans(node, length, outputs), 1 << _POINT
     step = (one * given + wanted // 2) // wanted
-    at = positions(outputs) * step + (step // 2 - one // 2) * node.options.half_pixel_centers
-    lower = np.maximum(at // one, 0)
-    return _taps(lower, -(-at // one), at - lower * one, one)
+    whole = INT32 if (length + outputs) * one < 2**31 else INT64
+    at = g.convert(positions(outputs), whole) * step
+    at = at + (step // 2 - one // 2) * node.options.half_pixel_centers
+    lower = g.relu(at >> _POINT)
+    fraction = g.convert(at - lower * one, INT32)
+    return _Tap(lower, one - fraction), _Tap((at + (one - 1)) >> _POINT, fraction)
 
 
-def _taps(lower: Array, upper: Array, fraction: Array, one: int) -> resize.Taps:
-    return resize.Taps(np.stack([lower, upper], 1), np.stack([one - fraction, fraction], 1))
-
-
-def _blend(x: Value, axis: int, taps: resize.Taps) -> Value:
+def _blend(x: Value, axis: int, taps: _Taps) -> Value:
     lower, upper = (
-        resize.pick(x, axis, cells) * along(weights, axis, 4)
-        for cells, weights in zip(taps.indices.T, taps.weights.T, strict=True)
+        resize.pick(x, axis, cells) * along(weights, axis, 4) for cells, weights in taps
     )
     return lower + upper
 
 
-def _corner_sum(x: Value, rows: resize.Taps, columns: resize.Taps) -> Value:
+def _corner_sum(x: Value, rows: _Taps, columns: _Taps) -> Value:
     """In float32, rounding each product and sum in LiteRT's order."""
 
-    def term(row: int, column: int) -> Value:
-        corner = resize.pick(resize.pick(x, 1, rows.indices[:, row]), 2, columns.indices[:, column])
-        weights = along(rows.weights[:, row], 1, 4), along(columns.weights[:, column], 2, 4)
+    def term(row: _Tap, column: _Tap) -> Value:
+        corner = resize.pick(resize.pick(x, 1, row.cells), 2, column.cells)
+        weights = along(row.weights, 1, 4), along(column.weights, 2, 4)
         return reduce(
             partial(g.elementwise, "multiply_exactly"), weights, g.convert(corner, FLOAT32)
         )
 
-    terms = (term(row, column) for column in range(2) for row in range(2))
+    terms = (term(row, column) for column in columns for row in rows)
     return reduce(partial(g.elementwise, "add_exactly"), terms)

@@ -1,13 +1,14 @@
 """Operators that cut tensors and join them."""
 
 from itertools import accumulate, pairwise
-
-import numpy as np
+from operator import gt
 
 from tilework.core.errors import InputError, ModelError, UnsupportedError
+from tilework.core.symbols import same
 from tilework.core.types import FLOAT32, INT32, UINT8
 from tilework.graph import build as g
 from tilework.graph.build import Value
+from tilework.graph.shape_arithmetic import ShapeArithmetic
 from tilework.importers.tflite import rounding
 from tilework.importers.tflite.geometry import along, indices_within, integer, integers, positions
 from tilework.importers.tflite.model import Node, Tensor
@@ -49,7 +50,7 @@ def split_v(node: Node, x: Value, sizes: Value, axis: Value) -> tuple[Value, ...
 @movement("SLICE")
 def slice_(node: Node, x: Value, begin: Value, size: Value) -> Value:
     sizes = integers(size)
-    if not begin.is_constant and -1 not in sizes:
+    if ShapeArithmetic(g.known).of(begin) is None and not begin.is_constant and -1 not in sizes:
         return _sliding_slice(x, begin, sizes)
     parts = []
     for start, count, length in zip(integers(begin), sizes, x.shape, strict=True):
@@ -85,7 +86,7 @@ def strided_slice(node: Node, x: Value, begin: Value, end: Value, strides: Value
         else:
             first = None if options.begin_mask & bit else start
             if options.offset:
-                stop += slice(first, None, step).indices(x.shape[axis])[0]
+                stop += _first_index(first, step, x.shape[axis])
                 # Before the first element, and not counted from the end.
                 stop -= x.shape[axis] if stop < 0 else 0
             slices.append(slice(first, None if options.end_mask & bit else stop, step))
@@ -95,11 +96,11 @@ def strided_slice(node: Node, x: Value, begin: Value, end: Value, strides: Value
 @operator("DYNAMIC_UPDATE_SLICE", REAL)
 def dynamic_update_slice(node: Node, x: Value, update: Value, begin: Value) -> Value:
     """Each start is clamped so that the update fits."""
-    if begin.size != x.ndim or update.ndim != x.ndim or np.any(np.less(x.shape, update.shape)):
+    if begin.size != x.ndim or update.ndim != x.ndim or any(map(gt, update.shape, x.shape)):
         raise InputError(f"the update {update.shape} and its start do not suit the shape {x.shape}")
     inside, sizes = g.as_value(True), update.shape
     for axis, (length, count) in enumerate(zip(x.shape, sizes, strict=True)):
-        if count < length:
+        if not same(count, length):
             start = g.convert(g.clip(_entry(begin, axis), 0, length - count), INT32)
             offsets = along(positions(length), axis, x.ndim) - start
             inside = inside & (offsets >= 0) & (offsets < count)
@@ -107,9 +108,17 @@ def dynamic_update_slice(node: Node, x: Value, update: Value, begin: Value) -> V
     return g.where(inside, update, x) if all(sizes) else x
 
 
+def _first_index(start: int | None, step: int, length: int) -> int:
+    """Where Python's slice begins."""
+    lowest, highest = (0, length) if step > 0 else (-1, length - 1)
+    if start is None:
+        return lowest if step > 0 else highest
+    return max(start + length, lowest) if start < 0 else min(start, highest)
+
+
 def _cut(x: Value, axis: int, sizes: list[int]) -> tuple[Value, ...]:
     length = x.shape[g.axis_index(axis, x.ndim)]
-    if min(sizes, default=0) < 0 or sum(sizes) != length:
+    if any(size < 0 for size in sizes) or sum(sizes) != length:
         raise InputError(f"an axis of {length} does not split into {len(sizes)} such parts")
     return tuple(g.slice_axis(x, axis, *ends) for ends in pairwise(accumulate(sizes, initial=0)))
 
@@ -117,7 +126,7 @@ def _cut(x: Value, axis: int, sizes: list[int]) -> tuple[Value, ...]:
 def _sliding_slice(x: Value, begin: Value, sizes: list[int]) -> Value:
     """A gather, so that one plan serves every start."""
     room = [length - count + 1 for length, count in zip(x.shape, sizes, strict=True)]
-    if min(sizes, default=0) < 0 or begin.shape != (x.ndim,):
+    if any(size < 0 for size in sizes) or begin.shape != (x.ndim,):
         raise InputError(f"the sizes {sizes} and their starts do not suit the shape {x.shape}")
     starts = indices_within(begin, room)
     for axis, count in enumerate(sizes):
