@@ -31,6 +31,8 @@ class KernelText:
     counts: bool = False
     #: Set if it makes the second word nonzero on writing a float that is infinite or NaN.
     watch: Watch | None = None
+    #: The position of a write counts single words, whatever its width. It needs "unaligned".
+    writes_unaligned: bool = False
 
     @property
     def code(self) -> str:

@@ -35,7 +35,7 @@ class OpenCLDialect:
         self._most_arguments = (parameter_bytes // 32 - 2) * 8
         self.guaranteed = frozenset({"accurate_math", "ordered_sums", "set_lane"})
         if capabilities.serial_groups and capabilities.int64:
-            self.guaranteed |= {"dot", "fixed_products"}
+            self.guaranteed |= {"dot", "fixed_products", "unaligned"}
         # Another maker's assembly may crash a compiler, so it is not even tried there.
         self.optional: tuple[str, ...] = ()
         if NVIDIA in extensions:

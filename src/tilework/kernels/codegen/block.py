@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import re
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Self
 
 from tilework.core import types
@@ -27,6 +27,7 @@ _STORED_AS = {
     types.FLOAT16: "half",
     types.FLOAT64: "double",
 }
+_UNALIGNED_READS = {1: "read_uchars", 2: "read_ushorts", 4: "read_uints", 8: "read_ulongs"}
 
 
 class Block:
@@ -161,8 +162,14 @@ class Block:
     def load_run(self, storage: Storage, start: Index, lanes: int, guard: str = "") -> Vector:
         """Consecutive elements, in the widest accesses that their alignment allows."""
         size = storage.dtype.itemsize
-        if start.alignment(lanes) < lanes or lanes * size > 4 * self._widest:
-            piece = 1 if self.ragged and start.alignment(lanes) < lanes else lanes // 2
+        base = arithmetic_type(storage.dtype, self.signature.capabilities)
+        is_aligned, is_too_wide = start.alignment(lanes) == lanes, lanes * size > 4 * self._widest
+        is_readable = size == 4 if self.ragged else lanes * size >= 4
+        if not (is_aligned or is_too_wide) and is_readable and self.moves_freely(start):
+            read = self._unaligned_words(storage, start, lanes, guard)
+            return self.let(base, lanes, unpack(read.text, storage.dtype, lanes))
+        if not is_aligned or is_too_wide:
+            piece = 1 if self.ragged and not is_aligned else lanes // 2
             offsets = range(0, lanes, piece)
             return self.named(
                 join([self.load_run(storage, start + i, piece, guard) for i in offsets])
@@ -186,12 +193,26 @@ class Block:
             first, spare = divmod(start.constant % access * size, 4)
             words = whole.part(first, max(lanes * size // 4, 1)).text
             words += f" >> {8 * spare}u" if spare else ""
-        base = arithmetic_type(storage.dtype, self.signature.capabilities)
         return self.let(base, lanes, unpack(words, storage.dtype, lanes))
+
+    def moves_freely(self, start: Index) -> bool:
+        """Whether a vector is read whole wherever it starts. Fixed sizes are aligned instead."""
+        return "unaligned" in self.signature.capabilities.features and start.is_open
+
+    def _unaligned_words(self, storage: Storage, start: Index, lanes: int, guard: str) -> Vector:
+        size, at = storage.dtype.itemsize, self.integer(start + storage.offset)
+        if self.ragged:
+            last = self.signature.argument("last_element", storage.offset + storage.size - 1)
+            read = f"read_clamped{lanes}({storage.buffer}, {at}, {last})"
+        else:
+            read = f"{_UNALIGNED_READS[size]}{lanes}({storage.buffer}, {at})"
+        return self._guarded(read, lanes * size // 4, guard)
 
     def words(self, buffer: str, position: str, count: int, guard: str = "") -> Vector:
         """The `position`-th group of `count` words in a buffer."""
-        read = f"{buffer}_read{suffix(count)}({position})"
+        return self._guarded(f"{buffer}_read{suffix(count)}({position})", count, guard)
+
+    def _guarded(self, read: str, count: int, guard: str) -> Vector:
         return self.let(
             "uint", count, f"{guard} ? {read} : {zero('uint', count)}" if guard else read, "w"
         )
@@ -216,6 +237,34 @@ class Block:
             f"({self.integer(start // elements + i)}, {join(packed[i * together :][:together])});"
             for i in range(len(packed) // together)
         )
+
+    def store_unaligned(self, storage: Storage, start: Index, vector: Vector) -> str:
+        """For elements of one word. A kernel that writes this way writes no other way."""
+        assert storage.dtype.itemsize == 4
+        self.signature.writes_unaligned = True
+        words = pack(vector, storage.dtype)
+        return f"{storage.buffer}_write{suffix(words.lanes)}({self.integer(start)}, {words});"
+
+    def together_or_by_lane(
+        self,
+        test: str,
+        lanes: int,
+        together: Callable[[Self], Vector],
+        by_lane: Callable[[Self, Index], Vector],
+    ) -> Vector:
+        """A vector that is computed at once where `test` holds, and else in a loop over lanes."""
+        number = next(self._numbers)
+        fast, slow = self.nested(self.span, self.ragged), self.nested(1, self.ragged)
+        whole = together(fast).spread(lanes)
+        part = by_lane(slow, variable(f"lane{number}", lanes))
+        parts = join([part._replace(text=f"lanes{number}[{i}]") for i in range(lanes)])
+        self._lines.append(
+            f"{whole.type} v{number};\nif ({test}) {{\n{fast.flush()}\nv{number} = {whole};\n"
+            f"}} else {{\n{part.type} lanes{number}[{lanes}];\n"
+            f"for (int lane{number} = 0; lane{number} < {lanes}; lane{number}++) {{\n"
+            f"{slow.flush()}\nlanes{number}[lane{number}] = {part};\n}}\nv{number} = {parts};\n}}"
+        )
+        return whole._replace(text=f"v{number}")
 
     def inside(self, index: Index, limit: int, guard: str = "") -> str:
         """A `bool` for `guard` and `0 <= index < limit`; empty if that is sure to hold."""

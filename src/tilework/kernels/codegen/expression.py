@@ -25,11 +25,14 @@ from tilework.kernels.codegen.index import (
     unflatten,
     variable,
 )
-from tilework.kernels.codegen.vector import Vector, arithmetic_type, join
+from tilework.kernels.codegen.vector import Vector, arithmetic_type, join, ramp
 from tilework.kernels.codegen.views import View, source_coordinates, view_of
 from tilework.ops import elementwise, movement
 from tilework.ops.base import Input
 from tilework.ops.sizes import Iota
+
+#: Each with its corner in the whole.
+Pieces = list[tuple[Value, list[int]]]
 
 
 class Place(NamedTuple):
@@ -42,7 +45,7 @@ class Place(NamedTuple):
     def moved(self, coordinates: Sequence[Index]) -> Place:
         return Place(tuple(coordinates), self.lanes, self.guard)
 
-    def lane(self, lane: int) -> Place:
+    def lane(self, lane: Index | int) -> Place:
         return Place(tuple(at.at_lane(lane) for at in self.coordinates), 1, self.guard)
 
 
@@ -128,6 +131,8 @@ class Expression(Block):
         return self._pointwise(value, operands)
 
     def _counted(self, index: Index, lanes: int) -> Vector:
+        if lanes > 1 and (start := index.run_start(lanes)) is not None:
+            return self.let("int", lanes, f"{self.integer(start)} + {ramp(lanes)}")
         places = [index.at_lane(lane) for lane in range(lanes if index.has_lane else 1)]
         return self.named(join([self.let("int", 1, self.integer(place)) for place in places]))
 
@@ -157,24 +162,47 @@ class Expression(Block):
             text = operators.conversion(first, source, value.dtype, base)
         return first if text == first.text else self.let(base, first.lanes, text)
 
-    def _mosaic(
-        self, whole: Value, pieces: list[tuple[Value, list[int]]], fill: Value | None, place: Place
-    ) -> Vector:
+    def _mosaic(self, whole: Value, pieces: Pieces, fill: Value | None, place: Place) -> Vector:
         """Reads whichever piece, set down at its corner, covers the place; else `fill`."""
+        edges: dict[Index, None] = {}
+        for piece, corner in pieces:
+            axes = zip(place.coordinates, corner, piece.shape, whole.shape, strict=True)
+            for index, first, size, outer in axes:
+                if not index.has_lane or same(size, outer):
+                    continue
+                start = index.run_start(place.lanes)
+                if (
+                    start is not None
+                    and gcd((start - first).alignment(place.lanes), size) == place.lanes
+                ):
+                    continue
+                if start is None or not self.moves_freely(start):
+                    lanes = [self._value(whole, place.lane(i)) for i in range(place.lanes)]
+                    return self.named(join(lanes))
+                inner = (x for x in (first, first + size) if not (same(x, 0) or same(x, outer)))
+                edges |= dict.fromkeys(start + (place.lanes - 1 - x) for x in inner)
+        if not edges:
+            return self._from_one_piece(whole, pieces, fill, place)
+        # The lanes are split if the last has passed an edge by less than their count.
+        clear = (f"to_uint({self.integer(x)}) >= {place.lanes - 1}u" for x in edges)
+        return self.together_or_by_lane(
+            " && ".join(clear),
+            place.lanes,
+            lambda code: code._from_one_piece(whole, pieces, fill, place),
+            lambda code, lane: code._value(whole, place.lane(lane)),
+        )
+
+    def _from_one_piece(
+        self, whole: Value, pieces: Pieces, fill: Value | None, place: Place
+    ) -> Vector:
+        """For lanes that all lie in the same piece as the first."""
         result = None if fill is None else self._value(fill, place.moved(()))
         for piece, corner in pieces:
             at = [i - start for i, start in zip(place.coordinates, corner, strict=True)]
             covered = ""
             for index, size, outer in zip(at, piece.shape, whole.shape, strict=True):
-                if same(size, outer):
-                    continue
-                if index.has_lane:
-                    start = index.run_start(place.lanes)
-                    if start is None or gcd(start.alignment(place.lanes), size) < place.lanes:
-                        lanes = [self._value(whole, place.lane(i)) for i in range(place.lanes)]
-                        return self.named(join(lanes))
-                    index = start
-                covered = self.inside(index, size, covered)
+                if not same(size, outer):
+                    covered = self.inside(index.at_lane(0), size, covered)
             guard = " && ".join(filter(None, (place.guard, covered)))
             inner = self._value(piece, Place(tuple(at), place.lanes, guard))
             if result is not None and covered:

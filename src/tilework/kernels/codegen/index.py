@@ -108,11 +108,12 @@ class Index:
 
     @property
     def is_open(self) -> bool:
-        """Whether a factor, a divisor or the constant is an open size. Extents do not count."""
+        """Whether any of its numbers is an open size."""
         return any(map(is_open, (self.constant, *self.terms.values()))) or any(
-            is_open(atom.divisor) or atom.dividend.is_open
-            for atom in self.terms
-            if isinstance(atom, Quotient)
+            is_open(x.extent)
+            if isinstance(x, Variable)
+            else is_open(x.divisor) or x.dividend.is_open
+            for x in self.terms
         )
 
     @property
@@ -137,7 +138,7 @@ class Index:
         """The greatest divisor of `most` that the index is sure to be a multiple of."""
         return gcd(most, self.constant, *self.terms.values())
 
-    def at_lane(self, lane: int) -> Index:
+    def at_lane(self, lane: Index | int) -> Index:
         if not self.has_lane:
             return self
         result = Index({}, self.constant)

@@ -94,6 +94,7 @@ class Signature:
         self.capabilities = capabilities
         #: The values that have been asked whether they are strided views of a parameter.
         self.views: dict[Value, View | None] = {}
+        self.writes_unaligned = False
         self._buffers: dict[Value, str] = {}
         self._constants: dict[bytes, tuple[Value, int]] = {}
         self._apart: dict[bytes, Value] = {}
@@ -214,7 +215,14 @@ class Signature:
         names, values = tuple(arguments), tuple(arguments.values())
         functions = _prelude(self.capabilities.features).definitions(body)
         text = KernelText(
-            name, (*buffers.values(), _OUTPUT), names, group_size, functions, local_memory, body
+            name,
+            (*buffers.values(), _OUTPUT),
+            names,
+            group_size,
+            functions,
+            local_memory,
+            body,
+            writes_unaligned=self.writes_unaligned,
         )
         return at_run_time(Kernel(text, groups, values, form), *buffers)
 

@@ -70,6 +70,11 @@ def join(parts: Sequence[Vector]) -> Vector:
     return Vector(f"(make_{base}{lanes}({', '.join(map(str, parts))}))", base, lanes)
 
 
+def ramp(lanes: int) -> Vector:
+    """Each lane's number."""
+    return join([Vector(str(lane), "int", 1) for lane in range(lanes)])
+
+
 def zero(base: str, lanes: int = 1) -> Vector:
     floats = {"float": "0.0f", "double": "0.0"}
     literal = {**floats, "int": "0", "uint": "0u", "long": "0L", "wide": "to_wide(0)"}[base]

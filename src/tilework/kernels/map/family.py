@@ -3,22 +3,27 @@
 import itertools
 import math
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
+from tilework.core.symbols import gcd, is_multiple, is_open, maximum, minimum, same
 from tilework.graph.value import Value
 from tilework.kernels.codegen.expression import Expression
 from tilework.kernels.codegen.index import (
     Coordinates,
     Index,
     flatten,
+    is_long,
     lane_index,
     unflatten,
     variable,
 )
-from tilework.kernels.codegen.signature import Signature
+from tilework.kernels.codegen.signature import Signature, Storage
 from tilework.kernels.family import Family, ceil_div, per_word, powers_of_two, type_tag
 from tilework.ops.movement import Movement, Reshape, Transpose
+
+# A CPU's work-item makes this many runs. With open sizes it is as few as give enough work-items.
+_FEW_REPEATS, _MANY_REPEATS, _ENOUGH_ITEMS = 64, 1024, 256
 
 
 class MapChoice(NamedTuple):
@@ -36,30 +41,52 @@ class MapFamily(Family):
     def space(self) -> Iterator[MapChoice]:
         root, device = self.step.root, self.capabilities
         groups = [1] if device.serial_groups else powers_of_two(64, min(device.max_group_size, 256))
-        for lanes in powers_of_two(per_word(root.dtype), device.vector_lanes):
+        repeats = (
+            [_FEW_REPEATS] + [_MANY_REPEATS] * (not is_open(root.size))
+            if device.serial_groups
+            else [1]
+        )
+        if self._goes_by_strips:
+            yield MapChoice(device.vector_lanes, 1, _FEW_REPEATS, 1)
+            return
+        # The present length of an open row says nothing of how others are aligned.
+        widest = gcd(self._row, device.vector_lanes) if is_open(self._row) else device.vector_lanes
+        for lanes in powers_of_two(per_word(root.dtype), max(widest, per_word(root.dtype))):
             for vectors in (1, 2, 4) if lanes == device.vector_lanes else (1,):
-                if vectors == 1 or root.size % (lanes * vectors) == 0:
-                    for repeats in (64, 1024) if device.serial_groups else (1,):
-                        yield from (MapChoice(lanes, vectors, repeats, size) for size in groups)
+                if vectors == 1 or is_multiple(root.size, lanes * vectors):
+                    for count, size in itertools.product(repeats, groups):
+                        yield MapChoice(lanes, vectors, count, size)
         if self._source_axis is None:
             return
-        lanes = math.gcd(root.shape[-1], device.vector_lanes)
-        across = math.gcd(root.shape[self._source_axis], 4)
-        if lanes >= per_word(root.dtype) and root.shape[self._source_axis] >= 16:
+        row, column = root.shape[-1], root.shape[self._source_axis]
+        lanes = gcd(row, device.vector_lanes)
+        if lanes >= per_word(root.dtype) and (is_open(column) or column >= 16):
             for vectors, size in itertools.product((1, 2, 4, 8), groups):
-                if (
-                    root.shape[-1] % (lanes * vectors) == 0
-                    and lanes * vectors * root.dtype.itemsize <= 64
-                ):
-                    yield MapChoice(
-                        lanes, vectors, 64 if device.serial_groups else 1, size, across, True
-                    )
+                span = lanes * vectors
+                if is_multiple(row, span) and span * root.dtype.itemsize <= 64:
+                    yield MapChoice(lanes, vectors, repeats[0], size, gcd(column, 4), True)
+
+    @cached_property
+    def _row(self) -> int:
+        """The length of the runs that a vector must not straddle, or 0 if it may lie anywhere."""
+        moves = any(
+            (isinstance(node.op, Movement) and not isinstance(node.op, Reshape))
+            or any(is_long(x.size) and _is_smaller(x.size, node.size) for x in node.inputs)
+            for node in self.step.nodes
+        )
+        return self.step.root.shape[-1] if moves and self.step.root.ndim else 0
+
+    @cached_property
+    def _goes_by_strips(self) -> bool:
+        device = self.capabilities
+        can = "unaligned" in device.features and self.step.root.dtype.itemsize == 4
+        return can and is_open(self._row) and not is_multiple(self._row, device.vector_lanes)
 
     @cached_property
     def _source_axis(self) -> int | None:
         """The result's axis along which a transposed source is contiguous, unless the last."""
         for node in self.step.nodes:
-            if isinstance(node.op, Transpose) and node.shape == self.step.root.shape:
+            if isinstance(node.op, Transpose) and same(node.shape, self.step.root.shape):
                 axis = node.op.axes.index(node.ndim - 1)
                 return axis if axis < node.ndim - 1 else None
         return None
@@ -70,17 +97,11 @@ class MapFamily(Family):
             run_bytes = choice.lanes * choice.vectors * root.dtype.itemsize
             return abs(math.log2(run_bytes / 32)) + 0.1 * (choice.group_size != 128)
         # Vectors that straddle rows are gathered lane by lane, which is slow to compile and to run.
-        moves = any(
-            (isinstance(node.op, Movement) and not isinstance(node.op, Reshape))
-            or any(1 < source.size < node.size for source in node.inputs)
-            for node in self.step.nodes
-        )
-        row = root.shape[-1] if moves and root.ndim else 0
         span = choice.lanes * choice.vectors
-        best = math.gcd(row, max(16 // root.dtype.itemsize, device.vector_lanes))
+        best = math.gcd(self._row, max(16 // root.dtype.itemsize, device.vector_lanes))
         if root.size < 4096 * device.compute_units:
             best = min(best, device.vector_lanes)
-        repeats = 1024 if root.size > 1 << 18 else 64
+        repeats = _MANY_REPEATS if root.size > 1 << 18 else _FEW_REPEATS
         misfit = abs(math.log2(choice.group_size / 128)) + (choice.repeats != repeats)
         return 4 + abs(math.log2(span / best)) + 0.1 * misfit
 
@@ -88,24 +109,70 @@ class MapFamily(Family):
         return choice.vectors * choice.across, choice.lanes
 
     def build(self, choice: MapChoice) -> Value:
+        if self._goes_by_strips:
+            return self._build_by_strips(choice.lanes)
         root = self.step.root
         span = choice.lanes * choice.vectors
         runs = ceil_div(root.size, span * choice.across)
+        repeats = _repeats(runs) if is_open(runs) and choice.repeats > 1 else choice.repeats
         signature = Signature(self.capabilities, self.constants)
+        code = Expression(signature).nested(
+            choice.across if choice.follows_source else span, not is_multiple(root.size, span)
+        )
+
+        def statements() -> str:
+            result = signature.output(root.form)
+            writes = [
+                code.store(result, start, [code.at(root, at, choice.lanes) for at in vectors])
+                for start, vectors in self._places(choice, variable("run", runs))
+            ]
+            return "\n".join([code.flush(), *writes])
+
         return signature.launch(
             "map/map.jinja",
             f"map_{type_tag(root.dtype)}_x{span}",
             root.form,
-            ceil_div(runs, choice.repeats * choice.group_size),
+            ceil_div(runs, repeats * choice.group_size),
             choice.group_size,
-            code=Expression(signature).nested(
-                choice.across if choice.follows_source else span, root.size % span > 0
-            ),
-            choice=choice,
-            root=root,
             run_count=runs,
-            places=self._places(choice, variable("run", runs)),
+            is_repeated=choice.repeats > 1,
+            repeats=repeats,
+            statements=statements,
         )
+
+    def _build_by_strips(self, lanes: int) -> Value:
+        root, width = self.step.root, self._row
+        rows = math.prod(root.shape[:-1])
+        strip_width = lanes * _repeats(root.size // lanes)
+        strips, band_height = maximum(width // strip_width, 1), maximum(strip_width // width, 1)
+        # Neighbouring work-items read neighbouring memory.
+        order = [("strip", strips), ("band", ceil_div(rows, band_height))]
+        signature = Signature(self.capabilities, self.constants)
+        return signature.launch(
+            "map/strips.jinja",
+            f"map_{type_tag(root.dtype)}_strips_x{lanes}",
+            root.form,
+            strips * ceil_div(rows, band_height),
+            1,
+            code=Expression(signature),
+            order=order if self._source_axis is None else order[::-1],
+            shape=root.shape,
+            rows=rows,
+            strips=strips,
+            strip_width=strip_width,
+            band_height=band_height,
+            lanes=lanes,
+            statements=partial(self._in_strip, signature.output(root.form)),
+        )
+
+    def _in_strip(self, result: Storage, code: Expression, lanes: int) -> str:
+        root = self.step.root
+        *outer, width = root.shape
+        row = unflatten(variable("row", math.prod(outer)), tuple(outer))
+        column = variable("column", width - lanes + 1)
+        value = code.at(root, (*row, column + lane_index(lanes)), lanes)
+        write = code.store_unaligned(result, flatten((*row, column), root.shape), value)
+        return f"{code.flush()}\n{write}"
 
     def _places(self, choice: MapChoice, run: Index) -> list[tuple[Index, list[Coordinates]]]:
         """For each of a work-item's runs: where it starts, and the coordinates of its vectors."""
@@ -127,3 +194,11 @@ class MapFamily(Family):
             (flatten((*row, last * span), shape), [(*row, last * span + x) for x in offsets])
             for row in rows
         ]
+
+
+def _repeats(runs: int) -> int:
+    return minimum(maximum(runs // _ENOUGH_ITEMS, _FEW_REPEATS), _MANY_REPEATS)
+
+
+def _is_smaller(size: int, other: int) -> bool:
+    return not same(size, other) if is_open(size) or is_open(other) else size < other

@@ -5,17 +5,20 @@ import math
 from collections.abc import Iterator
 from functools import cached_property
 
+from tilework.core.symbols import gcd, hint, is_open, maximum, same
 from tilework.core.types import FLOAT32, INT32
 from tilework.graph import build as g
 from tilework.graph.fused import Fused
 from tilework.graph.graph import substitute
-from tilework.graph.value import Value
+from tilework.graph.value import Value, apply
 from tilework.kernels.codegen.expression import Expression
+from tilework.kernels.codegen.index import is_long
 from tilework.kernels.codegen.signature import Signature
 from tilework.kernels.family import Family, ceil_div, per_word, powers_of_two, type_tag
 from tilework.kernels.reduce.monoids import KEYED_POSITIONS, Keyed
-from tilework.kernels.reduce.problem import Reduction
+from tilework.kernels.reduce.problem import Reduction, grown
 from tilework.kernels.reduce.walk import ReduceChoice, Walk
+from tilework.ops.movement import Reshape, Slice, Span
 
 # A running float sum loses accuracy with each step; beyond this many, the splits form a tree.
 _FLOAT_STEPS = 256
@@ -39,11 +42,12 @@ class ReduceFamily(Family):
             [1, 64] if device.serial_groups else powers_of_two(128, min(device.max_group_size, 256))
         )
         for along_rows, run, outputs in self._shapes():
-            places = problem.length // run
+            places = grown(problem.length) // run
             vectors = ceil_div(run * outputs, device.vector_lanes)
             # Unrolled, each length is a kernel of its own, which only many outputs repay.
             unrolled = places * vectors * max(len(problem.prologue) // 4, 1)
-            if unrolled <= min(_UNROLLED_VECTORS, problem.outputs):
+            repays = unrolled <= min(_UNROLLED_VECTORS, grown(problem.outputs))
+            if repays and not is_open(problem.length):
                 yield from (ReduceChoice(along_rows, run, outputs, 0, 1, size, 1) for size in sizes)
             state_bytes = outputs * (8 if problem.source.dtype.itemsize == 8 else 4)
             state_bytes += outputs * 4 * problem.monoid.is_paired
@@ -65,53 +69,66 @@ class ReduceFamily(Family):
         least = per_word(self.step.root.dtype)
         widest = max(16 // problem.itemsize, device.vector_lanes)
         if problem.along_rows:
-            run = 1 << min(widest, problem.length).bit_length() - 1
-            aligned = math.gcd(problem.neighbours, run)
-            if problem.neighbours < problem.length or problem.outputs > 1:
-                runs = {
-                    aligned,
-                    run
-                    if device.serial_groups and problem.neighbours == problem.length
-                    else aligned,
-                }
-            else:
+            run = 1 << min(widest, grown(problem.length)).bit_length() - 1
+            aligned = gcd(problem.neighbours, run)
+            if not same(problem.neighbours, problem.length):
+                runs = {aligned}
+            elif not is_long(problem.outputs):
                 runs = {run}
-            many = {least, 4} if problem.outputs >= 256 else {least}
+            else:
+                runs = {aligned, run if device.serial_groups else aligned}
+            many = {least, 4} if hint(problem.outputs) >= 256 else {least}
             yield from ((True, run, outputs) for run in runs for outputs in many)
         else:
-            widest *= 16 if device.serial_groups else 1
-            best = max(math.gcd(problem.neighbours, widest), least)
+            best = gcd(problem.neighbours, widest * (16 if device.serial_groups else 1))
+            can_slide = "unaligned" in device.features and problem.itemsize == 4
+            if can_slide and is_open(problem.outputs) and same(problem.neighbours, problem.outputs):
+                best = max(best, 4 * widest)
             yield from ((False, 1, max(best // part, least)) for part in (1, 2, 4))
 
     def _splits(self, choice: ReduceChoice) -> set[int]:
         problem = self._problem
-        steps = problem.length // choice.run // (choice.team * choice.unroll)
-        is_float_sum = problem.source.dtype.kind == "f" and problem.op.monoid == "sum"
-        fewest = max(
-            ceil_div(steps, _FLOAT_STEPS if is_float_sum else _STEPS),
-            ceil_div(problem.length, KEYED_POSITIONS // 2)
-            if isinstance(problem.monoid, Keyed)
-            else 1,
-            self._splits_within_32_bits(choice),
-        )
-        partial_bytes = problem.outputs * 4 * problem.planes
-        affordable = int(_SCRATCH_SHARE * problem.source.size * problem.itemsize / partial_bytes)
-        groups = ceil_div(
-            ceil_div(problem.outputs, choice.outputs) * choice.team, choice.group_size
-        )
-        wanted = (ceil_div(self.capabilities.compute_units * waves, groups) for waves in (2, 8, 32))
+        length, outputs = hint(problem.length), hint(problem.outputs)
         if self.carried is not None and problem.op.gives_index:
-            return {1} if steps <= _STEPS else set()
-        return {fewest, *(max(min(count, steps // 2, affordable), fewest) for count in wanted)}
+            return {1} if _steps(choice, length) <= _STEPS else set()
+        fewest = self._fewest_splits(choice, length)
+        if is_open(problem.length):
+            # A second launch, once it is there, takes as many splits as each length needs.
+            fewest = min(self._fewest_splits(choice, grown(problem.length)), 2)
+        partial_bytes = outputs * 4 * problem.planes
+        affordable = int(_SCRATCH_SHARE * length * outputs * problem.itemsize / partial_bytes)
+        groups = ceil_div(ceil_div(outputs, choice.outputs) * choice.team, choice.group_size)
+        wanted = (ceil_div(self.capabilities.compute_units * waves, groups) for waves in (2, 8, 32))
+        most = min(_steps(choice, length) // 2, affordable)
+        return {fewest, *(max(min(count, most), fewest) for count in wanted)}
 
-    def _splits_within_32_bits(self, choice: ReduceChoice) -> int:
-        """A sum into int64 is split so that only the second stage needs that type."""
+    def _fewest_splits(self, choice: ReduceChoice, length: int) -> int:
         problem = self._problem
-        if not problem.op.exact_terms:
+        is_float_sum = problem.source.dtype.kind == "f" and problem.op.monoid == "sum"
+        fewest = ceil_div(_steps(choice, length), _FLOAT_STEPS if is_float_sum else _STEPS)
+        if isinstance(problem.monoid, Keyed):
+            fewest = maximum(fewest, ceil_div(length, KEYED_POSITIONS // 2))
+        if problem.op.exact_terms:
+            # A sum into int64 is split so that only the second stage needs that type. A split has
+            # whole places for each of a team, and the last also has the end of the row.
+            share = (problem.op.exact_terms // choice.run - 1) // choice.team * choice.team
+            fewest = maximum(fewest, ceil_div(length // choice.run, share))
+        return maximum(fewest, 1)
+
+    def _split_count(self, choice: ReduceChoice) -> int:
+        length = self._problem.length
+        if not is_open(length):
+            return choice.splits
+        if self.carried is not None and self._problem.op.gives_index:
             return 1
-        # A split has whole places for each of a team, and the last also has the end of the row.
-        share = (problem.op.exact_terms // choice.run - 1) // choice.team * choice.team
-        return ceil_div(problem.length // choice.run, share)
+        if choice.splits > 1:
+            return maximum(self._fewest_splits(choice, length), choice.splits)
+        # The comparison guards the plan against the lengths that need a second launch.
+        return (
+            1
+            if self._fewest_splits(choice, length) <= 1
+            else self._split_count(choice._replace(splits=2))
+        )
 
     def cost(self, choice: ReduceChoice) -> float:
         # A longer axis may follow the input's size, and unrolled it would compile for each.
@@ -150,21 +167,23 @@ class ReduceFamily(Family):
         return max(streaming, waiting) + 0.3 * min(streaming, waiting) + 5 * (choice.splits > 1)
 
     def unrolled(self, choice: ReduceChoice) -> tuple[int, ...]:
-        places = choice.unroll or self._problem.length // choice.run
+        places = choice.unroll or hint(self._problem.length) // choice.run
         span = choice.run if choice.along_rows else choice.outputs
         lanes = min(span, self.capabilities.vector_lanes)
         return places * choice.run * choice.outputs // lanes, lanes
 
     def build(self, choice: ReduceChoice) -> Value:
         problem, root = self._problem, self.step.root
-        walk = Walk(problem, choice, self.capabilities, root, self.carried)
+        walk = Walk(
+            problem, choice, self._split_count(choice), self.capabilities, root, self.carried
+        )
         tiles = ceil_div(walk.tasks * choice.team, choice.group_size)
         signature = Signature(self.capabilities, self.constants)
         direction = "rows" if choice.along_rows else "columns"
         launch = signature.launch(
             "reduce/reduce.jinja",
             f"{problem.op.monoid}_{type_tag(problem.source.dtype)}_{direction}_by{choice.team}",
-            walk.partials if choice.splits > 1 else root.form,
+            walk.partials if walk.is_split else root.form,
             tiles * walk.splits,
             choice.group_size,
             code=Expression(signature),
@@ -173,16 +192,16 @@ class ReduceFamily(Family):
             walk=walk,
             tiles=tiles,
         )
-        return launch if choice.splits == 1 else self._merged(problem, launch)
+        return self._merged(problem, launch) if walk.is_split else launch
 
     def _merged(self, problem: Reduction, partials: Value) -> Value:
         """The second stage, which also takes the epilogue."""
         anchor = problem.anchor
+        count, splits, _ = partials.shape
+        spans = Span(0, splits), Span(0, anchor.size)
         planes = [
-            g.squeeze(
-                g.strided_slice(partials, [slice(i, i + 1), slice(None), slice(anchor.size)]), 0
-            )
-            for i in range(partials.shape[0])
+            apply(Reshape((splits, anchor.size)), apply(Slice((Span(i, 1), *spans)), partials))
+            for i in range(count)
         ]
         values = g.convert(planes[0], anchor.dtype) if problem.op.exact_terms else planes[0]
         total = g.reshape(g.reduce(problem.op.monoid, values, 0), anchor.shape)
@@ -192,3 +211,8 @@ class ReduceFamily(Family):
             as_integers = g.bitcast if partials.dtype == FLOAT32 else g.convert
             stage.carried = as_integers(planes[1], INT32)
         return stage.build_default()
+
+
+def _steps(choice: ReduceChoice, length: int) -> int:
+    """The iterations of a work-item's loop, if the axis is not split."""
+    return length // choice.run // (choice.team * choice.unroll)

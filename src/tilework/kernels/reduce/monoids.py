@@ -6,7 +6,7 @@ import numpy as np
 
 from tilework.core.types import FLOAT64, INT32, DType, extremes
 from tilework.kernels.codegen.expression import Expression
-from tilework.kernels.codegen.vector import Vector, join, suffix, zero
+from tilework.kernels.codegen.vector import Vector, ramp, suffix, zero
 from tilework.ops.reduction import Reduce
 
 State = tuple[Vector, ...]
@@ -93,7 +93,7 @@ class Located(Monoid):
     def fold(self, code: Expression, state: State) -> State:
         value, index = state
         return super().fold(
-            code, (value, code.let("int", index.lanes, f"{index} + {_ramp(index)}"))
+            code, (value, code.let("int", index.lanes, f"{index} + {ramp(index.lanes)}"))
         )
 
     def finish(self, code: Expression, state: State, first: str) -> State:
@@ -134,7 +134,7 @@ class Keyed(Monoid):
         # A lane that saw nothing must not wrap round from the worst key to the best.
         bound, limit = ("max", -(2**31) + 16) if self._sign < 0 else ("min", 2**31 - 17)
         keys = code.let("int", state[0].lanes, f"{bound}({state[0]}, {limit})")
-        return super().fold(code, (self._moved(code, keys, _ramp(keys)),))
+        return super().fold(code, (self._moved(code, keys, ramp(keys.lanes)),))
 
     def finish(self, code: Expression, state: State, first: str) -> State:
         (key,) = state
@@ -237,7 +237,3 @@ def monoid_of(op: Reduce, dtype: DType) -> Monoid:
 
 def _clamped(x: Vector, lowest: int, highest: int) -> str:
     return f"clamp({x}, make_{x.type}({lowest}), make_{x.type}({highest}))"
-
-
-def _ramp(like: Vector) -> Vector:
-    return join([Vector(str(lane), "int", 1) for lane in range(like.lanes)])

@@ -2,15 +2,20 @@
 
 import math
 from functools import cached_property
+from typing import Any
 
+from tilework.core.symbols import Symbolic
 from tilework.graph.value import Value, ancestry
 from tilework.kernels.codegen.expression import Expression
-from tilework.kernels.codegen.index import Coordinates, Index, lane_index, unflatten
+from tilework.kernels.codegen.index import Coordinates, Index, is_long, lane_index, unflatten
 from tilework.kernels.codegen.vector import Vector
 from tilework.kernels.reduce.monoids import monoid_of
 from tilework.ops.elementwise import Pointwise
 from tilework.ops.movement import Movement
 from tilework.ops.reduction import Reduce
+
+# A schedule is chosen for open sizes that may grow this many times.
+_GROWTH = 64
 
 
 class Reduction:
@@ -24,7 +29,7 @@ class Reduction:
         self.length = math.prod(self.reduced)
         self.outputs = anchor.size
         # How many neighbours in memory belong to one output, or else to neighbouring outputs.
-        long_axes = [axis for axis, size in enumerate(self.source.shape) if size > 1]
+        long_axes = [axis for axis, size in enumerate(self.source.shape) if is_long(size)]
         self.along_rows = bool(long_axes) and long_axes[-1] in self.op.axes
         self.neighbours = 1
         for axis in reversed(long_axes):
@@ -55,7 +60,14 @@ class Reduction:
     def itemsize(self) -> int:
         """Of the largest tensor that is read, which sets the width of the accesses."""
         leaves = filter(_is_stored, self.prologue)
-        return max(leaves, key=lambda leaf: leaf.size).dtype.itemsize
+        return max(leaves, key=lambda leaf: grown(leaf.size)).dtype.itemsize
+
+
+def grown(size: Any) -> int:
+    """The most that a schedule should expect of a size. It makes no guard."""
+    if not isinstance(size, Symbolic):
+        return size
+    return min(max(size.hint, 2) * _GROWTH, size.scope.interval(size.expression)[1])
 
 
 def _is_stored(value: Value) -> bool:

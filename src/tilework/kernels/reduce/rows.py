@@ -5,11 +5,13 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import NamedTuple
 
+from tilework.core.symbols import gcd, is_multiple, is_open
+from tilework.graph.passes.regions import MAX_ROW
 from tilework.graph.value import Value
 from tilework.kernels.codegen.expression import Expression
-from tilework.kernels.codegen.index import flatten, lane_index, variable
+from tilework.kernels.codegen.index import Coordinates, flatten, lane_index, variable
 from tilework.kernels.codegen.signature import Signature, Storage
-from tilework.kernels.codegen.vector import Vector, join
+from tilework.kernels.codegen.vector import Vector, join, ramp
 from tilework.kernels.family import Family, ceil_div, per_word, powers_of_two, type_tag
 from tilework.kernels.reduce.monoids import State
 from tilework.kernels.reduce.problem import Reduction
@@ -30,16 +32,25 @@ class RowsFamily(Family):
     def _bundle(self) -> int:
         """The rows of one team: the fewest that fill whole words of the result."""
         elements = per_word(self.step.root.dtype)
-        return elements // math.gcd(elements, self._passes[0].length)
+        return elements // gcd(elements, self._passes[0].length)
+
+    @cached_property
+    def _slides(self) -> bool:
+        """Whether rows of any length are read in vectors, of which the last overlaps another."""
+        device, root, first = self.capabilities, self.step.root, self._passes[0]
+        can = "unaligned" in device.features and root.dtype.itemsize == 4
+        return can and is_open(first.length) and not is_multiple(first.length, device.vector_lanes)
 
     def space(self) -> Iterator[RowsChoice]:
         device, length = self.capabilities, self._passes[0].length
-        lanes = math.gcd(length, device.vector_lanes)
+        lanes = device.vector_lanes if self._slides else gcd(length, device.vector_lanes)
         if device.serial_groups:
             yield from (RowsChoice(lanes, 1, size) for size in (1, 16))
             return
+        # An open row may be of any length that is fused.
+        places, iterations = (MAX_ROW // lanes, 256) if is_open(length) else (length // lanes, 128)
         for size in powers_of_two(64, min(device.max_group_size, 256)):
-            teams = powers_of_two(ceil_div(length // lanes, 128), min(size, length // lanes))
+            teams = powers_of_two(ceil_div(places, iterations), min(size, places))
             yield from (RowsChoice(lanes, team, size) for team in teams)
 
     def cost(self, choice: RowsChoice) -> float:
@@ -55,9 +66,6 @@ class RowsFamily(Family):
 
     def build(self, choice: RowsChoice) -> Value:
         first, root = self._passes[0], self.step.root
-        places = first.length // choice.lanes
-        row, place = variable("row", first.outputs), variable("place", places) * choice.lanes
-        at = first.coordinates(row, place + lane_index(choice.lanes))
         signature = Signature(self.capabilities, self.constants)
         return signature.launch(
             "reduce/rows.jinja",
@@ -68,14 +76,43 @@ class RowsFamily(Family):
             code=Expression(signature),
             choice=choice,
             passes=self._passes,
-            places=places,
             bundle=self._bundle,
+            slides=self._slides,
+            absorbed=self._absorbed,
+            write=self._write,
             word=self._word,
-            at=at,
-            start=flatten(at, root.shape).at_lane(0),
             root=root,
             named=_named,
         )
+
+    def _coordinates(self, lanes: int) -> Coordinates:
+        first = self._passes[0]
+        if self._slides:
+            start = variable("column", first.length - lanes + 1)
+        else:
+            start = variable("place", first.length // lanes) * lanes
+        return first.coordinates(variable("row", first.outputs), start + lane_index(lanes))
+
+    def _absorbed(
+        self, code: Expression, problem: Reduction, state: State, totals: Mapping[Value, Vector]
+    ) -> State:
+        lanes = state[0].lanes
+        items = code.at(problem.source, self._coordinates(lanes), lanes, totals)
+        if self._slides and lanes > 1:
+            is_seen = code.let(
+                "int", lanes, f"is_less{lanes}({ramp(lanes)}, make_int{lanes}(next - column))"
+            )
+            items = code.choose(is_seen, problem.monoid.identity(code, lanes)[0], items)
+        return problem.monoid.absorb(code, state, [(items, 0)], "")
+
+    def _write(
+        self, code: Expression, lanes: int, totals: Mapping[Value, Vector], result: Storage
+    ) -> str:
+        root, at = self.step.root, self._coordinates(lanes)
+        start, value = flatten(at, root.shape).at_lane(0), code.at(root, at, lanes, totals)
+        if self._slides:
+            return code.store_unaligned(result, start, value)
+        return code.store(result, start, [value])
 
     def _word(self, code: Expression, totals: Mapping[Value, Vector], result: Storage) -> str:
         """Stores the `word`-th word of a bundle. `totals` are arrays over its rows."""

@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 from tilework.core.capabilities import Capabilities
 from tilework.core.spec import Form
+from tilework.core.symbols import is_multiple, is_open
 from tilework.core.types import FLOAT32, INT32
 from tilework.graph import build as g
 from tilework.graph.value import Value
 from tilework.kernels.codegen.expression import Expression
-from tilework.kernels.codegen.index import ZERO, Index, variable
+from tilework.kernels.codegen.index import ZERO, Index, is_long, variable
 from tilework.kernels.codegen.signature import Storage
 from tilework.kernels.codegen.vector import Vector, arithmetic_type, join
 from tilework.kernels.family import ceil_div
@@ -38,6 +39,7 @@ class Walk:
         self,
         problem: Reduction,
         choice: ReduceChoice,
+        splits: int,
         capabilities: Capabilities,
         root: Value,
         carried: Value | None,
@@ -51,14 +53,18 @@ class Walk:
             self._exponents = Reduction(g.reduce("sum", carried, 0, keepdims=True))
         self._rows: list[Index] = []
         self.tasks = ceil_div(problem.outputs, choice.outputs)
-        self.places, self.leftover = divmod(problem.length, choice.run)
-        self.share = ceil_div(ceil_div(self.places, choice.splits), choice.team) * choice.team
-        self.splits = ceil_div(self.places, self.share)
+        self.places = problem.length // choice.run
+        self.has_leftover = not is_multiple(problem.length, choice.run)
+        self.is_split = is_long(splits)
+        self.share = ceil_div(ceil_div(self.places, splits), choice.team) * choice.team
+        # With an open length the last splits may be empty.
+        self.has_empty_splits = is_open(problem.length)
+        self.splits = splits if self.has_empty_splits else ceil_div(self.places, self.share)
         self.is_unrolled = choice.unroll == 0
         self.span = choice.run if choice.along_rows else choice.outputs
         self.lanes = min(self.span, capabilities.vector_lanes)
         self.output_lanes = min(choice.outputs, capabilities.vector_lanes)
-        self.ragged = problem.outputs % choice.outputs > 0
+        self.ragged = not is_multiple(problem.outputs, choice.outputs)
         self.ragged_reads = self.ragged and not choice.along_rows
         self._first_output = variable("task", self.tasks) * choice.outputs
 
@@ -134,7 +140,7 @@ class Walk:
     def store(self, code: Expression, states: Sequence[State], result: Storage) -> str:
         first = f"first * {self._choice.run}"
         monoid = self._problem.monoid
-        if self._choice.splits > 1:
+        if self.is_split:
             partials = [monoid.hand_over(code, state, first) for state in states]
             return self._store_partials(code, partials, result)
         totals = [monoid.finish(code, state, first) for state in states]
