@@ -65,12 +65,7 @@ def shared():
 
 @pytest.fixture
 def sources(device, monkeypatch):
-    """Grows by the text of each further kernel that a plan asks the device for."""
+    """Grows by the text of every kernel that a plan asks the device for."""
     texts, original, _ = [], device.compile, device.capabilities
-
-    def listening(wanted):
-        texts.extend(text for text in dict.fromkeys(x.text for x in wanted) if text not in texts)
-        return original(wanted)
-
-    monkeypatch.setattr(device, "compile", listening)
+    monkeypatch.setattr(device, "compile", lambda x: texts.extend(y.text for y in x) or original(x))
     return texts

@@ -18,7 +18,7 @@ from tilework.graph.value import file_constant, placeholder
 from tilework.kernels import bound
 from tilework.runtime.executable import Executable
 from tilework.runtime.planning import Traced, make_plan
-from tilework.runtime.routines import RoutineCache, working_routines
+from tilework.runtime.routines import RoutineCache, programs_of, working_routines
 from tilework.runtime.workspace import Workspace
 
 slow = pytest.mark.slow
@@ -35,7 +35,7 @@ def planned(device, graph, precision="fp32"):
     plan, routines = make_plan(Traced(graph), cache, precision, accepted=compiled)
     for routine in routines:
         check_limits(routine)
-    return device.holding(lambda: Executable(Workspace(device), plan))
+    return device.holding(lambda: Executable(Workspace(device), plan, programs_of(routines)))
 
 
 def run(device, function, *arrays):

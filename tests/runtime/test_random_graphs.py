@@ -15,7 +15,7 @@ from tilework.graph.passes.regions import MAX_SOURCES, sources_of
 from tilework.kernels.catalogue import family_of
 from tilework.runtime.executable import Executable
 from tilework.runtime.planning import assemble
-from tilework.runtime.routines import Routine, RoutineCache, compile_routines
+from tilework.runtime.routines import Routine, RoutineCache, compile_routines, programs_of
 from tilework.runtime.workspace import Workspace
 
 slow = pytest.mark.slow
@@ -61,7 +61,11 @@ def check_on(device, seed):
         routines = [Routine(x.step, x.family, case.pick(x.family.choices())) for x in routines]
     with held(device):
         assert not any(failures := compile_routines(device, routines)), failures
-        plan = Executable(Workspace(device), assemble(lowered, routines, device.capabilities))
+        plan = Executable(
+            Workspace(device),
+            assemble(lowered, routines, device.capabilities),
+            programs_of(routines),
+        )
     check_answers(case, plan.run(list(case.feeds.values()), (), False))
 
 

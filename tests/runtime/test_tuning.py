@@ -99,10 +99,10 @@ def test_a_candidate_that_does_not_launch_is_discarded(device, plant, monkeypatc
     plant(lambda kernel: dataclasses.replace(kernel, groups=-1))
     prepare = type(device).prepare
 
-    def refusing(driver, program, groups, arguments):
+    def refusing(driver, program, groups, *others):
         if groups < 0:
             raise DeviceError("out of resources")
-        return prepare(driver, program, groups, arguments)
+        return prepare(driver, program, groups, *others)
 
     monkeypatch.setattr(type(device), "prepare", refusing)
     model = model_on(device)

@@ -56,7 +56,7 @@ class Case:
             for routine in routines:
                 # Fresh memory, so that no candidate inherits the answer of the one before.
                 plan = assemble(self._lowered, [routine], self.device.capabilities)
-                bound = Executable(Workspace(self.device), plan)
+                bound = Executable(Workspace(self.device), plan, routine.programs)
                 spoiled = np.full(want.nbytes, 0x7B, np.uint8)
                 bound.with_inputs(self.arrays, (), partial(bound.write, plan.outputs[0], spoiled))
                 (got,) = bound.run(self.arrays, (), False)

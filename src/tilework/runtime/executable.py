@@ -8,8 +8,8 @@ from itertools import groupby
 
 import numpy as np
 
-from tilework.backends.device import Launch, R
-from tilework.core.errors import DeviceError, InputError
+from tilework.backends.device import Launch, Program, R
+from tilework.core.errors import InputError
 from tilework.core.expressions import Size, compiled
 from tilework.core.spec import Form
 from tilework.core.types import FLOAT16, FLOAT32, Array
@@ -17,7 +17,6 @@ from tilework.graph.evaluate import known
 from tilework.runtime.binding import Bindings
 from tilework.runtime.plan import KernelCall, Plan, Step, Tensor
 from tilework.runtime.resident import Allocation, Data, Resident, check_inputs, pool_of
-from tilework.runtime.routines import compile_texts
 from tilework.runtime.status import Launches
 from tilework.runtime.workspace import Workspace
 
@@ -29,8 +28,14 @@ class NotFiniteError(Exception):
 class Executable:
     """The caller holds the device, except for `run`."""
 
-    def __init__(self, workspace: Workspace, plan: Plan, sizes: Sequence[int] = ()) -> None:
-        """`sizes` are those of some call that passes the plan's guards."""
+    def __init__(
+        self,
+        workspace: Workspace,
+        plan: Plan,
+        programs: Sequence[Program],
+        sizes: Sequence[int] = (),
+    ) -> None:
+        """There is a program for each launch. `sizes` are those of some call that passes the plan's guards."""
         self.plan, self.workspace = plan, workspace
         self.driver, self.status = workspace.driver, workspace.status
         calls = [call for step in plan.steps for call in step.calls]
@@ -39,7 +44,7 @@ class Executable:
         self._values: dict[Size, int] = {}
         self._sizes: Sequence[int] | None = None
         self._look_up(sizes)
-        launches = self._prepared(calls)
+        launches = list(map(self._prepared, calls, programs))
         self._open_launches = [
             (launch, call.groups, call.arguments)
             for launch, call in zip(launches, calls, strict=True)
@@ -134,16 +139,10 @@ class Executable:
             result = np.reshape(step.host.function(*widened), shape)
             self.write(step.result, np.ascontiguousarray(result, dtype))
 
-    def _prepared(self, calls: Sequence[KernelCall]) -> list[Launch]:
-        launches = []
-        programs = compile_texts(self.driver, [call.text for call in calls])
-        for (text, groups, arguments, _), program in zip(calls, programs, strict=True):
-            if isinstance(program, DeviceError):
-                raise program
-            status = self.status.buffer if text.counts or text.watch else None
-            values = list(map(self.value, arguments))
-            launches.append(self.driver.prepare(program, self.value(groups), values, status))
-        return launches
+    def _prepared(self, call: KernelCall, program: Program) -> Launch:
+        status = self.status.buffer if call.text.counts or call.text.watch else None
+        arguments = list(map(self.value, call.arguments))
+        return self.driver.prepare(program, self.value(call.groups), arguments, status)
 
     def _look_up(self, sizes: Sequence[int]) -> None:
         self._values = dict(zip(self._expressions, self._evaluate(sizes), strict=True))

@@ -24,7 +24,7 @@ from tilework.runtime.planning import Traced, make_plan
 from tilework.runtime.reference import ReferencePlan
 from tilework.runtime.reports import MemoryUse, StepProfile, Tuning, Verification
 from tilework.runtime.resident import Data, check_inputs, check_size, form_of
-from tilework.runtime.routines import RoutineCache, working_routines
+from tilework.runtime.routines import RoutineCache, programs_of, working_routines
 from tilework.runtime.stages import Call, Stages, Work
 from tilework.runtime.staging import StagedTrace
 from tilework.runtime.tuning.search import CANDIDATES, Progress, search
@@ -80,8 +80,8 @@ class Executor:
             check_size(form, self.device)
         call = self._find({name: np.zeros(*form) for name, form in forms.items()})
         # They outlast the plan, which may be forgotten before it is first used.
-        routines = (routine for run in call.device_runs() for routine in run.work.routines)
-        self._prepared.update(program for routine in routines for program in routine.programs)
+        for run in call.device_runs():
+            self._prepared.update(programs_of(run.work.routines))
 
     def profile(self, inputs: Inputs) -> list[StepProfile]:
         call = self._find(inputs)
@@ -186,5 +186,7 @@ class Executor:
         self._routines = self._routines or RoutineCache(driver.capabilities, driver.identity)
         compiled = partial(working_routines, driver)
         plan, routines = make_plan(traced, self._routines, precision, wide, compiled)
-        executable = driver.holding(partial(Executable, workspace, plan, traced.sizes))
+        executable = driver.holding(
+            partial(Executable, workspace, plan, programs_of(routines), traced.sizes)
+        )
         return Work(plan.guards, executable, routines)

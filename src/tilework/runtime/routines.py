@@ -129,6 +129,10 @@ def compile_routines(driver: Driver, routines: Sequence[Routine]) -> list[Device
     return failures
 
 
+def programs_of(routines: Sequence[Routine]) -> list[Program]:
+    return [program for routine in routines for program in routine.programs]
+
+
 def working_routines(driver: Driver, routines: Sequence[Routine]) -> list[Routine]:
     """Compiled. Where a driver refuses a kernel, as for its registers, smaller groups follow."""
     return [

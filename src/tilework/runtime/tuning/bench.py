@@ -18,7 +18,7 @@ from tilework.runtime.executable import Executable
 from tilework.runtime.planning import Traced, assemble, make_plan
 from tilework.runtime.reference import ReferencePlan
 from tilework.runtime.resident import Allocation, Resident, on_host, pool_of
-from tilework.runtime.routines import Routine, RoutineCache
+from tilework.runtime.routines import Routine, RoutineCache, programs_of, working_routines
 from tilework.runtime.status import Launches
 from tilework.runtime.workspace import Workspace
 
@@ -71,7 +71,7 @@ class Bench:
         """For a compiled routine whose step reads placeholders."""
         graph = Graph(routine.step.inputs, (routine.step,))
         plan = assemble(Lowered(graph), [routine], self._driver.capabilities)
-        return Executable(self._workspace, plan)
+        return Executable(self._workspace, plan, routine.programs)
 
     def seconds(
         self, plans: list[Executable], inputs: list[Resident], result: Resident
@@ -109,14 +109,16 @@ class Bench:
         if form not in self._comparisons:
             pair = placeholder(form), placeholder(form)
             graph = Graph(pair, _gap_and_size(*pair))
-            cache = RoutineCache(self._driver.capabilities, self._driver.identity)
-            self._comparisons[form] = (
-                ReferencePlan(graph)
-                if form.size <= _COMPARED_ON_HOST
-                else Executable(self._workspace, make_plan(Traced(graph), cache).plan)
-            )
+            is_small = form.size <= _COMPARED_ON_HOST
+            self._comparisons[form] = ReferencePlan(graph) if is_small else self._planned(graph)
         gap, size = (float(on_host(x)) for x in self._comparisons[form].run([got, want], (), False))
         return gap <= size * (_HALF_TOLERANCE if form.dtype == FLOAT16 else _TOLERANCE)
+
+    def _planned(self, graph: Graph) -> Executable:
+        cache = RoutineCache(self._driver.capabilities, self._driver.identity)
+        compiled = partial(working_routines, self._driver)
+        plan, routines = make_plan(Traced(graph), cache, accepted=compiled)
+        return Executable(self._workspace, plan, programs_of(routines))
 
     def _filled(self, tensor: Resident, pattern: Array) -> Resident:
         buffer, _, nbytes = tensor.region
