@@ -35,7 +35,7 @@ class Executable:
         programs: Sequence[Program],
         sizes: Sequence[int] = (),
     ) -> None:
-        """There is a program for each launch. `sizes` are those of some call that passes the plan's guards."""
+        """There is a program for each launch. `sizes` are some that pass the plan's guards."""
         self.plan, self.workspace = plan, workspace
         self.driver, self.status = workspace.driver, workspace.status
         calls = [call for step in plan.steps for call in step.calls]
