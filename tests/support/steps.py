@@ -43,6 +43,11 @@ def near_one(x):
     return g.where(x > 0.5, np.float32(1.25), np.float32(0.8125))
 
 
+def dot_products(x):
+    """The form that a product with a vector takes where its matrix is not packed."""
+    return g.reduce("sum", g.expand_dims(x, -2) * weights((1, 259, 700)), -1)
+
+
 def half_matmul(a, b):
     return g.convert(g.matmul(a, b), "float16")
 
@@ -117,7 +122,9 @@ STEPS = {
         ((1, 2, 35, 80), F32),
         ((1, 2, 70, 80), F32),
     ),
-    "matrix by vector": (lambda x: g.matmul(x, weights((700, 259))), ((1, 700), F32)),
+    "matrix by vector": (dot_products, ((1, 700), F32)),
+    "matmul one row": (lambda x: g.matmul(x, weights((700, 260))), ((1, 700), F32)),
+    "matmul few rows": (lambda x: g.matmul(x, weights((136, 100), I8)), ((3, 136), U8)),
     "matmul": (g.matmul, ((131, 260), F32), ((260, 132), F32)),
     "matmul odd": (g.matmul, ((2, 1, 33, 129), F32), ((3, 129, 31), F32)),
     "matmul halves": (half_matmul, ((2, 65, 264), F16), ((2, 264, 72), F16)),

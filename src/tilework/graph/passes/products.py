@@ -13,6 +13,7 @@ from tilework.ops.elementwise import Convert
 # The depthwise kernel unrolls its window.
 _UNROLLED_TAPS = 81
 _BYTES_PER_WORD = 4
+_MANY_WEIGHTS, _MANY_COLUMNS = 8192, 32
 
 
 def shape_products(graph: Graph) -> Graph:
@@ -24,7 +25,7 @@ def shape_products(graph: Graph) -> Graph:
 
 def _matmul(a: Value, b: Value) -> Value:
     one_row = same(a.shape[-2], 1) and (b.ndim > 2 or same(a.size, a.shape[-1]))
-    if not one_row and not same(b.shape[-1], 1):
+    if _is_packed(b, b.shape[-1]) or not (one_row or same(b.shape[-1], 1)):
         return apply(MatMul(), _in_words(a, -1), _in_words(b, -2))
     # With a vector on one side nothing is reused: it is a reduction, at the speed of memory.
     left = g.expand_dims(_widened(a), -2)
@@ -35,7 +36,7 @@ def _matmul(a: Value, b: Value) -> Value:
 def _conv(node: Value, op: Conv, x: Value, weights: Value) -> Value:
     filters, height, width, depth = weights.shape
     has_one_window = same((x.shape, op.padding), ((1, height, width, depth), ((0, 0), (0, 0))))
-    if op.groups == 1 and has_one_window:
+    if op.groups == 1 and has_one_window and not _is_packed(weights, filters):
         columns = g.transpose(g.reshape(weights, (filters, -1)))
         return g.reshape(_matmul(g.reshape(x, (1, -1)), columns), node.shape)
     if depth == 1 and 1 < op.groups < filters:
@@ -51,6 +52,11 @@ def _conv(node: Value, op: Conv, x: Value, weights: Value) -> Value:
     window = g.Window((height, width), op.stride, op.padding, op.dilation)
     taps = _widened(g.transpose(g.squeeze(weights, 3), (1, 2, 0)))
     return g.reduce("sum", _widened(g.windows(x, window, op.fill)) * taps, window.axes)
+
+
+def _is_packed(weights: Value, columns: int) -> bool:
+    """Large weights go to the contract core even with one row, so that all plans share a copy."""
+    return weights.is_constant and weights.size >= _MANY_WEIGHTS and columns >= _MANY_COLUMNS
 
 
 def _in_words(x: Value, axis: int) -> Value:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from tilework.core.capabilities import MAX_BUFFERS
 from tilework.core.spec import Form
 from tilework.core.symbols import gcd
 from tilework.core.types import Shape
@@ -11,11 +12,12 @@ from tilework.graph.graph import substitute
 from tilework.graph.value import Value, ancestry
 from tilework.kernels.codegen.expression import Expression
 from tilework.kernels.codegen.index import Index
-from tilework.kernels.codegen.signature import Storage, stored
+from tilework.kernels.codegen.signature import Signature, Storage
 from tilework.kernels.codegen.vector import Vector
 from tilework.kernels.family import Family, per_word
 from tilework.kernels.map.family import MapFamily
 from tilework.kernels.reduce.family import ReduceFamily
+from tilework.ops.movement import Broadcast
 
 
 class Epilogue:
@@ -44,13 +46,28 @@ class Epilogue:
             return self._root.form
         return Form((self._splits, *self._shape[:-1], self.columns), self._anchor.dtype)
 
-    @property
-    def constants(self) -> list[Value]:
-        """What the operators after the anchor read, beyond scalars."""
-        found = ancestry([self._root], lambda x: x.is_constant or x is self._anchor)
-        return [
-            stored(x) for x in found if x.is_constant and x.size > 1 and x.op.name != "broadcast"
-        ]
+    def signature(self, weights: Value) -> Signature:
+        """The weights share a buffer with vectors such as a bias, and if possible with no more.
+
+        That buffer is then the same in every plan, whichever launch reads the bias. A larger
+        constant, such as a slice of position embeddings, may follow the sizes of the call.
+        """
+        step, device = self._family.step, self._family.capabilities
+        if not weights.is_constant:
+            return Signature(device)
+
+        def is_leaf(x: Value) -> bool:
+            return x is self._anchor or (x.is_constant and not isinstance(x.op, Broadcast))
+
+        found = ancestry([self._root], is_leaf)
+        constants = [x for x in found if x.is_constant and is_leaf(x) and x.size > 1]
+        vectors = [x for x in constants if x.size in x.shape]
+        signature = Signature(device, [weights, *vectors])
+        others = [x for x in constants if x not in vectors]
+        if len(step.parameters) + len(others) <= MAX_BUFFERS - 2:
+            for constant in others:
+                signature.set_apart(constant)
+        return signature
 
     def store(
         self,
@@ -69,7 +86,7 @@ class Epilogue:
             offset += total.lanes
         return code.store(result, start, values)
 
-    def finish(self, launch: Value, constants: Sequence[Value]) -> Value:
+    def finish(self, launch: Value) -> Value:
         if not self.is_raw:
             return launch
         family, sums = self._family, g.slice_axis(launch, -1, 0, self._shape[-1])
@@ -77,7 +94,7 @@ class Epilogue:
         root = substitute(self._root, {self._anchor: g.reshape(total, self._anchor.shape)})
         stage = ReduceFamily if self._splits > 1 else MapFamily
         step = Fused(family.step.parameters, root)
-        return stage(step, family.capabilities, constants).build_default()
+        return stage(step, family.capabilities).build_default()
 
 
 def copier(family: Family) -> Callable[[Value], Value]:

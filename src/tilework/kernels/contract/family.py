@@ -20,15 +20,19 @@ from tilework.kernels.family import Family, ceil_div, geometric_mean, upper_boun
 #: The most terms in one running sum: it bounds a loop, a float's error and an int's size.
 MAX_DEPTH = 16384
 
+_SMALL_WEIGHTS = 64 << 10
 _SPLITS = (2, 3, 4, 6, 8, 12, 16, 32, 64)
 
 
 class _Table:
     """A GPU's tilings as columns of numbers, so that a step prices a thousand of them at once."""
 
-    def __init__(self, device: Capabilities, chunk: int | None, gathers: bool) -> None:
-        found = parallel_tilings(device, chunk)
+    def __init__(
+        self, device: Capabilities, chunk: int | None, gathers: bool, has_one_row: bool
+    ) -> None:
+        found = parallel_tilings(device, chunk, has_one_row)
         self.tilings, self.fewest_cells = list(found), np.array(list(found.values()))
+        self.on_units = np.array([isinstance(x, MatrixTiling) for x in found])
         has_units = bool(chunk) and "matrix" in device.features
         self.traits_of = functools.partial(
             traits_of, device=device, gathers=gathers, has_units=has_units
@@ -40,8 +44,8 @@ _table = functools.cache(_Table)
 
 
 @functools.cache
-def _serial_tilings(widest: int, cell: Cell) -> list[Tiling]:
-    return list(serial_tilings(widest, cell))
+def _serial_tilings(widest: int, cell: Cell, has_one_row: bool) -> list[Tiling]:
+    return list(serial_tilings(widest, cell, has_one_row))
 
 
 class ContractFamily(Family):
@@ -52,7 +56,9 @@ class ContractFamily(Family):
     @functools.cached_property
     def _parallel(self) -> _Table:
         gathers = not is_multiple(self.product.channels, 4)
-        return _table(self.capabilities, chunk_cells(self.product), gathers)
+        return _table(
+            self.capabilities, chunk_cells(self.product), gathers, self.product.has_one_row
+        )
 
     @functools.cached_property
     def _workloads(self) -> list[Workload]:
@@ -64,14 +70,17 @@ class ContractFamily(Family):
 
     @functools.cached_property
     def _serial(self) -> list[Tiling]:
-        return _serial_tilings(self.capabilities.vector_lanes, self.product.cell)
+        return _serial_tilings(
+            self.capabilities.vector_lanes, self.product.cell, self.product.has_one_row
+        )
 
     @functools.cached_property
     def _panel(self) -> int:
-        """The width that suits the weights, so that all of a CPU's plans share one packed copy."""
+        """The width in which a CPU's weights are packed. It does not depend on the rows."""
         work = self._workloads[-1]._replace(rows=1024, has_exact_rows=False)
         cost = functools.partial(serial_cost, self.product, work)
-        return min((x for x in self._serial if x.turn == 1 and x.rows_first), key=cost).width
+        tilings = _serial_tilings(self.capabilities.vector_lanes, self.product.cell, False)
+        return min((x for x in tilings if x.turn == 1 and x.rows_first), key=cost).width
 
     def space(self) -> Iterator[Tiling]:
         if self.capabilities.serial_groups:
@@ -81,8 +90,13 @@ class ContractFamily(Family):
 
     def default(self) -> Any:
         if self.capabilities.serial_groups:
-            return min((x for x in self.space() if x.turn == 1), key=self.cost)
+            sharing = (x for x in self.space() if x.turn == 1 and self._panel % x.lanes == 0)
+            return min(sharing, key=self.cost)
         numbers, splits = self._points()
+        weights, on_units = self.product.b, self._parallel.on_units[numbers]
+        # Matrix units have a layout of their own, so large weights go to them at every size.
+        if weights.is_constant and weights.form.nbytes > _SMALL_WEIGHTS and on_units.any():
+            numbers, splits = numbers[on_units], splits[on_units]
         traits = Traits(*(column[numbers] for column in self._parallel.traits))
         best = np.argmin(self._parallel_cost(traits, splits))
         return self._tiling(int(numbers[best]), int(splits[best]))
@@ -101,8 +115,13 @@ class ContractFamily(Family):
         return rows * choice.vectors, choice.lanes
 
     def build(self, choice: Tiling) -> Value:
-        cut = MatrixTiles if isinstance(choice, MatrixTiling) else Tiles
-        return cut(self, self.product, choice).launch()
+        if isinstance(choice, MatrixTiling):
+            return MatrixTiles(self, self.product, choice).launch()
+        panel = None
+        if self.capabilities.serial_groups:
+            is_shared = self.product.b.is_constant and self._panel % choice.lanes == 0
+            panel = self._panel if is_shared else choice.width
+        return Tiles(self, self.product, choice, panel).launch()
 
     def _parallel_cost(self, traits: Traits, splits: Any) -> Any:
         product, device = self.product, self.capabilities

@@ -158,7 +158,8 @@ class RowLoader:
 class ColumnLoader:
     """Reads `b` as `[*batch, panels, cells, panel, cell_depth]`, which is how weights are packed.
 
-    A CPU streams one narrow panel through its cache. A GPU has one panel, whatever its tiles.
+    A CPU streams narrow panels through its cache, and a GPU has one panel. Neither need be as wide
+    as a tile, so one copy of the weights serves every tiling.
     """
 
     def __init__(self, product: Product, copy: Copy, lanes: int, panel: int | None) -> None:
@@ -181,10 +182,14 @@ class ColumnLoader:
 
         self.view = viewed(self.packed, copy, suits)
 
-    def column(self, code: Block, batch: Index, column: Index, panel: Index = ZERO) -> Index:
+    def column(self, code: Block, batch: Index, column: Index) -> Index:
         """The address of a vector's first cells. A column past the end reads the last again."""
         if column.terms:
             column = code.clamped(column, self.columns, self._lanes)
+        panel = column // self._panel if self._has_panels else ZERO
+        return self._start(code, batch, panel, column - panel * self._panel)
+
+    def _start(self, code: Block, batch: Index, panel: Index, column: Index) -> Index:
         batches = unflatten(batch, self._product.batch_shape)
         at = (*broadcast_from(batches, self.packed.shape[:-4]), panel, ZERO, column)
         unit = self._lanes * self._product.cell_depth
@@ -192,10 +197,10 @@ class ColumnLoader:
 
     def columns_of_item(self, code: Block, batch: Index, count: int, gap: int) -> list[Index]:
         """The addresses of `count` vectors, `gap` apart, from the template's `column`."""
-        if not self._has_panels:
+        if not self._has_panels or count * self._lanes != self._panel:
             vectors = (code.ahead("column", i * gap) for i in range(count))
             return [self.column(code, batch, vector * self._lanes) for vector in vectors]
-        first = self.column(code, batch, ZERO, variable("column_tile", self.columns // self._panel))
+        first = self._start(code, batch, variable("column_tile", self.columns // self._panel), ZERO)
         return [first + i * self._lanes * self._product.cell_depth for i in range(count)]
 
     def address(self, column: Index, cell: Index) -> Index:

@@ -51,6 +51,7 @@ class Product:
             self.batch_shape, self.row_shape = anchor.shape[:-2], a.shape[-2:-1]
             self.a, self.b = g.broadcast_to(a, self.batch_shape + a.shape[-2:]), b
         self.batches, self.rows = math.prod(self.batch_shape), math.prod(self.row_shape)
+        self.has_one_row = same(self.rows, 1)
         self.depth, self.columns = self.b.shape[-2:]
         self.channels = self.a.shape[-1]
         self.taps = math.prod(self.window)

@@ -7,7 +7,7 @@ from tilework.core.symbols import gcd, is_open, same, surely_at_most
 from tilework.graph.value import Value
 from tilework.kernels.codegen.expression import Expression
 from tilework.kernels.codegen.index import Index, variable
-from tilework.kernels.codegen.signature import Signature, Storage
+from tilework.kernels.codegen.signature import Storage
 from tilework.kernels.codegen.vector import Vector, join
 from tilework.kernels.contract.epilogue import Epilogue, copier
 from tilework.kernels.contract.loaders import (
@@ -90,8 +90,11 @@ class Tiling(NamedTuple):
 class Tiles:
     """One tiling of one product."""
 
-    def __init__(self, family: Family, product: Product, tiling: Tiling) -> None:
-        self.family, self.product, self.tiling = family, product, tiling
+    def __init__(
+        self, family: Family, product: Product, tiling: Tiling, panel: int | None = None
+    ) -> None:
+        """`panel` is the width of the panels that `b` is read in, if it has several."""
+        self.family, self.product, self.tiling, self._panel = family, product, tiling, panel
         self.share = ceil_div(ceil_div(product.cells, tiling.splits), tiling.depth) * tiling.depth
         # Of an open depth, the last splits may get nothing.
         self.splits = tiling.splits if is_open(self.share) else ceil_div(product.cells, self.share)
@@ -115,7 +118,7 @@ class Tiles:
         # A CPU spreads a word over a vector as it loads it, which a wider load would prevent.
         most_cells = 1 if serial and product.a.dtype.itemsize != 2 else min(tiling.turn, 4)
         a = RowLoader(product, copier(family), most_cells)
-        b = ColumnLoader(product, copier(family), tiling.lanes, tiling.width if serial else None)
+        b = ColumnLoader(product, copier(family), tiling.lanes, self._panel)
         statement = multiply_add_mixed if product.mixes else multiply_add
         return self.render(tiling.schedule, a=a, b=b, weights=b.view.source, multiply_add=statement)
 
@@ -137,8 +140,7 @@ class Tiles:
 
     def render(self, template: str, weights: Value, **fields: object) -> Value:
         product, tiling = self.product, self.tiling
-        constants = [weights] * weights.is_constant + self.epilogue.constants
-        signature = Signature(self.family.capabilities, constants)
+        signature = self.epilogue.signature(weights)
         kind = "matmul" if product.conv is None else "conv"
         launch = signature.launch(
             f"contract/{template}.jinja",
@@ -157,7 +159,7 @@ class Tiles:
             surely_at_most=surely_at_most,
             **fields,
         )
-        return self.epilogue.finish(launch, constants)
+        return self.epilogue.finish(launch)
 
     def store(
         self, code: Expression, result: Storage, row: Index, column: Index, totals: Sequence[Vector]

@@ -37,6 +37,7 @@ _IN_REGISTERS = {
     (2, 1): [(16, 8, 1), (32, 4, 1), (4, 8, 4), (2, 8, 8), (2, 4, 16)],
     (1, 1): [(16, 8, 1), (4, 8, 4), (2, 4, 16)],
 }
+_FOR_ONE_ROW = {(1, 1): [(1, 16, 4), (1, 16, 8), (1, 8, 16), (1, 8, 32), (1, 4, 32), (1, 4, 64)]}
 _ON_UNITS = {
     (4, 8): [(2, 2, 1), (4, 2, 1), (2, 4, 1)],
     (4, 4): [(2, 4, 1), (4, 2, 1), (2, 2, 1)],
@@ -62,12 +63,16 @@ def _tilings(
             )
 
 
-def parallel_tilings(device: Capabilities, chunk_cells: int | None) -> dict[Tiling, int]:
+def parallel_tilings(
+    device: Capabilities, chunk_cells: int | None, has_one_row: bool
+) -> dict[Tiling, int]:
     """Each with the fewest cells of depth that it is worth trying on.
 
     `chunk_cells` is `None` for a product that matrix units cannot take.
     """
     found = dict.fromkeys(_tilings(Tiling, "registers", _IN_REGISTERS, 4, 4, 0), 0)
+    if has_one_row:
+        found |= dict.fromkeys(_tilings(Tiling, "registers", _FOR_ONE_ROW, 4, 4, 0), 0)
     for turn, stages in itertools.product((8, 16), (1, 2)):
         for tiling in _tilings(Tiling, "staged", _STAGED, 4, turn, stages):
             fewest = 0 if tiling.depth == 8 else tiling.depth // 2 + 1
@@ -99,13 +104,14 @@ def _on_units(device: Capabilities, cells: int) -> Iterator[tuple[Tiling, int]]:
             yield tiling, 8 * cells
 
 
-def serial_tilings(widest: int, cell: Cell) -> Iterator[Tiling]:
+def serial_tilings(widest: int, cell: Cell, has_one_row: bool) -> Iterator[Tiling]:
     # Wide instruction sets also have twice the registers.
     registers = 32 if widest == 16 else 16
     spare = 3 if cell == "uint" else 1
     for lanes, vectors in itertools.product({widest, max(widest // 2, 4), 4}, (1, 2, 3, 4)):
         # Each vector of words is held as its low and its high bytes.
         most = min((registers - spare) // vectors - spare // 3 - 1, 12)
-        for rows, turn in itertools.product({most, most - 1, most * 2 // 3} - {0}, (1, 4)):
+        heights = {most, most - 1, most * 2 // 3, int(has_one_row)} - {0}
+        for rows, turn in itertools.product(heights, (1, 4)):
             for rows_first in (False, True):
                 yield Tiling("registers", rows, vectors, lanes, 1, 1, 1, turn, 0, 1, rows_first)

@@ -13,7 +13,6 @@ from tilework.graph.fused import behind_widening
 from tilework.graph.value import Value
 from tilework.kernels.codegen.expression import Expression
 from tilework.kernels.codegen.index import variable
-from tilework.kernels.codegen.signature import Signature
 from tilework.kernels.codegen.vector import Vector
 from tilework.kernels.contract.epilogue import Epilogue, copier
 from tilework.kernels.contract.loaders import viewed
@@ -89,8 +88,7 @@ class DepthwiseFamily(Family):
             for value in (x, g.transpose(g.reshape(weights, (weights.shape[0], -1))))
         )
         epilogue = Epilogue(self, anchor.shape, lanes)
-        constants = [taps.source] * taps.source.is_constant + epilogue.constants
-        signature = Signature(self.capabilities, constants)
+        signature = epilogue.signature(taps.source)
         grid = _grid(anchor.shape, choice)
         launch = signature.launch(
             "depthwise/depthwise.jinja",
@@ -117,7 +115,7 @@ class DepthwiseFamily(Family):
             variable=variable,
             Vector=Vector,
         )
-        return epilogue.finish(launch, constants)
+        return epilogue.finish(launch)
 
 
 def likely_shapes(shape: Shape) -> list[Shape]:

@@ -1,0 +1,97 @@
+"""A model's weights are on the device once, whatever the sizes of its calls."""
+
+import numpy as np
+import pytest
+from onnx import numpy_helper, parser
+from support.environment import open_device
+from support.onnx_models import assert_close, session
+from support.pretend import PROFILES
+from support.steps import weights
+
+import tilework as tw
+from tilework.core.spec import Form
+from tilework.core.types import FLOAT32
+from tilework.graph import build as g
+from tilework.graph.fused import Fused
+from tilework.graph.graph import Graph
+from tilework.graph.passes import lower
+from tilework.graph.value import placeholder
+from tilework.kernels.catalogue import family_of
+from tilework.runtime.routines import Routine
+
+HEADER = '<ir_version: 10, opset_import: ["": 21]>'
+DENSE = """g (float[B, N, 96] x) => (float[B, N, 96] y) {
+    wide = MatMul (x, first)
+    biased = Add (wide, bias)
+    positive = Relu (biased)
+    narrow = MatMul (positive, second)
+    y = Add (narrow, x)
+}"""
+CLASSIFIER = """g (float[B, 32, H, W] x) => (float[B, 200, 1, 1] y) {
+    features = Conv <pads = [1, 1, 1, 1]> (x, first, bias)
+    pooled = GlobalAveragePool (features)
+    y = Conv (pooled, second)
+}"""
+MODELS = {
+    "dense": (
+        DENSE,
+        {"first": (96, 320), "bias": (320,), "second": (320, 96)},
+        [(1, 1, 96), (1, 3, 96), (4, 70, 96)],
+    ),
+    "classifier": (
+        CLASSIFIER,
+        {"first": (128, 32, 3, 3), "bias": (128,), "second": (200, 128, 1, 1)},
+        [(1, 32, 2, 2), (3, 32, 9, 11)],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_plans_for_any_sizes_share_the_weights(device, name):
+    text, shapes, calls = MODELS[name]
+    rng, model = np.random.default_rng(0), parser.parse_model(HEADER + text)
+    arrays = {key: rng.standard_normal(x, np.float32) / 16 for key, x in shapes.items()}
+    model.graph.initializer.extend(numpy_helper.from_array(x, key) for key, x in arrays.items())
+    loaded, oracle = tw.load(model.SerializeToString(), device=device), session(model)
+    for shape in calls:
+        inputs = {"x": rng.standard_normal(shape, np.float32)}
+        assert_close(list(loaded.run(inputs).values()), oracle.run(None, inputs))
+    stored = sum(array.nbytes for array in arrays.values())
+    assert stored <= loaded.memory(inputs).weights <= 1.15 * stored
+
+
+def large_buffers(function, rows, capabilities, choose, precision="fp32"):
+    x = placeholder(Form((rows, 512), FLOAT32))
+    lowered = lower(Graph((x,), (function(x),)), capabilities, precision)
+    steps = [x for x in lowered.graph.nodes() if isinstance(x.op, Fused) and x.op.anchors]
+    family = family_of(steps[0].op, capabilities)
+    routines = (Routine(steps[0], family, choice) for choice in choose(family))
+    tensors = (x for routine in routines for call in routine.calls for x in call.tensors)
+    return {x.digest for x in tensors if x.is_constant and x.form.nbytes >= 512 * 512}
+
+
+@pytest.mark.parametrize("profile", ["processor", "adreno"])
+def test_every_tiling_reads_the_same_buffer(profile):
+    def layer(x):
+        return g.matmul(x, weights((512, 320))) + weights((320,)) + weights((x.shape[0], 320))
+
+    def some(family):
+        return family.choices()[::29]
+
+    def default(family):
+        return [family.default()]
+
+    capabilities = PROFILES[profile]
+    found = large_buffers(layer, 2, capabilities, some)
+    for rows in (5, 40, 150):
+        found |= large_buffers(layer, rows, capabilities, default)
+    assert len(found) == 1
+
+
+def test_matrix_units_take_large_weights_at_every_size():
+    def layer(x):
+        return g.matmul(g.convert(x, "float16"), weights((512, 320), "float16"))
+
+    capabilities = open_device("desktop").capabilities
+    sizes = (large_buffers(layer, n, capabilities, lambda x: [x.default()]) for n in (1, 3, 900))
+    assert len(set().union(*sizes)) == 1
