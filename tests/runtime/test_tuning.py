@@ -4,14 +4,17 @@ import dataclasses
 
 import numpy as np
 import pytest
+from support.candidates import Case
 from support.drivers import held
 from support.operators import random_array
 
 import tilework as tw
 from tilework.core.errors import DeviceError
+from tilework.graph import build as g
 from tilework.graph.value import at_run_time
 from tilework.kernels.map.family import MapChoice, MapFamily
 from tilework.runtime.resident import Resident
+from tilework.runtime.routines import Routine, compile_routines
 from tilework.runtime.tuning.bench import Bench
 from tilework.runtime.workspace import Workspace
 
@@ -151,6 +154,25 @@ def test_an_interrupt_keeps_what_was_found(device, plant):
     with pytest.raises(KeyboardInterrupt):
         model_on(device).tune({"x": X}, progress=interrupt)
     assert kernel_of(model_on(device)) != "repeats_1_"
+
+
+def test_a_challenger_that_needs_more_scratch_leaves_the_champion_bound(device):
+    case = Case(device, lambda x: g.reduce("sum", x, 0), ((1 << 15, 64), "float32"))
+    routines = [Routine(case.step, case.family, x).concluding() for x in case.family.choices()[:40]]
+    routines = [routine for routine in routines if len(routine.calls) > 1]
+    routines.sort(key=lambda routine: routine.calls[0].tensors[-1].size)
+    champion, challenger = routines[0], routines[-1]
+    assert challenger.calls[0].tensors[-1].size > champion.calls[0].tensors[-1].size
+    with held(device):
+        compile_routines(device, [champion, challenger])
+        bench = Bench(Workspace(device))
+        tensors = [Resident.upload(case.arrays[0], device)], bench.empty(case.step.form)
+        plans = [bench.bound(challenger), bench.bound(champion)]
+        bench.seconds(plans[1:], *tensors)
+        bench.seconds(plans, *tensors)
+    np.testing.assert_allclose(
+        tensors[1].download().ravel(), case.arrays[0].sum(0, float), atol=0.01
+    )
 
 
 def test_no_budget_tries_nothing(device):

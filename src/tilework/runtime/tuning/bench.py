@@ -81,7 +81,8 @@ class Bench:
         One round is enough if the first plan, a challenger, is far behind the last.
         """
         measure = partial(self._least, plans)
-        for plan in plans:
+        # The challenger is bound first: if it needs larger blocks, that unbinds the others.
+        for plan in reversed(plans):
             measure = partial(_writing_into, result, plan, inputs, measure)
         return measure().tolist()
 
