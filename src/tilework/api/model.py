@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import astuple
 from numbers import Real
 from typing import Any
 
@@ -23,7 +24,8 @@ from tilework.api.sources import FileSource, FunctionSource, ModelSource, Specs
 from tilework.api.state import clear, owners
 from tilework.api.tensors import Tensor, TensorLike
 from tilework.api.tracing import Term, Tracer, current_tracer
-from tilework.backends.device import Device
+from tilework.backends.device import Device, R
+from tilework.core.counters import Counters
 from tilework.core.errors import InputError
 from tilework.core.spec import Form, Spec
 from tilework.core.types import FLOAT32
@@ -32,7 +34,7 @@ from tilework.graph.value import constant
 from tilework.importers import ModelFile, Source
 from tilework.runtime.devices import select_device, warming_up
 from tilework.runtime.executor import MODES, PRECISIONS, Executor
-from tilework.runtime.reports import MemoryUse, StepProfile, Tuning, Verification
+from tilework.runtime.reports import MemoryUse, Stats, StepProfile, Tuning, Verification
 from tilework.runtime.resident import Data, form_of
 from tilework.runtime.tuning.search import Progress
 
@@ -51,6 +53,7 @@ class Model(HasWeights):
         self._source = source
         self._wanted = device
         self._runners: dict[Quants, Runner] = {}
+        self._counters = Counters()
         self._checked: tuple[Any, ...] | None = None
         self._latest: tuple[Any, ...] = ((), (), (), (), ())
 
@@ -94,7 +97,7 @@ class Model(HasWeights):
             if declared:
                 check_inputs(specs, forms.values(), quants)
             try:
-                runner.prepare(forms)
+                self._counters.during(runner.prepare, forms)
                 prepared = True
             except InputError as error:
                 # A range may well include sizes that the model cannot take.
@@ -118,23 +121,23 @@ class Model(HasWeights):
             raise InputError(f"mode must be one of {MODES}, not {mode!r}")
         if budget is not None and not (isinstance(budget, Real) and 0 <= budget <= math.inf):
             raise InputError(f"budget must be a number of seconds, not {budget!r}")
-        runner, data, _ = self._admit(self._ordered(inputs))
-        return runner.inspect(lambda executor, x: executor.tune(x, mode, budget, progress), data)
+        return self._inspect(lambda executor, x: executor.tune(x, mode, budget, progress), inputs)
 
     def profile(self, inputs: Inputs) -> list[StepProfile]:
         """A row for each step of the plan, with the time that it took."""
-        runner, data, _ = self._admit(self._ordered(inputs))
-        return runner.inspect(Executor.profile, data)
+        return self._inspect(Executor.profile, inputs)
 
     def verify(self, inputs: Inputs) -> Verification:
         """Compares every step with the NumPy reference."""
-        runner, data, _ = self._admit(self._ordered(inputs))
-        return runner.inspect(Executor.verify, data)
+        return self._inspect(Executor.verify, inputs)
 
     def memory(self, inputs: Inputs) -> MemoryUse:
         """The device memory that the plan for these inputs holds."""
-        runner, data, _ = self._admit(self._ordered(inputs))
-        return runner.inspect(Executor.memory, data)
+        return self._inspect(Executor.memory, inputs)
+
+    def stats(self) -> Stats:
+        """Totals since the model was loaded: `plans`, `compiles`, `launches` and `waits`."""
+        return Stats(*astuple(self._counters))
 
     def reset(self) -> None:
         """Clears the state that the model keeps between calls, and that of the models it calls."""
@@ -182,13 +185,17 @@ class Model(HasWeights):
             return self._join(tracer, inputs)
         runner, data, quants = self._admit(inputs)
         resident = any(isinstance(operand, Tensor) for operand in inputs.values())
-        outputs = runner.run(data, resident)
+        outputs = self._counters.during(runner.run, data, resident)
         results: Sequence[Any] = as_tensors(outputs) if resident else list(outputs.values())
         if self._source.specs() is None:
             given = [form_of(item) for item in data.values()]
             made = [(item.shape, item.dtype) for item in results]
             self._latest = (list(data), given, quants, made, [name.quant for name in outputs])
         return results
+
+    def _inspect(self, method: Callable[[Executor, dict[str, Data]], R], inputs: Inputs) -> R:
+        runner, data, _ = self._admit(self._ordered(inputs))
+        return self._counters.during(runner.inspect, method, data)
 
     def _join(self, tracer: Tracer, inputs: dict[str, TensorLike]) -> list[Tensor]:
         """Adds the model to the graph of the function that calls it."""

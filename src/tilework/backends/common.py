@@ -14,6 +14,7 @@ from tilework.backends.builders import Builders, builder_count
 from tilework.backends.device import Driver, Program
 from tilework.core.cache import open_cache
 from tilework.core.capabilities import MAX_GRID_GROUPS, Capabilities
+from tilework.core.counters import Counters, current_counters
 from tilework.core.errors import DeviceError
 from tilework.core.kernel import KernelSource
 from tilework.core.types import Array
@@ -108,7 +109,8 @@ class CachingDriver(Driver):
     def _probe(self) -> Capabilities:
         from tilework.backends.features import probe
 
-        self._capabilities = self._capabilities or probe(self, self.limits)
+        # Its kernels are the device's, and not those of the model that happens to come first.
+        self._capabilities = self._capabilities or Counters().during(probe, self, self.limits)
         return self._capabilities
 
     def _build_through_cache(
@@ -127,6 +129,7 @@ class CachingDriver(Driver):
         jobs = [(x, binaries[x] or fresh.get(x)) for x in sources if x not in built]
         built.update(zip((source for source, _ in jobs), self.build(jobs), strict=True))
         new = {x.text: result.binary or fresh.get(x, result.binary) for x, result in built.items()}
+        current_counters().compiles += sum(x is not None for x in new.values())
         cache.store_binaries(*driver, {text: x for text, x in new.items() if x is not None})
         return {source: result.program for source, result in built.items()}
 

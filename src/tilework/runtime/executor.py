@@ -13,6 +13,7 @@ from functools import partial
 import numpy as np
 
 from tilework.backends.device import Device, Driver, Program
+from tilework.core.counters import current_counters
 from tilework.core.errors import DeviceError
 from tilework.core.spec import Form
 from tilework.core.threads import Lock
@@ -178,6 +179,7 @@ class Executor:
         return call
 
     def _plan(self, wide: frozenset[str], traced: Traced, precision: str) -> Work:
+        current_counters().plans += 1
         driver = self.device
         if not isinstance(driver, Driver):
             return Work(traced.guards, ReferencePlan(traced.graph), [])

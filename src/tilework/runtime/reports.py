@@ -53,6 +53,18 @@ class Tuning:
 
 
 @dataclass(frozen=True)
+class Stats:
+    """A model's totals since it was loaded."""
+
+    plans: int
+    #: Kernels that were compiled from source, and not found in a cache.
+    compiles: int
+    launches: int
+    #: How often the host waited for the device.
+    waits: int
+
+
+@dataclass(frozen=True)
 class MemoryUse:
     """Device memory, in bytes."""
 

@@ -15,6 +15,7 @@ import numpy as np
 
 from tilework.backends.device import Driver, Launch, R, Region
 from tilework.core.capabilities import ALIGNMENT
+from tilework.core.counters import current_counters
 from tilework.core.errors import DeviceError
 from tilework.core.kernel import KernelText
 from tilework.core.types import Array
@@ -91,6 +92,7 @@ class Status:
 
     def time(self, launches: Launches) -> list[float]:
         """A driver whose clock was disturbed runs them again."""
+        current_counters().waits += 1
         return self._counted(self._driver.time, launches, 2)
 
     def read(self, copies: Sequence[tuple[Region, Array]]) -> bool:
@@ -103,6 +105,7 @@ class Status:
             else:
                 far.append((region, array))
         fewest, most = batch.launches
+        current_counters().waits += 1
         try:
             self._driver.read([*far, (self._region, self._copy[:end])])
         except DeviceError:
@@ -159,6 +162,7 @@ class Status:
         batch.launches = fewest, most
         result = run(launches.launches)
         batch.launches = fewest + launches.counted, most
+        current_counters().launches += len(launches.launches)
         return result
 
     def _lose(self, following: Batch) -> None:
