@@ -103,7 +103,8 @@ class ContractFamily(Family):
 
     def cost(self, choice: Tiling) -> float:
         if self.capabilities.serial_groups:
-            cost = geometric_mean(serial_cost(self.product, x, choice) for x in self._workloads)
+            # A few rows wait for the weights in any tile, so only the largest sizes count.
+            cost = serial_cost(self.product, self._workloads[-1], choice)
             return cost * (1 if choice.width == self._panel else 1.25)
         return float(self._parallel_cost(self._parallel.traits_of(choice), choice.splits))
 

@@ -51,23 +51,26 @@ class DepthwiseFamily(Family):
                 yield from (DepthwiseChoice(height, width, lanes, size) for size in sizes)
 
     def cost(self, choice: DepthwiseChoice) -> float:
-        shapes = likely_shapes(self.step.anchors[0].shape)
-        return geometric_mean(self._cost_at(shape, choice) for shape in shapes)
+        shapes, pixels = likely_shapes(self.step.anchors[0].shape), choice.height * choice.width
+        if self.capabilities.serial_groups:
+            # A small image takes little time in any tile.
+            items = math.prod(_grid(shapes[-1], choice))
+            return items * self._work(choice) * (1 + 0.02 * pixels)
+        crowding = 1 + pixels / 16 + 0.01 * abs(math.log2(choice.group_size / 128))
+        fewest = 1024 * self.capabilities.compute_units
+        busy = geometric_mean(max(math.prod(_grid(x, choice)), fewest) for x in shapes)
+        return busy * self._work(choice) * crowding
 
     expected_cost = cost
 
-    def _cost_at(self, shape: Shape, choice: DepthwiseChoice) -> float:
-        anchor, device = self.step.anchors[0], self.capabilities
+    def _work(self, choice: DepthwiseChoice) -> int:
+        """The instructions of one work-item."""
+        anchor = self.step.anchors[0]
         assert isinstance(anchor.op, Conv)
         window, pixels = anchor.inputs[1].shape[1:3], choice.height * choice.width
         patch = zip(choice[:2], anchor.op.stride, window, strict=True)
         reads = math.prod(min((n - 1) * step + size, n * size) for n, step, size in patch)
-        work = 3 * (reads + math.prod(window)) + pixels * (math.prod(window) + 4) + 20
-        items = math.prod(_grid(shape, choice))
-        if device.serial_groups:
-            return items * work * (1 + 0.02 * pixels)
-        crowding = 1 + pixels / 16 + 0.01 * abs(math.log2(choice.group_size / 128))
-        return max(items, 1024 * device.compute_units) * work * crowding
+        return 3 * (reads + math.prod(window)) + pixels * (math.prod(window) + 4) + 20
 
     def unrolled(self, choice: DepthwiseChoice) -> tuple[int, ...]:
         return (choice.height * choice.width,)
