@@ -130,9 +130,9 @@ def _reversal(nbytes: int) -> _Trial:
 
 
 def _works(driver: Driver, feature: str, trial: _Trial) -> bool:
-    kernel = KernelText(
-        f"try_{feature}", ("x", "y"), (), trial.group_size, "", trial.local_memory, trial.body
-    )
+    parts = "", trial.local_memory, trial.body
+    accesses = ("x", 4), ("y", 4)
+    kernel = KernelText(f"try_{feature}", ("x", "y"), (), trial.group_size, *parts, accesses)
     source = KernelSource(kernel.name, driver.dialect.source(kernel), trial.group_size)
     fact = f"{feature}:{hashlib.sha256(source.text.encode()).hexdigest()[:16]}"
     cache = open_cache()

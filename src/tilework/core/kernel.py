@@ -1,6 +1,5 @@
 """A kernel as the back ends see it, and the dialect that turns it into source."""
 
-import re
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -27,6 +26,9 @@ class KernelText:
     functions: str
     local_memory: str
     body: str
+    #: Each buffer with each width, in 32-bit words, in which the body reads or writes it.
+    accesses: tuple[tuple[str, int], ...] = ()
+    local_bytes: int = 0
     #: Whether it adds one to the first word of the device's status as it ends.
     counts: bool = False
     #: Set if it makes the second word nonzero on writing a float that is infinite or NaN.
@@ -44,8 +46,7 @@ class KernelText:
 
         `x_read4(i)` is the i-th group of four words of `x`, and `y_write(i, word)` sets one.
         """
-        found = re.findall(rf"\b{buffer}_(?:read|write)(\d*)\(", self.body)
-        return sorted({int(width or 1) for width in found})
+        return [width for name, width in self.accesses if name == buffer]
 
 
 class Dialect(Protocol):

@@ -4,7 +4,6 @@ Fusion only estimates what a step will bind: a family may add copies and partial
 routine is built here, so a step that turns out too large is computed in parts.
 """
 
-import re
 from functools import partial
 from typing import NamedTuple
 
@@ -15,7 +14,7 @@ from tilework.graph.fused import Fused
 from tilework.graph.value import Value, ancestry
 from tilework.kernels import splitting
 from tilework.kernels.catalogue import family_of
-from tilework.kernels.codegen.signature import Kernel
+from tilework.kernels.codegen.launch import Kernel
 from tilework.kernels.family import Choice, Family
 from tilework.kernels.size import code_size
 
@@ -24,8 +23,6 @@ from tilework.kernels.size import code_size
 MAX_CODE = 16384
 #: GLSL ES 3.1 promises 512 components of uniforms, and a driver may take some for its own.
 MAX_ARGUMENTS = 448
-
-_LOCAL_ARRAY = re.compile(r"GROUP_SHARED ([a-z]+)(\d*) \w+\[(\d+)\]")
 
 
 class Bounded(NamedTuple):
@@ -48,7 +45,9 @@ def bounded(family: Family, choice: Choice) -> Bounded:
             return Bounded(choice, _built(parts, family, choice))
         texts = _texts(launches)
         is_long = any(code_size(x) > MAX_CODE or len(x.arguments) > MAX_ARGUMENTS for x in texts)
-        is_long = is_long or _lacks_local_memory(launches, family.capabilities)
+        is_long = is_long or any(
+            x.local_bytes > family.capabilities.local_memory_bytes for x in texts
+        )
         if not (is_long or _lacks_scratch(launches, family.capabilities)):
             return Bounded(choice, launches)
         limit = family.unrolled(choice)
@@ -72,17 +71,6 @@ def _texts(launches: Value) -> list[KernelText]:
 
 def _tensors(launches: Value) -> list[Value]:
     return ancestry([launches], lambda value: value.is_constant)
-
-
-def _lacks_local_memory(launches: Value, device: Capabilities) -> bool:
-    def nbytes(base: str, lanes: str, length: str) -> int:
-        return (4 if base in ("float", "int", "uint") else 8) * int(lanes or 1) * int(length)
-
-    return any(
-        sum(nbytes(*array) for array in _LOCAL_ARRAY.findall(text.local_memory))
-        > device.local_memory_bytes
-        for text in _texts(launches)
-    )
 
 
 def _lacks_scratch(launches: Value, device: Capabilities) -> bool:

@@ -16,7 +16,8 @@ from tilework.graph.graph import Graph, substitute
 from tilework.graph.passes.fusion import fuse
 from tilework.graph.passes.regions import is_free
 from tilework.graph.value import Value, ancestry, apply, at_run_time, placeholder
-from tilework.kernels.codegen.signature import Kernel, Packed
+from tilework.kernels.codegen.buffers import Packed
+from tilework.kernels.codegen.launch import Kernel
 from tilework.kernels.contract.family import MAX_DEPTH
 from tilework.ops.contraction import Conv, MatMul
 from tilework.ops.movement import Broadcast, Reshape

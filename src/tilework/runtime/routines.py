@@ -15,8 +15,8 @@ from tilework.graph.fused import Fused, behind_reshapes
 from tilework.graph.value import Value, ancestry
 from tilework.kernels.bound import bounded
 from tilework.kernels.catalogue import family_of
+from tilework.kernels.codegen.launch import Kernel
 from tilework.kernels.codegen.reporting import counting, watched
-from tilework.kernels.codegen.signature import Kernel
 from tilework.kernels.family import Choice, Family
 from tilework.ops.contraction import Contraction
 from tilework.runtime.choices import chosen

@@ -8,7 +8,7 @@ from typing import Protocol
 from tilework.backends.device import Buffer, Driver, Region
 from tilework.core.threads import mapped
 from tilework.graph.value import Value
-from tilework.kernels.codegen.signature import packed_bytes
+from tilework.kernels.codegen.buffers import packed_bytes
 from tilework.runtime.resident import Allocation, check_fits, padded
 from tilework.runtime.status import status_of
 

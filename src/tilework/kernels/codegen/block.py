@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import itertools
 import math
-import re
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, Self
+from collections import ChainMap
+from collections.abc import Callable, Hashable, Iterator, MutableMapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Self
 
 from tilework.core import types
 from tilework.core.symbols import gcd, is_open, same
 from tilework.core.types import DType
+from tilework.kernels.codegen.buffers import Storage
 from tilework.kernels.codegen.index import Atom, Index, Variable, variable
 from tilework.kernels.codegen.ranges import ANY_INT, Range, adds_safely, held, ranged, wrapped
-from tilework.kernels.codegen.signature import Signature, Storage
+from tilework.kernels.codegen.signature import Signature
 from tilework.kernels.codegen.vector import Vector, arithmetic_type, join, suffix, zero
 
-_WORD = re.compile(r"\w+")
 _STORED_AS = {
     types.BOOL: "uchar",
     types.INT8: "char",
@@ -30,6 +31,12 @@ _STORED_AS = {
 _UNALIGNED_READS = {1: "read_uchars", 2: "read_ushorts", 4: "read_uints", 8: "read_ulongs"}
 
 
+class _Statement(NamedTuple):
+    text: str
+    #: It needs a word that has been read.
+    waits: bool
+
+
 class Block:
     """Templates call its methods, and then `flush` to place the statements that those needed."""
 
@@ -40,8 +47,10 @@ class Block:
         #: Some lanes may lie past the end of the tensor, so single elements are clamped into it.
         self.ragged = False
         self._widest = max(signature.capabilities.vector_lanes, 4)
-        self._lines: list[str] = []
-        self._known: dict[Hashable, Any] = {}
+        self._statements: list[_Statement] = []
+        self._known: MutableMapping[Hashable, Any] = {}
+        self._known_from_values: dict[Hashable, Any] = {}
+        self._waits = False
         self._numbers: Iterator[int] = itertools.count()
 
     def nested(self, span: int = 1, ragged: bool = False) -> Self:
@@ -52,25 +61,25 @@ class Block:
         return inner
 
     def flush(self) -> str:
-        text, self._lines = "\n".join(self._lines), []
-        return text
+        statements, self._statements = self._statements, []
+        return "\n".join(x.text for x in statements)
 
     def flush_loads(self) -> str:
         """Only the indices and the reads, so that other work can go on while the words arrive.
 
         A read whose address is computed from a value, as a table's is, waits for `flush`.
         """
-        early, late = [], []
-        values: set[str] = set()
-        for line in self._lines:
-            _, name, rest = line.split(" ", 2)
-            if name.startswith("v") or not values.isdisjoint(_WORD.findall(rest)):
-                values.add(name)
-                late.append(line)
-            else:
-                early.append(line)
-        self._lines = late
-        return "\n".join(early)
+        statements, self._statements = self._statements, [x for x in self._statements if x.waits]
+        return "\n".join(x.text for x in statements if not x.waits)
+
+    @contextmanager
+    def addressing_by_values(self) -> Iterator[None]:
+        """What is computed inside waits for `flush`, so nothing outside may build on it."""
+        outside = self._known, self._waits
+        if not self._waits:
+            self._known, self._waits = ChainMap(self._known_from_values, self._known), True
+        yield
+        self._known, self._waits = outside
 
     def pinned(self, index: Index, extent: int | None = None, unit: int = 1) -> Index:
         """A multiple of `unit` as one variable that later indices build on.
@@ -113,7 +122,8 @@ class Block:
         vector: Vector | None = self._known.get(key)
         if vector is None:
             vector = self._known[key] = Vector(f"{hint}{next(self._numbers)}", base, lanes)
-            self._lines.append(f"{base}{suffix(lanes)} {vector.text} = {expression};")
+            text = f"{vector.type} {vector} = {expression};"
+            self._statements.append(_Statement(text, self._waits or hint == "v"))
         return vector
 
     def named(self, vector: Vector, hint: str = "v") -> Vector:
@@ -210,7 +220,7 @@ class Block:
 
     def words(self, buffer: str, position: str, count: int, guard: str = "") -> Vector:
         """The `position`-th group of `count` words in a buffer."""
-        return self._guarded(f"{buffer}_read{suffix(count)}({position})", count, guard)
+        return self._guarded(f"{self.signature.accessor(buffer, count)}({position})", count, guard)
 
     def _guarded(self, read: str, count: int, guard: str) -> Vector:
         return self.let(
@@ -233,7 +243,7 @@ class Block:
         count = max(each, math.gcd(each * len(packed), start.alignment(16) * size // 4, 4))
         elements, together = count * 4 // size, count // each
         return "\n".join(
-            f"{storage.buffer}_write{suffix(count)}"
+            f"{self.signature.accessor(storage.buffer, count)}"
             f"({self.integer(start // elements + i)}, {join(packed[i * together :][:together])});"
             for i in range(len(packed) // together)
         )
@@ -243,7 +253,8 @@ class Block:
         assert storage.dtype.itemsize == 4
         self.signature.writes_unaligned = True
         words = pack(vector, storage.dtype)
-        return f"{storage.buffer}_write{suffix(words.lanes)}({self.integer(start)}, {words});"
+        write = self.signature.accessor(storage.buffer, words.lanes)
+        return f"{write}({self.integer(start)}, {words});"
 
     def together_or_by_lane(
         self,
@@ -258,12 +269,13 @@ class Block:
         whole = together(fast).spread(lanes)
         part = by_lane(slow, variable(f"lane{number}", lanes))
         parts = join([part._replace(text=f"lanes{number}[{i}]") for i in range(lanes)])
-        self._lines.append(
+        text = (
             f"{whole.type} v{number};\nif ({test}) {{\n{fast.flush()}\nv{number} = {whole};\n"
             f"}} else {{\n{part.type} lanes{number}[{lanes}];\n"
             f"for (int lane{number} = 0; lane{number} < {lanes}; lane{number}++) {{\n"
             f"{slow.flush()}\nlanes{number}[lane{number}] = {part};\n}}\nv{number} = {parts};\n}}"
         )
+        self._statements.append(_Statement(text, waits=True))
         return whole._replace(text=f"v{number}")
 
     def inside(self, index: Index, limit: int, guard: str = "") -> str:

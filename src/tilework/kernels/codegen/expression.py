@@ -223,7 +223,8 @@ class Expression(Block):
         def read(where: Place, index: Vector) -> Vector:
             at = where.coordinates
             chosen = variable(self.named(index).text, length)
-            return self._value(source, where.moved([*at[:axis], chosen, *at[end:]]))
+            with self.addressing_by_values():
+                return self._value(source, where.moved([*at[:axis], chosen, *at[end:]]))
 
         if clamped.lanes == 1:
             return read(place, clamped)

@@ -7,7 +7,7 @@ from tilework.core.capabilities import ALIGNMENT
 from tilework.core.kernel import KernelText, Watch
 from tilework.core.symbols import is_multiple
 from tilework.core.types import FLOAT16, FLOAT32
-from tilework.kernels.codegen.signature import Kernel
+from tilework.kernels.codegen.launch import Kernel
 
 
 def watched(kernel: Kernel, is_last: bool) -> Kernel:

@@ -10,9 +10,10 @@ from tilework.graph import build as g
 from tilework.graph.fused import Fused
 from tilework.graph.graph import substitute
 from tilework.graph.value import Value, ancestry
+from tilework.kernels.codegen.buffers import Storage
 from tilework.kernels.codegen.expression import Expression
 from tilework.kernels.codegen.index import Index
-from tilework.kernels.codegen.signature import Signature, Storage
+from tilework.kernels.codegen.signature import Signature
 from tilework.kernels.codegen.vector import Vector
 from tilework.kernels.family import Family, per_word
 from tilework.kernels.map.family import MapFamily

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from tilework.core.symbols import gcd, is_open, same, surely_at_most
 from tilework.graph.value import Value
+from tilework.kernels.codegen.buffers import Storage
 from tilework.kernels.codegen.expression import Expression
 from tilework.kernels.codegen.index import Index, variable
-from tilework.kernels.codegen.signature import Storage
 from tilework.kernels.codegen.vector import Vector, join
 from tilework.kernels.contract.epilogue import Epilogue, copier
 from tilework.kernels.contract.loaders import (

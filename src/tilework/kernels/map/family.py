@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from tilework.core.symbols import gcd, is_multiple, is_open, maximum, minimum, same
 from tilework.graph.value import Value
+from tilework.kernels.codegen.buffers import Storage
 from tilework.kernels.codegen.expression import Expression
 from tilework.kernels.codegen.index import (
     Coordinates,
@@ -18,7 +19,7 @@ from tilework.kernels.codegen.index import (
     unflatten,
     variable,
 )
-from tilework.kernels.codegen.signature import Signature, Storage
+from tilework.kernels.codegen.signature import Signature
 from tilework.kernels.family import Family, ceil_div, per_word, powers_of_two, type_tag
 from tilework.ops.movement import Movement, Reshape, Transpose
 

@@ -8,9 +8,10 @@ from typing import NamedTuple
 from tilework.core.symbols import gcd, is_multiple, is_open
 from tilework.graph.passes.regions import MAX_ROW
 from tilework.graph.value import Value
+from tilework.kernels.codegen.buffers import Storage
 from tilework.kernels.codegen.expression import Expression
 from tilework.kernels.codegen.index import Coordinates, flatten, lane_index, variable
-from tilework.kernels.codegen.signature import Signature, Storage
+from tilework.kernels.codegen.signature import Signature
 from tilework.kernels.codegen.vector import Vector, join, ramp
 from tilework.kernels.family import Family, ceil_div, per_word, powers_of_two, type_tag
 from tilework.kernels.reduce.monoids import State

@@ -9,9 +9,9 @@ from tilework.core.symbols import is_multiple, is_open
 from tilework.core.types import FLOAT32, INT32
 from tilework.graph import build as g
 from tilework.graph.value import Value
+from tilework.kernels.codegen.buffers import Storage
 from tilework.kernels.codegen.expression import Expression
 from tilework.kernels.codegen.index import ZERO, Index, is_long, variable
-from tilework.kernels.codegen.signature import Storage
 from tilework.kernels.codegen.vector import Vector, arithmetic_type, join
 from tilework.kernels.family import ceil_div
 from tilework.kernels.reduce.monoids import Items, Scaled, State
