@@ -6,9 +6,9 @@ from pathlib import Path
 
 from onnx import defs
 
+from tilework.graph.loops import MAX_TRIPS
 from tilework.importers import limits as file_limits
 from tilework.importers.onnx.functions import EXPANDED
-from tilework.importers.onnx.operators.control import MAX_ASKED_TRIPS
 from tilework.importers.onnx.parser import MAX_EXPANDED_BYTES
 from tilework.importers.onnx.registry import HANDLERS, MICROSOFT, NEWEST_OPSET
 
@@ -42,7 +42,7 @@ def test_the_table_of_operators_is_current():
 
 def test_the_limits_are_current():
     limits = [value for name, value in vars(file_limits).items() if name.startswith("MAX_")]
-    for limit in (*limits, MAX_ASKED_TRIPS, MAX_EXPANDED_BYTES):
+    for limit in (*limits, MAX_TRIPS, MAX_EXPANDED_BYTES):
         assert f"| {limit:,} |" in PAGE.read_text()
 
 

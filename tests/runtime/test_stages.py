@@ -65,8 +65,10 @@ def test_tuning_covers_every_stage(device):
     assert model.tune(inputs, budget=0).kernels == len(on_device) - 1
 
 
-def test_each_trip_of_an_open_loop_runs_once(device):
-    assert products(*checked(HALVING, device, np.eye(8) / 2, [0.2, 0.05, 0.2, 0.05])) == 5
+def test_a_profile_adds_up_the_trips_of_a_loop(device):
+    model, inputs = checked(HALVING, device, np.eye(8) / 2, [0.2, 0.05, 0.2, 0.05])
+    (product,) = (row for row in model.profile(inputs) if row.kernel.startswith("matmul"))
+    assert product.operations == 5 * 2 * X.size * 8
 
 
 @pytest.mark.parametrize("kept", [1, 2, 3])

@@ -3,9 +3,9 @@
 from support.tflite_table import PAGE, refreshed
 
 from tilework.graph.build import fourier
+from tilework.graph.loops import MAX_TRIPS
 from tilework.importers import limits as file_limits
 from tilework.importers.tflite import geometry
-from tilework.importers.tflite.operators import control
 
 
 def test_the_table_of_operators_is_current():
@@ -20,7 +20,7 @@ def test_the_limits_are_current():
             file_limits.MAX_LAYERS,
             file_limits.MAX_NESTING,
         ),
-        *(file_limits.MAX_TRIPS, control.MAX_DATA_DEPENDENT_TRIPS, fourier.MAX_LENGTH),
+        *(MAX_TRIPS, fourier.MAX_LENGTH),
         *(fourier.MAX_FACTOR, geometry.MAX_LISTED, file_limits.MAX_GENERATED),
     ]
     section = PAGE.read_text(encoding="utf-8").partition("## Limits")[2].partition("\n## ")[0]

@@ -20,7 +20,11 @@ _MEMO_ELEMENTS = 1024
 #: Gives a value's content; and, for integers that are sizes, gives them as symbols.
 Oracle = Callable[[Value], Array]
 SizeOracle = Callable[[Value], list[int]]
-_oracles: ContextVar[tuple[Oracle, SizeOracle | None] | None] = ContextVar("oracles", default=None)
+#: Runs a `graph.loops.Loop` on its operands, and gives its results.
+LoopOracle = Callable[..., list[Value]]
+_oracles: ContextVar[tuple[Oracle, SizeOracle | None, LoopOracle | None] | None] = ContextVar(
+    "oracles", default=None
+)
 
 
 class DependsOnDataError(Error):
@@ -82,17 +86,23 @@ def known_sizes(value: Value) -> list[int]:
     return [int(number) for number in known(value).ravel().tolist()]
 
 
+def loop_oracle() -> LoopOracle | None:
+    return oracles[2] if (oracles := _oracles.get()) else None
+
+
 @contextmanager
-def answering(oracle: Oracle, size_oracle: SizeOracle | None = None) -> Iterator[None]:
+def answering(
+    oracle: Oracle, size_oracle: SizeOracle | None = None, loops: LoopOracle | None = None
+) -> Iterator[None]:
     """Lets these answer `known` and `known_sizes` for values that depend on the data."""
-    token = _oracles.set((oracle, size_oracle))
+    token = _oracles.set((oracle, size_oracle, loops))
     try:
         yield
     finally:
         _oracles.reset(token)
 
 
-def _asked() -> tuple[Oracle, SizeOracle | None]:
+def _asked() -> tuple[Oracle, SizeOracle | None, LoopOracle | None]:
     if (oracles := _oracles.get()) is None:
         raise DependsOnDataError("a shape, axis or branch depends on the values of the inputs")
     return oracles

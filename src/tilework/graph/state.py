@@ -66,6 +66,11 @@ class TracedState:
 _traced: ContextVar[TracedState | None] = ContextVar("state", default=None)
 
 
+def current() -> TracedState:
+    """With no state active, one that nothing reads."""
+    return _traced.get() or TracedState()
+
+
 def read(variable: Variable) -> Value:
     """A graph that is built only to be looked at, with no state active, is that of a first call."""
     traced = _traced.get()

@@ -8,10 +8,9 @@ from tilework.core.symbols import as_size
 
 MAX_RANK = 16
 MAX_ELEMENTS = 2**31 - 1
-#: In a file, and again in one trace with its loops unrolled and its functions expanded.
+#: In a file, and again in one trace with its functions expanded.
 MAX_LAYERS = 100_000
 MAX_NESTING = 32
-MAX_TRIPS = 10_000
 #: Elements that the host makes up in one trace: a few bytes must not ask for gigabytes.
 MAX_GENERATED = 2**26
 

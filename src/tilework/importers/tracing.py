@@ -1,9 +1,9 @@
 """Builds a model's layers into a graph, and counts what one trace uses."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -25,6 +25,10 @@ from tilework.importers.limits import (
     check_limit,
     check_shape,
 )
+
+R = TypeVar("R")
+
+_LAYERS_OF_A_PLAN = 100
 
 
 @dataclass
@@ -76,6 +80,27 @@ def model_state() -> State:
 def trace_notes() -> dict[Hashable, Any]:
     """Where a layer leaves things for later layers, and later uses of itself, in this trace."""
     return _tracing.get().notes
+
+
+def retraceable(body: Callable[..., R]) -> Callable[..., R]:
+    """A loop's body, which the runtime may trace again after the present trace has ended."""
+    present = _tracing.get()
+
+    def traced(*arguments: Any) -> R:
+        if _tracing.get(None) is None:
+            # The context is one that the runtime has made for this trace alone.
+            _tracing.set(own := Tracing(present.state))
+            own.depth = depth
+        with np.errstate(all="ignore"):
+            return body(*arguments)
+
+    depth = present.depth
+    return traced
+
+
+def count_question() -> None:
+    """Charges the trace for a trip that is traced through and waits: that takes a plan."""
+    count_layers(_LAYERS_OF_A_PLAN)
 
 
 def trace_layers(

@@ -2,12 +2,14 @@
 
 from tilework.core.capabilities import Capabilities
 from tilework.graph.fused import Fused
+from tilework.graph.recurrence import Recurrence
 from tilework.kernels.attention.family import AttentionFamily
 from tilework.kernels.contract.family import ContractFamily
 from tilework.kernels.depthwise.family import DepthwiseFamily
 from tilework.kernels.depthwise.paired import PairedFamily
 from tilework.kernels.family import Family
 from tilework.kernels.map.family import MapFamily
+from tilework.kernels.recurrent.family import RecurrentFamily
 from tilework.kernels.reduce.family import ReduceFamily
 from tilework.kernels.reduce.rows import RowsFamily
 from tilework.ops.contraction import Attention, Conv
@@ -15,6 +17,8 @@ from tilework.ops.reduction import Reduce
 
 
 def family_of(step: Fused, capabilities: Capabilities) -> Family:
+    if isinstance(step.root.op, Recurrence):
+        return RecurrentFamily(step, capabilities)
     if not step.anchors:
         return MapFamily(step, capabilities)
     anchor = step.anchors[0]

@@ -20,6 +20,9 @@ from tilework.runtime.resident import Allocation, Data, Resident, check_inputs, 
 from tilework.runtime.status import Launches
 from tilework.runtime.workspace import Workspace
 
+#: Gives the memory for a resident result, by its position, or leaves that to the pool.
+Place = Callable[[int, Form], Allocation | None]
+
 
 class NotFiniteError(Exception):
     """A watched step of this run wrote an infinity or a NaN."""
@@ -80,10 +83,11 @@ class Executable:
         *,
         examine: Callable[[], None] | None = None,
         heeds_alarm: bool = True,
+        place: Place | None = None,
     ) -> list[Data]:
         """A watched plan raises `NotFiniteError`, unless `examine` is to look into that later."""
         heeds_alarm &= self.is_watched and examine is None
-        run = partial(self._run, inputs, sizes, resident, examine, heeds_alarm)
+        run = partial(self._run, inputs, sizes, resident, examine, heeds_alarm, place)
         results = self.driver.holding(run)
         if not resident:
             check_inputs(inputs)
@@ -165,6 +169,7 @@ class Executable:
         resident: bool,
         examine: Callable[[], None] | None,
         heeds_alarm: bool,
+        place: Place | None,
     ) -> list[Data]:
         plan, status = self.plan, self.status
         if heeds_alarm and status.is_armed:
@@ -177,8 +182,10 @@ class Executable:
         pairs = zip(plan.inputs, inputs, strict=True)
         given = {x.number: data for x, data in pairs if isinstance(data, Resident)}
         pool = pool_of(self.driver)
-        others = (x for x in self._bindings.edges if x not in given)
-        memory = {x: pool.allocate(self.value(plan.nbytes[x])) for x in others}
+        slots = [(x.number, place(i, self.form(x))) for i, x in enumerate(plan.outputs) if place]
+        memory = {x: slot for x, slot in slots if slot}
+        others = self._read.intersection(self._bindings.edges).difference(given, memory)
+        memory |= {x: pool.allocate(self.value(plan.nbytes[x])) for x in others}
         self.with_inputs(inputs, sizes, replay, memory)
         own = status.receipt()
         if examine is not None:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import logging
 import math
 import time
-from collections.abc import Callable, Hashable, Mapping
-from contextvars import copy_context
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextvars import Context, copy_context
 from dataclasses import astuple, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -18,9 +19,11 @@ from tilework.core.errors import DeviceError
 from tilework.core.spec import Form
 from tilework.core.threads import Lock
 from tilework.graph.evaluate import answering
+from tilework.graph.loops import MAX_TRIPS, Loop, MoreStateError
 from tilework.graph.value import Value
 from tilework.runtime import inspection
 from tilework.runtime.executable import Executable
+from tilework.runtime.loops import Trips
 from tilework.runtime.planning import Traced, make_plan
 from tilework.runtime.reference import ReferencePlan
 from tilework.runtime.reports import MemoryUse, StepProfile, Tuning, Verification
@@ -86,7 +89,7 @@ class Executor:
 
     def profile(self, inputs: Inputs) -> list[StepProfile]:
         call = self._find(inputs)
-        work, data, _ = call.run_of()
+        work, data, *_ = call.run_of()
         if isinstance(work.runner, ReferencePlan):
             return work.runner.profile(data)
         return [row for run in call.device_runs() for row in inspection.profile(run)]
@@ -135,46 +138,61 @@ class Executor:
         """A call that has come to its last stage, after running the questions before it."""
         if wide is None:
             wide = self._widening.layers if self._widening else frozenset()
-        return self._lock.holding(partial(self._follow, inputs, wide))
+        call = Call(inputs, wide, Trips(self.device, self._find_trip))
+        return self._lock.holding(partial(self._follow, call))
 
-    def _follow(self, inputs: Inputs, wide: frozenset[str]) -> Call:
+    def _find_trip(self, loop: Loop, inputs: Sequence[Data], trips: Trips) -> Call:
+        return self._follow(
+            Call({str(i): x for i, x in enumerate(inputs)}, frozenset(), trips, loop)
+        )
+
+    def _follow(self, call: Call) -> Call:
         if self._workspace and not self._workspace.is_intact:
             self._forget()
-        call = Call(inputs, wide)
-        while stage := self._stages.next_for(call):
-            if stage.names is not None:
-                call.last = stage
-                return call
-            call.advance(stage)
-        axes = call.questions[0].open_axes if call.questions else self._varying_axes(call)
+        try:
+            while stage := self._stages.next_for(call):
+                if stage.names is not None:
+                    call.last = stage
+                    return call
+                (call.repeat if stage.loop else call.advance)(stage)
+        except MoreStateError:
+            self._stages = Stages()
+        if call.questions:
+            axes = call.questions[0].open_axes
+        else:
+            axes = self._varying_axes((call.loop and call.loop.layers, call.kind), call.sizes)
         # A trace sets context variables, which an exception must not leave set in the caller.
-        return copy_context().run(self._traced, inputs, wide, axes)
+        return (Context() if call.loop else copy_context()).run(self._traced, call, axes)
 
-    def _varying_axes(self, call: Call) -> frozenset[int] | None:
+    def _varying_axes(self, kind: Hashable, sizes: list[int]) -> frozenset[int] | None:
         if not self._leaves_open:
             return None
-        first, axes = self._seen.get(call.kind, (call.sizes, frozenset()))
-        axes |= {axis for axis, size in enumerate(call.sizes) if size != first[axis]}
-        self._seen[call.kind] = first, axes
+        first, axes = self._seen.get(kind, (sizes, frozenset()))
+        axes |= {axis for axis, size in enumerate(sizes) if size != first[axis]}
+        self._seen[kind] = first, axes
         return axes
 
-    def _traced(self, inputs: Inputs, wide: frozenset[str], axes: frozenset[int] | None) -> Call:
-        call = Call(inputs, wide)
-        trace = StagedTrace(call, self._stages, partial(self._plan, wide), self._precision, axes)
+    def _traced(self, call: Call, axes: frozenset[int] | None) -> Call:
+        call, plan = call.restarted(), partial(self._plan, call.wide)
+        trace = StagedTrace(call, self._stages, plan, self._precision, axes, self._varying_axes)
+        outputs: Mapping[Any, Value]
         try:
-            with answering(trace.content, trace.sizes):
-                outputs = self._trace(dict(zip(inputs, trace.inputs, strict=True)))
+            with answering(trace.content, trace.sizes, trace.repeat):
+                if call.loop:
+                    outputs = dict(enumerate(call.loop.trace(trace.inputs)))
+                else:
+                    outputs = self._trace(dict(zip(call.inputs, trace.inputs, strict=True)))
             trace.conclude(outputs)
         except Exception as error:
-            if not trace.is_open or isinstance(error, DeviceError):
+            if not trace.is_open or isinstance(error, DeviceError) or call.trips.count > MAX_TRIPS:
                 raise
             failure = error
         else:
-            return call if trace.is_consistent else self._follow(inputs, wide)
+            return call if trace.is_consistent else self._follow(call.restarted())
         finally:
             self._stages.trim(call)
         # With numbers for symbols, a fault of the call's is put in its own words.
-        call = self._traced(inputs, wide, None)
+        call = self._traced(call, None)
         _log.info("planned for one size only, since open ones failed", exc_info=failure)
         return call
 

@@ -32,7 +32,7 @@ def profile(run: Run) -> list[StepProfile]:
 
     def timed() -> list[StepProfile]:
         pairs = zip(executable.plan.steps, _timed_run(executable), strict=True)
-        return [_row(executable, step, seconds) for step, seconds in pairs]
+        return [_row(executable, step, seconds, run.times) for step, seconds in pairs]
 
     rows = zip(*(_loaded(run, timed) for _ in range(_PROFILED_RUNS)), strict=True)
     return [min(tries, key=lambda row: row.seconds) for tries in rows]
@@ -105,14 +105,14 @@ def _timed_run(executable: Executable) -> list[float]:
     return seconds
 
 
-def _row(executable: Executable, step: Step, seconds: float) -> StepProfile:
+def _row(executable: Executable, step: Step, seconds: float, times: int) -> StepProfile:
     plan = executable.plan
     tensors = {x.number for x in (*step.reads, step.result) if isinstance(x, Tensor)}
     tensors |= {x for call in step.calls for x in call.buffers if x in plan.weights}
     moved = sum(executable.value(plan.nbytes[x]) for x in tensors)
     moved += sum(x.form.nbytes for x in step.reads if not isinstance(x, Tensor))
     place, work = "host" if step.host else executable.driver.id, executable.value(step.operations)
-    return StepProfile(step.layers, step.name, place, seconds, moved, work)
+    return StepProfile(step.layers, step.name, place, times * seconds, times * moved, times * work)
 
 
 def _compare(got: Array, want: Array, step: Fused) -> tuple[float, bool]:

@@ -24,7 +24,9 @@ class ReferencePlan:
         needed = set(ancestry(graph.outputs, lambda value: value.is_constant))
         self._read = [index for index, value in enumerate(graph.inputs) if value in needed]
 
-    def run(self, inputs: Sequence[Data], sizes: Sequence[int], resident: bool) -> list[Data]:
+    def run(
+        self, inputs: Sequence[Data], sizes: Sequence[int], resident: bool, **_: object
+    ) -> list[Data]:
         graph = specialized(self.graph, at_sizes(sizes)) if self._is_open else self.graph
         feeds = self._feeds(graph, inputs)
         try:

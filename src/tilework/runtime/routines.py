@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, Self
@@ -12,6 +13,7 @@ from tilework.core.capabilities import Capabilities
 from tilework.core.errors import DeviceError
 from tilework.core.kernel import Dialect, KernelSource, KernelText
 from tilework.graph.fused import Fused, behind_reshapes
+from tilework.graph.recurrence import Recurrence
 from tilework.graph.value import Value, ancestry
 from tilework.kernels.bound import bounded
 from tilework.kernels.catalogue import family_of
@@ -143,6 +145,8 @@ def working_routines(driver: Driver, routines: Sequence[Routine]) -> list[Routin
 
 def operations(step: Fused) -> int:
     """Multiplications plus additions in a step's loops."""
+    if isinstance(step.root.op, Recurrence):
+        return 2 * math.prod(step.root.shape[:-1]) * step.root.op.terms
     total = 0
     for anchor in step.anchors:
         if isinstance(anchor.op, Contraction):

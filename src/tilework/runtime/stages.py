@@ -2,7 +2,8 @@
 
 Each stage but the last answers a question. An answer that is a size becomes a further symbol; any
 other chooses the next stage. What a later stage needs of an earlier one's work is carried over on
-the device, and is not done again.
+the device, and is not done again. A loop ends a stage too: that stage gives the loop's operands,
+and the sizes of the loop's results are its answer.
 """
 
 from __future__ import annotations
@@ -14,8 +15,11 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from tilework.core.guards import Guards
+from tilework.core.spec import Form
 from tilework.core.types import Array
+from tilework.graph.loops import Loop
 from tilework.runtime.executable import Executable
+from tilework.runtime.loops import Trips
 from tilework.runtime.reference import ReferencePlan
 from tilework.runtime.resident import Data, form_of, on_host
 from tilework.runtime.routines import Routine
@@ -35,6 +39,8 @@ class Work(NamedTuple):
     takes: tuple[int, ...] = ()
     #: The carried values that follow a question's answer.
     gives: tuple[int, ...] = ()
+    #: Computes a loop's counters on the host. They go among the runner's results at these places.
+    counters: tuple[ReferencePlan, tuple[int, ...]] | None = None
 
 
 @dataclass(eq=False)
@@ -45,6 +51,8 @@ class Stage:
     #: The last stage has the names of the outputs.
     names: tuple[Hashable, ...] | None = None
     asks_sizes: bool = False
+    #: The loop that follows it, and the place in the trace of that loop's first result.
+    loop: tuple[Loop, int] | None = None
     #: Stands for it in the keys of the stages after it, which must not keep it alive.
     token: object = field(default_factory=object)
 
@@ -76,7 +84,8 @@ class Stages:
         runners = (stage.work.runner for stage in reversed(self._keys))
         totals = accumulate(len(x.plan.steps) if isinstance(x, Executable) else 1 for x in runners)
         affordable = sum(total <= _KEPT_STEPS for total in totals)
-        most = min(max(affordable, _FEWEST_KEPT), _MOST_KEPT) + _KEPT_CALLS * len(call.questions)
+        used = len(call.questions) + len(call.trips.runs)
+        most = min(max(affordable, _FEWEST_KEPT), _MOST_KEPT) + _KEPT_CALLS * used
         while len(self._keys) > most:
             oldest, key = next(iter(self._keys.items()))
             self._by_key[key] = [x for x in self._by_key.get(key, ()) if x is not oldest]
@@ -91,9 +100,16 @@ class Run(NamedTuple):
     work: Work
     inputs: list[Data]
     sizes: list[int]
+    #: How often the call runs it: a loop's body runs once for each trip.
+    times: int = 1
 
     def results(self, resident: bool, **options: Any) -> list[Data]:
-        return self.work.runner.run(self.inputs, self.sizes, resident, **options)
+        results = self.work.runner.run(self.inputs, self.sizes, resident, **options)
+        if self.work.counters:
+            plan, places = self.work.counters
+            for place, array in zip(places, plan.run(self.inputs, self.sizes, False), strict=True):
+                results.insert(place, array)
+        return results
 
     @property
     def executable(self) -> Executable:
@@ -104,18 +120,29 @@ class Run(NamedTuple):
 class Call:
     """How far one call has come."""
 
-    def __init__(self, inputs: Mapping[str, Data], wide: frozenset[str]) -> None:
-        """The results of the `wide` layers stay in float32."""
+    def __init__(
+        self,
+        inputs: Mapping[str, Data],
+        wide: frozenset[str],
+        trips: Trips,
+        loop: Loop | None = None,
+    ) -> None:
+        """The results of the `wide` layers stay in float32. With a `loop`, it is a trip of that."""
+        self.inputs, self.wide, self.trips, self.loop = inputs, wide, trips, loop
         self.data = list(inputs.values())
         forms = list(map(form_of, self.data))
         #: The value of each symbol: the inputs' axes, and then the answers that were sizes.
         self.sizes = [size for form in forms for size in form.shape]
         self.kind = (tuple(inputs), *[(len(shape), dtype) for shape, dtype in forms])
         #: That of its next stage.
-        self.key: Hashable = (wide, self.kind)
+        self.key: Hashable = (loop or wide, self.kind)
         self.carried: dict[int, Data] = {}
         self.questions: list[Stage] = []
         self.last: Stage | None = None
+
+    def restarted(self) -> Call:
+        trips = self.trips if self.loop else Trips(self.trips.device, self.trips.find)
+        return Call(self.inputs, self.wide, trips, self.loop)
 
     def run_of(self, stage: Stage | None = None) -> Run:
         """By default, that of the last stage."""
@@ -126,7 +153,8 @@ class Call:
         return Run(work, inputs, self.sizes[: len(work.guards.ranges)])
 
     def device_runs(self) -> list[Run]:
-        runs = map(self.run_of, [*self.questions, self.last])
+        trips = (run._replace(times=self.trips.times[x]) for x, run in self.trips.runs.items())
+        runs = [*map(self.run_of, self.questions), *trips, self.run_of()]
         return [run for run in runs if isinstance(run.work.runner, Executable)]
 
     def named(self, results: list[Data]) -> dict[Hashable, Data]:
@@ -134,15 +162,28 @@ class Call:
         return dict(zip(self.last.names, results, strict=True))
 
     def advance(self, question: Stage) -> Array:
-        answer = self.answer(question)
+        answer = on_host(self.answers(question)[0])
         self.questions.append(question)
         if question.asks_sizes:
             self.sizes += answer.ravel().tolist()
         self.key = question.token, None if question.asks_sizes else answer.tobytes()
         return answer
 
-    def answer(self, question: Stage) -> Array:
-        gives = question.work.gives
-        answer, *rest = self.run_of(question).results(resident=bool(gives))
-        self.carried.update(zip(gives, rest, strict=True))
-        return on_host(answer)
+    def repeat(self, stage: Stage) -> list[Form]:
+        """Runs a stage and the loop after it, and gives the forms of the loop's results."""
+        assert stage.loop
+        loop, first = stage.loop
+        results = self.trips.run(loop, self.answers(stage))
+        self.questions.append(stage)
+        self.carried.update(enumerate((data for data, _ in results), first))
+        forms = [form for _, form in results]
+        self.sizes += [size for form in forms for size in form.shape]
+        self.key = stage.token, *[(len(shape), dtype) for shape, dtype in forms]
+        return forms
+
+    def answers(self, stage: Stage) -> list[Data]:
+        gives = stage.work.gives
+        results = self.run_of(stage).results(resident=bool(gives or stage.loop))
+        count = len(results) - len(gives)
+        self.carried.update(zip(gives, results[count:], strict=True))
+        return results[:count]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,28 +12,36 @@ from tilework.core.guards import Guards, Scope
 from tilework.core.spec import Form
 from tilework.core.symbols import hint, is_open, new_size
 from tilework.core.types import Array
-from tilework.graph.fused import is_anchor
+from tilework.graph import build as g
+from tilework.graph.fused import behind_reshapes, is_anchor
 from tilework.graph.graph import Graph, substitute_all
+from tilework.graph.loops import Loop
 from tilework.graph.passes.regions import behind_free, is_free
+from tilework.graph.recurrence import Recurrence
 from tilework.graph.shape_arithmetic import MAX_ELEMENTS
-from tilework.graph.value import Value, ancestry, placeholder
-from tilework.ops.base import Host
+from tilework.graph.value import Value, ancestry, apply, placeholder
+from tilework.ops.base import Host, Input
+from tilework.ops.movement import Broadcast
 from tilework.runtime.executable import Executable
+from tilework.runtime.loops import in_slots, stays_on_host
 from tilework.runtime.planning import Traced
 from tilework.runtime.reference import ReferencePlan
-from tilework.runtime.resident import form_of
+from tilework.runtime.resident import form_of, on_host
 from tilework.runtime.stages import Call, Stage, Stages, Work
 
 #: Plans a graph at some precision.
 Planner = Callable[[Traced, str], Work]
+#: Notes the sizes of something, by its name and kind, and gives the axes that have varied so far.
+Varying = Callable[[Hashable, list[int]], frozenset[int] | None]
 
 
 class _Question(NamedTuple):
-    value: Value
+    #: The value that was asked for, or a loop's operands.
+    values: tuple[Value, ...]
     stage: Stage
     #: What the trace had assumed when it asked.
     guards: Guards
-    answer: Array
+    answer: Array | None
 
 
 class StagedTrace:
@@ -50,10 +58,11 @@ class StagedTrace:
         plan: Planner,
         precision: str,
         open_axes: frozenset[int] | None,
+        varying: Varying,
     ) -> None:
         """`precision` is the last stage's. A question is fp32: rounding could change its answer."""
         self._precision, self._open_axes = precision, open_axes
-        self._call, self._stages, self._plan = call, stages, plan
+        self._call, self._stages, self._plan, self._varying = call, stages, plan, varying
         self._scope = Scope()
         sizes = [new_size(self._scope, x, i in (open_axes or ())) for i, x in enumerate(call.sizes)]
         #: Whether it has left some size open.
@@ -84,9 +93,46 @@ class StagedTrace:
         answer = self._ask(value, as_sizes=self._open_axes is not None)
         return list(answer) if isinstance(answer, list) else answer.ravel().tolist()
 
+    def repeat(self, loop: Loop, operands: Sequence[Value]) -> list[Value]:
+        """Runs a loop. Its results are inputs of the later stages, open where they have varied."""
+        new = [node for value in operands for node in self._label(value)]
+        call, guards, number = self._call, self._scope.guards(), len(self._asked)
+        stage = self._stages.next_for(call)
+        if not (stage and stage.loop and stage.open_axes == self._open_axes):
+            graph, takes = self._cut(tuple(operands), number)
+            work = self._counting(graph, guards, range(len(operands)))._replace(takes=takes)
+            stage = Stage(work, self._open_axes, loop=(loop, len(self._labelled)))
+            self._stages.add(call.key, stage)
+        if isinstance(stage.work.runner, Executable):
+            self._own(new)
+        known = len(call.sizes)
+        forms = call.repeat(stage)
+        self._asked.append(_Question(tuple(operands), stage, guards, None))
+        sizes, name = call.sizes[known:], (loop.layers, *(len(form.shape) for form in forms))
+        varied = self._open_axes is not None and self._varying(name, sizes)
+        sizes = [new_size(self._scope, x, i in (varied or ())) for i, x in enumerate(sizes)]
+        self.is_open |= any(map(is_open, sizes))
+        axes, results = iter(sizes), []
+        for position, (shape, dtype) in enumerate(forms):
+            form, is_scan = Form(tuple(next(axes) for _ in shape), dtype), position >= loop.carried
+            value = placeholder(in_slots(form) if is_scan else form)
+            if not value.is_constant:
+                self._equal[value], self._owners[value] = value, number
+                self._labels[value] = len(self._labelled)
+            self._labelled.append(value)
+            if is_scan:
+                value = g.slice_axis(value, 1, 0, Form(form.shape[1:], dtype).size)
+            results.append(g.reshape(value, form.shape))
+        return results
+
     def conclude(self, outputs: Mapping[Hashable, Value]) -> None:
         graph, takes = self._cut(tuple(outputs.values()), len(self._asked))
-        work = self._plan(self._traced(graph, self._scope.guards()), self._precision)
+        if loop := self._call.loop:
+            rows, others = graph.outputs[: loop.scans], graph.outputs[loop.scans :]
+            graph = Graph(graph.inputs, (*map(_written, rows), *others))
+            work = self._counting(graph, self._scope.guards(), range(loop.scans, len(outputs)))
+        else:
+            work = self._plan(self._traced(graph, self._scope.guards()), self._precision)
         stage = Stage(work._replace(takes=takes), self._open_axes, names=tuple(outputs))
         self._stages.add(self._call.key, stage)
         self._call.last = stage
@@ -105,7 +151,7 @@ class StagedTrace:
                 # The last stage repeats this work, and must come to the same answer.
                 self._precision = "fp32"
             answer = self._answers[value] = call.advance(stage)
-            self._asked.append(_Question(value, stage, guards, answer))
+            self._asked.append(_Question((value,), stage, guards, answer))
             if as_sizes:
                 sizes = [new_size(self._scope, size, True) for size in answer.ravel().tolist()]
                 self._answers[value] = sizes
@@ -142,6 +188,18 @@ class StagedTrace:
             return Work(guards, ReferencePlan(graph), [], takes)
         return self._plan(self._traced(graph, guards), "fp32")._replace(takes=takes)
 
+    def _counting(self, graph: Graph, guards: Guards, options: range) -> Work:
+        """Of these outputs, the host computes the counters, so that it need not wait for them."""
+        large: set[Value] = set()
+        for node in ancestry(graph.outputs, lambda x: x.is_constant):
+            if not stays_on_host(node.form) or not large.isdisjoint(node.inputs):
+                large.add(node)
+        places = tuple(i for i in options if graph.outputs[i] not in large)
+        counters = ReferencePlan(Graph(graph.inputs, tuple(graph.outputs[i] for i in places)))
+        rest = tuple(x for i, x in enumerate(graph.outputs) if i not in places)
+        work = self._plan(self._traced(Graph(graph.inputs, rest), guards), "fp32")
+        return work._replace(counters=(counters, places) if places else None)
+
     def _cut(self, outputs: tuple[Value, ...], number: int) -> tuple[Graph, tuple[int, ...]]:
         """The graph of a stage, and what it takes from earlier ones, which now give it."""
 
@@ -164,17 +222,24 @@ class StagedTrace:
         for label in labels:
             wanted[self._owners[self._labelled[label]]].append(label)
         for number in sorted(wanted):
-            value, stage, guards, before = self._asked[number]
+            values, stage, guards, before = self._asked[number]
             gives = (*stage.work.gives, *wanted[number])
-            graph, takes = self._cut((value, *(self._labelled[label] for label in gives)), number)
-            work = self._plan(self._traced(graph, guards), "fp32")
+            graph, takes = self._cut((*values, *(self._labelled[label] for label in gives)), number)
+            work = self._counting(graph, guards, range(len(values) if stage.loop else 0))
             stage.work = work._replace(takes=takes, gives=gives)
+            answer = self._call.answers(stage)[0]
             # Fused in another way, a float may fall on the other side of a threshold.
-            self.is_consistent &= self._call.answer(stage).tobytes() == before.tobytes()
+            self.is_consistent &= before is None or on_host(answer).tobytes() == before.tobytes()
+
+
+def _written(row: Value) -> Value:
+    """A scan's row must be some step's result, to be written into place."""
+    is_passed_on = isinstance(behind_reshapes(row).op, Input)
+    return apply(Broadcast(row.shape), row) if is_passed_on else row
 
 
 def _is_work(node: Value) -> bool:
-    return is_anchor(node) or isinstance(node.op, Host)
+    return is_anchor(node) or isinstance(node.op, Host | Input | Recurrence)
 
 
 def _is_worth_storing(node: Value) -> bool:

@@ -15,6 +15,7 @@ from tilework.graph.passes.layout import sink_transposes
 from tilework.graph.passes.pairing import pair_convolutions
 from tilework.graph.passes.products import shape_products
 from tilework.graph.passes.projections import merge_projections
+from tilework.graph.passes.recurrences import split_recurrences
 from tilework.graph.passes.rounding import keep_roundings
 from tilework.graph.passes.sizes import pass_sizes
 
@@ -46,6 +47,7 @@ def lower(
         partial(fuse_attention, capabilities=capabilities),
         shape_products,
         sink_transposes,
+        partial(split_recurrences, capabilities=capabilities),
         split_wide_concats,
         fuse,
         partial(keep_roundings, capabilities=capabilities),

@@ -18,6 +18,7 @@ from tilework.graph.passes.regions import (
     keeps_position,
     sources_of,
 )
+from tilework.graph.recurrence import Recurrence
 from tilework.graph.value import Value, ancestry, apply, layer, placeholder
 from tilework.ops.base import Host
 from tilework.ops.contraction import Contraction
@@ -73,6 +74,7 @@ def fuse(graph: Graph) -> Graph:
     hosts = [node for node in nodes if isinstance(node.op, Host)]
     seen_by_host = [*graph.outputs, *hosts, *(x for node in hosts for x in node.inputs)]
     kept = set(map(behind_reshapes, seen_by_host))
+    kept |= {node for node in nodes if isinstance(node.op, Recurrence)}
     regions = find_regions(graph, kept)
     kept |= {region[-1] for region in regions}
     bound = {node: region[-1] for region in regions for node in region}

@@ -9,6 +9,7 @@ from tilework.graph.fused import Fused, behind_reshapes
 from tilework.graph.graph import Graph, rewrite, substitute
 from tilework.graph.passes.magnitudes import magnitudes
 from tilework.graph.passes.sensitivity import LARGEST_HALF, Sensitivity
+from tilework.graph.recurrence import Recurrence
 from tilework.graph.value import Value, apply, at_run_time, placeholder
 from tilework.ops.base import Host
 from tilework.ops.contraction import Contraction, Conv
@@ -48,6 +49,8 @@ def store_halves(graph: Graph, widened: frozenset[str]) -> Graph:
     # A network that magnifies rounding does it most to that of its first, small filters.
     fewest = _FEW_WEIGHTS if amplifiers else 0
     wide = {*map(behind_reshapes, seen), *_unfinished_sums(steps), *amplified}
+    # A recurrence's result is also the state that its next launch starts from.
+    wide |= {x for x in steps if isinstance(x.op, Fused) and isinstance(x.op.root.op, Recurrence)}
 
     def rule(node: Value, inputs: tuple[Value, ...]) -> Value | None:
         if not isinstance(node.op, Fused):

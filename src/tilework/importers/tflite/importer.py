@@ -40,7 +40,7 @@ def load(data: bytes, stateful: bool | None = None) -> Blueprint:
         exact = exact_tensors({at: each.subgraph for at, each in functions.items()}, _bodies)
         for function in functions.values():
             function.link(functions, exact)
-        blueprint, trial = checked(_blueprint(functions[0]), Unsupported())
+        blueprint, trial = checked(_blueprint(functions), Unsupported())
     except Error:
         _refuse_unsupported(functions)
         raise
@@ -78,6 +78,9 @@ class _Function:
         given = [*self.subgraph.inputs, *self.constants]
         self._layers = ordered(layers, given, self._wanted)
 
+    def start_call(self) -> None:
+        self._variables.start_call(self.constants)
+
     def __call__(self, inputs: Sequence[Value]) -> list[Value]:
         given = dict(zip(self.subgraph.inputs, inputs, strict=True))
         values = self.constants | given | self._variables.recall(self.constants)
@@ -99,7 +102,9 @@ def _functions(subgraphs: Sequence[Subgraph], stateful: bool | None) -> dict[int
         if not 0 <= index < len(subgraphs):
             raise ModelError(f"the subgraph {index} is used but never defined")
         if index not in functions:
-            functions[index] = _Function(VariableTensors(subgraphs[index], stateful, is_static))
+            functions[index] = _Function(
+                VariableTensors(subgraphs[index], stateful, is_static, index == 0)
+            )
             pending += (body for node in subgraphs[index].nodes for body in _bodies(node).values())
     return functions
 
@@ -122,11 +127,14 @@ def _constant(tensor: Tensor) -> Value | Complex | None:
     return None
 
 
-def _blueprint(main: _Function) -> Blueprint:
+def _blueprint(functions: Mapping[int, _Function]) -> Blueprint:
     """Without the outputs' specs, which the trial settles."""
+    main = functions[0]
     inputs, outputs = _named(main.subgraph.inputs), _named(main.subgraph.outputs)
 
     def trace(values: Mapping[str, Value]) -> dict[str, Value]:
+        for function in functions.values():
+            function.start_call()
         return dict(zip(outputs, main([values[name] for name in inputs]), strict=True))
 
     return Blueprint({name: _spec(x, x.signature) for name, x in inputs.items()}, {}, trace)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from flatbuffers import flexbuffers
@@ -102,6 +102,14 @@ class Options:
         return self.fields[name]
 
 
+class Function(Protocol):
+    """A subgraph that is ready to trace."""
+
+    subgraph: Subgraph
+
+    def __call__(self, inputs: Sequence[Value]) -> list[Value]: ...
+
+
 @dataclass(frozen=True)
 class Node:
     """One use of an operator. An absent optional input is `None`."""
@@ -114,7 +122,7 @@ class Node:
     options: Options
     custom_options: bytes
     #: For control flow: the subgraphs that the options name, each as a function of values.
-    bodies: Mapping[str, Callable[[Sequence[Value]], list[Value]]] = field(default_factory=dict)
+    bodies: Mapping[str, Function] = field(default_factory=dict)
     #: Whether an integer depends on the last bit of a float result.
     is_exact: bool = False
     #: For a recurrent layer: whether its variables count only in a call that takes one step.

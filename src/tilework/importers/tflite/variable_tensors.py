@@ -10,7 +10,7 @@ from tilework.graph import build as g
 from tilework.graph import state
 from tilework.graph.build import Value
 from tilework.importers.tflite.model import Node, Subgraph, Tensor
-from tilework.importers.tracing import model_state, trace_notes
+from tilework.importers.tracing import model_state
 
 #: Where each recurrent operator has its state among its inputs.
 STATE_INPUTS = {
@@ -28,7 +28,9 @@ class VariableTensors:
     its layer, and the layers after it read that.
     """
 
-    def __init__(self, subgraph: Subgraph, stateful: bool | None, is_static: bool) -> None:
+    def __init__(
+        self, subgraph: Subgraph, stateful: bool | None, is_static: bool, is_main: bool
+    ) -> None:
         """`is_static` says that the model's inputs have no open size."""
         self._outlasts_calls = stateful is not False
         latest: dict[Any, Tensor] = {}
@@ -44,6 +46,7 @@ class VariableTensors:
             latest |= written
             own = [x for x in written if x not in made and not x.needs]
             carries = bool(own) and (stateful or not _takes_sequences(node, is_static))
+            carries &= self._outlasts_calls or not is_main
             carried += own if carries else ()
             if inputs != node.inputs or ends:
                 # A file need not give the shapes of its inner tensors, so the trace looks again.
@@ -58,16 +61,15 @@ class VariableTensors:
 
     def recall(self, starts: Mapping[Tensor, Any]) -> dict[Tensor, Value]:
         """What the subgraph's latest run left: in an earlier call, or an earlier trip of a loop."""
-        if self._outlasts_calls:
-            return {x: state.read(_variable(x, starts[x])) for x in self.ends}
-        return {x: trace_notes().get(x, starts[x]) for x in self.ends}
+        return {x: state.read(_variable(x, starts[x])) for x in self.ends}
 
     def remember(self, values: Sequence[Value], starts: Mapping[Tensor, Any]) -> None:
         for tensor, value in zip(self.ends, values, strict=True):
-            if self._outlasts_calls:
-                state.write(_variable(tensor, starts[tensor]), value)
-            else:
-                trace_notes()[tensor] = value
+            state.write(_variable(tensor, starts[tensor]), value)
+
+    def start_call(self, starts: Mapping[Tensor, Any]) -> None:
+        if not self._outlasts_calls:
+            self.remember([starts[x] for x in self.ends], starts)
 
 
 def _variable(tensor: Tensor, start: Value) -> state.Variable:

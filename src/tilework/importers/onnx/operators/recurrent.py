@@ -1,4 +1,4 @@
-"""Recurrent layers, unrolled. One product projects all inputs; each step adds one more.
+"""Recurrent layers. One product projects all inputs; each step adds one more.
 
 Tensors have the direction as their first axis, so that both directions share each step's launches.
 """
@@ -7,23 +7,20 @@ from collections.abc import Callable, Sequence
 from typing import Literal
 
 from tilework.core.errors import InputError
+from tilework.core.symbols import same
 from tilework.core.types import DType, real_type
 from tilework.graph import build as g
+from tilework.graph.recurrence import Cell, recur
 from tilework.graph.value import Value
-from tilework.importers.limits import MAX_TRIPS, check_limit
 from tilework.importers.onnx.arguments import Floats, Strings
 from tilework.importers.onnx.operators.activations import Activation, named
 from tilework.importers.onnx.operators.control import at
-from tilework.importers.onnx.operators.generators import counting
 from tilework.importers.onnx.operators.indexing import checked_lengths
 from tilework.importers.onnx.operators.quantized_microsoft import dynamic_quantize_matmul
 from tilework.importers.onnx.operators.shapes import pieces
 from tilework.importers.onnx.registry import MICROSOFT, operator
-from tilework.importers.tracing import count_layers
 
 Direction = Literal["forward", "reverse", "bidirectional"]
-#: From a step's projected input and the states to the next states, the output first.
-Cell = Callable[..., tuple[Value, ...]]
 #: For some directions: the projected input of all steps, and the cell.
 Lane = Callable[[range, Value], tuple[Value, Cell]]
 #: Multiplies by the weights of some directions.
@@ -57,7 +54,7 @@ def rnn(
         return _by(w)(inputs, ways) + sum(_row(b, ways, size, 2, x)), cell
 
     alike = _are_alike(activations, activation_alpha + activation_beta)
-    return _unroll(lane, x, sequence_lens, [initial_h], size, direction, layout, alike)
+    return _layer(lane, x, sequence_lens, [initial_h], size, direction, layout, alike)
 
 
 @operator("GRU", since=7)
@@ -100,7 +97,7 @@ def gru(
         return _by(w)(inputs, ways) + input_bias, cell
 
     alike = _are_alike(activations, activation_alpha + activation_beta)
-    return _unroll(lane, x, sequence_lens, [initial_h], size, direction, layout, alike)
+    return _layer(lane, x, sequence_lens, [initial_h], size, direction, layout, alike)
 
 
 @operator("LSTM", since=7)
@@ -151,10 +148,10 @@ def lstm(
     alike = (
         _are_alike(activations, activation_alpha + activation_beta) and not scales_and_zero_points
     )
-    return _unroll(lane, x, sequence_lens, [initial_h, initial_c], size, direction, layout, alike)
+    return _layer(lane, x, sequence_lens, [initial_h, initial_c], size, direction, layout, alike)
 
 
-def _unroll(
+def _layer(
     lane: Lane,
     x: Value,
     lengths: Value | None,
@@ -167,11 +164,10 @@ def _unroll(
     """The outputs of all steps, and the last states. Directions that are `alike` run together."""
     inputs = g.move_axis(g.widen(x), int(batch_first), 0)
     steps, batch, width = inputs.shape
-    check_limit(steps, MAX_TRIPS, "steps of a recurrent layer")
-    count_layers(steps)
     if lengths is not None:
         lengths = g.reshape(checked_lengths(lengths, steps), (batch, 1))
-        lengths = None if lengths.is_constant and (g.known(lengths) == steps).all() else lengths
+        is_full = lengths.is_constant and all(same(n, steps) for n in g.known_sizes(lengths))
+        lengths = None if is_full else lengths
     count = 1 + (direction == "bidirectional")
 
     def in_order(sequences: Sequence[Value], ways: range) -> Value:
@@ -186,24 +182,36 @@ def _unroll(
         rows = g.reshape(in_order([inputs] * len(ways), ways), (len(ways), steps * batch, width))
         projected, cell = lane(ways, rows)
         projected = g.reshape(projected, (len(ways), steps, batch, projected.shape[2]))
-        running = (
-            None if lengths is None else in_order([counting(steps, 2) < lengths] * len(ways), ways)
-        )
         real = real_type(x.dtype)
         states = [_initial(state, ways, (batch, size), batch_first, real) for state in initial]
-        outputs = []
-        for step in range(steps):
-            following = cell(at(projected, 1, step), *states)
-            going = None if running is None else at(running, 1, step)
-            outputs.append(_while(going, following[0], 0))
-            states = [_while(going, *pair) for pair in zip(following, states, strict=True)]
-        every = g.stack(outputs, 1) if steps else g.full((len(ways), 0, batch, size), 0, real)
+        running = None
+        if lengths is not None:
+            running = in_order(
+                [g.reshape(g.iota(steps), (steps, 1, 1)) < lengths] * len(ways), ways
+            )
+            flags = g.broadcast_to(g.convert(running, projected.dtype), (*running.shape[:3], size))
+            projected, cell = g.concat([flags, projected], 3), _pausing(cell, size)
+        every, states = recur(cell, g.move_axis(projected, 1, 0), states)
+        every = _while(running, g.move_axis(every, 0, 1), 0)
         every = in_order([at(every, 0, n) for n in range(len(ways))], ways)
         started = None if lengths is None else lengths > 0
         lanes.append([every, *(_while(started, state, 0) for state in states)])
     y, *last = (g.convert(g.concat(parts, 0), x.dtype) for parts in zip(*lanes, strict=True))
     results = g.move_axis(y, 0, 1), *last
     return tuple(g.move_axis(result, -2, 0) if batch_first else result for result in results)
+
+
+def _pausing(cell: Cell, size: int) -> Cell:
+    """A step's input starts with a flag for each unit. Where that is 0, the states stay."""
+
+    def paused(step: Value, *states: Value) -> list[Value]:
+        going, following = (
+            g.slice_axis(step, 2, 0, size) > 0,
+            cell(g.slice_axis(step, 2, size, None), *states),
+        )
+        return [g.where(going, *pair) for pair in zip(following, states, strict=True)]
+
+    return paused
 
 
 def _while(going: Value | None, running: Value, ended: g.Operand) -> Value:
@@ -233,7 +241,7 @@ def _state_size(shape: tuple[int, ...], gates: int, direction: Direction, given:
     size = shape[-1] if given is None else given
     if shape != (1 + (direction == "bidirectional"), gates * size, size):
         raise InputError(f"R {shape} does not suit a {direction} layer of {size} cells")
-    return size
+    return int(size)
 
 
 def _functions(names: Strings, defaults: Strings, alpha: Floats, beta: Floats) -> list[Activation]:

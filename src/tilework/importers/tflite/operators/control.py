@@ -1,18 +1,15 @@
-"""Branches and loops, which are decided and unrolled as the model is traced."""
+"""Branches, which are decided as the model is traced, and loops."""
 
-import itertools
+from collections.abc import Sequence
 
-from tilework.core.errors import InputError
+from tilework.core.errors import InputError, ModelError
 from tilework.core.types import BOOL
 from tilework.graph import build as g
+from tilework.graph import loops
 from tilework.graph.build import Value
-from tilework.graph.value import ancestry
-from tilework.importers.limits import MAX_TRIPS, check_limit
 from tilework.importers.tflite.model import Node
 from tilework.importers.tflite.registry import ANY, BOOLEAN, REAL, operator
-
-#: Each such trip costs a plan of all the trips before it.
-MAX_DATA_DEPENDENT_TRIPS = 60
+from tilework.importers.tracing import count_question, retraceable
 
 
 @operator("IF", BOOLEAN)
@@ -22,16 +19,29 @@ def if_(node: Node, condition: Value, *inputs: Value) -> tuple[Value, ...]:
 
 @operator("WHILE", ANY)
 def while_(node: Node, *state: Value) -> tuple[Value, ...]:
-    state, questions = _with_known_counts(node, state), 0
-    for trip in itertools.count(1):
-        (condition,) = node.bodies["cond"](state)
-        if not _holds(condition):
-            break
-        questions += not condition.is_constant
-        check_limit(questions, MAX_DATA_DEPENDENT_TRIPS, "loop trips that depend on the inputs")
-        check_limit(trip, MAX_TRIPS, "loop trips")
-        state = tuple(node.bodies["body"](state))
-    return state
+    """What the body only passes on, such as weights, is captured and not carried."""
+    body, cond = node.bodies["body"], node.bodies["cond"]
+    if not len(state) == len(body.subgraph.inputs) == len(body.subgraph.outputs):
+        raise ModelError(f"its body does not take and give {len(state)} tensors")
+    changes = [a is not b for a, b in zip(body.subgraph.inputs, body.subgraph.outputs, strict=True)]
+
+    def part(whole: Sequence[Value], changing: bool) -> list[Value]:
+        return [x for x, does in zip(whole, changes, strict=True) if does == changing]
+
+    def joined(carried: Sequence[Value], captured: Sequence[Value]) -> list[Value]:
+        parts = iter(captured), iter(carried)
+        return [next(parts[does]) for does in changes]
+
+    def trip(_: Value, carried: Sequence[Value], captured: Sequence[Value]) -> loops.Trip:
+        following = body(joined(carried, captured))
+        (going,) = cond(following)
+        return loops.Trip(going, part(following, True))
+
+    (going,), kept = cond(state), part(state, False)
+    last, _ = loops.repeat(
+        retraceable(trip), part(state, True), kept, going=going, count_question=count_question
+    )
+    return tuple(joined(last, kept))
 
 
 @operator("STABLEHLO_COMPOSITE", ANY)
@@ -44,15 +54,6 @@ def composite(node: Node, *inputs: Value) -> tuple[Value, ...]:
 def read_variable(node: Node, value: Value) -> Value:
     """By now its input is the variable's value; see `variables.py`."""
     return value
-
-
-def _with_known_counts(node: Node, state: tuple[Value, ...]) -> tuple[Value, ...]:
-    """Fixes the integers that the condition reads, such as a length, so that counting folds."""
-    read = set(ancestry(node.bodies["cond"](state), lambda value: value in state))
-    return tuple(
-        g.constant(g.known(x)) if x in read and x.size == 1 and x.dtype.kind == "i" else x
-        for x in state
-    )
 
 
 def _holds(condition: Value) -> bool:

@@ -1,4 +1,4 @@
-"""Recurrent layers, unrolled. After its own outputs, each gives the state that it ends in."""
+"""Recurrent layers. After its own outputs, each gives the state that it ends in."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,14 +9,13 @@ from tilework.core.errors import InputError, UnsupportedError
 from tilework.core.types import FLOAT32
 from tilework.graph import build as g
 from tilework.graph.build import Value
-from tilework.importers.limits import MAX_TRIPS, check_limit
+from tilework.graph.recurrence import recur
 from tilework.importers.tflite import cells
 from tilework.importers.tflite.cells import Cell, Operands, State
 from tilework.importers.tflite.integer_lstm import IntegerLstm
 from tilework.importers.tflite.model import Node
 from tilework.importers.tflite.registry import FLOAT, operator
 from tilework.importers.tflite.variable_tensors import STATE_INPUTS
-from tilework.importers.tracing import count_layers
 
 # Where each direction of a bidirectional layer finds the operands of a plain one, then its
 # auxiliary weights. `None` stands for the norms, which a bidirectional LSTM lacks.
@@ -69,13 +68,13 @@ def _lstm_cell(operands: Operands) -> Cell:
 
 def _one_step(node: Node, inputs: Sequence[Any], make_cell: _MakeCell) -> tuple[Value, ...]:
     cell = make_cell(Operands(node, inputs))
-    output, state = _unroll(cell, g.expand_dims(inputs[0], 0), time_major=True)
+    output, state = _layer(cell, g.expand_dims(inputs[0], 0), time_major=True)
     return g.squeeze(output, 0), *_as_stored(node, state)
 
 
 def _one_way(node: Node, inputs: Sequence[Any], make_cell: _MakeCell) -> tuple[Value, ...]:
     cell = make_cell(Operands(node, _starting(node, inputs)))
-    output, state = _unroll(cell, inputs[0], node.options.time_major)
+    output, state = _layer(cell, inputs[0], node.options.time_major)
     return output, *_as_stored(node, state)
 
 
@@ -101,21 +100,18 @@ def _as_stored(node: Node, state: State) -> list[Value]:
     return stored
 
 
-def _unroll(cell: Cell, x: Value, time_major: bool, backward: bool = False) -> tuple[Value, State]:
+def _layer(cell: Cell, x: Value, time_major: bool, backward: bool = False) -> tuple[Value, State]:
     """The inputs of all steps meet their weights in one product, before the loop."""
     if x.ndim != 3:
         raise InputError(f"a sequence has three axes, not the shape {x.shape}")
-    time = 0 if time_major else 1
-    check_limit(x.shape[time], MAX_TRIPS, "loop trips")
-    count_layers(x.shape[time])
-    projected, state = cell.project(x), cell.start(x.shape[1 - time])
-    outputs, order = [], -1 if backward else 1
-    for step in range(x.shape[time])[::order]:
-        state = cell.step(g.squeeze(g.slice_axis(projected, time, step, step + 1), time), state)
-        outputs.append(state[0])
-    if not outputs:
-        return g.slice_axis(g.expand_dims(state[0], time), time, 0, 0), state
-    return g.stack(outputs[::order], time), state
+    time, order = 0 if time_major else 1, -1 if backward else 1
+    projected = g.slice_axis(g.move_axis(cell.project(x), time, 0), 0, None, None, order)
+    start = [g.expand_dims(part, 0) for part in cell.start(x.shape[1 - time])]
+    outputs, state = recur(
+        lambda x, *state: cell.step(x, state), g.expand_dims(projected, 1), start
+    )
+    outputs = g.move_axis(g.slice_axis(g.squeeze(outputs, 1), 0, None, None, order), 0, time)
+    return outputs, tuple(g.squeeze(part, 0) for part in state)
 
 
 def _both_ways(
@@ -142,7 +138,7 @@ def _both_ways(
         if operands.has(len(places) - 1):
             sequence = g.concat([x, extra], -1)
         cell = make_cell(operands)
-        output, state = _unroll(cell, sequence, node.options.time_major, bool(backward))
+        output, state = _layer(cell, sequence, node.options.time_major, bool(backward))
         outputs.append(output)
         states += state
     if node.options.merge_outputs:

@@ -1,0 +1,44 @@
+"""Cuts a long recurrence into several launches, each of which starts where the last one ended."""
+
+from tilework.core.capabilities import MAX_LOOP_ITERATIONS, Capabilities
+from tilework.graph import build as g
+from tilework.graph.graph import Graph, rewrite
+from tilework.graph.recurrence import Recurrence, last_step
+from tilework.graph.value import Value, apply
+
+#: Where a work-group's items run side by side, there are at least so many. Each takes a vector of
+#: so many columns of a product, and so many of its terms in one iteration.
+LEAST_GROUP, LANES, UNROLLED_TERMS = 128, 4, 16
+# A slow GPU's core takes about a tenth of a second for so many, well within its watchdog's time.
+_MOST_TERMS = 2**28
+
+
+def split_recurrences(graph: Graph, capabilities: Capabilities) -> Graph:
+    def rule(node: Value, inputs: tuple[Value, ...]) -> Value | None:
+        assert isinstance(node.op, Recurrence)
+        (sequence, start), steps = inputs, node.shape[0]
+        count = _launches(node.op, steps, node.shape[1] * node.shape[2], capabilities)
+        parts: list[Value] = []
+        for number in range(count):
+            part = g.slice_axis(sequence, 0, steps * number // count, steps * (number + 1) // count)
+            parts.append(apply(node.op, part, last_step(parts[-1]) if parts else start))
+        return g.concat(parts, 0)
+
+    # A CPU has no watchdog, and counts no iterations.
+    return graph if capabilities.serial_groups else rewrite(graph, rule, Recurrence)
+
+
+def _launches(op: Recurrence, steps: int, rows: int, device: Capabilities) -> int:
+    """A power of two, so that one plan serves many lengths."""
+    group = min(LEAST_GROUP, device.max_group_size)
+    iterations = 1 + sum(-(-x.shape[-1] // group) + 3 for x in op.stored if x not in op.products)
+    for product in op.products:
+        vectors = -(-product.shape[-1] // (LANES * group))
+        iterations += 1 + vectors * (product.inputs[0].shape[-1] // UNROLLED_TERMS + 2)
+    most_steps = min(MAX_LOOP_ITERATIONS // iterations, _MOST_TERMS // max(op.terms, 1))
+    most_work, count = _MOST_TERMS * device.compute_units, 1
+    while steps > count * most_steps or (
+        steps * rows * op.terms > count * most_work and steps >= 4 * count
+    ):
+        count *= 2
+    return count

@@ -1,0 +1,1 @@
+"""Recurrent layers that step through time inside one kernel."""
