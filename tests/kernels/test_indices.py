@@ -111,7 +111,7 @@ def test_the_host_would_notice(monkeypatch):
     (call,) = routine.calls
     arguments = dict(zip(call.kernel.text.arguments, call.kernel.arguments, strict=True))
     for offset, error in ((1, AssertionError), (1 << 20, Fault)):
-        wrong = tuple((arguments | {"offset": offset}).values())
+        wrong = tuple((arguments | {"sourceA_offset": offset}).values())
         routine.calls = [call._replace(kernel=dataclasses.replace(call.kernel, arguments=wrong))]
         with pytest.raises(error):
             check_addresses(routine, rng)

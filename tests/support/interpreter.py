@@ -159,11 +159,11 @@ class WorkItem:
         if word == "clamp":
             parts = zip(*map(_lanes, arguments), strict=False)
             return _vector([self._clamp(*part) for part in parts])
+        if word == "quotient" and isinstance(first, int):
+            x, multiplier, shift = (x % 2**32 for x in (first, *arguments[1]))
+            return _wrapped(((x * multiplier >> 32) + x) % 2**32 >> shift)
         if not all(isinstance(x, int) for x in arguments):
             return None
-        if word == "quotient":
-            x, magic, shift = (x % 2**32 for x in arguments)
-            return _wrapped(((x * magic >> 32) + x) % 2**32 >> shift)
         return {"min": min, "max": max}[word](arguments) if word in ("min", "max") else None
 
     def _clamp(self, x, lowest, highest):

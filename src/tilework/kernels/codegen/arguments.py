@@ -1,7 +1,7 @@
 """A kernel's integer arguments: all that differs between layers which share its program."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from tilework.core.capabilities import Capabilities
 from tilework.core.errors import DeviceError
@@ -16,56 +16,67 @@ class Arguments:
         self.capabilities = capabilities
         #: By name, in the order in which the kernel takes them.
         self.arguments: dict[str, int] = {}
-        self._names: dict[tuple[str, int, object], str] = {}
+        #: Statements for the top of the kernel, which make each divisor of its two arguments.
+        self.divisors: list[str] = []
+        self._names: dict[Hashable, str] = {}
         self._uses: Counter[str] = Counter()
 
-    def argument(self, hint: str, value: int, key: object = None) -> str:
-        """The name of a run-time `int`. Equal values under one hint and key share a name."""
+    def argument(self, role: str, value: int, key: object = None, name: str = "") -> str:
+        """The name of a run-time `int`. Equal values with one role and key are one argument."""
         if not (Range(value, value).fits() or -(2**31) <= value < 2**31):
             raise DeviceError(
-                f"a kernel's {hint}, {value!r}, is more than 32-bit indices can reach"
+                f"a kernel's {role}, {value!r}, is more than 32-bit indices can reach"
             )
-        return self._named(hint, value, key)
+        return self._argument((role, value, key), value, name or role)
 
-    def _named(self, hint: str, value: int, key: object = None) -> str:
-        if (hint, value, key) not in self._names:
-            earlier = self._uses[hint]
-            self._uses[hint] += 1
-            name = self._names[hint, value, key] = f"{hint}_{earlier}" if earlier else hint
-            self.arguments[name] = value
-        return self._names[hint, value, key]
+    def _argument(self, key: Hashable, value: int, name: str) -> str:
+        if key not in self._names:
+            self.arguments[self._named(key, name)] = value
+        return self._names[key]
 
-    def size(self, hint: str, value: int, fixed: bool) -> str:
+    def _named(self, key: Hashable, name: str) -> str:
+        self._uses[name] += 1
+        self._names[key] = name if self._uses[name] == 1 else f"{name}_{self._uses[name]}"
+        return self._names[key]
+
+    def size(self, role: str, value: int, fixed: bool) -> str:
         """A literal if `value` follows from the weights, else an argument."""
-        return str(value) if fixed and not is_open(value) else self.argument(hint, value)
+        return str(value) if fixed and not is_open(value) else self.argument(role, value)
 
-    def number(self, hint: str, value: int) -> str:
+    def number(self, role: str, value: int, name: str, key: object = None) -> str:
         """Modulo 2**32. It is a literal if it is common enough to be worth a kernel of its own."""
         value = wrapped(value)
-        is_common = not is_open(value) and (abs(value) <= 4 or abs(value) in (8, 16))
-        return str(value) if is_common else self._named(hint, value)
+        return str(value) if is_common(value) else self._argument((role, value, key), value, name)
 
-    def quotient(self, dividend: str, divisor: int, fixed: bool = False) -> str:
+    def quotient(self, dividend: str, divisor: int, fixed: bool = False, name: str = "row") -> str:
         """Divides an `int` that is not negative, without a division instruction."""
-        if is_open(divisor):
-            return self.any_quotient(dividend, divisor, divisor)
-        if divisor == 1:
-            return dividend
-        if fixed:
-            return f"to_int(to_uint({dividend}) / {divisor}u)"
-        shift = (divisor - 1).bit_length()
-        if divisor == 1 << shift and shift <= 4:
-            return f"(({dividend}) >> {shift})"
-        return self.any_quotient(dividend, divisor, divisor)
+        if not is_open(divisor):
+            if divisor == 1:
+                return dividend
+            if fixed:
+                return f"to_int(to_uint({dividend}) / {divisor}u)"
+            if divisor in (2, 4, 8, 16):
+                return f"({dividend} >> {divisor.bit_length() - 1})"
+        return f"quotient({dividend}, {self._divisor(divisor, None, name)})"
 
-    def any_quotient(self, dividend: str, divisor: int, key: object) -> str:
+    def any_quotient(self, dividend: str, divisor: int, name: str) -> str:
         """The same text for every divisor, so that layers which differ in it share a program."""
-        # An open divisor is 0 where a part of the step is empty.
-        divisor = maximum(divisor, 1)
-        shift = (divisor - 1).bit_length()
-        magic = (((1 << shift) - divisor) << 32) // divisor + 1
-        names = self._named("magic", wrapped(magic), key), self._named("shift", shift, key)
-        return f"quotient({dividend}, {names[0]}, {names[1]})"
+        return f"quotient({dividend}, {self._divisor(divisor, name, name)})"
+
+    def _divisor(self, divisor: int, key: object, name: str) -> str:
+        key = "divisor", divisor, key
+        if key not in self._names:
+            # An open divisor is 0 where a part of the step is empty.
+            divisor = maximum(divisor, 1)
+            shift = (divisor - 1).bit_length()
+            multiplier = wrapped((((1 << shift) - divisor) << 32) // divisor + 1)
+            parts = (
+                self._argument((key, part), value, f"{name}_{part}")
+                for part, value in (("multiplier", multiplier), ("shift", shift))
+            )
+            declared = self._named(key, f"{name}_divisor")
+            self.divisors.append(f"int2 {declared} = make_int2({', '.join(parts)});")
+        return self._names[key]
 
     def peel(self, counter: str, axes: Sequence[tuple[str, int]]) -> str:
         """Statements that define an `int` for each axis, fastest first, and leave the rest."""
@@ -92,3 +103,7 @@ class Arguments:
             high = self.argument("scalar", value >> 32)
             return Vector(f"unpack_long(to_uint2(make_int2({low}, {high})))", base, 1)
         return Vector(f"to_uint({low})" if base == "uint" else low, base, 1)
+
+
+def is_common(value: int) -> bool:
+    return not is_open(value) and (abs(value) <= 4 or abs(value) in (8, 16))

@@ -4,17 +4,27 @@ from __future__ import annotations
 
 import itertools
 import math
+import string
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterator, MutableMapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Self
 
 from tilework.core import types
-from tilework.core.symbols import gcd, is_open, same
+from tilework.core.symbols import gcd, is_open, same, surely_at_most
 from tilework.core.types import DType
+from tilework.kernels.codegen.arguments import is_common
 from tilework.kernels.codegen.buffers import Storage
 from tilework.kernels.codegen.index import Atom, Index, Variable, variable
-from tilework.kernels.codegen.ranges import ANY_INT, Range, adds_safely, held, ranged, wrapped
+from tilework.kernels.codegen.ranges import (
+    ANY_INT,
+    Range,
+    adds_safely,
+    depth,
+    held,
+    ranged,
+    wrapped,
+)
 from tilework.kernels.codegen.signature import Signature
 from tilework.kernels.codegen.vector import Vector, arithmetic_type, join, suffix, zero
 
@@ -28,6 +38,8 @@ _STORED_AS = {
     types.FLOAT16: "half",
     types.FLOAT64: "double",
 }
+# What a flat index counts after each division by the length of an axis.
+_QUOTIENTS = ("row", "plane", "volume", "block")
 _UNALIGNED_READS = {1: "read_uchars", 2: "read_ushorts", 4: "read_uints", 8: "read_ulongs"}
 
 
@@ -35,6 +47,11 @@ class _Statement(NamedTuple):
     text: str
     #: It needs a word that has been read.
     waits: bool
+
+
+class _Term(NamedTuple):
+    factors: tuple[str, ...]
+    is_subtracted: bool = False
 
 
 class Block:
@@ -89,7 +106,7 @@ class Block:
         if not index.terms:
             return index
         units = index // unit
-        name = self.named(Vector(self.integer(units), "int", 1), "i").text
+        name = self.named(Vector(self._sum(units), "int", 1), "i").text
         if extent is None:
             return ranged(name, held(units)) * unit
         return variable(name, -(-extent // unit)) * unit
@@ -102,10 +119,12 @@ class Block:
         With no `extent` it may hold anything, which suits an index that is about to be clamped.
         """
         values = ANY_INT if extent is None else Range(lowest + distance, extent - 1 + distance)
-        text = f"{expression} + {distance}" if distance else expression
-        if not values.fits():
-            text, values = _wrapping_sum([(expression,), (str(distance),)]), ANY_INT
-        return ranged(self.named(Vector(text, "int", 1), "i").text, values)
+        terms = [_Term((expression,)), *[_literal(distance)] * (distance != 0)]
+        text, values = (
+            (_signed_sum(terms), values) if values.fits() else (_wrapping_sum(terms), ANY_INT)
+        )
+        name = expression if expression.isidentifier() else "i"
+        return ranged(self.named(Vector(text, "int", 1), name).text, values)
 
     def literal(self, value: int) -> Index:
         """A number that stays in the text, so that all its multiples share one argument."""
@@ -113,8 +132,9 @@ class Block:
 
     def clamped(self, index: Index, extent: int, unit: int = 1) -> Index:
         """As `pinned`, for an index that may be past the end: that reads the last again."""
-        last = self.signature.argument("last", extent // unit - 1)
-        name = self.let("int", 1, f"min({self.integer(index // unit)}, {last})", "i").text
+        noun = _noun(*index.terms) if len(index.terms) == 1 else ""
+        last = self.signature.argument("last", extent // unit - 1, name=_joined("last", noun))
+        name = self.let("int", 1, f"min({self._sum(index // unit)}, {last})", noun or "i").text
         return variable(name, extent // unit) * unit
 
     def let(self, base: str, lanes: int, expression: str, hint: str = "v") -> Vector:
@@ -131,33 +151,40 @@ class Block:
         return vector if simple else self.let(vector.base, vector.lanes, vector.text, hint)
 
     def integer(self, index: Index) -> str:
-        """An `int` that holds an index which is the same in every lane.
+        """An `int` that holds an index which is the same in every lane."""
+        text = self._sum(index)
+        return text if same(index.constant, 0) else f"({text})"
+
+    def _sum(self, index: Index, buffer: str = "") -> str:
+        """The index as an expression with no brackets round it, for a place in `buffer`.
 
         Its terms can be far larger than their sum: those of a transposed image pass 2**31 from a
         side of 168. Unless they are sure to fit, they are added modulo 2**32, which gives the same
         sum wherever that fits. Signed terms let a compiler turn a loop's index into a pointer.
         """
-        number = self.signature.number
-        terms = [
-            (self._atom(atom),) if same(factor, 1) else (self._atom(atom), number("stride", factor))
-            for atom, factor in index.terms.items()
-        ]
-        text = ""
-        if len(terms) == 1 == len(terms[0]):
-            text = terms[0][0]
-        elif terms:
-            text = _signed_sum(terms) if adds_safely(Index(index.terms)) else _wrapping_sum(terms)
-        if text and not text.isidentifier():
-            text = self.let("int", 1, text, "i").text
+        terms = [self._term(*term) for term in index.terms.items()]
+        if len(terms) > 1 or not all(same(factor, 1) for factor in index.terms.values()):
+            add = _signed_sum if adds_safely(Index(index.terms)) else _wrapping_sum
+            terms = [_Term((self.let("int", 1, add(terms), "i").text,))]
         if same(index.constant, 0):
-            return text or "0"
-        if not text:
+            return _signed_sum(terms) if terms else "0"
+        offset, name = wrapped(index.constant), _joined(buffer, "offset")
+        if not terms and is_common(offset) and offset < 0:
             # GLSL refuses a negative literal as an index, even where it is never read.
-            if not is_open(index.constant) and (value := wrapped(index.constant)) < 0:
-                return self.signature.argument("offset", value)
-            return f"({number('offset', index.constant)})"
-        add = _signed_sum if adds_safely(index) else _wrapping_sum
-        return f"({add([(text,), (number('offset', index.constant),)])})"
+            return self.signature.argument("offset", offset, name=name)
+        number = self.signature.number("offset", index.constant, name)
+        last = _literal(offset) if is_common(offset) else _Term((number,))
+        return (_signed_sum if not terms or adds_safely(index) else _wrapping_sum)([*terms, last])
+
+    def _term(self, atom: Atom, factor: int) -> _Term:
+        name, is_subtracted = self._atom(atom), surely_at_most(factor, 0)
+        factor = -factor if is_subtracted else factor
+        if same(factor, 1):
+            return _Term((name,), is_subtracted)
+        stride = self.signature.number(
+            "stride", factor, _joined(_noun(atom), "stride"), is_subtracted
+        )
+        return _Term((name, stride), is_subtracted)
 
     def load(self, storage: Storage, address: Index, lanes: int, guard: str = "") -> Vector:
         """The element at `address` in each lane. Nothing is read unless `guard` holds."""
@@ -186,7 +213,7 @@ class Block:
             )
         if self.ragged and lanes == 1 and not held(start).within(Range(0, storage.size - 1)):
             last = self.signature.argument("last_element", storage.size - 1)
-            clamped = self.let("int", 1, f"clamp({self.integer(start)}, 0, {last})", "i")
+            clamped = self.let("int", 1, f"clamp({self._sum(start)}, 0, {last})", "i")
             start = variable(clamped.text, storage.size)
         start += storage.offset
         varying = [*start.terms.values(), *filter(is_open, [start.constant])]
@@ -198,7 +225,10 @@ class Block:
             words = f"{word} >> to_uint(({at} & {per_word - 1}) * {8 * size})"
         else:
             whole = self.words(
-                storage.buffer, self.integer(start // access), access * size // 4, guard
+                storage.buffer,
+                self._sum(start // access, storage.buffer),
+                access * size // 4,
+                guard,
             )
             first, spare = divmod(start.constant % access * size, 4)
             words = whole.part(first, max(lanes * size // 4, 1)).text
@@ -210,7 +240,7 @@ class Block:
         return "unaligned" in self.signature.capabilities.features and start.is_open
 
     def _unaligned_words(self, storage: Storage, start: Index, lanes: int, guard: str) -> Vector:
-        size, at = storage.dtype.itemsize, self.integer(start + storage.offset)
+        size, at = storage.dtype.itemsize, self._sum(start + storage.offset, storage.buffer)
         if self.ragged:
             last = self.signature.argument("last_element", storage.offset + storage.size - 1)
             read = f"read_clamped{lanes}({storage.buffer}, {at}, {last})"
@@ -224,7 +254,7 @@ class Block:
 
     def _guarded(self, read: str, count: int, guard: str) -> Vector:
         return self.let(
-            "uint", count, f"{guard} ? {read} : {zero('uint', count)}" if guard else read, "w"
+            "uint", count, f"{guard} ? {read} : {zero('uint', count)}" if guard else read, "words"
         )
 
     def store(self, storage: Storage, start: Index, vectors: Sequence[Vector]) -> str:
@@ -242,9 +272,10 @@ class Block:
         each = packed[0].lanes
         count = max(each, math.gcd(each * len(packed), start.alignment(16) * size // 4, 4))
         elements, together = count * 4 // size, count // each
+        write = self.signature.accessor(storage.buffer, count)
         return "\n".join(
-            f"{self.signature.accessor(storage.buffer, count)}"
-            f"({self.integer(start // elements + i)}, {join(packed[i * together :][:together])});"
+            f"{write}({self._sum(start // elements + i, storage.buffer)}, "
+            f"{join(packed[i * together :][:together])});"
             for i in range(len(packed) // together)
         )
 
@@ -254,7 +285,7 @@ class Block:
         self.signature.writes_unaligned = True
         words = pack(vector, storage.dtype)
         write = self.signature.accessor(storage.buffer, words.lanes)
-        return f"{write}({self.integer(start)}, {words});"
+        return f"{write}({self._sum(start, storage.buffer)}, {words});"
 
     def together_or_by_lane(
         self,
@@ -283,24 +314,44 @@ class Block:
         if index.within(limit):
             return guard
         bound = self.signature.argument("limit", limit)
-        test = f"to_uint({self.integer(index)}) < to_uint({bound})"
+        test = f"to_uint({self._sum(index)}) < to_uint({bound})"
         return self.let("bool", 1, f"{guard} && {test}" if guard else test, "inside").text
 
     def _atom(self, atom: Atom) -> str:
         if isinstance(atom, Variable):
             return atom.name
         if atom not in self._known:
-            text = self.signature.quotient(self.integer(atom.dividend), atom.divisor)
-            self._known[atom] = self.let("int", 1, text, "q").text
+            noun = _noun(atom)
+            text = self.signature.quotient(self._sum(atom.dividend), atom.divisor, name=noun)
+            self._known[atom] = self.let("int", 1, text, noun).text
         return self._known[atom]
 
 
-def _signed_sum(products: Sequence[Sequence[str]]) -> str:
-    return " + ".join(map(" * ".join, products))
+def _noun(atom: Atom) -> str:
+    """What it counts, if that is known. It names the arguments that go with it."""
+    if not isinstance(atom, Variable):
+        return _QUOTIENTS[min(depth(atom), len(_QUOTIENTS)) - 1]
+    noun = atom.name.rstrip(string.digits)
+    return noun if noun.isidentifier() and len(noun) > 1 else ""
 
 
-def _wrapping_sum(products: Sequence[Sequence[str]]) -> str:
-    return f"to_int({_signed_sum([[f'to_uint({x})' for x in factors] for factors in products])})"
+def _joined(*words: str) -> str:
+    return "_".join(filter(None, words))
+
+
+def _literal(number: int) -> _Term:
+    return _Term((str(abs(number)),), number < 0)
+
+
+def _signed_sum(terms: Sequence[_Term]) -> str:
+    first, *others = sorted(terms, key=lambda term: term.is_subtracted)
+    rest = (f" {'-' if x.is_subtracted else '+'} {' * '.join(x.factors)}" for x in others)
+    return "-" * first.is_subtracted + " * ".join(first.factors) + "".join(rest)
+
+
+def _wrapping_sum(terms: Sequence[_Term]) -> str:
+    unsigned = [x._replace(factors=tuple(f"to_uint({y})" for y in x.factors)) for x in terms]
+    return f"to_int({_signed_sum(unsigned)})"
 
 
 def unpack(words: str, dtype: DType, lanes: int) -> str:

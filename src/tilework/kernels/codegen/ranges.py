@@ -114,7 +114,7 @@ def _in_remainders(index: Index) -> Index:
     """Writes each dividend `i` as `n * q + remainder`, so that `i - n * q` cancels."""
     for number, quotient in enumerate(_quotients(index)):
         dividend, divisor = quotient
-        first, unit = min(dividend.terms.items(), key=lambda term: _depth(term[0]))
+        first, unit = min(dividend.terms.items(), key=lambda term: depth(term[0]))
         factor = index.terms.get(first, 0)
         if is_multiple(factor, unit) and _divides(quotient):
             split = Index({quotient: divisor, Variable(f"remainder {number}", divisor): 1})
@@ -132,5 +132,6 @@ def _quotients(index: Index) -> list[Quotient]:
 
 
 @functools.lru_cache(1024)
-def _depth(atom: Atom) -> int:
-    return 0 if isinstance(atom, Variable) else 1 + max(map(_depth, atom.dividend.terms))
+def depth(atom: Atom) -> int:
+    """How many divisions, one after another, it takes."""
+    return 0 if isinstance(atom, Variable) else 1 + max(map(depth, atom.dividend.terms))

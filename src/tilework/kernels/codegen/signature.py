@@ -51,7 +51,7 @@ class Signature(Arguments, Buffers):
         rendered = template(f"kernels/{path}").render(
             signature=self, result=self.output(form), groups=groups, group_size=group_size, **fields
         )
-        body = "\n".join(filter(None, map(str.strip, rendered.splitlines())))
+        body = "\n".join([*self.divisors, *filter(None, map(str.strip, rendered.splitlines()))])
         buffers = self.bound()
         text = KernelText(
             name,

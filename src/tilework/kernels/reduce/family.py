@@ -51,16 +51,16 @@ class ReduceFamily(Family):
                 yield from (ReduceChoice(along_rows, run, outputs, 0, 1, size, 1) for size in sizes)
             state_bytes = outputs * (8 if problem.source.dtype.itemsize == 8 else 4)
             state_bytes += outputs * 4 * problem.monoid.is_paired
-            for size, team in itertools.product(sizes, powers_of_two(1, sizes[-1])):
+            for size, members in itertools.product(sizes, powers_of_two(1, sizes[-1])):
                 fits = size * state_bytes <= device.local_memory_bytes and not device.serial_groups
-                if team > 1 and not (fits and team <= min(size, places)):
+                if members > 1 and not (fits and members <= min(size, places)):
                     continue
                 for unroll in (1, 2, 4, 8):
-                    too_short = unroll == 1 and places >= 4 * team and vectors <= 8
-                    too_long = unroll > 1 and (unroll * team > places or unroll * vectors > 32)
+                    too_short = unroll == 1 and places >= 4 * members and vectors <= 8
+                    too_long = unroll > 1 and (unroll * members > places or unroll * vectors > 32)
                     if too_short or too_long:
                         continue
-                    choice = ReduceChoice(along_rows, run, outputs, unroll, team, size, 1)
+                    choice = ReduceChoice(along_rows, run, outputs, unroll, members, size, 1)
                     yield from (choice._replace(splits=splits) for splits in self._splits(choice))
 
     def _shapes(self) -> Iterator[tuple[bool, int, int]]:
@@ -110,7 +110,7 @@ class ReduceFamily(Family):
             fewest = maximum(fewest, ceil_div(length, KEYED_POSITIONS // 2))
         if problem.op.exact_terms:
             # A sum into int64 is split so that only the second stage needs that type. A split has
-            # whole places for each of a team, and the last also has the end of the row.
+            # whole places for each of a sub-group, and the last also has the end of the row.
             share = (problem.op.exact_terms // choice.run - 1) // choice.team * choice.team
             fewest = maximum(fewest, ceil_div(length // choice.run, share))
         return maximum(fewest, 1)

@@ -46,6 +46,11 @@ class Monoid:
     def merge(self, code: Expression, a: State, b: State) -> State:
         return (code.combine(_FUNCTIONS[self.kind], self.dtype, a[0], b[0]),)
 
+    def merge_shared(self, code: Expression, state: State, distance: int) -> State:
+        """With the state that a later work-item has left in local memory."""
+        theirs = (code.let(x.base, x.lanes, f"{x}shared[item_index() + {distance}]") for x in state)
+        return self.merge(code, state, tuple(theirs))
+
     def fold(self, code: Expression, state: State) -> State:
         """Merges lanes that ran through neighbouring elements of one row."""
         while (half := state[0].lanes // 2) > 0:
@@ -79,7 +84,7 @@ class Located(Monoid):
 
     def absorb(self, code: Expression, state: State, items: Items, position: str) -> State:
         for vector, distance in items:
-            index = code.let("int", 1, f"{position} + {distance}", "i")
+            index = code.let("int", 1, f"{position} + {distance}" if distance else position, "i")
             state = self._chosen(code, self._beats(code, vector, state[0]), (vector, index), state)
         return state
 

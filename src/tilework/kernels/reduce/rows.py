@@ -12,7 +12,7 @@ from tilework.kernels.codegen.buffers import Storage
 from tilework.kernels.codegen.expression import Expression
 from tilework.kernels.codegen.index import Coordinates, flatten, lane_index, variable
 from tilework.kernels.codegen.signature import Signature
-from tilework.kernels.codegen.vector import Vector, join, ramp
+from tilework.kernels.codegen.vector import Vector, arithmetic_type, join, ramp
 from tilework.kernels.family import Family, ceil_div, per_word, powers_of_two, type_tag
 from tilework.kernels.reduce.monoids import State
 from tilework.kernels.reduce.problem import Reduction
@@ -20,6 +20,7 @@ from tilework.kernels.reduce.problem import Reduction
 
 class RowsChoice(NamedTuple):
     lanes: int
+    #: The size of a sub-group: the work-items that share a row.
     team: int
     group_size: int
 
@@ -31,7 +32,7 @@ class RowsFamily(Family):
 
     @cached_property
     def _bundle(self) -> int:
-        """The rows of one team: the fewest that fill whole words of the result."""
+        """The rows of one sub-group: the fewest that fill whole words of the result."""
         elements = per_word(self.step.root.dtype)
         return elements // gcd(elements, self._passes[0].length)
 
@@ -51,8 +52,8 @@ class RowsFamily(Family):
         # An open row may be of any length that is fused.
         places, iterations = (MAX_ROW // lanes, 256) if is_open(length) else (length // lanes, 128)
         for size in powers_of_two(64, min(device.max_group_size, 256)):
-            teams = powers_of_two(ceil_div(places, iterations), min(size, places))
-            yield from (RowsChoice(lanes, team, size) for team in teams)
+            members = powers_of_two(ceil_div(places, iterations), min(size, places))
+            yield from (RowsChoice(lanes, count, size) for count in members)
 
     def cost(self, choice: RowsChoice) -> float:
         first = self._passes[0]
@@ -84,6 +85,7 @@ class RowsFamily(Family):
             word=self._word,
             root=root,
             named=_named,
+            results=self._results,
         )
 
     def _coordinates(self, lanes: int) -> Coordinates:
@@ -121,16 +123,23 @@ class RowsFamily(Family):
         elements, length = per_word(root.dtype), code.signature.argument("row_length", first.length)
         lanes = []
         for lane in range(elements):
-            at = code.let("int", 1, f"word * {elements} + {lane}", "i")
-            turn = code.let("int", 1, code.signature.quotient(at.text, first.length), "i")
-            row = code.clamped(code.ahead(f"task * {self._bundle} + {turn}", 0), first.outputs)
+            at = code.let("int", 1, f"word * {elements}" + f" + {lane}" * (lane > 0), "i")
+            slot = code.let("int", 1, code.signature.quotient(at.text, first.length), "i")
+            row = code.clamped(code.ahead(f"task * {self._bundle} + {slot}", 0), first.outputs)
             place = variable(
-                code.let("int", 1, f"{at} - {turn} * {length}", "i").text, first.length
+                code.let("int", 1, f"{at} - {slot} * {length}", "i").text, first.length
             )
-            given = {anchor: x._replace(text=f"{x}[{turn}]") for anchor, x in totals.items()}
+            given = {anchor: x._replace(text=f"{x}[{slot}]") for anchor, x in totals.items()}
             lanes.append(code.at(root, first.coordinates(row, place), 1, given))
         start = variable("(first_word + word)", ceil_div(root.size, elements)) * elements
         return code.store(result, start, [join(lanes)])
+
+    def _results(self, name: str) -> dict[Value, Vector]:
+        """A variable for each reduction's result."""
+        return {
+            x.anchor: Vector(f"{name}_{i}_", arithmetic_type(x.monoid.dtype, self.capabilities), 1)
+            for i, x in enumerate(self._passes)
+        }
 
 
 def _named(name: str, like: State, lanes: int) -> State:

@@ -23,11 +23,11 @@ class ReduceChoice(NamedTuple):
     along_rows: bool
     #: Consecutive elements of the reduced axis that one place holds.
     run: int
-    #: Results of one team.
+    #: Results of one sub-group.
     outputs: int
     #: Places that a work-item reads before it needs any of them. 0 is all, with no loop.
     unroll: int
-    #: Work-items that share their outputs.
+    #: The size of a sub-group: the work-items that share their outputs.
     team: int
     group_size: int
     #: Parts of the reduced axis, whose results a second launch merges.
@@ -90,13 +90,14 @@ class Walk:
         return self.variables("acc", self.lanes, outputs)
 
     def absorb(self, code: Expression, states: Sequence[State], unroll: int) -> list[State]:
-        run, team = self._choice.run, self._choice.team
+        run, members = self._choice.run, self._choice.team
         if self.is_unrolled:
             places, position = [ZERO + place for place in range(unroll)], "0"
         else:
-            names = (code.let("int", 1, f"first + place + {i * team}", "i") for i in range(unroll))
-            places, position = [variable(x.text, self.places) for x in names], f"place * {run}"
-        reads = [(place * run, i * team * run) for i, place in enumerate(places)]
+            distances = range(0, unroll * members, members)
+            places = [code.ahead("first + place", x, self.places - x, -x) for x in distances]
+            position = f"place * {run}"
+        reads = [(place * run, i * members * run) for i, place in enumerate(places)]
 
         def read(problem: Reduction, state: int) -> Items:
             if self._choice.along_rows:
