@@ -27,6 +27,8 @@ PARTS = {
     "cpu-models": ("cpu", "models", "cpu"),
     "cpu-minilm": ("cpu", "minilm", "cpu"),
     "new-lengths": ("cpu", "new_lengths", "cpu"),
+    "recurrent-start": ("recurrent", "first_call", "cpu"),
+    "recurrent-lengths": ("recurrent", "new_lengths", "cpu"),
     "command-line": ("command_line", "command_line", "opencl"),
 }
 RESULTS = Path(__file__).with_name("results.json")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from onnx import helper
+from onnx import helper, parser
 from support.onnx_models import model_of
 
 import tilework as tw
@@ -149,6 +149,28 @@ def a_shape_from_the_data(device):
     return setup
 
 
+def a_loop(device):
+    content = parser.parse_model("""<ir_version: 10, opset_import: ["": 21]>
+    g (float[N, 8] x, float[8] zero) => (float[N, 8] y) {
+        last, y = Scan (zero, x) <num_scan_inputs = 1,
+            body = b (float[8] old, float[8] row) => (float[8] new, float[8] total) {
+                new = Add (old, row)
+                total = Identity (new)
+            }>
+    }""").SerializeToString()
+
+    def later(model, lengths=(10, 12)):
+        for x in (LARGE[:length] for length in lengths):
+            np.testing.assert_allclose(model(x, 0 * W[0]), x.cumsum(0), atol=1e-5)
+
+    def setup():
+        model = tw.load(content, device=device)
+        later(model, [10])
+        return lambda: later(model, [11]), lambda: later(model)
+
+    return setup
+
+
 def widening(device):
     """Whichever way the overflow is found, it is never lost."""
 
@@ -181,6 +203,7 @@ OTHERS = {
     "tune": calling(lambda model: model.tune({"x": SMALL}, budget=0)),
     "compile": compiling,
     "a shape from the data": a_shape_from_the_data,
+    "a loop": a_loop,
     "widening": widening,
 }
 
