@@ -4,7 +4,7 @@ import re
 from abc import abstractmethod
 from collections import OrderedDict
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
@@ -12,11 +12,13 @@ import numpy as np
 
 from tilework.backends.builders import Builders, builder_count
 from tilework.backends.device import Driver, Program
+from tilework.backends.process import ForkGuard
 from tilework.core.cache import open_cache
 from tilework.core.capabilities import MAX_GRID_GROUPS, Capabilities
 from tilework.core.counters import Counters, current_counters
 from tilework.core.errors import DeviceError
 from tilework.core.kernel import KernelSource
+from tilework.core.threads import Lock
 from tilework.core.types import Array
 
 MAX_GROUP_SIZE = 1024
@@ -57,10 +59,12 @@ class CachingDriver(Driver):
 
     #: The least kernel that a working compiler builds.
     trial: KernelSource
+    guard: ForkGuard
 
     def __init__(self) -> None:
         self._programs: WeakValueDictionary[KernelSource, Program] = WeakValueDictionary()
         self._recent: OrderedDict[Program, None] = OrderedDict()
+        self._programs_lock = Lock()
         self._capabilities: Capabilities | None = None
 
     @property
@@ -70,7 +74,10 @@ class CachingDriver(Driver):
 
     @abstractmethod
     def build(self, jobs: Sequence[tuple[KernelSource, bytes | None]]) -> list[Built]:
-        """Builds each source from its cached binary, or from its text if that is refused."""
+        """Builds each source from its cached binary, or from its text if that is refused.
+
+        Several threads may be here at once, and need not hold the device.
+        """
 
     @property
     def capabilities(self) -> Capabilities:
@@ -79,19 +86,13 @@ class CachingDriver(Driver):
         return self._capabilities
 
     def compile(self, sources: Sequence[KernelSource]) -> list[Program | DeviceError]:
+        self.guard.enter()
         found: dict[KernelSource, Program | DeviceError] = {
             source: known for source in sources if (known := self._programs.get(source))
         }
         if missing := [source for source in dict.fromkeys(sources) if source not in found]:
             found |= self._build_through_cache(missing)
-        for source, program in found.items():
-            # A failure is not remembered: its cause may pass, as a lack of memory does.
-            if isinstance(program, Program):
-                self._programs[source] = program
-                self._recent.pop(program, None)
-                self._recent[program] = None
-        while len(self._recent) > KEPT_PROGRAMS:
-            self._recent.popitem(last=False)
+        self._programs_lock.holding(partial(self._remember, found))
         return [found[source] for source in sources]
 
     def check_compiler(self) -> None:
@@ -105,6 +106,16 @@ class CachingDriver(Driver):
             if isinstance(built.program, DeviceError):
                 raise built.program
             cache.store_fact(self.identity, self.driver_version, "builds", "true")
+
+    def _remember(self, found: dict[KernelSource, Program | DeviceError]) -> None:
+        for source, program in found.items():
+            # A failure is not remembered: its cause may pass, as a lack of memory does.
+            if isinstance(program, Program):
+                self._programs[source] = program
+                self._recent.pop(program, None)
+                self._recent[program] = None
+        while len(self._recent) > KEPT_PROGRAMS:
+            self._recent.popitem(last=False)
 
     def _probe(self) -> Capabilities:
         from tilework.backends.features import probe

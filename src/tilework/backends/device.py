@@ -64,8 +64,8 @@ class Launch(ABC):
 class Driver(Device):
     """A device behind a real driver, with one in-order queue.
 
-    Every method below is called inside `holding`. Whatever the driver refuses is a
-    `DeviceError`.
+    Unless it says otherwise, a method is called inside `holding`. Whatever the driver refuses is
+    a `DeviceError`.
     """
 
     #: Names the hardware and the driver but not its version: tuned choices are stored under it.
@@ -103,7 +103,8 @@ class Driver(Device):
     def compile(self, sources: Sequence[KernelSource]) -> list[Program | DeviceError]:
         """Builds side by side where the driver can, through the cache of binaries.
 
-        A source that does not build, or cannot run at its group size, gives its error.
+        A source that does not build, or cannot run at its group size, gives its error. The caller
+        need not hold the device, and other threads use it meanwhile.
         """
 
     @abstractmethod

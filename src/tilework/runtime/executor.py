@@ -60,6 +60,7 @@ class Executor:
         self._open_workspace = common_workspace if is_eager else Workspace
         # A single operator is planned quickly, and the reference is what symbols are checked by.
         self._leaves_open = isinstance(device, Driver) and not is_eager
+        #: Held for tracing and planning. A call that has its plans does not take it.
         self._lock = Lock()
         narrows = precision == "fp16" and isinstance(device, Driver)
         self._widening = Widening() if narrows else None
@@ -127,6 +128,8 @@ class Executor:
         self._lock.holding(self._forget)
 
     def _forget(self) -> None:
+        #: Is replaced whenever the stages may have changed.
+        self._revision = object()
         self._stages = Stages()
         self._prepared: set[Program] = set()
         self._workspace: Workspace | None = None
@@ -138,8 +141,7 @@ class Executor:
         """A call that has come to its last stage, after running the questions before it."""
         if wide is None:
             wide = self._widening.layers if self._widening else frozenset()
-        call = Call(inputs, wide, Trips(self.device, self._find_trip))
-        return self._lock.holding(partial(self._follow, call))
+        return self._follow(Call(inputs, wide, Trips(self.device, self._find_trip)))
 
     def _find_trip(self, loop: Loop, inputs: Sequence[Data], trips: Trips) -> Call:
         return self._follow(
@@ -147,16 +149,29 @@ class Executor:
         )
 
     def _follow(self, call: Call) -> Call:
-        if self._workspace and not self._workspace.is_intact:
-            self._forget()
+        revision, workspace = self._revision, self._workspace
+        if (workspace is None or workspace.is_intact) and self._reaches_last(call):
+            return call
+        return self._lock.holding(partial(self._planned, call, revision))
+
+    def _reaches_last(self, call: Call) -> bool:
+        """Takes a call through the stages that exist."""
         try:
             while stage := self._stages.next_for(call):
                 if stage.names is not None:
                     call.last = stage
-                    return call
+                    return True
                 (call.repeat if stage.loop else call.advance)(stage)
         except MoreStateError:
             self._stages = Stages()
+        return False
+
+    def _planned(self, call: Call, revision: object) -> Call:
+        if self._workspace and not self._workspace.is_intact:
+            self._forget()
+        # Another thread may have made the missing plan meanwhile.
+        if revision is not self._revision and self._reaches_last(call := call.restarted()):
+            return call
         if call.questions:
             axes = call.questions[0].open_axes
         else:
@@ -190,6 +205,7 @@ class Executor:
         else:
             return call if trace.is_consistent else self._follow(call.restarted())
         finally:
+            self._revision = object()
             self._stages.trim(call)
         # With numbers for symbols, a fault of the call's is put in its own words.
         call = self._traced(call, None)
@@ -206,6 +222,8 @@ class Executor:
         self._routines = self._routines or RoutineCache(driver.capabilities, driver.identity)
         compiled = partial(working_routines, driver)
         plan, routines = make_plan(traced, self._routines, precision, wide, compiled)
+        # Packed ahead, while others have the device. The executable finds them while they are held.
+        _weights = workspace.weights(plan.weights.values())
         executable = driver.holding(
             partial(Executable, workspace, plan, programs_of(routines), traced.sizes)
         )

@@ -115,8 +115,7 @@ class RoutineCache:
 
 
 def compile_texts(driver: Driver, texts: Sequence[KernelText]) -> list[Program | DeviceError]:
-    sources = [_source(driver.dialect, text) for text in texts]
-    return driver.holding(lambda: driver.compile(sources))
+    return driver.compile([_source(driver.dialect, text) for text in texts])
 
 
 def compile_routines(driver: Driver, routines: Sequence[Routine]) -> list[DeviceError | None]:

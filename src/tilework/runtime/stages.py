@@ -10,7 +10,8 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -58,36 +59,57 @@ class Stage:
 
 
 class Stages:
-    """The stages that were used last. Those of one key differ in their guards."""
+    """The stages that were used last. Those of one key differ in their guards.
+
+    One thread at a time changes them, while any may look one up.
+    """
 
     def __init__(self) -> None:
         self._by_key: dict[Hashable, list[Stage]] = {}
         self._keys: OrderedDict[Stage, Hashable] = OrderedDict()
+        self._latest: object = None
 
     def next_for(self, call: Call) -> Stage | None:
         """The first whose guards hold, and whose carried values the call has."""
         for stage in self._by_key.get(call.key, ()):
             work = stage.work
             if work.guards.hold(call.sizes) and all(x in call.carried for x in work.takes):
-                self._keys.move_to_end(stage)
+                if self._latest is not stage.token:
+                    self._touch(stage)
                 return stage
         return None
 
     def add(self, key: Hashable, stage: Stage) -> None:
         """One that leaves nothing open comes first: it was made because the others failed."""
-        self._keys[stage] = key
+        self._keys[stage], self._latest = key, None
         others = self._by_key.get(key, [])
         self._by_key[key] = [stage, *others] if stage.open_axes is None else [*others, stage]
 
+    def replanned(self, old: Stage, work: Work) -> Stage:
+        """Takes the place of `old`, which the calls that have found it go on with."""
+        new = replace(old, work=work)
+        if (key := self._keys.get(old)) is not None:
+            self._keys[new], self._latest = key, None
+            self._by_key[key] = [new if x is old else x for x in self._by_key.get(key, ())]
+            del self._keys[old]
+        return new
+
+    def _touch(self, stage: Stage) -> None:
+        self._latest = stage.token
+        # Another thread may have dropped it.
+        with suppress(KeyError):
+            self._keys.move_to_end(stage)
+
     def trim(self, call: Call) -> None:
         """However many questions a call has, there is room for a few such calls."""
-        runners = (stage.work.runner for stage in reversed(self._keys))
+        oldest_first = list(self._keys)
+        runners = (stage.work.runner for stage in reversed(oldest_first))
         totals = accumulate(len(x.plan.steps) if isinstance(x, Executable) else 1 for x in runners)
         affordable = sum(total <= _KEPT_STEPS for total in totals)
         used = len(call.questions) + len(call.trips.runs)
         most = min(max(affordable, _FEWEST_KEPT), _MOST_KEPT) + _KEPT_CALLS * used
-        while len(self._keys) > most:
-            oldest, key = next(iter(self._keys.items()))
+        for oldest in oldest_first[: max(len(oldest_first) - most, 0)]:
+            key = self._keys[oldest]
             self._by_key[key] = [x for x in self._by_key.get(key, ()) if x is not oldest]
             if not self._by_key[key]:
                 del self._by_key[key]

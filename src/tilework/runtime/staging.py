@@ -226,7 +226,9 @@ class StagedTrace:
             gives = (*stage.work.gives, *wanted[number])
             graph, takes = self._cut((*values, *(self._labelled[label] for label in gives)), number)
             work = self._counting(graph, guards, range(len(values) if stage.loop else 0))
-            stage.work = work._replace(takes=takes, gives=gives)
+            stage = self._stages.replanned(stage, work._replace(takes=takes, gives=gives))
+            self._asked[number] = _Question(values, stage, guards, before)
+            self._call.questions[number] = stage
             answer = self._call.answers(stage)[0]
             # Fused in another way, a float may fall on the other side of a threshold.
             self.is_consistent &= before is None or on_host(answer).tobytes() == before.tobytes()

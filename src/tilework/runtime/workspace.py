@@ -3,10 +3,12 @@
 import os
 import weakref
 from collections.abc import Hashable, Iterable
+from functools import partial
 from typing import Protocol
 
 from tilework.backends.device import Buffer, Driver, Region
 from tilework.core.threads import mapped
+from tilework.core.types import Array
 from tilework.graph.value import Value
 from tilework.kernels.codegen.buffers import packed_bytes
 from tilework.runtime.resident import Allocation, check_fits, padded
@@ -23,7 +25,7 @@ class User(Protocol):
 class Workspace:
     """Plans run one at a time on an in-order queue, so they all use the same blocks.
 
-    The caller holds the device's lock.
+    The caller holds the device, except for `weights`.
     """
 
     def __init__(self, driver: Driver) -> None:
@@ -64,15 +66,19 @@ class Workspace:
             check_fits(pack.form, device)
         arrays = mapped(packed_bytes, missing, _PACKING_THREADS)
         for pack, array in zip(missing, arrays, strict=True):
-            size = padded(pack.form.nbytes)
-            memory = Allocation(Region(self.driver.allocate(size), 0, size))
-            self.driver.write(memory.region, array)
+            memory = self.driver.holding(partial(self._uploaded, array, padded(pack.form.nbytes)))
             held[pack.digest] = self._weights[pack.digest] = memory
         return held
 
+    def _uploaded(self, array: Array, size: int) -> Allocation:
+        memory = Allocation(Region(self.driver.allocate(size), 0, size))
+        self.driver.write(memory.region, array)
+        return memory
+
     @property
     def weight_bytes(self) -> int:
-        return sum(memory.region.nbytes for memory in self._weights.values())
+        # Another thread may be adding some.
+        return sum(x.region.nbytes for held in self._weights.valuerefs() if (x := held()))
 
 
 _common: dict[Driver, Workspace] = {}

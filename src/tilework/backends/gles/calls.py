@@ -64,6 +64,7 @@ _SIGNATURES = {
     "glDeleteShader": "v u",
     "glDetachShader": "v uu",
     "glDispatchCompute": "v uuu",
+    "glDispatchComputeIndirect": "v z",
     "glEndQueryEXT": "v u",
     "glFinish": "v ",
     "glFlush": "v ",
@@ -92,6 +93,16 @@ _SIGNATURES = {
     "glUnmapBuffer": "u u",
     "glUseProgram": "v u",
 }
+# These keep the GIL, which takes milliseconds to get back from a thread that is planning.
+_BRIEF = {
+    "eglGetCurrentContext",
+    "eglQueryAPI",
+    "glBindBuffer",
+    "glBindBufferRange",
+    "glMemoryBarrier",
+    "glUniform4iv",
+    "glUseProgram",
+}
 
 
 class _Functions:
@@ -106,7 +117,8 @@ class _Functions:
             raise AttributeError(name)
         result, arguments = _SIGNATURES[name].split(" ")
         types: list[Any] = [_TYPES[letter] for letter in result + arguments]
-        function = ctypes.CFUNCTYPE(*types)(_find(name))
+        prototype = ctypes.PYFUNCTYPE if name in _BRIEF else ctypes.CFUNCTYPE
+        function = prototype(*types)(_find(name))
         setattr(self, short_name, function)
         return function
 

@@ -1,14 +1,18 @@
 """A headless EGL context that any thread can borrow."""
 
+from __future__ import annotations
+
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
 from tilework.backends.device import R
 from tilework.backends.gles import glx
-from tilework.backends.gles.calls import EGL, egl, require
+from tilework.backends.gles.calls import EGL, discard_errors, egl, gl, require
 from tilework.backends.gles.creation import create_context
+from tilework.core.errors import DeviceError
 from tilework.core.threads import Lock
 
 _DRAW, _READ = int(EGL.EGL_DRAW), int(EGL.EGL_READ)
@@ -25,12 +29,13 @@ class _Displaced:
 
 
 class Context:
-    def __init__(self, display: int) -> None:
+    def __init__(self, display: int, share: int | None = None) -> None:
         self._display = display
-        self._handle, self._surface, self.reports_resets = create_context(display)
+        self._handle, self._surface, self.reports_resets = create_context(display, share)
         self._lock = Lock()
         #: Deletions, which finalizers leave here because they may run with no context current.
         self.garbage: deque[tuple[Callable[[int], None], int]] = deque()
+        self._spares: deque[Context] = deque()
 
     @property
     def is_held(self) -> bool:
@@ -39,6 +44,30 @@ class Context:
     def holding(self, action: Callable[[], R]) -> R:
         """Calls `action` with the context current, in a thread that does not hold it yet."""
         return self._lock.holding(partial(self._while_current, action))
+
+    def spare(self) -> Context | None:
+        """An idle context that shares this one's objects, unless the driver will not make one."""
+        try:
+            return self._spares.pop()
+        except IndexError:
+            with suppress(DeviceError):
+                return Context(self._display, self._handle)
+        return None
+
+    def aside(self, spare: Context, action: Callable[[], R]) -> R:
+        """Calls `action` in a spare context, and gives that back. This one stays free meanwhile."""
+
+        def finished() -> R:
+            discard_errors()
+            result = action()
+            # Only then may another context count on what it made.
+            gl.Finish()
+            return result
+
+        try:
+            return spare.holding(finished)
+        finally:
+            self._spares.append(spare)
 
     def collect(self) -> None:
         while self.garbage:

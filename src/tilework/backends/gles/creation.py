@@ -16,7 +16,7 @@ class Created(NamedTuple):
     reports_resets: bool
 
 
-def create_context(display: int) -> Created:
+def create_context(display: int, share: int | None = None) -> Created:
     major, minor = ctypes.c_int(), ctypes.c_int()
     require(egl.Initialize(display, ctypes.byref(major), ctypes.byref(minor)), "eglInitialize")
     extensions = egl_extensions(display)
@@ -38,8 +38,8 @@ def create_context(display: int) -> Created:
         robust = None
         if "EGL_EXT_create_context_robustness" in extensions:
             wanted = _attributes(*version, *_LOSE_CONTEXT_ON_RESET)
-            robust = egl.CreateContext(display, config, None, wanted)
-        context = robust or egl.CreateContext(display, config, None, _attributes(*version))
+            robust = egl.CreateContext(display, config, share, wanted)
+        context = robust or egl.CreateContext(display, config, share, _attributes(*version))
         require(context, "creating an OpenGL ES 3.1 context")
     finally:
         egl.BindAPI(api)

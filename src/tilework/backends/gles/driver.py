@@ -1,6 +1,7 @@
 """An OpenGL ES 3.1 device as a `Driver`."""
 
 import re
+import threading
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import cast
@@ -12,7 +13,13 @@ from tilework.backends.gles.calls import GLES3, RESET, check_errors, discard_err
 from tilework.backends.gles.context import Context
 from tilework.backends.gles.dialect import GLESDialect
 from tilework.backends.gles.limits import family_of, query_limits
-from tilework.backends.gles.programs import GLESLaunch, GLESProgram, build_programs, dispatch
+from tilework.backends.gles.programs import (
+    GLESLaunch,
+    GLESProgram,
+    build_programs,
+    dispatch,
+    rehearse,
+)
 from tilework.backends.gles.timing import abandon_query, has_timer, time_by_queries, time_by_waiting
 from tilework.backends.process import ForkGuard
 from tilework.core.capabilities import Capabilities
@@ -33,7 +40,7 @@ class GLESDriver(CachingDriver):
 
     def __init__(self, context: Context, guard: ForkGuard) -> None:
         super().__init__()
-        self._context, self._guard = context, guard
+        self._context, self.guard = context, guard
         self._was_reset = self._is_untidy = False
         context.holding(self._identify)
 
@@ -64,7 +71,7 @@ class GLESDriver(CachingDriver):
         return Readback(self._context)
 
     def holding(self, action: Callable[[], R]) -> R:
-        self._guard.enter()
+        self.guard.enter()
         if self._context.is_held:
             return action()
         return self._context.holding(partial(self._tidily, action))
@@ -95,8 +102,16 @@ class GLESDriver(CachingDriver):
         self._check_reset()
 
     def build(self, jobs: Sequence[tuple[KernelSource, bytes | None]]) -> list[Built]:
-        self._context.collect()
-        return build_programs(self._context, jobs)
+        context = self._context
+        # A second context costs time and memory, which a program with one thread is spared.
+        spare = None if context.is_held or threading.active_count() == 1 else context.spare()
+        if spare is None:
+            return self.holding(partial(self._build_here, jobs))
+        built = context.aside(spare, partial(self._build_aside, jobs))
+        # Each context has its own machine code, but finds the other's in Mesa's cache.
+        for program in self._unfinished(built):
+            self.holding(partial(rehearse, context, program))
+        return built
 
     def prepare(
         self, program: Program, groups: int, arguments: Sequence[int], status: Buffer | None = None
@@ -112,6 +127,20 @@ class GLESDriver(CachingDriver):
     def time(self, launches: Sequence[Launch]) -> list[float]:
         prepared = cast("Sequence[GLESLaunch]", launches)
         return (self._has_timer and time_by_queries(prepared)) or time_by_waiting(prepared)
+
+    def _build_here(self, jobs: Sequence[tuple[KernelSource, bytes | None]]) -> list[Built]:
+        self._context.collect()
+        return build_programs(self._context, jobs)
+
+    def _build_aside(self, jobs: Sequence[tuple[KernelSource, bytes | None]]) -> list[Built]:
+        built = build_programs(self._context, jobs)
+        for program in self._unfinished(built):
+            rehearse(self._context, program)
+        return built
+
+    def _unfinished(self, built: Sequence[Built]) -> list[GLESProgram]:
+        """Those whose first dispatch would compile them further."""
+        return [x for x, _ in built if self.kind == "cpu" and isinstance(x, GLESProgram)]
 
     def _tidily(self, action: Callable[[], R]) -> R:
         """An action that was cut short may have left a mapping, a query or an error behind."""

@@ -5,6 +5,8 @@ import struct
 import weakref
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from tilework.backends.common import Built, fold_grid
 from tilework.backends.device import Launch, Program, Region
 from tilework.backends.gles.buffers import GLESBuffer
@@ -16,6 +18,8 @@ from tilework.core.kernel import KernelSource
 
 _STORAGE = int(GLES3.GL_SHADER_STORAGE_BUFFER)
 _COUNTERS = int(GLES3.GL_ATOMIC_COUNTER_BUFFER)
+_INDIRECT = int(GLES3.GL_DISPATCH_INDIRECT_BUFFER)
+_NO_GROUPS = np.zeros(12, np.uint8)
 _STORAGE_BARRIER = int(GLES3.GL_SHADER_STORAGE_BARRIER_BIT)
 # A cached binary starts with the number of its format.
 _FORMAT = struct.Struct("<I")
@@ -101,6 +105,18 @@ def build_programs(
         Built(program) if shader is None else program.finish_compiling(shader, source)
         for program, shader, source in started
     ]
+
+
+def rehearse(context: Context, program: GLESProgram) -> None:
+    """Dispatches no work-groups: a software renderer makes its machine code at a first dispatch."""
+    # Mesa skips a direct dispatch that is empty.
+    grid = GLESBuffer(context, _NO_GROUPS.nbytes)
+    grid.write(0, _NO_GROUPS)
+    gl.BindBuffer(_INDIRECT, grid.name)
+    gl.UseProgram(program.name)
+    gl.DispatchComputeIndirect(0)
+    gl.UseProgram(0)
+    discard_errors()
 
 
 class GLESLaunch(Launch):

@@ -1,4 +1,4 @@
-"""The two calls that are made without pyopencl, whose wrappers would cost time."""
+"""The calls that are made without pyopencl, whose wrappers would cost time or hold the GIL."""
 
 import ctypes
 import functools
@@ -10,17 +10,31 @@ from tilework.core.errors import DeviceError
 
 
 @functools.cache
-def function(name: str) -> Any:
-    """The one that pyopencl is linked to: a preloaded library's, else its own loader's."""
+def function(name: str, *, is_brief: bool = False) -> Any:
+    """The one that pyopencl is linked to: a preloaded library's, else its own loader's.
+
+    A brief one keeps the GIL, which takes milliseconds to get back from a thread that is planning.
+    """
+    library = ctypes.PyDLL if is_brief else ctypes.CDLL
     try:
-        return ctypes.CDLL(None)[name]
+        return library(None)[name]
     except AttributeError:
-        return ctypes.CDLL(cl._cl.__file__)[name]
+        return library(cl._cl.__file__)[name]
 
 
 def failure(action: str, status: int) -> DeviceError:
     cause = cl.status_code.to_string(status, "the status %d")  # type: ignore[operator]
     return DeviceError(f"{action} failed: {cause}")
+
+
+def binary_of(program: Any) -> bytes:
+    """PoCL compiles when it is first asked for the size, and pyopencl would ask with the GIL."""
+    size = ctypes.c_size_t()
+    handle, room = ctypes.c_void_p(program.int_ptr), ctypes.c_size_t(ctypes.sizeof(size))
+    ask = function("clGetProgramInfo")
+    ask(handle, cl.program_info.BINARY_SIZES, room, ctypes.byref(size), None)
+    binary: bytes = program.get_info(cl.program_info.BINARIES)[0]
+    return binary
 
 
 def create_context(device: cl.Device) -> cl.Context:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import cast
 
 import numpy as np
@@ -42,7 +42,7 @@ class OpenCLDriver(CachingDriver, Handles):
         self.guard = guard
         self._device = device
         self._intel_target = intel_target
-        self._lock = Lock()
+        self._lock, self._compiler_lock = Lock(), Lock()
         platform = device.platform
         self.name = device.name.strip()
         self.kind = "gpu" if device.type & cl.device_type.GPU else "cpu"
@@ -164,12 +164,13 @@ class OpenCLDriver(CachingDriver, Handles):
             raise self._failure("reading", error) from None
 
     def build(self, jobs: Sequence[tuple[KernelSource, bytes | None]]) -> list[Built]:
-        context = self._context
+        # Only one thread may open the context.
+        context = vars(self).get("_context") or self.holding(lambda: self._context)
+        builds = [partial(build_program, self.guard, context, *job) for job in jobs]
         if self.kind != "cpu":
             # Other compilers take threads one at a time, or crash; they get `Builders` instead.
-            return [build_program(self.guard, context, *job) for job in jobs]
-        threads = os.cpu_count() or 1
-        return list(mapped(lambda job: build_program(self.guard, context, *job), jobs, threads))
+            return list(map(self._compiler_lock.holding, builds))
+        return list(mapped(lambda build: build(), builds, os.cpu_count() or 1))
 
     def prepare(
         self, program: Program, groups: int, arguments: Sequence[int], status: Buffer | None = None

@@ -101,7 +101,7 @@ class OpenCLLaunch(Launch, Handles):
 
 def enqueue(launches: Sequence[OpenCLLaunch]) -> None:
     """Asks for no events: pyopencl always does, and that adds a quarter to a launch."""
-    call = function("clEnqueueNDRangeKernel")
+    call = function("clEnqueueNDRangeKernel", is_brief=True)
     for launch in launches:
         if status := call(*launch.call):
             raise failure(f"launching {launch.kernel.function_name}", status)

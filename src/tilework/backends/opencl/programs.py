@@ -3,7 +3,6 @@
 import functools
 import re
 from contextlib import suppress
-from typing import cast
 
 import pyopencl as cl
 from pyopencl import invoker
@@ -13,6 +12,7 @@ from pyopencl._cl import _Program
 
 from tilework.backends.common import Built
 from tilework.backends.device import Buffer, Program
+from tilework.backends.opencl.calls import binary_of
 from tilework.backends.opencl.dialect import HIDDEN, NEWER_LANGUAGE, NVIDIA
 from tilework.backends.process import ForkGuard, Handles
 from tilework.core.errors import DeviceError
@@ -45,7 +45,7 @@ def build_program(
         handle = _Program(context, source.text)
         _build(handle, device, source)
         # Mali's binary is complete only once a kernel has been created, as `_build` does.
-        (binary,) = cast("list[bytes]", handle.get_info(cl.program_info.BINARIES))
+        binary = binary_of(handle)
         if HIDDEN in source.text:
             binary = _uncovered(binary)
             handle = _loaded(context, source, binary)
