@@ -13,7 +13,6 @@ from tilework.core.cache import open_cache
 _WORD = re.compile(r"\b([A-Za-z_]+?)(2|4|8|16|)\b")
 _TEXTS_KEPT = 128
 _SYNTAX: dict[str, Any] = {
-    "extensions": ["jinja2.ext.do"],
     "trim_blocks": True,
     "lstrip_blocks": True,
 }

@@ -8,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from tilework.core.capabilities import MAX_LOOP_ITERATIONS
-from tilework.core.symbols import hint, same
+from tilework.core.symbols import hint
 from tilework.core.types import FLOAT32
 from tilework.graph.value import Value
+from tilework.kernels.attention.reads import Reads
 from tilework.kernels.codegen.expression import Expression
 from tilework.kernels.codegen.index import broadcast_from, flatten, lane_index, variable
 from tilework.kernels.codegen.signature import Signature
@@ -142,15 +143,15 @@ class AttentionFamily(Family):
             tasks=math.prod(grid),
             grid=grid,
             quads=self._quads(choice),
-            piece=1 if singly else _QUAD,
+            reads=Reads(
+                (variable("task", grid[0]), variable("head", grid[1])), 1 if singly else _QUAD
+            ),
             scale=signature.scalar(np.array(anchor.op.scale, FLOAT32)),
             lane_index=lane_index,
             broadcast_from=broadcast_from,
             variable=variable,
             flatten=flatten,
             across=_across,
-            join=join,
-            same=same,
             lane_sum=_lane_sum,
             Vector=Vector,
         )

@@ -1,6 +1,6 @@
 """Reading a product's operands in cells: matrices, implicit im2col, and packed weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tilework.core.symbols import gcd, is_multiple, same, surely_at_most
@@ -73,6 +73,10 @@ class RowLoader:
         address = code.pinned(self.view.distance(at) + self.view.offset, unit=self._unit)
         return Spot(address, tuple(code.integer(at[1 + axis]) for axis in self._padded))
 
+    def rows_of_item(self, code: Block, batch: Index, count: int, gap: int) -> list[Spot]:
+        """`count` rows, `gap` apart, from the template's `row`."""
+        return [self.row(code, batch, code.ahead("row", i * gap)) for i in range(count)]
+
     def tap(self, code: Block, tap: Index) -> Spot:
         """The first channel of one cell of the window."""
         if self._conv is None or self._product.taps == 1:
@@ -92,7 +96,7 @@ class RowLoader:
             return self.deeper(self.tap(code, ZERO), cell)
         pieces = self._product.channels // self._unit
         position = code.integer(cell // self.piece)
-        tap = code.let("int", 1, code.signature.any_quotient(position, pieces, "tap"), "q").text
+        tap = code.let("int", 1, code.signature.any_quotient(position, pieces, "tap"), "tap").text
         rest = code.let(
             "int", 1, f"{position} - {tap} * {code.signature.argument('pieces', pieces)}", "i"
         )
@@ -109,6 +113,14 @@ class RowLoader:
             )
             tests.append(f"to_uint({corner}) + to_uint({cell}) < to_uint({limit})")
         return code.let("bool", 1, " && ".join(tests), "inside").text if tests else ""
+
+    def each_inside(self, code: Block, rows: Sequence[Spot], place: Spot) -> list[str]:
+        return [self.inside(code, row, place) for row in rows]
+
+    def load_each(
+        self, code: Block, rows: Sequence[Spot], place: Spot, guards: Sequence[str]
+    ) -> list[Vector]:
+        return [self.load(code, row, place, x) for row, x in zip(rows, guards, strict=True)]
 
     def load(self, code: Block, row: Spot, place: Spot, guard: str) -> Vector:
         """One piece. Outside `guard` it is the border's value."""
@@ -208,6 +220,9 @@ class ColumnLoader:
 
     def load(self, code: Block, column: Index, cell: Index, guard: str = "") -> Vector:
         return _load(code, self._product, self.view, self.address(column, cell), self._lanes, guard)
+
+    def load_each(self, code: Block, columns: Sequence[Index], cell: Index) -> list[Vector]:
+        return [self.load(code, column, cell) for column in columns]
 
 
 def _load(code: Block, product: Product, view: View, at: Index, cells: int, guard: str) -> Vector:

@@ -5,7 +5,9 @@ from tilework.graph.fused import widens_halves
 from tilework.graph.passes.halves import may_round_input
 from tilework.graph.value import Value
 from tilework.kernels.codegen.block import pack
-from tilework.kernels.codegen.index import broadcast_from, unflatten
+from tilework.kernels.codegen.expression import Expression
+from tilework.kernels.codegen.index import Index, broadcast_from, unflatten
+from tilework.kernels.codegen.vector import Vector, join
 from tilework.kernels.codegen.views import View, view_of
 from tilework.kernels.contract.epilogue import Epilogue, copier
 from tilework.kernels.contract.loaders import RowLoader, viewed
@@ -97,3 +99,37 @@ class MatrixTiles(Tiles):
             chunk_elements=self._chunk,
             pack=pack,
         )
+
+    def copied_lines(
+        self, code: Expression, origin: Index, stride: int, chunks: int
+    ) -> list[tuple[int, Vector, str, Index]]:
+        """The distance, number, condition and address of each line of `b` that it copies."""
+        tiling, columns, together, copies = self.tiling, self.product.columns, self.interleaved, []
+        count, at_once = (
+            tiling.depth if self.transposes else tiling.width,
+            tiling.group_size // chunks,
+        )
+        for first in range(0, count, at_once):
+            line = code.let("int", 1, f"(item_index() >> {chunks.bit_length() - 1}) + {first}", "i")
+            if self.transposes:
+                column = code.clamped(
+                    code.ahead(f"column_tile * {chunks} + b_chunk", 0) * 8, columns, 8
+                )
+            else:
+                shuffled = (
+                    f"({line} & ~{8 * together - 1}) + ({line} & 6) * {together}"
+                    f" + (({line} >> 2) & {2 * together - 2}) + ({line} & 1)"
+                )
+                wanted_column = code.ahead(f"column_tile * {tiling.width} + {shuffled}", 0)
+                column = code.clamped(wanted_column, columns) * stride
+            wanted = f"{line} < {count}" if first + at_once > count else ""
+            copies.append((first, line, wanted, code.pinned(origin + column, unit=self._chunk)))
+        return copies
+
+    def neighbours(self, code: Expression, row: int, first: int) -> list[Vector]:
+        """A work-item's sums in one row of the interleaved tiles from `first` on."""
+        pairs = [
+            Vector(f"acc_{row // 2}_{tile}_", self.product.accumulator, 4).part(row % 2 * 2, 2)
+            for tile in range(first, first + self.interleaved)
+        ]
+        return [code.named(join(pairs[i : i + 2])) for i in range(0, len(pairs), 2)]

@@ -8,11 +8,12 @@ from tilework.graph.value import Value
 from tilework.kernels.codegen.buffers import Storage
 from tilework.kernels.codegen.expression import Expression
 from tilework.kernels.codegen.index import Index, variable
-from tilework.kernels.codegen.vector import Vector, join
+from tilework.kernels.codegen.vector import Vector
 from tilework.kernels.contract.epilogue import Epilogue, copier
 from tilework.kernels.contract.loaders import (
     ColumnLoader,
     RowLoader,
+    Spot,
     multiply_add,
     multiply_add_mixed,
 )
@@ -138,6 +139,37 @@ class Tiles:
             return per_tap
         return max(gcd(self.tiling.turn, per_tap), piece)
 
+    def _rounds(self, count: int, at_once: int, counter: str) -> list[tuple[int, str]]:
+        """Where each round of a work-group's copies starts, and the test of a last, partial one."""
+        return [
+            (first, f"{counter} < {count - first}" if first + at_once > count else "")
+            for first in range(0, count, at_once)
+        ]
+
+    def copied_rows(
+        self, code: Expression, a: RowLoader, chunks: int
+    ) -> list[tuple[int, str, Spot]]:
+        """The distance, the condition and the place of each row that a work-item copies from."""
+        rounds = self._rounds(self.tiling.height, self.tiling.group_size // chunks, "copied_row")
+        return [
+            (first, wanted, a.row(code, self.batch, code.ahead("tile_row", first)))
+            for first, wanted in rounds
+        ]
+
+    def copied_vectors(
+        self, code: Expression, b: ColumnLoader
+    ) -> list[tuple[int, str, Index, str]]:
+        """The same for the vectors of a staged `b`, each with its line of the tile."""
+        size, vectors, copies = self.tiling.group_size, self.tiling.width // 4, []
+        for first, wanted in self._rounds(self.tiling.depth * vectors, size, "item_index()"):
+            skipped, rest = (first // vectors, 0) if size % vectors == 0 else (0, first)
+            item = f"item_index() + {rest}"
+            line = code.let("int", 1, code.signature.quotient(item, vectors, True), "i")
+            column = code.let("int", 1, f"(column_tile - {line}) * {vectors} + {item}", "i")
+            address = b.column(code, self.batch, code.ahead(column.text, 0) * 4)
+            copies.append((first, wanted, address, f"{line} + {skipped}"))
+        return copies
+
     def render(self, template: str, weights: Value, **fields: object) -> Value:
         product, tiling = self.product, self.tiling
         signature = self.epilogue.signature(weights)
@@ -154,7 +186,6 @@ class Tiles:
             tiles=self,
             variable=variable,
             Vector=Vector,
-            join=join,
             same=same,
             surely_at_most=surely_at_most,
             **fields,
