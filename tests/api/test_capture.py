@@ -5,6 +5,7 @@ import functools
 import gc
 import pickle
 import sys
+import threading
 import tracemalloc
 import types
 from collections import OrderedDict, defaultdict, deque, namedtuple
@@ -63,6 +64,12 @@ def by_keyword(w):
     return lambda x, *, w=w: x + w * 1
 
 
+def matched(held):
+    match held:
+        case Frozen(first):
+            return first
+
+
 CLASSES = """
 class Base:
     held = w
@@ -78,6 +85,7 @@ WAYS = {
     "default": lambda w: lambda x, w=w: x + w * 1,
     "keyword default": by_keyword,
     "global": lambda w: module_of("def fn(x): return x + w * 1", w=w).fn,
+    "globals()": lambda w: module_of("def fn(x): return x + globals()['w'] * 1", w=w).fn,
     "comprehension": lambda w: module_of("fn = lambda x: [x + w * 1 for _ in 'a'][0]", w=w).fn,
     "helper": lambda w: (
         module_of("def f(n): return f(0) if n else +w\nfn = lambda x: x + f(1)", w=w).fn
@@ -100,6 +108,14 @@ WAYS = {
     "default dict": lambda w: naming(defaultdict(int, w=w), lambda held: held["w"] + held["n"]),
     "ragged": lambda w: naming(np.array([w, np.zeros(0)], object), lambda held: held[0]),
     "view": lambda w: naming(np.broadcast_to(w[::-1], (5, 3)), lambda held: held[4, ::-1]),
+    "proxy": lambda w: naming(types.MappingProxyType({"w": w}), lambda held: held["w"]),
+    "computed key": lambda w: naming({"w1": w}, lambda held: held[f"w{len('a')}"]),
+    "set": lambda w: naming({Layer(w), 1}, lambda held: next(iter(held - {1})).weights),
+    "key": lambda w: naming({Layer(w): 1}, lambda held: next(iter(held)).weights),
+    "factory": lambda w: naming(defaultdict(lambda: +w), lambda held: held[object()]),
+    "cached": lambda w: naming(functools.cache(lambda _: +w), lambda get: get(object())),
+    "operator method": lambda w: naming(w.__mul__, lambda times: times(1)),
+    "match": lambda w: naming(Frozen(w), matched),
     "masked": lambda w: naming(np.ma.array(w), lambda held: held.filled()),
 }
 
@@ -123,10 +139,10 @@ def test_rebinding_reaches_no_later_shape_and_is_not_undone():
     assert at(model, 1) == [2, 2, 2]
     cell = tensor = holder._weights = 7
     inner = compiled(lambda x: -x)
-    layers.append(np.ones(3))
+    layers[0] = np.ones(3)
     del user.w
     assert at(model, 2) == at(model, 3) == [2, 2, 2]
-    assert (cell, tensor, holder._weights, len(layers), hasattr(user, "w")) == (7, 7, 7, 2, False)
+    assert (cell, tensor, holder._weights, layers[0][0], hasattr(user, "w")) == (7, 7, 7, 1, False)
 
 
 def test_the_users_objects_are_as_the_user_left_them_even_during_a_trace():
@@ -193,7 +209,10 @@ def test_weights_that_the_first_trace_makes_are_kept_too():
     first = at(model, 1)
     assert at(model, 2) == first
     made.clear()
-    assert at(model, 3) == first
+    second = at(model, 3)
+    assert second == (made["w"] * 2).astype("float32").tolist() != first
+    made["w"][:] = 0
+    assert at(model, 4) == second
 
 
 GROWING = {
@@ -299,3 +318,102 @@ def test_the_host_holds_one_copy_of_the_weights_and_none_of_what_lies_beside_the
     finally:
         tracemalloc.stop()
     assert net.filters.nbytes < held < 1.5 * net.filters.nbytes
+
+
+@pytest.mark.parametrize("size", [3, 30_000])
+def test_an_operand_keeps_its_values_however_it_was_reached(size):
+    hidden = threading.local()
+    hidden.w, hidden.scratch = np.ones((3, size), "float32"), np.zeros(3)
+
+    def fn(x):
+        hidden.scratch[:] = len(x)
+        return x + tw.tensor(hidden.w.T)[0] + hidden.scratch
+
+    model = compiled(fn)
+    for rows in (1, 2, 3, 4):
+        assert at(model, rows) == [1 + rows] * 3
+        hidden.w += 10
+
+
+@pytest.mark.parametrize("step", [0, 1])
+def test_items_that_are_added_later_are_there(step):
+    tables = {0: np.ones(3), 1: np.ones(3)}
+    model = compiled(lambda x: x + (tables[0] + tables[len(x)]))
+    for rows in (1, 2, 3):
+        assert at(model, rows)[0] == 1 + rows
+        tables[0] += step
+        tables[rows + 1] = np.full(3, rows + 1)
+
+
+def test_an_object_whose_array_changed_is_still_a_key_and_a_member():
+    layer = Layer(np.ones(3))
+    gains, members, frozen = {layer: 2}, {layer}, frozenset([layer])
+    model = compiled(lambda x: layer(x) * gains.get(layer, 0) * (layer in members & frozen))
+    for rows in (1, 2, 3):
+        assert at(model, rows)[0] == 2
+        layer._weights += 1
+
+
+def test_a_function_that_cannot_be_copied_runs_itself(caplog):
+    layer = Layer(np.ones(3))
+    gains = {id(layer): 2}
+    model = compiled(lambda x: (x + layer.weights) * gains[id(layer)])
+    at(model, 1)
+    layer._weights += 1
+    assert at(model, 2)[0] == 2
+    assert "cannot be copied" in caplog.text
+
+
+def test_a_list_that_the_user_shares_with_the_function_loses_nothing():
+    log = []
+    model = compiled(lambda x: log.append(np.array(len(x))) or x)
+    at(model, 1)
+    log.append("mine")
+    at(model, 2)
+    assert log == [1, "mine", 2]
+    log.clear()
+    at(model, 3)
+    assert log == [3]
+    log[0] += 1
+    log.append("mine")
+    at(model, 4)
+    assert log[:2] == [4, "mine"]
+
+
+LARGE = {
+    "vocabulary": lambda: ({str(n): [n] for n in range(30_000)}, lambda held: held["1"][0]),
+    "beside": lambda: ({"w": np.ones(3), "rest": np.zeros(10**7)}, lambda held: held["w"]),
+    "data set": lambda: (np.zeros(10**8, "float32"), lambda held: held[:3] + 1),
+    "broadcast": lambda: (np.broadcast_to(1.0, (10**6, 10**6)), lambda held: held[0, :3]),
+    "column": lambda: (np.zeros((3, 10**7), "float32")[:, 0], lambda held: held + 1),
+}
+
+
+@pytest.mark.parametrize("way", LARGE)
+def test_naming_something_large_costs_little(way):
+    model = compiled(naming(*LARGE[way]()))
+    tracemalloc.start()
+    try:
+        assert at(model, 1) == at(model, 2) == [1, 1, 1]
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 4 << 20
+
+
+def test_an_interrupted_trace_leaves_no_half_done_change():
+    scratch = np.ones(3)
+
+    def fn(x):
+        scratch[:] *= 2
+        if len(x) == 2:
+            raise KeyboardInterrupt
+        x = x + scratch
+        scratch[:] /= 2
+        return x
+
+    model = compiled(fn)
+    at(model, 1)
+    with pytest.raises(KeyboardInterrupt):
+        at(model, 2)
+    assert at(model, 3) == at(model, 4) == [2, 2, 2]

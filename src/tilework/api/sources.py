@@ -1,12 +1,15 @@
 """What a model is made from: a file or a Python function. Both pickle without their graphs."""
 
 import inspect
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextvars import copy_context
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
+from tilework.api.capture.arrays import Layout
+from tilework.api.capture.operands import Operand, Operands
 from tilework.api.capture.snapshot import Detached, Snapshot
 from tilework.api.inference import Trial, output_specs, trace_trials
 from tilework.api.runner import output_names
@@ -20,6 +23,8 @@ from tilework.graph.value import apply, layer
 from tilework.importers import ModelFile
 
 Specs = dict[str, Spec]
+
+_log = logging.getLogger("tilework")
 
 
 class ModelSource(ABC):
@@ -101,6 +106,7 @@ class FunctionSource(ModelSource):
         self._signature = _signature_of(fn)
         self._names: dict[int, list[str]] = {}
         self._snapshot: Snapshot | Detached | None = snapshot
+        self._operands: dict[Layout, Operand] = {}
         # Specs that leave nothing open need only one run of the function.
         self._only_trace: Trial | None = None
 
@@ -141,18 +147,23 @@ class FunctionSource(ModelSource):
         return self._trace(inputs, current_tracer.get())
 
     def _trace(self, inputs: Sequence[Term], tracer: Tracer | None = None) -> list[Term]:
-        tracer, snapshot = tracer or Tracer(), self._snapshot
-        if snapshot is None:
-            outputs = tracer.run(self._fn, inputs)
-            self._snapshot = Snapshot.take(self._fn, {})
-            return outputs
+        """Only a trace that succeeds changes what the next one starts from."""
+        tracer, snapshot = tracer or Tracer(), self._snapshot or Snapshot([])
         if isinstance(snapshot, Detached):
             snapshot = snapshot.attach(self._fn)
         restored = snapshot.restore(self._fn)
+        operands = Operands(self._operands, restored.unchanged)
         try:
-            return tracer.run(restored.fn, inputs)
-        finally:
-            self._snapshot = restored.conclude()
+            outputs = operands.during(partial(tracer.run, restored.fn, inputs))
+        except LookupError:
+            if restored.fn is self._fn:
+                raise
+            # It may look an object up by its `id`, or in a library's table, which no copy passes.
+            outputs = operands.during(partial(tracer.run, self._fn, inputs))
+            _log.warning("fn cannot be copied, so what it computes from changed arrays is new")
+            return outputs
+        self._snapshot, self._operands = restored.conclude(operands.nbytes), operands.after()
+        return outputs
 
     def _parameter_names(self, count: int) -> list[str]:
         try:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilework.api.capture.arrays import constant_of
+from tilework.api.capture.operands import constant_of
 from tilework.api.tensors import Tensor, TensorLike
 from tilework.core.errors import InputError
 from tilework.core.spec import Quant

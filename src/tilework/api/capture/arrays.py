@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import ctypes
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
@@ -16,11 +16,46 @@ from tilework.core.types import NUMBERS, UINT8, Array, DType, Shape, plain_array
 from tilework.graph import build as g
 from tilework.graph.value import LARGE_BYTES, Value
 
+# An array whose elements lie further apart than this is saved without its gaps.
+_MOST_GAP_BYTES = 1 << 20
 # The latest copy of each stretch of memory. Comparing with it is faster than hashing again.
 _latest: weakref.WeakValueDictionary[Hashable, Value] = weakref.WeakValueDictionary()
 
 
-def constant_of(source: Any, argument: str) -> Value:
+class Layout(NamedTuple):
+    """Where an array's elements are. It does not keep them alive."""
+
+    address: int
+    shape: Shape
+    strides: tuple[int, ...]
+    dtype: DType
+
+    @staticmethod
+    def of(array: Array) -> Layout:
+        return Layout(array.ctypes.data, array.shape, array.strides, array.dtype)
+
+    def array(self) -> Array:
+        interface = {"data": (self.address, True), "shape": self.shape, "strides": self.strides}
+        interface |= {"typestr": self.dtype.str, "version": 3}  # type: ignore[dict-item]
+        return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+def owner_of(array: Array) -> Array:
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array
+
+
+def is_mapped(array: Array) -> bool:
+    """Reading a file's mapping after it is closed would end the process."""
+    return not getattr(owner_of(array).base, "closed", False)
+
+
+def saved_bytes(array: Array) -> int:
+    return array.nbytes if _is_sparse(array) else _extent(array)
+
+
+def copied(source: Any, argument: str) -> Value:
     """What an array holds at this moment."""
     if type(source) is np.ndarray and source.nbytes >= LARGE_BYTES:
         order = np.argsort(np.negative(source.strides), kind="stable")
@@ -66,21 +101,39 @@ class Saved:
         return np.ndarray(self.shape, self.dtype, memory, self.offset, self.strides)
 
     def matches(self, array: Array) -> bool:
-        return _same_bits(np.asarray(array), self.view_of(self.span.content))
+        now, then = np.asarray(array), self.view_of(self.span.content)
+        if (now.shape, now.dtype) != (then.shape, then.dtype) or not is_mapped(now):
+            return False
+        if now.nbytes > _extent(now) and now.strides == then.strides:
+            # A broadcast view, or one of sliding windows, has far more elements than memory.
+            now, then = _memory(*byte_bounds(now)), _memory(*byte_bounds(then))
+        return _same_bits(now, then)
 
 
 def save(arrays: Sequence[Array]) -> dict[int, Saved]:
     """By position. Arrays that overlap get one span, so that a restored view is still a view."""
     saved = {}
+    arrays = [x.copy() if _is_sparse(x) else x for x in arrays]
     for start, end, members in _overlapping(arrays):
-        memory = np.frombuffer(
-            memoryview((ctypes.c_char * (end - start)).from_address(start)), UINT8
-        )
+        memory = _memory(start, end)
         span = Span.of(memory, arrays[members[0]].dtype)
         for index in members:
             x = arrays[index]
             saved[index] = Saved(span, x.shape, x.dtype, x.ctypes.data - start, x.strides)
     return saved
+
+
+def _memory(start: int, end: int) -> Array:
+    return Layout(start, (end - start,), (1,), UINT8).array()
+
+
+def _extent(array: Array) -> int:
+    start, end = byte_bounds(array)
+    return end - start if array.size else 0
+
+
+def _is_sparse(array: Array) -> bool:
+    return _extent(array) - array.nbytes > _MOST_GAP_BYTES
 
 
 def _overlapping(arrays: Sequence[Array]) -> Iterator[tuple[int, int, list[int]]]:

@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import gc
 from abc import ABCMeta
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Hashable, Iterable, Mapping
@@ -12,8 +13,10 @@ from types import (
     CellType,
     CodeType,
     FunctionType,
+    MappingProxyType,
     MemberDescriptorType,
     MethodType,
+    MethodWrapperType,
     ModuleType,
     SimpleNamespace,
 )
@@ -22,14 +25,15 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 #: How an object holds a part, and under which name. A "field" is set by `setattr`, and an
-#: "argument" only as the object is made.
-Key = tuple[Literal["item", "attribute", "slot", "global", "field", "argument"], Hashable]
+#: "argument" only as the object is made. A "key" of a dict, like an item of a set, is its own name.
+Key = tuple[Literal["item", "key", "attribute", "slot", "global", "field", "argument"], Hashable]
 Parts = dict[Key, Any]
 
 CLASS: Key = ("argument", "__class__")
 
-_CONTAINERS = (dict, list, deque, tuple, np.ndarray)
+_CONTAINERS = (dict, list, deque, tuple, set, frozenset, np.ndarray)
 _PLAIN = (object, SimpleNamespace, ModuleType, *_CONTAINERS)
+_CACHED = type(functools.cache(len))
 _WRAPPERS: dict[type, tuple[str, ...]] = {
     MethodType: ("__func__", "__self__"),
     BuiltinFunctionType: ("__self__",),
@@ -37,6 +41,8 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
     property: ("fget", "fset", "fdel"),
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
+    MethodWrapperType: ("__self__",),
+    _CACHED: ("__wrapped__",),
 }
 _OWN_TO_A_CLASS = ("__dict__", "__weakref__", "_abc_impl")
 
@@ -66,6 +72,10 @@ def names_in(code: CodeType) -> Names:
     for instruction in dis.get_instructions(code):
         if instruction.opname in homes:
             homes[instruction.opname].add(instruction.argval)
+        elif instruction.opname == "MATCH_CLASS":
+            names.globals.add("getattr")
+        elif instruction.opname == "STORE_SUBSCR":
+            names.attributes.add("__setitem__")
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             for outer, inner in zip(names, names_in(constant), strict=True):
@@ -74,6 +84,8 @@ def names_in(code: CodeType) -> Names:
             items = constant if isinstance(constant, tuple) else (constant,)
             names.attributes.update(item for item in items if isinstance(item, str))
     names.globals.update(names.assigned_globals)
+    if "globals" in names.globals:
+        names.globals.update(names.attributes)
     return names
 
 
@@ -86,6 +98,8 @@ def parts_of(thing: Any) -> Parts:
             parts["field", "cell_contents"] = thing.cell_contents
     elif kind in _WRAPPERS:
         parts = {("argument", name): getattr(thing, name) for name in _WRAPPERS[kind]}
+    elif kind is MappingProxyType:
+        parts = {("argument", 0): gc.get_referents(thing)[0]}
     elif kind is FunctionType:
         scope = thing.__globals__
         parts = {("global", x): scope[x] for x in names_in(thing.__code__).globals if x in scope}
@@ -98,15 +112,29 @@ def parts_of(thing: Any) -> Parts:
             parts.update((("attribute", name), part) for name, part in _namespace(thing).items())
     elif _builtin_base(kind) in _PLAIN and not issubclass(kind, Enum):
         parts = {CLASS: kind, **_items(thing), **_attributes(thing)}
+        if issubclass(kind, defaultdict):
+            parts["field", "default_factory"] = thing.default_factory
         for name, slot in _slots(kind).items():
             with suppress(AttributeError):
                 parts["slot", name] = slot.__get__(thing)
     return parts
 
 
+def count_items(thing: Any) -> int:
+    base = _builtin_base(type(thing))
+    if base is np.ndarray:
+        return int(thing.size)
+    return base.__len__(thing) if base in _CONTAINERS else 0
+
+
+def goes_by_identity(thing: Any) -> bool:
+    """Whether a dict or a set would take its copy for something else."""
+    return thing is not None and type(thing).__hash__ is object.__hash__
+
+
 def is_argument(thing: Any, key: Key) -> bool:
     """Whether a copy needs this part when it is made."""
-    return key[0] == "argument" or (key[0] == "item" and issubclass(type(thing), tuple))
+    return key[0] == "argument" or (key[0] == "item" and issubclass(type(thing), tuple | frozenset))
 
 
 def begin_copy(thing: Any, arguments: Mapping[Key, Any], scopes: dict[int, dict[str, Any]]) -> Any:
@@ -114,13 +142,15 @@ def begin_copy(thing: Any, arguments: Mapping[Key, Any], scopes: dict[int, dict[
     kind, given = type(thing), list(arguments.values())
     if kind is CellType:
         return CellType()
-    if kind is BuiltinFunctionType:
+    if kind in (BuiltinFunctionType, MethodWrapperType):
         return getattr(given[0], thing.__name__)
+    if kind is _CACHED:
+        return functools.lru_cache(**thing.cache_parameters())(given[0])
     if kind is functools.partial:
         partial = functools.partial(given[0], *given[1])
         partial.__setstate__((*given, dict(vars(thing))))  # type: ignore[attr-defined]
         return partial
-    if kind in _WRAPPERS:
+    if kind in _WRAPPERS or kind is MappingProxyType:
         return kind(*given)
     if kind is FunctionType:
         if id(thing.__globals__) not in scopes:
@@ -134,15 +164,13 @@ def begin_copy(thing: Any, arguments: Mapping[Key, Any], scopes: dict[int, dict[
         # The copy owns nothing, and must not close what the original does.
         namespace = {"__del__": lambda _: None, "__slots__": (), "__module__": kind.__module__}
         kind = _class(type(kind), kind.__name__, (kind,), namespace)
-    if base is tuple:
-        return tuple.__new__(kind, [part for key, part in arguments.items() if key != CLASS])
+    if base in (tuple, frozenset):
+        return base.__new__(kind, [part for key, part in arguments.items() if key != CLASS])
     if base is np.ndarray:
         return np.empty(thing.shape, object)
     copy = base.__new__(kind)
     if base is deque:
         deque.__init__(copy, (), thing.maxlen)
-    if issubclass(kind, defaultdict):
-        copy.default_factory = thing.default_factory
     return copy
 
 
@@ -160,6 +188,8 @@ def assign(thing: Any, key: Key, part: Any) -> None:
         type.__setattr__(thing, str(name), part)
     elif how == "attribute":
         object.__getattribute__(thing, "__dict__")[name] = part
+    elif base is set:
+        set.add(thing, part)
     elif base in (list, deque) and name >= base.__len__(thing):
         base.append(thing, part)
     else:
@@ -175,9 +205,14 @@ def _items(thing: Any) -> Parts:
         items = np.ndenumerate(thing)
     elif base is dict:
         items = (OrderedDict if issubclass(type(thing), OrderedDict) else dict).items(thing)
+    elif base in (set, frozenset):
+        items = ((member, member) for member in list(base.__iter__(thing)))
     else:
         items = enumerate(base.__iter__(thing))
-    return {("item", name): part for name, part in list(items)}
+    parts: Parts = {("item", name): part for name, part in list(items)}
+    if base is dict:
+        parts.update({("key", name): name for _, name in parts if goes_by_identity(name)})
+    return parts
 
 
 def _attributes(thing: Any) -> Parts:

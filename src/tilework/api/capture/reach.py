@@ -4,7 +4,7 @@ import functools
 import inspect
 import sys
 import sysconfig
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from types import FunctionType, ModuleType
@@ -12,8 +12,17 @@ from typing import Any
 
 import numpy as np
 
-from tilework.api.capture.objects import Key, Parts, names_in, parts_of
+from tilework.api.capture.objects import (
+    Key,
+    Parts,
+    count_items,
+    goes_by_identity,
+    names_in,
+    parts_of,
+)
 
+# A collection that is longer holds data, not layers. The walk as a whole has a bound too.
+_MOST_ITEMS, _MOST_PARTS = 4096, 50_000
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 # Code that mentions one of these may read any attribute.
 _REFLECTIVE = frozenset({"getattr", "vars", "__dict__", "attrgetter", "asdict", "astuple"})
@@ -27,33 +36,47 @@ _INCIDENTAL = frozenset({"__repr__", "__str__", "__eq__", "__hash__", "__getstat
 class Reached:
     thing: Any
     parts: Parts
+    #: Only a key of a dict leads to it, and no code spells that key out.
+    is_guess: bool
     followed: dict[Key, "Reached"] = field(default_factory=dict)
 
 
 class Reach:
     """An attribute is followed if any code that is reached mentions its name, so that a data set
     which merely lies beside the weights is left alone. The code of installed libraries is not read.
+    What is nearest to the function is found first.
     """
 
     def __init__(self, root: Any) -> None:
         self.found: dict[int, Reached] = {}
         self._home = _package(getattr(_innermost(root), "__module__", None))
         self._names: set[Hashable] = set()
-        self._pending: list[Reached] = []
+        self._pending: deque[Reached] = deque()
+        self._keys: deque[tuple[Reached, Key]] = deque()
+        self._is_guessing, self._room = False, _MOST_PARTS
         #: The attributes that wait for some code to mention their name.
         self._waiting: dict[Hashable, list[tuple[Reached, Key]]] = defaultdict(list)
         self._is_reflective = False
         self._assigned_globals: set[tuple[int, str]] = set()
         self._assigned_attributes: set[str] = set()
         self._visit(root)
-        while self._pending:
-            self._expand(self._pending.pop())
+        while self._pending or self._keys:
+            if self._pending:
+                self._expand(self._pending.popleft())
+            else:
+                self._is_guessing = True
+                self._follow(*self._keys.popleft())
+
+    def may_refill(self, item: Reached) -> bool:
+        """Whether a collection may be a log or a cache, whose user takes items out at will."""
+        stores_items = not self._names.isdisjoint(("__setitem__", "setdefault"))
+        return stores_items or not issubclass(type(item.thing), dict)
 
     def sharing_variables(self) -> Iterator[list[Reached]]:
         """Each cell with a function that assigns it, and the users of each assigned global."""
         users = defaultdict(list)
         for item in self.found.values():
-            if type(item.thing) is FunctionType:
+            if type(item.thing) is FunctionType and item.parts:
                 code = item.thing.__code__
                 for name in names_in(code).globals:
                     users[id(item.thing.__globals__), name].append(item)
@@ -75,8 +98,10 @@ class Reach:
 
     def _visit(self, thing: Any) -> Reached:
         if id(thing) not in self.found:
-            parts = {} if self._is_closed(thing) else parts_of(thing)
-            self.found[id(thing)] = Reached(thing, parts)
+            is_closed = self._is_closed(thing) or count_items(thing) > min(self._room, _MOST_ITEMS)
+            parts = {} if is_closed else parts_of(thing)
+            self._room -= len(parts)
+            self.found[id(thing)] = Reached(thing, parts, self._is_guessing)
             self._pending.append(self.found[id(thing)])
         return self.found[id(thing)]
 
@@ -91,7 +116,12 @@ class Reach:
             how, name = key
             if type(part) in _ATOMS or (how == "global" and is_foreign):
                 continue
-            if how not in ("attribute", "slot") or self._is_used(item.thing, str(name), part):
+            if how == "item" and part is name and not goes_by_identity(part):
+                continue
+            if how == "item" and type(name) is str and name not in self._names:
+                self._keys.append((item, key))
+                self._waiting[name].append((item, key))
+            elif how not in ("attribute", "slot") or self._is_used(item.thing, str(name), part):
                 self._follow(item, key)
             elif not str(name).startswith("__"):
                 self._waiting[name].append((item, key))
@@ -118,7 +148,8 @@ class Reach:
         self._is_reflective |= not _REFLECTIVE.isdisjoint(names.globals | names.attributes)
         for name in list(self._waiting if self._is_reflective else names.attributes):
             for item, key in self._waiting.pop(name, ()):
-                self._follow(item, key)
+                if key[0] != "item" or name in names.attributes:
+                    self._follow(item, key)
 
     def _follow(self, item: Reached, key: Key) -> None:
         item.followed[key] = self._visit(item.parts[key])

@@ -2,25 +2,38 @@
 
 So only the function's own changes reach its next trace. If nothing else has changed, the function
 itself runs. Otherwise a copy of it does, which names the saved arrays: the user's objects are
-never put back as they were, since other code may be using them.
+never put back as they were, since other code may be using them. Items that were added to a
+collection count, since a new shape may need them.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from tilework.api.capture.arrays import Saved, Span, save
-from tilework.api.capture.objects import Key, Parts, assign, begin_copy, is_argument, parts_of
+from tilework.api.capture.arrays import Saved, Span, is_mapped, save, saved_bytes
+from tilework.api.capture.objects import (
+    Key,
+    Parts,
+    assign,
+    begin_copy,
+    count_items,
+    goes_by_identity,
+    is_argument,
+    parts_of,
+)
 from tilework.api.capture.reach import Reach, Reached
 from tilework.api.tensors import Tensor
 from tilework.core.errors import ModelError
 from tilework.core.types import Array, unnarrowed
 from tilework.graph.value import constant
+
+# A snapshot holds at most twice the bytes that operators took, and so many more.
+_SPARE_BYTES, _SPARE_BYTES_FOR_GUESSES = 128 << 20, 16 << 20
 
 
 class HasWeights:
@@ -41,6 +54,8 @@ class _Node:
     saved: Saved | None = None
     #: The nodes that share memory or a variable with this one, and so are copied with it.
     ties: list[int] = field(default_factory=list)
+    #: Whether it may lose items without their being put back in a copy.
+    may_shrink: bool = False
 
 
 class Snapshot:
@@ -50,11 +65,11 @@ class Snapshot:
         self._nodes = nodes
 
     @staticmethod
-    def take(fn: Callable[..., Any], originals: Mapping[int, Any]) -> Snapshot:
+    def take(fn: Callable[..., Any], originals: Mapping[int, Any], used_bytes: int) -> Snapshot:
         """`originals` has what each copy stands for, by the copy's `id`."""
         reach = Reach(fn)
         found = list(reach.found.values())
-        arrays = [item for item in found if _is_array(item.thing)]
+        arrays = list(_affordable(found, used_bytes))
         saved = {arrays[at]: x for at, x in save([np.asarray(x.thing) for x in arrays]).items()}
         spans = defaultdict(list)
         for item, view in saved.items():
@@ -67,12 +82,19 @@ class Snapshot:
         leading = _dependents([x for x in found if x in saved or _is_fixed(x.thing)], needs)
         numbers = {item: at for at, item in enumerate(x for x in found if x in leading)}
 
+        def original(thing: Any) -> Any:
+            return originals.get(id(thing), thing)
+
+        def named(key: Key) -> Key:
+            return key[0], original(key[1])
+
         def node(item: Reached) -> _Node:
-            kept = {key: numbers[part] for key, part in item.followed.items() if part in leading}
-            items = {k: originals.get(id(x), x) for k, x in item.parts.items() if k[0] == "item"}
-            thing = originals.get(id(item.thing), item.thing)
+            kept = {named(k): numbers[x] for k, x in item.followed.items() if x in leading}
+            items = {named(k): original(x) for k, x in item.parts.items() if k[0] == "item"}
+            plain = {named(k): x for k, x in reach.bookkeeping(item).items()}
             tied = [numbers[x] for x in ties[item]]
-            return _Node(thing, kept, items, reach.bookkeeping(item), saved.get(item), tied)
+            thing, may_shrink = original(item.thing), reach.may_refill(item)
+            return _Node(thing, kept, items, plain, saved.get(item), tied, may_shrink)
 
         return Snapshot(list(map(node, numbers)))
 
@@ -94,15 +116,8 @@ class Snapshot:
 
     def _has_changed(self, node: _Node) -> bool:
         if node.saved:
-            return node.thing is None or not node.saved.matches(node.thing)
-        if not node.kept:
-            return False
-        parts = parts_of(node.thing)
-        if [key for key in parts if key[0] == "item"] != list(node.items):
-            return True
-        return any(
-            parts.get(key, self) is not self._nodes[at].thing for key, at in node.kept.items()
-        )
+            return not _is_array(node.thing) or not node.saved.matches(node.thing)
+        return _is_rebound(node, self._nodes)
 
 
 class Restored:
@@ -114,23 +129,37 @@ class Restored:
         self._memory: dict[Span, Array] = {}
         self._scopes: dict[int, dict[str, Any]] = {}
         self._unfilled: list[tuple[int, Parts]] = []
-        self.fn = self._restored(0) if stale else fn
+        self._numbers = {id(nodes[at].thing): at for at in stale}
+        #: The `id` of each array that is as it was saved.
+        self.unchanged = {id(x.thing) for at, x in enumerate(nodes) if x.saved and at not in stale}
+        self.fn = self._restored(0) if 0 in stale else fn
         # Filling a copy after it is made lets copies refer to each other in circles.
         while self._unfilled:
             at, parts = self._unfilled.pop()
             for key, part in parts.items():
-                assign(self._copies[at], key, self._part(at, key, part))
+                how, name = key
+                if goes_by_identity(name) and id(name) in self._numbers:
+                    name = self._restored(self._numbers[id(name)])
+                if how != "key":
+                    assign(self._copies[at], (how, name), self._part(at, key, part))
         self._before = {at: parts_of(x) for at, x in self._copies.items() if not nodes[at].saved}
 
-    def conclude(self) -> Snapshot:
-        """After the function has run. What it assigned in a copy is assigned in the original."""
+    def conclude(self, used_bytes: int) -> Snapshot:
+        """After the function has run. The variables and attributes that it assigned in copies are
+        assigned for it in the originals, unless they may describe a collection's copy that changed.
+        """
         originals = {id(copy): self._nodes[at].thing for at, copy in self._copies.items()}
-        for at, before in self._before.items():
-            for key, part in parts_of(self._copies[at]).items():
-                if part is not before.get(key, self):
-                    original = originals.get(id(part))
-                    assign(self._nodes[at].thing, key, part if original is None else original)
-        return Snapshot.take(self.fn, originals)
+        changes = [
+            (self._nodes[at].thing, key, part)
+            for at, before in self._before.items()
+            for key, part in parts_of(self._copies[at]).items()
+            if part is not before.get(key, self)
+        ]
+        if not any(key[0] in ("item", "key") for _, key, _ in changes):
+            for thing, key, part in changes:
+                original = originals.get(id(part))
+                assign(thing, key, part if original is None else original)
+        return Snapshot.take(self.fn, originals, used_bytes)
 
     def _restored(self, at: int) -> Any:
         node = self._nodes[at]
@@ -152,9 +181,10 @@ class Restored:
     def _copy(self, at: int) -> Any:
         node = self._nodes[at]
         now = parts_of(node.thing)
-        parts = {key: now.get(key, part) for key, part in node.items.items()}
-        parts |= {key: part for key, part in now.items() if key[0] != "item"}
-        parts |= node.bookkeeping | dict.fromkeys(node.kept)
+        parts = node.items | now
+        is_rebound = _is_rebound(node, self._nodes)
+        parts |= {k: x for k, x in node.bookkeeping.items() if is_rebound or k[0] != "item"}
+        parts |= dict.fromkeys(node.kept)
         keys = [key for key in parts if is_argument(node.thing, key)]
         arguments = {key: self._part(at, key, parts.pop(key)) for key in keys}
         self._unfilled.append((at, parts))
@@ -184,9 +214,7 @@ class Detached:
                 node.thing = node.thing.check(thing, node)
             parts = parts_of(node.thing) if node.kept or node.items else {}
             parts = node.bookkeeping | parts
-            if lost := [k for k in node.items if k not in node.kept and k not in parts]:
-                raise ModelError(f"fn names a collection that has lost its item {lost[0][1]!r}")
-            node.items = {key: parts.get(key) for key in node.items}
+            node.items = {k: parts.get(k) for k in node.items if k in parts or k in node.kept}
             pending += [(number, parts.get(key)) for key, number in node.kept.items()]
         return Snapshot(nodes)
 
@@ -207,13 +235,37 @@ class _Kind:
         raise ModelError(f"fn named a {self.name} when it was pickled, which is not there now")
 
 
+def _is_rebound(node: _Node, nodes: Sequence[_Node]) -> bool:
+    """Whether one of its names stands for another thing than it did."""
+    if not node.kept or (node.may_shrink and count_items(node.thing) < len(node.items)):
+        return False
+    parts = parts_of(node.thing)
+    return any(parts.get(key, node) is not nodes[at].thing for key, at in node.kept.items())
+
+
+def _affordable(found: Iterable[Reached], used_bytes: int) -> Iterator[Reached]:
+    """The arrays to save. One that dwarfs all that the operators took is a data set."""
+    total = 0
+    for item in found:
+        if _is_array(item.thing) and is_mapped(item.thing):
+            spare = _SPARE_BYTES_FOR_GUESSES if item.is_guess else _SPARE_BYTES
+            if total + (size := saved_bytes(item.thing)) <= 2 * used_bytes + spare:
+                total += size
+                yield item
+
+
 def _portable(node: _Node, is_held: bool) -> _Node:
     thing = node.thing
     if isinstance(thing, Tensor):
         thing = _Weights(thing)
     elif not isinstance(thing, np.generic) and (is_held or node.saved):
         thing = _Kind(type(thing).__name__)
-    return replace(node, thing=thing, items=dict.fromkeys(node.items))
+    # A key that goes by its identity would find nothing in another process.
+    kept, items, plain = (
+        {key: part for key, part in parts.items() if not goes_by_identity(key[1])}
+        for parts in (node.kept, dict.fromkeys(node.items), node.bookkeeping)
+    )
+    return replace(node, thing=thing, kept=kept, items=items, bookkeeping=plain)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
