@@ -1,8 +1,12 @@
 """Maps and reductions that were planned at one size, at others."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from support.environment import open_device
+from support.generated import check_addresses, check_safety, roomy
+from support.open_graphs import REDUCTIONS, OpenGraph, bound_at
 from support.operators import assert_close, assert_equal, random_array
 from support.steps import window
 
@@ -125,3 +129,22 @@ def test_one_plan_serves_other_steps(device, monkeypatch, name):
 @pytest.mark.parametrize("name", ["softmax", "sum of rows", "argmax of bytes", "rows of bytes"])
 def test_one_plan_serves_a_gpu(monkeypatch, name):
     check_one_plan(open_device("mali"), monkeypatch, *(QUICK | OTHERS)[name])
+
+
+def check_on_the_host(seed, others=()):
+    case = OpenGraph(seed, others)
+    limits = roomy(case.pick(["processor", "processor", "gles minimum", "desktop"]))
+    if limits.serial_groups:
+        limits = dataclasses.replace(limits, features=frozenset({"unaligned"}))
+    plan, routines = case.planned(limits)
+    for sizes in case.sizes_within(plan.guards):
+        for routine in routines:
+            only_moves = len(routine.calls) == 1 and not others
+            (check_addresses if only_moves else check_safety)(bound_at(routine, sizes), case.rng, 2)
+
+
+@pytest.mark.parametrize("seeds", [range(12), pytest.param(range(12, 150), marks=pytest.mark.slow)])
+def test_indices_are_right_up_to_the_edges_of_the_guards(seeds):
+    for seed in seeds:
+        check_on_the_host(seed)
+        check_on_the_host(seed, REDUCTIONS)

@@ -21,8 +21,9 @@ _OPERATORS = {
     **{"<=": operator.le, ">=": operator.ge, "/": lambda a, b: int(a / b)},
 }
 _UNPACKED_BYTES = {"char": 1, "uchar": 1, "short": 2, "ushort": 2, "half": 2, "long": 8}
+_UNALIGNED_BYTES = {"read_uchars": 1, "read_ushorts": 2, "read_uints": 4, "read_ulongs": 8}
 _KEEPING = ("to_", "from_bits", "pack_", "round_to_half")
-# Of a longer loop, these first iterations are run, and then its last.
+# Of a longer loop, unless it is over a vector's lanes, these first iterations are run, and then its last.
 _ITERATIONS = 2
 
 
@@ -51,6 +52,7 @@ class WorkItem:
         self._lengths = {name: int(length) for name, length in arrays}
         self._names = dict(zip(kernel.text.arguments, kernel.arguments, strict=True))
         self._names.update({name: name for name in sizes})
+        self._writes_unaligned, self._elements = kernel.text.writes_unaligned, {}
         #: The first byte of each store, and its lanes.
         self.writes = []
         #: Of all its loops.
@@ -66,6 +68,9 @@ class WorkItem:
                 self._names[name] = self._value(value)
             case ("array", name, length):
                 self._lengths[name] = length
+            case ("put", (_, name, index) as target, value):
+                self._value(target)
+                self._elements[name, self._value(index)] = self._value(value)
             case ("do", value):
                 self._value(value)
             case ("if", test, yes, no):
@@ -83,7 +88,7 @@ class WorkItem:
             earlier, done = dict(self._names), done + 1
             self._run(steps)
             self.iterations += 1
-            if done == _ITERATIONS:
+            if done == _ITERATIONS and not steps[1][0][1].startswith("lane"):
                 strides = {x: self._names[x] - earlier[x] for _, x, _ in steps[1]}
                 each = self.iterations - before
                 self.iterations += each * self._skip(test, strides)
@@ -130,7 +135,7 @@ class WorkItem:
                 index = self._value(index)
                 if index is not None and not 0 <= index < self._lengths[name]:
                     raise Fault(f"{name}[{index}] lies outside its array")
-                return None
+                return self._elements.get((name, index)) if name.startswith("lanes") else None
             case (sign, a, b):
                 return _binary(sign, self._value(a), self._value(b))
 
@@ -139,10 +144,17 @@ class WorkItem:
         count, first = int(digits or 1), arguments[0] if arguments else None
         buffer, _, verb = word.rpartition("_")
         if buffer in self._sizes:
-            byte = self._access(buffer, first, 4 * count)
+            unit = 4 if verb == "write" and self._writes_unaligned else 4 * count
+            byte = self._access(buffer, first, 4 * count, unit)
             if verb == "write":
                 return self.writes.append((byte, _lanes(arguments[1])))
             return None if byte is None else _vector(_spaced(Stored(buffer, byte), count, 4))
+        if size := _UNALIGNED_BYTES.get(word):
+            byte = self._access(first, arguments[1], size * count, size)
+            return _vector(_spaced(Stored(first, byte), size * count // 4, 4))
+        if word == "read_clamped":
+            places = (min(max(arguments[1] + i, 0), arguments[2]) for i in range(count))
+            return [Stored(first, self._access(first, place, 4)) for place in places]
         if word == "copy_async" and arguments[4]:
             self._access(arguments[2], arguments[3], 16)
         if word in ("group_index", "item_index"):
@@ -171,12 +183,13 @@ class WorkItem:
         known = all(isinstance(y, int) for y in (x, lowest, highest))
         return min(max(x, lowest), highest) if known else None
 
-    def _access(self, buffer, position, nbytes):
+    def _access(self, buffer, position, nbytes, unit=None):
         if not isinstance(position, int):
             return None
-        if not 0 <= position * nbytes <= self._sizes[buffer] - nbytes:
-            raise Fault(f"byte {position * nbytes} lies outside {buffer}, of {self._sizes[buffer]}")
-        return position * nbytes
+        byte = position * (unit or nbytes)
+        if not 0 <= byte <= self._sizes[buffer] - nbytes:
+            raise Fault(f"byte {byte} lies outside {buffer}, of {self._sizes[buffer]}")
+        return byte
 
 
 def _lanes(value):
@@ -261,7 +274,9 @@ class _Parser:
             value = (sign, target, value) if sign else value
         else:
             return ("continue",) if target == "continue" else ("do", target)
-        return ("set", target, value) if isinstance(target, str) else ("do", ("+", target, value))
+        if isinstance(target, str):
+            return "set", target, value
+        return ("put", target, value) if target[0] == "[" else ("do", ("+", target, value))
 
     def _expression(self, level=0):
         node = self._operand()
