@@ -36,7 +36,8 @@ class Expression:
 
     def __init__(self, terms: dict[Monomial, int]) -> None:
         self.terms = terms
-        self._hash = hash(frozenset(terms.items()))
+        # Python hashes -1 as -2, and a table that then compared two open sizes would make a guard.
+        self._hash = hash(frozenset((monomial, 2 * n) for monomial, n in terms.items()))
 
     def __hash__(self) -> int:
         return self._hash
