@@ -5,6 +5,7 @@ from typing import Literal
 
 import numpy as np
 
+from tilework.core.symbols import maximum, minimum
 from tilework.core.errors import UnsupportedError
 from tilework.core.fixed_point import quantize_multiplier
 from tilework.core.types import BYTES, FLOAT32, INT64, extremes
@@ -32,7 +33,7 @@ def mean(node: Node, x: Value, axes: Value) -> Value:
     if x.dtype == FLOAT32:
         return g.mean(x, collapsed, keepdims=node.options.keep_dims)
     if x.dtype in BYTES:
-        return _quantized_sum(node, x, collapsed, divisor=max(count, 1))
+        return _quantized_sum(node, x, collapsed, divisor=maximum(count, 1))
     average = totals.whole_mean(x, collapsed)
     return average if node.options.keep_dims else g.squeeze(average, collapsed)
 
@@ -107,17 +108,18 @@ def _quantized_sum(node: Node, x: Value, axes: list[int], divisor: int) -> Value
     """The divisor goes into the multiplier, by an integer division that truncates."""
     source, output = node.input(), node.output
     multiplier, shift = map(int, quantize_multiplier(source.step / output.step))
-    headroom = min(divisor.bit_length() - 1, 31 - shift)
+    headroom = minimum(divisor.bit_length() - 1, 31 - shift)
     count = math.prod(x.shape[axis] for axis in axes)
     codes = totals.exact_sum(x, axes)
     codes = codes if node.options.keep_dims else g.squeeze(codes, axes)
     # LiteRT's sum overflows beyond 32 bits, and is matched wherever it does not.
     whole = totals.accumulator("sum", g.centre(x, source.zero), count)
     acc = g.convert(codes, INT64) if whole == INT64 else codes
+    acc, fixed = acc - source.zero * count, ((multiplier << headroom) // divisor, shift + headroom)
+    if acc.dtype != INT64:
+        return rounding.to_codes(g.scale_fixed(acc, *fixed), output)
     real = source.step / output.step / divisor
-    fixed = (multiplier << headroom) // divisor, shift + headroom
-    steps = quantized.staged(acc - source.zero * count, real, *fixed)
-    return rounding.to_codes(steps, output)
+    return rounding.to_codes(quantized.staged(acc, real, *fixed), output)
 
 
 def _quantized_product(node: Node, x: Value, axes: list[int]) -> Value:
