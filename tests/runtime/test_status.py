@@ -1,6 +1,6 @@
 """Work that a device drops without a word, as a GPU does when it is reset."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
 import pytest
@@ -74,6 +74,39 @@ def test_weights_are_uploaded_again_after_a_loss(device, monkeypatch):
         patch.setattr(device, "write", lambda *_: None)
         model(OLD)
     check(model(OLD), OLD)
+
+
+@pytest.mark.parametrize("later", [0, 1, 200])
+def test_an_upload_that_no_launch_follows(device, monkeypatch, later):
+    tw.tensor(OLD, device=device).numpy()
+    with monkeypatch.context() as patch:
+        patch.setattr(device, "write", lambda *_: None)
+        lost = tw.tensor(NEW, device=device)
+    with suppress(tw.DeviceError):
+        for _ in range(later):
+            tw.tensor(OLD, device=device)
+    with pytest.raises(tw.DeviceError):
+        (lost + 1).numpy()
+
+
+def test_weights_that_are_lost_while_preparing(device, monkeypatch):
+    model = tw.compile(layers, device=device)
+    tw.tensor(OLD, device=device).numpy()
+    with monkeypatch.context() as patch:
+        patch.setattr(device, "write", lambda *_: None)
+        model.prepare({"x": OLD.shape})
+    with pytest.raises(tw.DeviceError):
+        model(OLD)
+    check(model(OLD), OLD)
+
+
+def test_a_dropped_read(device, monkeypatch):
+    doubled = tw.tensor(OLD, device=device) * 2
+    doubled.numpy()
+    with monkeypatch.context() as patch, pytest.raises(tw.DeviceError):
+        patch.setattr(device, "read", lambda _: None)
+        doubled.numpy()
+    np.testing.assert_array_equal(doubled.numpy(), OLD * 2)
 
 
 def test_a_call_waits_once_however_many_results_it_has(device, monkeypatch):

@@ -38,7 +38,7 @@ class Buffer:
 
 
 class Region(NamedTuple):
-    """Part of a buffer. Its offset and size are multiples of `ALIGNMENT`."""
+    """Part of a buffer. To be bound, its offset and size must be multiples of `ALIGNMENT`."""
 
     buffer: Buffer
     offset: int

@@ -147,7 +147,7 @@ def _uploaded(array: Array, form: Form, driver: Driver) -> Resident:
     check_fits(form, driver.capabilities)
     allocation = pool_of(driver).allocate(array.nbytes)
     driver.write(allocation.region, array)
-    return Resident(driver, form, allocation, frozenset([status_of(driver).receipt()]))
+    return Resident(driver, form, allocation, frozenset([status_of(driver).stamp()]))
 
 
 def check_inputs(inputs: Iterable[Data]) -> None:

@@ -1,13 +1,15 @@
-"""Two words on the device, by which queued work proves that it ran and stayed finite.
+"""A few words on the device, by which queued work proves that it ran and stayed finite.
 
 A launch adds one to the first as it ends, and a watched one sets the second if it writes an
 infinity or a NaN. Both come back with each read, so nothing waits for them alone. A GPU that is
-reset drops work, often with no error, and the count then falls short.
+reset drops work, often with no error, and the count then falls short. An upload that no launch
+need follow is followed by a stamp in one of the other words.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -26,8 +28,9 @@ _LOST = (
 )
 # A run that may have to be examined keeps its inputs alive, so only so many stay unread.
 _MOST_SUSPECTS, _MOST_SUSPECT_BYTES = 32, 256 << 20
-#: Small results lie behind the two words, so that one copy brings them all.
+#: Small results lie behind the words, so that one copy brings them all.
 ROOM_BYTES = 256 << 10
+_FIRST_STAMP, _WORDS = 2, ALIGNMENT // 4
 
 
 class Batch:
@@ -38,6 +41,7 @@ class Batch:
         self.start = start
         #: The fewest and the most launches. They differ if an exception came while queueing.
         self.launches = 0, unsure
+        self.stamps: list[int] = []
         self.is_lost = False
         #: Each watched run's examination, which raises if that run's results are wrong.
         self.suspects: dict[object, Callable[[], None]] = {}
@@ -79,8 +83,9 @@ class Status:
         self.buffer = driver.allocate(ALIGNMENT + ROOM_BYTES)
         self._region = Region(self.buffer, 0, ALIGNMENT + ROOM_BYTES)
         self._copy = np.empty(self._region.nbytes, np.uint8)
-        self._words = self._copy[:8].view(np.uint32)
-        driver.write(self._region, np.zeros(2, np.uint32))
+        self._words = self._copy[:ALIGNMENT].view(np.uint32)
+        driver.write(self._region, np.zeros(_WORDS, np.uint32))
+        self._stamps = itertools.count(1)
         self._batch = Batch(0)
         #: How often work has been lost. Uploads from before the last time may be among it.
         self.losses = 0
@@ -106,14 +111,18 @@ class Status:
                 far.append((region, array))
         fewest, most = batch.launches
         current_counters().waits += 1
+        # A read that is dropped must not leave a count that passes.
+        self._words[0] = (batch.start - 1) % 2**32
         try:
             self._driver.read([*far, (self._region, self._copy[:end])])
         except DeviceError:
             self._lose(Batch(batch.start, most))
             raise
-        count, alarm = self._words.tolist()
-        if not fewest <= (count - batch.start) % 2**32 <= most:
-            self._lose(Batch(count))
+        count, alarm, *stamps = self._words[: _FIRST_STAMP + len(batch.stamps)].tolist()
+        finished = (count - batch.start) % 2**32
+        if not fewest <= finished <= most or stamps != batch.stamps:
+            was_read = finished != 2**32 - 1
+            self._lose(Batch(count) if was_read else Batch(batch.start, most))
             raise DeviceError(_LOST)
         if not alarm:
             batch.suspects.clear()
@@ -124,6 +133,16 @@ class Status:
         for offset, array in near:
             array[...] = np.ndarray(array.shape, array.dtype, self._copy, offset)
         return bool(alarm)
+
+    def stamp(self) -> Receipt:
+        """After an upload, so that its loss shows too."""
+        if _FIRST_STAMP + len(self._batch.stamps) == _WORDS:
+            self.read([])
+        batch, stamp = self._batch, next(self._stamps) % 2**32
+        word = Region(self.buffer, 4 * (_FIRST_STAMP + len(batch.stamps)), 4)
+        self._driver.write(word, np.array([stamp], np.uint32))
+        batch.stamps.append(stamp)
+        return Receipt(batch)
 
     def receipt(self) -> Receipt:
         return Receipt(self._batch)

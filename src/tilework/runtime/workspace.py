@@ -68,6 +68,8 @@ class Workspace:
         for pack, array in zip(missing, arrays, strict=True):
             memory = self.driver.holding(partial(self._uploaded, array, padded(pack.form.nbytes)))
             held[pack.digest] = self._weights[pack.digest] = memory
+        if missing:
+            self.status.stamp()
         return held
 
     def _uploaded(self, array: Array, size: int) -> Allocation:
