@@ -108,6 +108,18 @@ def test_a_mask_needs_no_data_to_stay_wide(low):
     assert narrowed(masked, NOISE.shape)[0][0] is False
 
 
+@pytest.mark.parametrize(
+    "shrunk",
+    [
+        lambda x: g.relu(dense(x)) * 1e-9,
+        lambda x: g.relu(dense(x, 1e-8)),
+        lambda x: g.relu(x) / 1e7,
+    ],
+)
+def test_a_tiny_factor_needs_no_data_to_stay_wide(shrunk):
+    assert narrowed(lambda x: dense(shrunk(x)), NOISE.shape)[0] == [False]
+
+
 def test_a_padded_pool_is_no_mask():
     def network(x):
         x = g.max_pool(g.conv(x, weights((8, 1, 1, 8)), window(1)), window(3, padding=1))

@@ -59,7 +59,7 @@ def store_halves(graph: Graph, widened: frozenset[str]) -> Graph:
         pairs = zip(node.op.parameters, parameters, strict=True)
         changes = {old: g.convert(new, old.dtype) for old, new in pairs}
         is_widened = widened == EVERY_LAYER or layer_of(node.layers) in widened
-        is_watched = not (is_widened or sensitivity.is_huge(node.op.root))
+        is_watched = not (is_widened or sensitivity.is_out_of_range(node.op.root))
         for weights in (
             [] if node in amplified else _weights(node.op, sensitivity, fewest, is_watched)
         ):

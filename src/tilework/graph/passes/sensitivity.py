@@ -15,6 +15,7 @@ from tilework.ops.movement import Movement, Pad, Reshape
 from tilework.ops.sizes import Iota
 
 LARGEST_HALF = float(np.finfo(FLOAT16).max)
+_SMALLEST_HALF = float(np.finfo(FLOAT16).smallest_normal)
 
 _SATURATING = {"sigmoid", "tanh", "erf", "sin", "cos", "atan"}
 _LOGARITHMS = {"log", "log1p", "asinh", "acosh"}
@@ -43,8 +44,8 @@ class Sensitivity:
                 if isinstance(maker, Fused):
                     self._makers[parameter] = maker.root
             nodes += step.op.nodes
-        #: These hold a mask's constant, such as -1e30, so they are sure to be out of range.
-        self._huge: set[Value] = set()
+        #: A constant puts these out of range, as a mask's -1e30 does, or a factor of 1e-8.
+        self._out_of_range: set[Value] = set()
         #: Every element must keep its own digits, however small it is beside the others.
         self._delicate: set[Value] = set()
         #: A delicate value is a sum of these, or of their squares, in which most may cancel.
@@ -52,15 +53,15 @@ class Sensitivity:
         #: These lead to a count, such as a duration, which the least error may change by one.
         self._decisive: set[Value] = set()
         for node in nodes:
-            if any(map(self.is_huge, _sized_by(node))):
-                self._huge.add(node)
+            if self._shrinks(node) or any(map(self.is_out_of_range, _sized_by(node))):
+                self._out_of_range.add(node)
         for node in reversed(nodes):
             self._pass_back(node)
 
-    def is_huge(self, value: Value) -> bool:
+    def is_out_of_range(self, value: Value) -> bool:
         if value.is_constant:
             return value.dtype.kind == "f" and magnitudes(value).is_beyond(LARGEST_HALF)
-        return self._makers.get(value, value) in self._huge
+        return self._makers.get(value, value) in self._out_of_range
 
     def is_exacting(self, value: Value) -> bool:
         """Whether the weights that go into `value` must keep their digits too."""
@@ -102,6 +103,19 @@ class Sensitivity:
         scaled = self._origin(node.inputs[0])
         return not (scaled.op.name.endswith("_exactly") and any(map(_is_fixed, scaled.inputs)))
 
+    def _shrinks(self, node: Value) -> bool:
+        """No alarm tells of an underflow, so one that the graph shows is not left to the data."""
+        name = node.op.name
+        if not (name in _PRODUCTS or name in _QUOTIENTS or isinstance(node.op, Contraction)):
+            return False
+        factor = next((x for x in node.inputs[::-1] if x.is_constant and x.dtype.kind == "f"), None)
+        if factor is None or self._origin(node.inputs[0]).op.name == "sum":
+            return False
+        peak = magnitudes(factor).peak
+        if name in _QUOTIENTS:
+            return factor is node.inputs[1] and peak * _SMALLEST_HALF > 1
+        return 0 < peak < _SMALLEST_HALF
+
     def _mark(self, marked: set[Value], values: Sequence[Value]) -> None:
         marked.update(self._makers.get(x, x) for x in values if x.dtype.kind == "f")
 
@@ -132,6 +146,9 @@ def _is_linear(node: Value) -> bool:
 
 def _sized_by(node: Value) -> tuple[Value, ...]:
     """The inputs whose size a float result keeps. A pool's padding never wins."""
+    if node.op.name == "maximum":
+        # A ReLU, or a clamp whose bound is the largest float and seldom its result.
+        return tuple(x for x in node.inputs if not x.is_constant)
     keeps_size = node.op.name in (*_LINEAR, *_PRODUCTS, "where", "max", "min")
     if node.dtype.kind != "f" or not (keeps_size or isinstance(node.op, Movement)):
         return ()
