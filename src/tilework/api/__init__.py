@@ -1,7 +1,6 @@
 """The public functions, `Tensor` and `Model`. `tilework.__all__` says which names are public."""
 
 # ruff: noqa: F401
-from tilework.api import arithmetic, creation, indexing
 from tilework.api.activations import (
     batch_normalization,
     elu,

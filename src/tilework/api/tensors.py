@@ -1,4 +1,8 @@
-"""The tensor that users hold: data on a device, or a value of the function being traced."""
+"""The tensor that users hold: data on a device, or a value of the function being traced.
+
+Its methods import the operators by name as they run. The package itself would not do: after an
+interrupted first import, this module lives on, while the package is made anew.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from tilework import api
 from tilework.backends.device import Device
 from tilework.core.errors import InputError
 from tilework.core.spec import Quant, Spec
@@ -26,7 +29,9 @@ def _operator(name: str, *, swapped: bool = False) -> Callable[[Tensor, TensorLi
         if not isinstance(other, Tensor | np.ndarray | np.generic | int | float | list | tuple):
             return NotImplemented
         operands = (other, self) if swapped else (self, other)
-        return api.arithmetic.binary(name, *operands)
+        from tilework.api.arithmetic import binary
+
+        return binary(name, *operands)
 
     return method
 
@@ -105,17 +110,25 @@ class Tensor:
 
     def reshape(self, *shape: int | Sequence[int]) -> Tensor:
         """The same elements under another shape, with no copy."""
-        return api.reshape(self, _gathered(shape))
+        from tilework.api.movement import reshape
+
+        return reshape(self, _gathered(shape))
 
     def transpose(self, *axes: int | Sequence[int] | None) -> Tensor:
-        return api.transpose(self, _gathered(axes) if axes else None)
+        from tilework.api.movement import transpose
+
+        return transpose(self, _gathered(axes) if axes else None)
 
     def astype(self, dtype: DTypeLike) -> Tensor:
         """NumPy's conversion of what `numpy()` gives; `tw.dequantize` gives real values."""
-        return api.arithmetic.astype(self, dtype)
+        from tilework.api.arithmetic import astype
+
+        return astype(self, dtype)
 
     def __getitem__(self, index: Any) -> Tensor:
-        return api.indexing.select(self, index)
+        from tilework.api.indexing import select
+
+        return select(self, index)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -151,19 +164,29 @@ class Tensor:
         return self
 
     def __neg__(self) -> Tensor:
-        return api.arithmetic.unary("negative", self)
+        from tilework.api.arithmetic import unary
+
+        return unary("negative", self)
 
     def __abs__(self) -> Tensor:
-        return api.arithmetic.unary("abs", self)
+        from tilework.api.arithmetic import unary
+
+        return unary("abs", self)
 
     def __invert__(self) -> Tensor:
-        return api.arithmetic.unary("invert", self)
+        from tilework.api.arithmetic import unary
+
+        return unary("invert", self)
 
     def __matmul__(self, other: TensorLike) -> Tensor:
-        return api.matmul(self, other)
+        from tilework.api.linear import matmul
+
+        return matmul(self, other)
 
     def __rmatmul__(self, other: TensorLike) -> Tensor:
-        return api.matmul(other, self)
+        from tilework.api.linear import matmul
+
+        return matmul(other, self)
 
     __add__, __radd__ = _operators("add")
     __sub__, __rsub__ = _operators("subtract")
@@ -204,4 +227,6 @@ def _gathered(arguments: tuple[Any, ...]) -> Any:
 
 
 def _restore(array: Array, device: str | None, quant: Quant | None) -> Tensor:
-    return api.creation.tensor(unnarrowed(array), device=device, quant=quant)
+    from tilework.api.creation import tensor
+
+    return tensor(unnarrowed(array), device=device, quant=quant)

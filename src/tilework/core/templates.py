@@ -7,6 +7,7 @@ from typing import Any
 
 import jinja2
 from jinja2.bccache import Bucket
+from jinja2.runtime import Macro
 
 from tilework.core.cache import open_cache
 
@@ -59,7 +60,7 @@ class Vocabulary:
             name: macro
             for path in paths
             for name, macro in vars(template(path).make_module(settings)).items()
-            if isinstance(macro, jinja2.runtime.Macro)
+            if isinstance(macro, Macro)
         }
         self._definitions: dict[tuple[str, str], str] = {}
         # A new input shape generates the same kernels again.

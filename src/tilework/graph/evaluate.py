@@ -1,12 +1,12 @@
 """Computing values in NumPy: constants, the reference device and the checks against it."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 
 import numpy as np
 
+from tilework.core.context import setting
 from tilework.core.errors import Error
 from tilework.core.symbols import is_open
 from tilework.core.types import FLOAT16, FLOAT32, INT64, Array
@@ -90,16 +90,11 @@ def loop_oracle() -> LoopOracle | None:
     return oracles[2] if (oracles := _oracles.get()) else None
 
 
-@contextmanager
 def answering(
     oracle: Oracle, size_oracle: SizeOracle | None = None, loops: LoopOracle | None = None
-) -> Iterator[None]:
+) -> setting:
     """Lets these answer `known` and `known_sizes` for values that depend on the data."""
-    token = _oracles.set((oracle, size_oracle, loops))
-    try:
-        yield
-    finally:
-        _oracles.reset(token)
+    return setting(_oracles, (oracle, size_oracle, loops))
 
 
 def _asked() -> tuple[Oracle, SizeOracle | None, LoopOracle | None]:

@@ -6,14 +6,14 @@ last becomes a hidden output, which the next call takes as that input.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from tilework.core.context import setting
 from tilework.core.spec import Form
 from tilework.core.threads import Lock
 from tilework.core.types import UINT32, Array
@@ -54,13 +54,8 @@ class TracedState:
     #: Every read and write, in order.
     uses: list[Variable] = field(default_factory=list)
 
-    @contextmanager
-    def active(self) -> Iterator[None]:
-        token = _traced.set(self)
-        try:
-            yield
-        finally:
-            _traced.reset(token)
+    def active(self) -> setting:
+        return setting(_traced, self)
 
 
 _traced: ContextVar[TracedState | None] = ContextVar("state", default=None)
