@@ -100,6 +100,26 @@ def test_matmul(for_all, dtype):
         assert_matches(apply(draw, device, tw.matmul, a, b), a.astype(wide) @ b.astype(wide), dtype)
 
 
+@pytest.mark.parametrize(
+    ("a_type", "b_type", "depth", "dtype"),
+    [
+        ("int16", "int16", 9, "int64"),
+        ("uint16", "uint16", 1, "int64"),
+        ("uint16", "int8", 300, "int64"),
+        ("int16", "int8", 9, "int64"),
+        ("uint8", "uint8", 9, "int32"),
+        ("uint8", "uint8", 33_100, "int64"),
+    ],
+)
+def test_products_of_narrow_integers_do_not_wrap(device, a_type, b_type, depth, dtype):
+    a = np.full((2, depth), np.iinfo(a_type).max, a_type)
+    b = np.repeat(np.array([[np.iinfo(b_type).max], [np.iinfo(b_type).min]], b_type), depth, 1)
+    got = tw.fully_connected(tw.tensor(a, device=device), b, np.int32([1, 2]))
+    want = a.astype(np.int64) @ b.T.astype(np.int64)
+    assert_equal(got, want + np.int32([1, 2]), dtype)
+    assert_equal(tw.tensor(a[0], device="reference") @ b.T, want[0], dtype)
+
+
 def test_matmul_over_nothing_and_over_very_much(device):
     empty = tw.tensor(np.ones((3, 0), "float32"), device=device) @ np.ones((0, 2), "float32")
     assert_equal(empty, np.zeros((3, 2), "float32"))

@@ -133,6 +133,9 @@ class _Product:
         self.x, self.weights = x.value, weights.value
         self.x_zero, self.weight_zero = zero_code(x, x_name), np.zeros((), INT32)
         self.on_bytes = x.value.dtype in BYTES and weights.value.dtype in BYTES
+        self._on_words = all(
+            term.value.dtype.kind != "f" and term.value.dtype.itemsize <= 2 for term in (x, weights)
+        )
         if x.quant and weights.quant:
             if not self.on_bytes:
                 raise InputError(f"quantized {both} must be int8 or uint8")
@@ -156,15 +159,13 @@ class _Product:
 
     def multiply(self, a: g.Value, b: g.Value) -> g.Value:
         if not self.on_bytes:
-            return g.matmul(a, b)
-        product = g.matmul_integer if self._scale is None else deep.matmul_integer
-        return product(a, b, self.x_zero, self.weight_zero)
+            return deep.matmul_words(a, b) if self._on_words else g.matmul(a, b)
+        return deep.matmul_integer(a, b, self.x_zero, self.weight_zero)
 
     def convolve(self, x: g.Value, filters: g.Value, sliding: g.Window, groups: int) -> g.Value:
         if not self.on_bytes:
             return g.conv(x, filters, sliding, groups)
-        product = g.conv_integer if self._scale is None else deep.conv_integer
-        return product(x, filters, sliding, groups, self.x_zero, self.weight_zero)
+        return deep.conv_integer(x, filters, sliding, groups, self.x_zero, self.weight_zero)
 
     def finish(self, total: g.Value, bias: Term | None, activation: str | None) -> Term:
         one_of(activation, tuple(_CEILINGS), "activation")
@@ -195,7 +196,7 @@ class _Product:
                 raise InputError(
                     "bias must have the scale of x times that of weights, and no zero point"
                 )
-        wanted = INT32 if self.on_bytes else total.dtype
+        wanted = INT32 if self._on_words else total.dtype
         if wanted.kind != "f" and value.dtype != wanted:
             raise InputError(f"bias must be {wanted} for these operands, not {value.dtype}")
         return g.convert(value, total.dtype)

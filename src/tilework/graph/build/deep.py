@@ -1,20 +1,30 @@
-"""Products of bytes whose sums may pass 32 bits. They are halved until each part is exact.
+"""Products of narrow integers whose sums may pass 32 bits.
 
-The result is int32 if no part was needed, and else int64.
+Those of bytes are halved until each part is exact. They give int32 if no part was needed, and
+else int64.
 """
 
 import math
 from dataclasses import replace
 
-from tilework.core.types import INT64
+from tilework.core.symbols import surely_at_most
+from tilework.core.types import INT32, INT64
 from tilework.graph.build import linear
 from tilework.graph.build.arithmetic import convert
 from tilework.graph.build.movement import pad, reshape, slice_axis
 from tilework.graph.build.pooling import Window
+from tilework.graph.build.totals import magnitude
 from tilework.graph.value import Operand, Value
 
 #: This many products of two centred bytes fit an int32.
 EXACT_DEPTH = (2**31 - 1) // 255**2
+
+
+def matmul_words(a: Value, b: Value) -> Value:
+    """For integers of 16 bits, as int64. It accumulates in 32 bits if all sums provably fit."""
+    reach = magnitude(a) * magnitude(b) * (a.shape[-1] if a.ndim else 1)
+    dtype = INT32 if surely_at_most(reach, 2**31 - 1) else INT64
+    return convert(linear.matmul(convert(a, dtype), convert(b, dtype)), INT64)
 
 
 def matmul_integer(a: Value, b: Value, a_zero: Operand, b_zero: Operand) -> Value:
