@@ -92,6 +92,11 @@ def test_several_classes_a_box_hide_no_box(cli, detector):
     assert top(cli(*detector(per_box=2)))[:2] == [("class 4", 2), ("class 2", 1)]
 
 
+def test_a_background_line_among_a_detectors_classes_is_noted(cli, detector, tmp_path):
+    assert "off by one" in cli(*detector(), *labelled(tmp_path, ["background", *NAMES[:4]])).err
+    assert "off by one" not in cli(*detector(), *labelled(tmp_path, ["background", *NAMES])).err
+
+
 def test_embedded_labels_are_checked_too(cli, detector):
     fitting = detector(files={"labelmap.txt": "\n".join(["???", *NAMES])})
     assert top(cli(*fitting))[0] == ("eel", 2)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tilework.cli.labels import Names, names_for
+from tilework.cli.labels import Names, names_for, starts_with_background
 from tilework.cli.metadata import Detector, Metadata
 from tilework.cli.output import note
 from tilework.core.errors import InputError
@@ -81,6 +81,13 @@ class Findings:
             self._names[classes] = (
                 self._embedded(classes) if self.given is None else names_for(self.given, classes)
             )
+            # The detection operator leaves the background out of its classes.
+            if self.metadata.detector and starts_with_background(self._names[classes]):
+                note(
+                    f"The first label, {self._names[classes][0]!r}, is taken for a class that the "
+                    "detector finds. If it is the background, the labels lack a line, and each "
+                    "name is off by one."
+                )
         return self._names[classes]
 
     def _embedded(self, classes: int | None) -> Names:

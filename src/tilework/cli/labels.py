@@ -50,6 +50,10 @@ def names_for(lines: Sequence[str], classes: int | None) -> Names:
     )
 
 
+def starts_with_background(names: Names) -> bool:
+    return bool(names.get(0) and _BACKGROUND.fullmatch(names[0]))
+
+
 def _numbered(lines: Sequence[str]) -> Names:
     """Empty unless each line that is not blank starts with a number of its own."""
     matches = [_NUMBERED.fullmatch(line) for line in lines if line]
