@@ -1,6 +1,9 @@
 """Recurrent layers whose variable tensors carry over from call to call."""
 
+import copy
+import itertools
 import pickle
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -162,6 +165,50 @@ def test_a_pickle_keeps_the_option_and_not_the_state():
     assert totals(model, 1, x) == [2]
     assert totals(pickle.loads(pickle.dumps(model)), 2, x) == [2, 4]
     assert totals(model, 1, x) == [4]
+
+
+def test_a_copy_has_a_state_of_its_own():
+    model = adder()
+    assert totals(model, 2) == [1, 2]
+    assert totals(copy.copy(model), 1) == [1]
+    assert totals(model, 1) == [3]
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+def test_an_interrupt_at_any_line_of_the_interface_leaves_the_state(by_name):
+    model = adder()
+    total = totals(model, 1)[0]
+
+    def trace(frame, event, _):
+        if event == "line" and next(lines) == moment:
+            raise KeyboardInterrupt
+        return trace if frame.f_globals["__name__"].startswith("tilework.api") else None
+
+    for moment in itertools.count():  # noqa: B007
+        lines, before = itertools.count(), sys.gettrace()
+        sys.settrace(trace)
+        try:
+            model.run({"x": ONE}) if by_name else model(ONE)
+            break
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(before)
+        total += 1
+        assert totals(model, 1) == [total]
+    assert moment > 20
+
+
+def test_a_state_that_the_device_lost_asks_for_a_reset(device, monkeypatch):
+    model, x = adder(device=device), tw.tensor(ONE, device=device)
+    assert totals(model, 1, x) == [1]
+    with monkeypatch.context() as patch, pytest.raises(tw.DeviceError):
+        patch.setattr(device, "launch", lambda launches: None)
+        model(x).numpy()
+    with pytest.raises(tw.DeviceError, match=r"reset\(\)"):
+        model(ONE)
+    model.reset()
+    assert totals(model, 2) == [1, 2]
 
 
 def test_threads_take_turns_in_one_stream():

@@ -21,7 +21,7 @@ from tilework.api.runner import (
 )
 from tilework.api.signature import ShapeRanges, as_input, check_inputs, check_names, forms_in
 from tilework.api.sources import FileSource, FunctionSource, ModelSource, Specs
-from tilework.api.state import clear, owners
+from tilework.api.state import Changes, clear, owners, take_back
 from tilework.api.tensors import Tensor, TensorLike
 from tilework.api.tracing import Term, Tracer, current_tracer
 from tilework.backends.device import Device, R
@@ -73,19 +73,29 @@ class Model(HasWeights):
 
     def run(self, inputs: Inputs) -> dict[str, Any]:
         """Outputs by name: NumPy arrays, or tensors if some input is a `Tensor`."""
-        results = self._run(self._ordered(inputs))
-        specs = self._source.specs()
-        # At a size that no trial reached, a function may give another number of results.
-        names = specs[1] if specs and len(specs[1]) == len(results) else output_names(len(results))
-        return dict(zip(names, results, strict=True))
+        changes: Changes = []
+        try:
+            results = self._run(self._ordered(inputs), changes)
+            specs, count = self._source.specs(), len(results)
+            # At a size that no trial reached, a function may give another number of results.
+            names = specs[1] if specs and len(specs[1]) == count else output_names(count)
+            return dict(zip(names, results, strict=True))
+        except BaseException:
+            take_back(changes)
+            raise
 
     def __call__(self, *arrays: TensorLike) -> Any:
         """`run` with the inputs in order. Gives one result, or a tuple of several."""
         names = self._source.input_names(len(arrays))
         if len(arrays) != len(names):
             raise InputError(f"expected {len(names)} inputs, {names}, not {len(arrays)}")
-        results = self._run(dict(zip(names, arrays, strict=True)))
-        return results[0] if len(results) == 1 else tuple(results)
+        changes: Changes = []
+        try:
+            results = self._run(dict(zip(names, arrays, strict=True)), changes)
+            return results[0] if len(results) == 1 else tuple(results)
+        except BaseException:
+            take_back(changes)
+            raise
 
     def prepare(self, shapes: ShapeRanges) -> None:
         """Compiles ahead for inputs of these shapes, as in `{"ids": (1, range(1, 257))}`."""
@@ -160,6 +170,9 @@ class Model(HasWeights):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def __copy__(self) -> Model:
+        return Model(self._source.without_state(), self._wanted, self.precision)
+
     def __reduce__(self) -> tuple[Any, ...]:
         device = self._wanted.id if isinstance(self._wanted, Device) else self._wanted
         return Model, (self._source, device, self.precision)
@@ -179,13 +192,13 @@ class Model(HasWeights):
             check_names(inputs, names)
         return {name: inputs[name] for name in names}
 
-    def _run(self, inputs: dict[str, TensorLike]) -> Sequence[Any]:
+    def _run(self, inputs: dict[str, TensorLike], changes: Changes) -> Sequence[Any]:
         tracer = current_tracer.get()
         if tracer is not None:
             return self._join(tracer, inputs)
         runner, data, quants = self._admit(inputs)
         resident = any(isinstance(operand, Tensor) for operand in inputs.values())
-        outputs = self._counters.during(runner.run, data, resident)
+        outputs = self._counters.during(runner.run, data, resident, changes)
         results: Sequence[Any] = as_tensors(outputs) if resident else list(outputs.values())
         if self._source.specs() is None:
             given = [form_of(item) for item in data.values()]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilework.api.state import MoreVariablesError, Result, Variables
+from tilework.api.state import Changes, MoreVariablesError, Result, Variables
 from tilework.api.tensors import Tensor, TensorLike
 from tilework.api.tracing import Build, Term
 from tilework.backends.device import Device
@@ -61,7 +61,7 @@ class Runner:
             self._executor.device.finish()
         return self._executor
 
-    def run(self, inputs: Mapping[str, Data], resident: bool) -> Outputs:
+    def run(self, inputs: Mapping[str, Data], resident: bool, changes: Changes) -> Outputs:
         executor = self.executor
         if not self._variables:
             try:
@@ -69,10 +69,11 @@ class Runner:
             except MoreVariablesError:
                 pass
         # State that a half's overflow had spoiled would spoil every later call.
-        return self._variables.advance(partial(executor.run, resident=resident, waits=True), inputs)
+        run = partial(executor.run, resident=resident, waits=True)
+        return self._variables.advance(run, inputs, changes)
 
     def tensors(self, inputs: Mapping[str, Data]) -> list[Tensor]:
-        return as_tensors(self.run(inputs, resident=True))
+        return as_tensors(self.run(inputs, resident=True, changes=[]))
 
     def inspect(
         self, method: Callable[[Executor, dict[str, Data]], Result], inputs: Mapping[str, Data]

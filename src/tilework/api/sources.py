@@ -1,5 +1,6 @@
 """What a model is made from: a file or a Python function. Both pickle without their graphs."""
 
+import copy
 import inspect
 import logging
 from abc import ABC, abstractmethod
@@ -41,6 +42,10 @@ class ModelSource(ABC):
         """Those that its trials and traces have met so far."""
         return list(self._met)
 
+    def without_state(self) -> "ModelSource":
+        """For a copy of the model. A function's copy names the same models, with their state."""
+        return self
+
     @abstractmethod
     def specs(self) -> tuple[Specs, Specs] | None:
         """Those of the inputs and the outputs, or `None` if any inputs will do."""
@@ -65,6 +70,10 @@ class FileSource(ModelSource):
     def __reduce__(self) -> tuple[Any, ...]:
         digest = self._blueprint.external_digest() if self._digest is None else self._digest
         return FileSource, (self._file, self._stateful, digest)
+
+    def without_state(self) -> ModelSource:
+        variables = [*self._blueprint.variables, *self.variables()]
+        return copy.copy(self) if any(x.owner for x in variables) else self
 
     @cached_property
     def _blueprint(self) -> Blueprint:

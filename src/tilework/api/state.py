@@ -2,20 +2,24 @@
 
 import os
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
 
 from tilework.api.tracing import Build, Term
 from tilework.backends.device import Device
-from tilework.core.errors import InputError
+from tilework.core.errors import DeviceError, InputError
 from tilework.core.spec import Form
 from tilework.core.symbols import hint, map_sizes
 from tilework.graph.state import State, TracedState, Variable
 from tilework.graph.value import Value, constant
-from tilework.runtime.resident import Data, Resident, form_of
+from tilework.runtime.resident import Data, Resident, check_inputs, form_of
 
 Result = TypeVar("Result")
+Contents = Mapping[State, Mapping[Variable, Data]]
+#: The contents before and after a call, once it has changed them.
+Changes = list[tuple[Contents, Contents]]
 
 _MOST_TRACES = 8
 
@@ -76,7 +80,10 @@ class Variables:
         self.peek(both, {})
 
     def advance(
-        self, run: Callable[[dict[str, Data]], dict[Hashable, Data]], inputs: Mapping[str, Data]
+        self,
+        run: Callable[[dict[str, Data]], dict[Hashable, Data]],
+        inputs: Mapping[str, Data],
+        changes: Changes,
     ) -> dict[Hashable, Data]:
         """The outputs of a call. Only one that succeeds changes the state."""
 
@@ -88,6 +95,7 @@ class Variables:
             for variable, (_, content) in zip(kept, results[count:], strict=True):
                 assert variable.owner
                 contents[variable.owner][variable] = content
+            changes.append(({owner: owner.contents for owner in contents}, contents))
             _replace(contents)
             return dict(results[:count])
 
@@ -117,6 +125,13 @@ class Variables:
         if variable.owner is None:
             return np.frombuffer(bytearray(os.urandom(start.nbytes)), start.dtype)
         content: Data = variable.owner.contents.get(variable, start)
+        try:
+            check_inputs([content])
+        except DeviceError as error:
+            raise DeviceError(
+                "the model's state was lost with work that the device did not finish: "
+                "call reset() to start again"
+            ) from error
         if isinstance(content, Resident) and content.device is not self._device:
             return content.download()
         return content
@@ -131,12 +146,23 @@ def clear(states: Sequence[State]) -> None:
     _holding(states, lambda: _replace({state: {} for state in states}))
 
 
+def take_back(changes: Changes) -> None:
+    """For a call that was cut short on its way out. A call that has followed it stands."""
+
+    def restore(before: Contents, after: Contents) -> None:
+        if all(state.contents is contents for state, contents in after.items()):
+            _replace(before)
+
+    for before, after in changes:
+        _holding(list(after), partial(restore, before, after))
+
+
 def _holding(states: Sequence[State], action: Callable[[], Result]) -> Result:
     if not states:
         return action()
     return states[0].lock.holding(lambda: _holding(states[1:], action))
 
 
-def _replace(contents: Mapping[State, Mapping[Variable, Data]]) -> None:
+def _replace(contents: Contents) -> None:
     # No Python code runs within this loop, so an interrupt changes all the models or none.
     list(map(setattr, contents, ["contents"] * len(contents), contents.values()))
