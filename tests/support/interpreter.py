@@ -23,7 +23,7 @@ _OPERATORS = {
 _UNPACKED_BYTES = {"char": 1, "uchar": 1, "short": 2, "ushort": 2, "half": 2, "long": 8}
 _UNALIGNED_BYTES = {"read_uchars": 1, "read_ushorts": 2, "read_uints": 4, "read_ulongs": 8}
 _KEEPING = ("to_", "from_bits", "pack_", "round_to_half")
-# Of a longer loop, unless it is over a vector's lanes, these first iterations are run, and then its last.
+# Of a longer loop that is not over lanes, these first iterations are run, and then its last.
 _ITERATIONS = 2
 
 

@@ -1,4 +1,4 @@
-"""Seeded graphs with open sizes, and their kernels at the other sizes that a plan's guards allow."""
+"""Seeded graphs with open sizes, and their kernels at other sizes that pass the guards."""
 
 import dataclasses
 import math

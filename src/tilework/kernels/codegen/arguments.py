@@ -43,10 +43,9 @@ class Arguments:
         """A literal if `value` follows from the weights, else an argument."""
         return str(value) if fixed and not is_open(value) else self.argument(role, value)
 
-    def number(self, role: str, value: int, name: str, key: object = None) -> str:
-        """Modulo 2**32. It is a literal if it is common enough to be worth a kernel of its own."""
-        value = wrapped(value)
-        return str(value) if is_common(value) else self._argument((role, value, key), value, name)
+    def word(self, role: str, value: int, name: str, key: object = None) -> str:
+        """An argument that the caller has proved, or wrapped, to be within 32 bits."""
+        return self._argument((role, value, key), value, name)
 
     def quotient(self, dividend: str, divisor: int, fixed: bool = False, name: str = "row") -> str:
         """Divides an `int` that is not negative, without a division instruction."""
@@ -103,7 +102,3 @@ class Arguments:
             high = self.argument("scalar", value >> 32)
             return Vector(f"unpack_long(to_uint2(make_int2({low}, {high})))", base, 1)
         return Vector(f"to_uint({low})" if base == "uint" else low, base, 1)
-
-
-def is_common(value: int) -> bool:
-    return not is_open(value) and (abs(value) <= 4 or abs(value) in (8, 16))

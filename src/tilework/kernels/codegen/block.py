@@ -13,7 +13,6 @@ from typing import Any, NamedTuple, Self
 from tilework.core import types
 from tilework.core.symbols import gcd, is_open, same, surely_at_most
 from tilework.core.types import DType
-from tilework.kernels.codegen.arguments import is_common
 from tilework.kernels.codegen.buffers import Storage
 from tilework.kernels.codegen.index import Atom, Index, Variable, variable
 from tilework.kernels.codegen.ranges import (
@@ -162,29 +161,34 @@ class Block:
         side of 168. Unless they are sure to fit, they are added modulo 2**32, which gives the same
         sum wherever that fits. Signed terms let a compiler turn a loop's index into a pointer.
         """
-        terms = [self._term(*term) for term in index.terms.items()]
-        if len(terms) > 1 or not all(same(factor, 1) for factor in index.terms.values()):
-            add = _signed_sum if adds_safely(Index(index.terms)) else _wrapping_sum
-            terms = [_Term((self.let("int", 1, add(terms), "i").text,))]
+        if all(same(factor, 1) for factor in index.terms.values()) and len(index.terms) <= 1:
+            terms = [_Term((self._atom(atom),)) for atom in index.terms]
+        else:
+            is_safe = adds_safely(Index(index.terms))
+            terms = [self._term(atom, factor, is_safe) for atom, factor in index.terms.items()]
+            text = _signed_sum(terms) if is_safe else _wrapping_sum(terms)
+            terms = [_Term((self.let("int", 1, text, "i").text,))]
         if same(index.constant, 0):
             return _signed_sum(terms) if terms else "0"
-        offset, name = wrapped(index.constant), _joined(buffer, "offset")
-        if not terms and is_common(offset) and offset < 0:
-            # GLSL refuses a negative literal as an index, even where it is never read.
-            return self.signature.argument("offset", offset, name=name)
-        number = self.signature.number("offset", index.constant, name)
-        last = _literal(offset) if is_common(offset) else _Term((number,))
-        return (_signed_sum if not terms or adds_safely(index) else _wrapping_sum)([*terms, last])
+        is_safe = adds_safely(index)
+        offset = index.constant if is_safe else wrapped(index.constant)
+        # GLSL refuses a negative literal as an index, even where it is never read.
+        if _is_common(offset) and (terms or offset >= 0):
+            last = _literal(offset)
+        else:
+            last = _Term((self.signature.word("offset", offset, _joined(buffer, "offset")),))
+        return (_signed_sum if is_safe or not terms else _wrapping_sum)([*terms, last])
 
-    def _term(self, atom: Atom, factor: int) -> _Term:
+    def _term(self, atom: Atom, factor: int, is_safe: bool) -> _Term:
         name, is_subtracted = self._atom(atom), surely_at_most(factor, 0)
         factor = -factor if is_subtracted else factor
-        if same(factor, 1):
-            return _Term((name,), is_subtracted)
-        stride = self.signature.number(
-            "stride", factor, _joined(_noun(atom), "stride"), is_subtracted
+        factor = factor if is_safe else wrapped(factor)
+        if _is_common(factor):
+            return _Term((name,) if factor == 1 else (name, str(factor)), is_subtracted)
+        label = _joined(_noun(atom), "stride")
+        return _Term(
+            (name, self.signature.word("stride", factor, label, is_subtracted)), is_subtracted
         )
-        return _Term((name, stride), is_subtracted)
 
     def load(self, storage: Storage, address: Index, lanes: int, guard: str = "") -> Vector:
         """The element at `address` in each lane. Nothing is read unless `guard` holds."""
@@ -325,6 +329,11 @@ class Block:
             text = self.signature.quotient(self._sum(atom.dividend), atom.divisor, name=noun)
             self._known[atom] = self.let("int", 1, text, noun).text
         return self._known[atom]
+
+
+def _is_common(number: int) -> bool:
+    """Whether it is worth a kernel of its own, as a literal."""
+    return not is_open(number) and (abs(number) <= 4 or abs(number) in (8, 16))
 
 
 def _noun(atom: Atom) -> str:
