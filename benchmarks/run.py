@@ -29,6 +29,8 @@ PARTS = {
     "new-lengths": ("cpu", "new_lengths", "cpu"),
     "recurrent-start": ("recurrent", "first_call", "cpu"),
     "recurrent-lengths": ("recurrent", "new_lengths", "cpu"),
+    "signal-sizes": ("sizes_signals", "speed", "cpu"),
+    "signal-memory": ("sizes_signals", "memory", "cpu"),
     "command-line": ("command_line", "command_line", "opencl"),
 }
 RESULTS = Path(__file__).with_name("results.json")
