@@ -98,6 +98,7 @@ def on_tensors(device):
     model, x = tw.compile(layers, device=device), tw.tensor(SMALL, device=device)
 
     def later():
+        check(model(-SMALL), -SMALL)
         check(model(x).numpy(), SMALL)
         check(model(-SMALL), -SMALL)
 

@@ -83,6 +83,7 @@ class Bindings:
 
     def release(self, given: Mapping[int, Allocation]) -> None:
         """A plan must not keep the caller's tensors alive."""
+        self._takes_arrays = False
         for launch, index, tensor in self._edge_buffers:
             if tensor in given:
                 launch.bind(index, None)
