@@ -198,6 +198,7 @@ OTHERS = {
     "operators": operators,
     "a larger shape": calling(lambda model: model(LARGE)),
     "close": calling(lambda model: model.close()),
+    "submit": calling(lambda model: [model.submit({"x": SMALL}), model(SMALL)]),
     "prepare": calling(lambda model: model.prepare({"x": LARGE.shape})),
     "profile": calling(lambda model: model.profile({"x": SMALL})),
     "verify": calling(lambda model: model.verify({"x": SMALL})),

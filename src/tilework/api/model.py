@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import astuple
 from numbers import Real
 from typing import Any
@@ -36,6 +37,7 @@ from tilework.runtime.devices import select_device, warming_up
 from tilework.runtime.executor import MODES, PRECISIONS, Executor
 from tilework.runtime.reports import MemoryUse, Stats, StepProfile, Tuning, Verification
 from tilework.runtime.resident import Data, form_of
+from tilework.runtime.submissions import Submissions
 from tilework.runtime.tuning.search import Progress
 
 Inputs = Mapping[str, TensorLike]
@@ -54,6 +56,7 @@ class Model(HasWeights):
         self._wanted = device
         self._runners: dict[Quants, Runner] = {}
         self._counters = Counters()
+        self._submissions = Submissions()
         self._checked: tuple[Any, ...] | None = None
         self._latest: tuple[Any, ...] = ((), (), (), (), ())
 
@@ -75,14 +78,25 @@ class Model(HasWeights):
         """Outputs by name: NumPy arrays, or tensors if some input is a `Tensor`."""
         changes: Changes = []
         try:
-            results = self._run(self._ordered(inputs), changes)
-            specs, count = self._source.specs(), len(results)
-            # At a size that no trial reached, a function may give another number of results.
-            names = specs[1] if specs and len(specs[1]) == count else output_names(count)
-            return dict(zip(names, results, strict=True))
+            return self._named(self._run(self._ordered(inputs), changes))
         except BaseException:
             take_back(changes)
             raise
+
+    def submit(self, inputs: Inputs) -> Future[dict[str, Any]]:
+        """Starts `run` in the background, after earlier calls. The arrays may be reused at once."""
+        if current_tracer.get() is not None:
+            traced: Future[dict[str, Any]] = Future()
+            traced.set_result(self.run(inputs))
+            return traced
+        ordered = self._ordered(inputs)
+        runner, data, quants = self._admit(ordered)
+        resident = _has_tensors(ordered)
+
+        def call(copies: dict[str, Data]) -> dict[str, Any]:
+            return self._named(self._results(runner, copies, quants, resident, []))
+
+        return self._submissions.add(call, data, self.device, waits=not resident)
 
     def __call__(self, *arrays: TensorLike) -> Any:
         """`run` with the inputs in order. Gives one result, or a tuple of several."""
@@ -151,16 +165,18 @@ class Model(HasWeights):
 
     def reset(self) -> None:
         """Clears the state that the model keeps between calls, and that of the models it calls."""
-        states = owners(self._source.variables())
         if current_tracer.get() is None:
-            clear(states)
+            self._submissions.finish()
+            clear(owners(self._source.variables()))
             return
+        states = owners(self._source.variables())
         # Within a compiled function it is a part of every call.
         for variable in (x for state in states for x in list(state.variables.values())):
             write(variable, constant(variable.start))
 
     def close(self) -> None:
         """Frees device memory. Results and state stay valid, and a later call plans again."""
+        self._submissions.close()
         for runner in list(self._runners.values()):
             runner.executor.close()
 
@@ -197,7 +213,18 @@ class Model(HasWeights):
         if tracer is not None:
             return self._join(tracer, inputs)
         runner, data, quants = self._admit(inputs)
-        resident = any(isinstance(operand, Tensor) for operand in inputs.values())
+        if self._submissions.pending:
+            self._submissions.finish()
+        return self._results(runner, data, quants, _has_tensors(inputs), changes)
+
+    def _results(
+        self,
+        runner: Runner,
+        data: dict[str, Data],
+        quants: Quants,
+        resident: bool,
+        changes: Changes,
+    ) -> Sequence[Any]:
         outputs = self._counters.during(runner.run, data, resident, changes)
         results: Sequence[Any] = as_tensors(outputs) if resident else list(outputs.values())
         if self._source.specs() is None:
@@ -206,8 +233,15 @@ class Model(HasWeights):
             self._latest = (list(data), given, quants, made, [name.quant for name in outputs])
         return results
 
+    def _named(self, results: Sequence[Any]) -> dict[str, Any]:
+        specs = self._source.specs()
+        # At a size that no trial reached, a function may give another number of results.
+        names = specs[1] if specs and len(specs[1]) == len(results) else output_names(len(results))
+        return dict(zip(names, results, strict=True))
+
     def _inspect(self, method: Callable[[Executor, dict[str, Data]], R], inputs: Inputs) -> R:
         runner, data, _ = self._admit(self._ordered(inputs))
+        self._submissions.finish()
         return self._counters.during(runner.inspect, method, data)
 
     def _join(self, tracer: Tracer, inputs: dict[str, TensorLike]) -> list[Tensor]:
@@ -324,6 +358,10 @@ def _opened(source: ModelSource, device: Device | str | None, precision: str) ->
     source.specs()
     model.device = select_device(device)
     return model
+
+
+def _has_tensors(inputs: Inputs) -> bool:
+    return any(isinstance(operand, Tensor) for operand in inputs.values())
 
 
 def _describe(names: Sequence[str], forms: Sequence[Any], quants: Sequence[Any]) -> Specs:

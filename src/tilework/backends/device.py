@@ -95,6 +95,14 @@ class Driver(Device):
     def write(self, region: Region, array: Array) -> None:
         """Queues a copy of a C-ordered array, which the caller may change once this returns."""
 
+    def upload(self, array: Array, buffer: Buffer | int) -> Buffer | None:
+        """Copies a C-ordered array while queued work runs, and without `holding`.
+
+        It goes into a buffer that no queued work uses, or into a new one of so many bytes. A
+        device that cannot do this, or would gain nothing by it, gives `None`.
+        """
+        return None
+
     @abstractmethod
     def read(self, copies: Sequence[tuple[Region, Array]]) -> None:
         """Waits once for queued work, and fills each C-ordered array from its region's start."""

@@ -5,7 +5,9 @@ there leaves a lock held and a pool stuck, so only primitives that are written i
 """
 
 import _thread
+import os
 import queue
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -79,28 +81,52 @@ class Job(Generic[R]):
             self._work = None
 
 
-# Each idle thread waits on a queue of its own. Starting a thread costs as much as a large copy.
-_idle: deque[queue.SimpleQueue[Callable[[], object]]] = deque()
+# Each helper waits on a queue of its own. Starting a thread costs as much as a large copy.
+_Inbox = queue.SimpleQueue[Callable[[], object]]
+_helpers: set[_Inbox] = set()
+_idle: deque[_Inbox] = deque()
+os.register_at_fork(after_in_child=_helpers.clear)
+os.register_at_fork(after_in_child=_idle.clear)
 
 
-def in_background(work: Callable[[], object]) -> None:
-    """Offers work to another thread, which may never come: none starts as the interpreter ends."""
+def in_background(work: Callable[[], object]) -> bool:
+    """Gives work to another thread, and tells whether it could: none starts as Python ends."""
     try:
         _idle.pop().put(work)
     except IndexError:
-        inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        inbox = _Inbox()
         inbox.put(work)
-        with suppress(RuntimeError):
+        try:
             _thread.start_new_thread(_serve, (inbox,))
+        except RuntimeError:
+            return False
+    return True
 
 
-def _serve(inbox: queue.SimpleQueue[Callable[[], object]]) -> None:
-    with suppress(queue.Empty):
-        while True:
-            inbox.get(timeout=_IDLE_SECONDS)()
+def is_alone() -> bool:
+    """Whether no other thread could want a device."""
+    return threading.active_count() == 1 and len(_helpers) <= len(_idle)
+
+
+def _serve(inbox: _Inbox) -> None:
+    _helpers.add(inbox)
+    try:
+        while work := _next_work(inbox):
+            work()
+            del work
             _idle.append(inbox)
+    finally:
+        _helpers.discard(inbox)
+
+
+def _next_work(inbox: _Inbox) -> Callable[[], object] | None:
+    with suppress(queue.Empty):
+        return inbox.get(timeout=_IDLE_SECONDS)
     with suppress(ValueError):
         _idle.remove(inbox)
+        return None
+    # Another thread has just taken it.
+    return inbox.get()
 
 
 def mapped(function: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:

@@ -1,7 +1,6 @@
 """An OpenGL ES 3.1 device as a `Driver`."""
 
 import re
-import threading
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import cast
@@ -25,6 +24,7 @@ from tilework.backends.process import ForkGuard
 from tilework.core.capabilities import Capabilities
 from tilework.core.errors import DeviceError
 from tilework.core.kernel import Dialect, KernelSource
+from tilework.core.threads import is_alone
 from tilework.core.types import Array
 
 _TRIAL = """#version 310 es
@@ -90,6 +90,18 @@ class GLESDriver(CachingDriver):
         if array.size:
             cast("GLESBuffer", region.buffer).write(region.offset, bytes_of(array, region.nbytes))
 
+    def upload(self, array: Array, buffer: Buffer | int) -> Buffer | None:
+        self.guard.enter()
+        context = self._context
+
+        def copied() -> Buffer:
+            target = GLESBuffer(context, buffer) if isinstance(buffer, int) else buffer
+            self.write(Region(target, 0, target.nbytes), array)
+            return target
+
+        spare = context.spare() if self.kind == "gpu" else None
+        return context.aside(spare, copied) if spare else None
+
     def read(self, copies: Sequence[tuple[Region, Array]]) -> None:
         wanted = [
             (cast("GLESBuffer", buffer), offset, bytes_of(array, nbytes))
@@ -104,7 +116,7 @@ class GLESDriver(CachingDriver):
     def build(self, jobs: Sequence[tuple[KernelSource, bytes | None]]) -> list[Built]:
         context = self._context
         # A second context costs time and memory, which a program with one thread is spared.
-        spare = None if context.is_held or threading.active_count() == 1 else context.spare()
+        spare = None if context.is_held or is_alone() else context.spare()
         if spare is None:
             return self.holding(partial(self._build_here, jobs))
         built = context.aside(spare, partial(self._build_aside, jobs))

@@ -42,7 +42,7 @@ class OpenCLDriver(CachingDriver, Handles):
         self.guard = guard
         self._device = device
         self._intel_target = intel_target
-        self._lock, self._compiler_lock = Lock(), Lock()
+        self._lock, self._compiler_lock, self._upload_lock = Lock(), Lock(), Lock()
         platform = device.platform
         self.name = device.name.strip()
         self.kind = "gpu" if device.type & cl.device_type.GPU else "cpu"
@@ -112,8 +112,13 @@ class OpenCLDriver(CachingDriver, Handles):
 
     @cached_property
     def _transfer(self) -> DirectTransfer | StagedTransfer:
-        shared = self._device.host_unified_memory
-        return DirectTransfer(self._queue) if shared else StagedTransfer(self._queue)
+        return self._transfer_on(self._queue)
+
+    @cached_property
+    def _uploader(self) -> tuple[cl.CommandQueue, DirectTransfer | StagedTransfer]:
+        """With a queue of its own, a copy overlaps the kernels of the main one."""
+        queue = cl.CommandQueue(self._opened())
+        return queue, self._transfer_on(queue)
 
     def holding(self, action: Callable[[], R]) -> R:
         self.guard.enter()
@@ -150,6 +155,16 @@ class OpenCLDriver(CachingDriver, Handles):
             except cl.Error as error:
                 raise self._failure("writing", error) from None
 
+    def upload(self, array: Array, buffer: Buffer | int) -> Buffer | None:
+        self.guard.enter()
+        # A CPU's runtime copies with the threads that run its kernels.
+        if self.kind == "cpu":
+            return None
+        try:
+            return self._upload_lock.holding(partial(self._upload, array, buffer))
+        except cl.Error as error:
+            raise self._failure("uploading", error) from None
+
     def read(self, copies: Sequence[tuple[Region, Array]]) -> None:
         wanted = [
             (cast("OpenCLBuffer", buffer).memory, offset, bytes_of(array, nbytes))
@@ -164,8 +179,7 @@ class OpenCLDriver(CachingDriver, Handles):
             raise self._failure("reading", error) from None
 
     def build(self, jobs: Sequence[tuple[KernelSource, bytes | None]]) -> list[Built]:
-        # Only one thread may open the context.
-        context = vars(self).get("_context") or self.holding(lambda: self._context)
+        context = self._opened()
         builds = [partial(build_program, self.guard, context, *job) for job in jobs]
         if self.kind != "cpu":
             # Other compilers take threads one at a time, or crash; they get `Builders` instead.
@@ -202,6 +216,22 @@ class OpenCLDriver(CachingDriver, Handles):
             return [(event.profile.end - event.profile.start) * 1e-9 for event in events]
         except cl.Error as error:
             raise self._failure("timing", error) from None
+
+    def _opened(self) -> cl.Context:
+        """The context, for a thread that need not hold the device. Only one may open it."""
+        return self._context if "_context" in vars(self) else self.holding(lambda: self._context)
+
+    def _transfer_on(self, queue: cl.CommandQueue) -> DirectTransfer | StagedTransfer:
+        return DirectTransfer(queue) if self._device.host_unified_memory else StagedTransfer(queue)
+
+    def _upload(self, array: Array, buffer: Buffer | int) -> Buffer:
+        queue, transfer = self._uploader
+        if isinstance(buffer, int):
+            memory = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, buffer)
+            buffer = OpenCLBuffer(self.guard, memory, buffer)
+        transfer.write(cast("OpenCLBuffer", buffer).memory, 0, bytes_of(array, buffer.nbytes))
+        queue.finish()
+        return buffer
 
     def _failure(self, action: str, error: Exception) -> DeviceError:
         return DeviceError(f"{action} failed on {self.name}: {error}")
