@@ -99,6 +99,17 @@ def test_an_image_may_have_any_size(traces, name):
     traces.follow(checker(traces, text, image), *IMAGES, special)
 
 
+@pytest.mark.parametrize("mode", ["edge", "wrap", "reflect", "symmetric"])
+def test_a_border_of_copies_may_be_longer_than_its_axis(traces, mode):
+    model = tw.compile(lambda x: tw.pad(x, (7, 4), mode), device=traces.device)
+
+    def check(length):
+        x = np.arange(length, dtype=np.float32)
+        np.testing.assert_array_equal(model(x), np.pad(x, (7, 4), mode))
+
+    traces.follow(check, [9, 12], [2, 3, 7, 8, 64], [1])
+
+
 def test_sizes_that_pass_through_exact_floats_ask_nothing(monkeypatch):
     traces = Traces(monkeypatch, "reference")
     monkeypatch.delattr("tilework.runtime.staging.StagedTrace._ask")
@@ -150,6 +161,10 @@ def test_a_mask_and_its_negation_are_counted_once(monkeypatch):
     assert sum("sum" in kernel for kernel in kernels) == 1
 
 
+SUPPRESSION = """g (float[1, N, 4] b, float[1, K, N] s, int64[1] most) => (int64[C, 3] y)
+    <float iou = {0.3}, float least = {0.2}> { y = NonMaxSuppression (b, s, most, iou, least) }"""
+
+
 def detections(rng, count, limit):
     corners = rng.random((1, count, 2), np.float32)
     boxes = np.concatenate([corners, corners + 0.2], 2)
@@ -157,10 +172,10 @@ def detections(rng, count, limit):
 
 
 def test_suppression_of_any_boxes_to_any_limit(traces):
-    text = """g (float[1, N, 4] b, float[1, 2, N] s, int64[1] most) => (int64[C, 3] y)
-        <float iou = {0.3}, float least = {0.2}> { y = NonMaxSuppression (b, s, most, iou, least) }"""
     served = [(50, 4), (7, 30), (200, 200), (16, 3)]
-    traces.follow(checker(traces, text, detections), [(20, 5), (31, 9)], served, [(9, 0), (1, 1)])
+    traces.follow(
+        checker(traces, SUPPRESSION, detections), [(20, 5), (31, 9)], served, [(9, 0), (1, 1)]
+    )
 
 
 def test_nms_in_a_compiled_function(traces):
@@ -168,9 +183,7 @@ def test_nms_in_a_compiled_function(traces):
         return tw.nms(boxes, scores, iou=0.3, score=0.2, limit=25)
 
     model = tw.compile(best, device=traces.device)
-    text = """g (float[1, N, 4] b, float[1, 1, N] s, int64[1] most) => (int64[C, 3] y)
-        <float iou = {0.3}, float least = {0.2}> { y = NonMaxSuppression (b, s, most, iou, least) }"""
-    oracle = session(parser.parse_model(HEADER + text))
+    oracle = session(parser.parse_model(HEADER + SUPPRESSION))
 
     def check(count):
         inputs = detections(np.random.default_rng(count), count, 25)

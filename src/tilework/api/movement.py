@@ -17,7 +17,7 @@ from tilework.api.tensors import Tensor, TensorLike
 from tilework.api.tracing import Term, current_tracer
 from tilework.core.errors import InputError
 from tilework.graph import build as g
-from tilework.graph.build.resize import pick
+from tilework.graph.build.borders import extend
 from tilework.graph.value import placeholder
 from tilework.runtime.resident import Resident
 
@@ -168,9 +168,8 @@ def _pad(x: Term, fill: Term, *, pad_width: Any, mode: Any) -> Term:
     pairs = [integers(row, "pad_width") for row in widths]
     if mode == "constant":
         return Term(g.pad(value, pairs, fill.value), quant)
-    for axis, sides in enumerate(pairs):
-        if any(sides):
-            if not value.shape[axis]:
-                raise InputError('pad_width: only the mode "constant" extends an empty axis')
-            value = pick(value, axis, np.pad(np.arange(value.shape[axis]), sides, mode))
+    for axis, (before, after) in enumerate(pairs):
+        if (before or after) and not value.shape[axis]:
+            raise InputError('pad_width: only the mode "constant" extends an empty axis')
+        value = extend(value, axis, before, after, mode)
     return Term(value, quant)

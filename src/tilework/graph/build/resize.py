@@ -29,7 +29,7 @@ from tilework.graph.build.movement import (
 )
 from tilework.graph.build.reduction import reduce
 from tilework.graph.evaluate import known
-from tilework.graph.value import Operand, Value, as_value, constant, elementwise
+from tilework.graph.value import Value, as_value, constant, elementwise
 
 Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 
@@ -115,9 +115,9 @@ def interpolate(
     return _resample(wide, axis, indices, weights)
 
 
-def pick(x: Value, axis: int, cells: Operand) -> Value:
+def pick(x: Value, axis: int, cells: Value) -> Value:
     """Nearest-neighbour resampling: the whole-numbered `cells`, clamped into the axis."""
-    length, cells = x.shape[axis_index(axis, x.ndim)], as_value(cells)
+    length = x.shape[axis_index(axis, x.ndim)]
     if cells.size and not length:
         raise InputError(f"cannot resize the empty axis {axis} of {x.form}")
     indices = convert(clip(cells, 0, length - 1), INT32)

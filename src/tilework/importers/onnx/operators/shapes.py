@@ -5,14 +5,15 @@ import math
 from typing import Any, Literal
 
 from tilework.core.errors import InputError
-from tilework.core.symbols import maximum, minimum, same
+from tilework.core.symbols import maximum, minimum
 from tilework.core.types import INT64
 from tilework.graph import build as g
+from tilework.graph.build.borders import extend
 from tilework.graph.value import Value
 from tilework.importers.limits import check_shape
 from tilework.importers.onnx.arguments import Ints, ints, scalar, shape_of
-from tilework.importers.onnx.operators.generators import counting
 from tilework.importers.onnx.registry import operator
+from tilework.importers.tracing import count_generated
 from tilework.ops.elementwise import broadcast_shapes
 
 PadMode = Literal["constant", "reflect", "edge", "wrap"]
@@ -184,21 +185,10 @@ def _pad(data: Value, pads: Ints, axes: Ints | None, mode: PadMode, fill: g.Oper
         return g.strided_slice(g.pad(data, added, fill), crop)
     data = g.strided_slice(data, crop)
     for axis, (before, after) in enumerate(added):
-        if not same((before, after), (0, 0)):
-            places = counting(before + data.shape[axis] + after) - before
-            data = g.take_clamped(data, _inside(places, data.shape[axis], mode), axis)
+        if (extended := extend(data, axis, before, after, mode)) is not data:
+            count_generated(extended.shape[axis])
+        data = extended
     return data
-
-
-def _inside(places: Value, length: int, mode: PadMode) -> Value:
-    """The element that each place, within an axis or beyond it, is a copy of."""
-    if mode == "edge":
-        return g.clip(places, 0, length - 1)
-    if mode == "wrap":
-        return g.remainder(places, length)
-    period = 2 * (length - 1)
-    phase = g.remainder(places, period)
-    return g.minimum(phase, period - phase)
 
 
 @operator("DepthToSpace")

@@ -7,12 +7,13 @@ from tilework.core.errors import InputError, UnsupportedError
 from tilework.core.symbols import same
 from tilework.core.types import INT32
 from tilework.graph import build as g
-from tilework.graph.build import Operand, Value
-from tilework.importers.tflite.geometry import integer, integers, positions, shape_of
+from tilework.graph.build import Operand, Value, borders
+from tilework.importers.tflite.geometry import integer, integers, shape_of
 from tilework.importers.tflite.model import Node
 from tilework.importers.tflite.registry import REAL, movement, operator
+from tilework.importers.tracing import count_generated
 
-_MIRRORS = {0: "reflect", 1: "symmetric"}
+_MIRRORS: dict[int, borders.Mode] = {0: "reflect", 1: "symmetric"}
 
 
 @movement("RESHAPE")
@@ -75,9 +76,8 @@ def mirror_pad(node: Node, x: Value, widths: Value) -> Value:
             continue
         if not all(0 <= width <= length - skips_edge for width in (before, after)):
             raise InputError(f"an axis of {length} cannot be mirrored by {before} and {after}")
-        cells = positions(before + length + after) - before
-        cells = g.maximum(cells, skips_edge - 1 - cells)
-        x = g.take_clamped(x, g.minimum(cells, 2 * length - 1 - skips_edge - cells), axis)
+        count_generated(before + length + after)
+        x = borders.extend(x, axis, before, after, _MIRRORS[node.options.mode])
     return x
 
 

@@ -5,9 +5,9 @@ from typing import Literal
 
 import numpy as np
 
-from tilework.core.symbols import maximum, minimum
 from tilework.core.errors import UnsupportedError
 from tilework.core.fixed_point import quantize_multiplier
+from tilework.core.symbols import maximum, minimum
 from tilework.core.types import BYTES, FLOAT32, INT64, extremes
 from tilework.graph import build as g
 from tilework.graph.build import Value, quantized, scan, sorting, totals
