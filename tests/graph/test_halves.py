@@ -97,7 +97,7 @@ def test_what_halves_cannot_hold(device, name):
     graph, _ = lowered(function, NOISE.shape)
     (want,) = evaluate(graph.outputs, {graph.inputs[0]: NOISE * size})
     executor = Executor(lambda given: {"y": function(given["x"])}, device, "fp16")
-    assert relative_error(executor.run({"x": NOISE * size})[0], want) < 2e-3
+    assert relative_error(executor.run({"x": NOISE * size})["y"], want) < 2e-3
 
 
 @pytest.mark.parametrize("low", [-np.inf, -1e30])
@@ -106,6 +106,18 @@ def test_a_mask_needs_no_data_to_stay_wide(low):
         return dense(g.softmax(stored(g.where(x < 0, low, dense(x))) + 1))
 
     assert narrowed(masked, NOISE.shape)[0][0] is False
+
+
+@pytest.mark.parametrize(
+    "shrunk",
+    [
+        lambda x: g.relu(dense(x)) * 1e-9,
+        lambda x: g.relu(dense(x, 1e-8)),
+        lambda x: g.relu(x) / 1e7,
+    ],
+)
+def test_a_tiny_factor_needs_no_data_to_stay_wide(shrunk):
+    assert narrowed(lambda x: dense(shrunk(x)), NOISE.shape)[0] == [False]
 
 
 def test_a_padded_pool_is_no_mask():

@@ -4,14 +4,17 @@ import dataclasses
 
 import numpy as np
 import pytest
+from support.candidates import Case
 from support.drivers import held
 from support.operators import random_array
 
 import tilework as tw
 from tilework.core.errors import DeviceError
+from tilework.graph import build as g
 from tilework.graph.value import at_run_time
 from tilework.kernels.map.family import MapChoice, MapFamily
 from tilework.runtime.resident import Resident
+from tilework.runtime.routines import Routine, compile_routines
 from tilework.runtime.tuning.bench import Bench
 from tilework.runtime.workspace import Workspace
 
@@ -39,7 +42,7 @@ def plant(monkeypatch):
 
         def by_repeats(bench, plans, *tensors):
             seconds(bench, plans, *tensors)
-            return [1 / plan.steps[0].routine.choice.repeats for plan in plans]
+            return [1 / int(plan.plan.steps[0].name.split("_")[1]) for plan in plans]
 
         monkeypatch.setattr(MapFamily, "space", lambda _: iter([DEFAULT, RIGHT, PLANTED]))
         monkeypatch.setattr(MapFamily, "cost", lambda _, choice: choice.repeats)
@@ -99,10 +102,10 @@ def test_a_candidate_that_does_not_launch_is_discarded(device, plant, monkeypatc
     plant(lambda kernel: dataclasses.replace(kernel, groups=-1))
     prepare = type(device).prepare
 
-    def refusing(driver, program, groups, *rest):
+    def refusing(driver, program, groups, *others):
         if groups < 0:
             raise DeviceError("out of resources")
-        return prepare(driver, program, groups, *rest)
+        return prepare(driver, program, groups, *others)
 
     monkeypatch.setattr(type(device), "prepare", refusing)
     model = model_on(device)
@@ -114,8 +117,8 @@ def test_a_candidate_that_the_driver_refuses_to_queue_is_discarded(device, plant
     plant(lambda kernel: dataclasses.replace(kernel, groups=-1))
     prepare = type(device).prepare
 
-    def misshaping(driver, program, groups, *rest):
-        launch = prepare(driver, program, abs(groups), *rest)
+    def misshaping(driver, program, groups, *others):
+        launch = prepare(driver, program, abs(groups), *others)
         if groups < 0 and driver.backend == "gles":
             launch.grid = (1, 1, 2**32 - 1)
         elif groups < 0:
@@ -151,6 +154,25 @@ def test_an_interrupt_keeps_what_was_found(device, plant):
     with pytest.raises(KeyboardInterrupt):
         model_on(device).tune({"x": X}, progress=interrupt)
     assert kernel_of(model_on(device)) != "repeats_1_"
+
+
+def test_a_challenger_that_needs_more_scratch_leaves_the_champion_bound(device):
+    case = Case(device, lambda x: g.reduce("sum", x, 0), ((1 << 15, 64), "float32"))
+    routines = [Routine(case.step, case.family, x).concluding() for x in case.family.choices()[:40]]
+    routines = [routine for routine in routines if len(routine.calls) > 1]
+    routines.sort(key=lambda routine: routine.calls[0].tensors[-1].size)
+    champion, challenger = routines[0], routines[-1]
+    assert challenger.calls[0].tensors[-1].size > champion.calls[0].tensors[-1].size
+    with held(device):
+        compile_routines(device, [champion, challenger])
+        bench = Bench(Workspace(device))
+        tensors = [Resident.upload(case.arrays[0], device)], bench.empty(case.step.form)
+        plans = [bench.bound(challenger), bench.bound(champion)]
+        bench.seconds(plans[1:], *tensors)
+        bench.seconds(plans, *tensors)
+    np.testing.assert_allclose(
+        tensors[1].download().ravel(), case.arrays[0].sum(0, float), atol=0.01
+    )
 
 
 def test_no_budget_tries_nothing(device):

@@ -5,17 +5,28 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import astuple
 from numbers import Real
 from typing import Any
 
 from tilework.api.capture.snapshot import HasWeights
-from tilework.api.runner import Quants, Runner, common_device, data_of, output_names, quant_of
+from tilework.api.runner import (
+    Quants,
+    Runner,
+    as_tensors,
+    common_device,
+    data_of,
+    output_names,
+    quant_of,
+)
 from tilework.api.signature import ShapeRanges, as_input, check_inputs, check_names, forms_in
 from tilework.api.sources import FileSource, FunctionSource, ModelSource, Specs
-from tilework.api.state import clear, owners
+from tilework.api.state import Changes, clear, owners, take_back
 from tilework.api.tensors import Tensor, TensorLike
 from tilework.api.tracing import Term, Tracer, current_tracer
-from tilework.backends.device import Device
+from tilework.backends.device import Device, R
+from tilework.core.counters import Counters
 from tilework.core.errors import InputError
 from tilework.core.spec import Form, Spec
 from tilework.core.types import FLOAT32
@@ -24,8 +35,9 @@ from tilework.graph.value import constant
 from tilework.importers import ModelFile, Source
 from tilework.runtime.devices import select_device, warming_up
 from tilework.runtime.executor import MODES, PRECISIONS, Executor
-from tilework.runtime.reports import MemoryUse, StepProfile, Tuning, Verification
+from tilework.runtime.reports import MemoryUse, Stats, StepProfile, Tuning, Verification
 from tilework.runtime.resident import Data, form_of
+from tilework.runtime.submissions import Submissions
 from tilework.runtime.tuning.search import Progress
 
 Inputs = Mapping[str, TensorLike]
@@ -43,8 +55,10 @@ class Model(HasWeights):
         self._source = source
         self._wanted = device
         self._runners: dict[Quants, Runner] = {}
+        self._counters = Counters()
+        self._submissions = Submissions()
         self._checked: tuple[Any, ...] | None = None
-        self._latest: tuple[Any, ...] = ((), (), (), (), None)
+        self._latest: tuple[Any, ...] = ((), (), (), (), ())
 
     @functools.cached_property
     def device(self) -> Device:
@@ -62,19 +76,40 @@ class Model(HasWeights):
 
     def run(self, inputs: Inputs) -> dict[str, Any]:
         """Outputs by name: NumPy arrays, or tensors if some input is a `Tensor`."""
-        results = self._run(self._ordered(inputs))
-        specs = self._source.specs()
-        # At a size that no trial reached, a function may give another number of results.
-        names = specs[1] if specs and len(specs[1]) == len(results) else output_names(len(results))
-        return dict(zip(names, results, strict=True))
+        changes: Changes = []
+        try:
+            return self._named(self._run(self._ordered(inputs), changes))
+        except BaseException:
+            take_back(changes)
+            raise
+
+    def submit(self, inputs: Inputs) -> Future[dict[str, Any]]:
+        """Starts `run` in the background, after earlier calls. The arrays may be reused at once."""
+        if current_tracer.get() is not None:
+            traced: Future[dict[str, Any]] = Future()
+            traced.set_result(self.run(inputs))
+            return traced
+        ordered = self._ordered(inputs)
+        runner, data, quants = self._admit(ordered)
+        resident = _has_tensors(ordered)
+
+        def call(copies: dict[str, Data]) -> dict[str, Any]:
+            return self._named(self._results(runner, copies, quants, resident, []))
+
+        return self._submissions.add(call, data, self.device, waits=not resident)
 
     def __call__(self, *arrays: TensorLike) -> Any:
         """`run` with the inputs in order. Gives one result, or a tuple of several."""
         names = self._source.input_names(len(arrays))
         if len(arrays) != len(names):
             raise InputError(f"expected {len(names)} inputs, {names}, not {len(arrays)}")
-        results = self._run(dict(zip(names, arrays, strict=True)))
-        return results[0] if len(results) == 1 else tuple(results)
+        changes: Changes = []
+        try:
+            results = self._run(dict(zip(names, arrays, strict=True)), changes)
+            return results[0] if len(results) == 1 else tuple(results)
+        except BaseException:
+            take_back(changes)
+            raise
 
     def prepare(self, shapes: ShapeRanges) -> None:
         """Compiles ahead for inputs of these shapes, as in `{"ids": (1, range(1, 257))}`."""
@@ -86,7 +121,7 @@ class Model(HasWeights):
             if declared:
                 check_inputs(specs, forms.values(), quants)
             try:
-                runner.prepare(forms)
+                self._counters.during(runner.prepare, forms)
                 prepared = True
             except InputError as error:
                 # A range may well include sizes that the model cannot take.
@@ -110,36 +145,38 @@ class Model(HasWeights):
             raise InputError(f"mode must be one of {MODES}, not {mode!r}")
         if budget is not None and not (isinstance(budget, Real) and 0 <= budget <= math.inf):
             raise InputError(f"budget must be a number of seconds, not {budget!r}")
-        runner, data, _ = self._admit(self._ordered(inputs))
-        return runner.inspect(lambda executor, x: executor.tune(x, mode, budget, progress), data)
+        return self._inspect(lambda executor, x: executor.tune(x, mode, budget, progress), inputs)
 
     def profile(self, inputs: Inputs) -> list[StepProfile]:
         """A row for each step of the plan, with the time that it took."""
-        runner, data, _ = self._admit(self._ordered(inputs))
-        return runner.inspect(Executor.profile, data)
+        return self._inspect(Executor.profile, inputs)
 
     def verify(self, inputs: Inputs) -> Verification:
         """Compares every step with the NumPy reference."""
-        runner, data, _ = self._admit(self._ordered(inputs))
-        return runner.inspect(Executor.verify, data)
+        return self._inspect(Executor.verify, inputs)
 
     def memory(self, inputs: Inputs) -> MemoryUse:
         """The device memory that the plan for these inputs holds."""
-        runner, data, _ = self._admit(self._ordered(inputs))
-        return runner.inspect(Executor.memory, data)
+        return self._inspect(Executor.memory, inputs)
+
+    def stats(self) -> Stats:
+        """Totals since the model was loaded: `plans`, `compiles`, `launches` and `waits`."""
+        return Stats(*astuple(self._counters))
 
     def reset(self) -> None:
         """Clears the state that the model keeps between calls, and that of the models it calls."""
-        states = owners(self._source.variables())
         if current_tracer.get() is None:
-            clear(states)
+            self._submissions.finish()
+            clear(owners(self._source.variables()))
             return
+        states = owners(self._source.variables())
         # Within a compiled function it is a part of every call.
         for variable in (x for state in states for x in list(state.variables.values())):
             write(variable, constant(variable.start))
 
     def close(self) -> None:
         """Frees device memory. Results and state stay valid, and a later call plans again."""
+        self._submissions.close()
         for runner in list(self._runners.values()):
             runner.executor.close()
 
@@ -148,6 +185,9 @@ class Model(HasWeights):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def __copy__(self) -> Model:
+        return Model(self._source.without_state(), self._wanted, self.precision)
 
     def __reduce__(self) -> tuple[Any, ...]:
         device = self._wanted.id if isinstance(self._wanted, Device) else self._wanted
@@ -168,18 +208,41 @@ class Model(HasWeights):
             check_names(inputs, names)
         return {name: inputs[name] for name in names}
 
-    def _run(self, inputs: dict[str, TensorLike]) -> Sequence[Any]:
+    def _run(self, inputs: dict[str, TensorLike], changes: Changes) -> Sequence[Any]:
         tracer = current_tracer.get()
         if tracer is not None:
             return self._join(tracer, inputs)
         runner, data, quants = self._admit(inputs)
-        resident = any(isinstance(operand, Tensor) for operand in inputs.values())
-        results: Sequence[Any] = runner.tensors(data) if resident else runner.arrays(data)
+        if self._submissions.pending:
+            self._submissions.finish()
+        return self._results(runner, data, quants, _has_tensors(inputs), changes)
+
+    def _results(
+        self,
+        runner: Runner,
+        data: dict[str, Data],
+        quants: Quants,
+        resident: bool,
+        changes: Changes,
+    ) -> Sequence[Any]:
+        outputs = self._counters.during(runner.run, data, resident, changes)
+        results: Sequence[Any] = as_tensors(outputs) if resident else list(outputs.values())
         if self._source.specs() is None:
             given = [form_of(item) for item in data.values()]
             made = [(item.shape, item.dtype) for item in results]
-            self._latest = (list(data), given, quants, made, runner.output_quants(data))
+            self._latest = (list(data), given, quants, made, [name.quant for name in outputs])
         return results
+
+    def _named(self, results: Sequence[Any]) -> dict[str, Any]:
+        specs = self._source.specs()
+        # At a size that no trial reached, a function may give another number of results.
+        names = specs[1] if specs and len(specs[1]) == len(results) else output_names(len(results))
+        return dict(zip(names, results, strict=True))
+
+    def _inspect(self, method: Callable[[Executor, dict[str, Data]], R], inputs: Inputs) -> R:
+        runner, data, _ = self._admit(self._ordered(inputs))
+        self._submissions.finish()
+        return self._counters.during(runner.inspect, method, data)
 
     def _join(self, tracer: Tracer, inputs: dict[str, TensorLike]) -> list[Tensor]:
         """Adds the model to the graph of the function that calls it."""
@@ -208,7 +271,10 @@ class Model(HasWeights):
         specs = self._source.specs()
         if specs is None:
             return quants
-        if self._checked != (forms, quants):
+        # An open size must not be compared with one of another call.
+        if current_tracer.get() is not None:
+            check_inputs(specs[0], forms, quants)
+        elif self._checked != (forms, quants):
             check_inputs(specs[0], forms, quants)
             self._checked = (forms, quants)
         return tuple([spec.quant for spec in specs[0].values()])
@@ -227,7 +293,7 @@ class Model(HasWeights):
         names, given, quants, made, made_quants = self._latest
         return self._source.specs() or (
             _describe(names, given, quants),
-            _describe(output_names(len(made)), made, made_quants or [None] * len(made)),
+            _describe(output_names(len(made)), made, made_quants),
         )
 
     def _specs_to_prepare(self, shapes: ShapeRanges) -> Specs:
@@ -292,6 +358,10 @@ def _opened(source: ModelSource, device: Device | str | None, precision: str) ->
     source.specs()
     model.device = select_device(device)
     return model
+
+
+def _has_tensors(inputs: Inputs) -> bool:
+    return any(isinstance(operand, Tensor) for operand in inputs.values())
 
 
 def _describe(names: Sequence[str], forms: Sequence[Any], quants: Sequence[Any]) -> Specs:

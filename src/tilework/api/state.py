@@ -2,19 +2,24 @@
 
 import os
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
 
 from tilework.api.tracing import Build, Term
 from tilework.backends.device import Device
-from tilework.core.errors import InputError
+from tilework.core.errors import DeviceError, InputError
 from tilework.core.spec import Form
+from tilework.core.symbols import hint, map_sizes
 from tilework.graph.state import State, TracedState, Variable
 from tilework.graph.value import Value, constant
-from tilework.runtime.resident import Data, Resident, form_of
+from tilework.runtime.resident import Data, Resident, check_inputs, form_of
 
 Result = TypeVar("Result")
+Contents = Mapping[State, Mapping[Variable, Data]]
+#: The contents before and after a call, once it has changed them.
+Changes = list[tuple[Contents, Contents]]
 
 _MOST_TRACES = 8
 
@@ -49,8 +54,10 @@ class Variables:
             self._require(traced, passed)
             raise
         self._require(traced, passed)
-        given = [term.value.form for term in inputs]
-        before, after = ([x.form for x in side] for side in (hidden, traced.values.values()))
+        given = [map_sizes(term.value.form, hint) for term in inputs]
+        before, after = (
+            [map_sizes(x.form, hint) for x in side] for side in (hidden, traced.values.values())
+        )
         if before != after:
             self._next_forms[*given, *before] = given + after
         return outputs, [traced.values[variable] for variable in passed if variable.owner]
@@ -73,20 +80,24 @@ class Variables:
         self.peek(both, {})
 
     def advance(
-        self, run: Callable[[dict[str, Data]], list[Data]], inputs: Mapping[str, Data]
-    ) -> list[Data]:
+        self,
+        run: Callable[[dict[str, Data]], dict[Hashable, Data]],
+        inputs: Mapping[str, Data],
+        changes: Changes,
+    ) -> dict[Hashable, Data]:
         """The outputs of a call. Only one that succeeds changes the state."""
 
-        def call(known: Sequence[Variable]) -> list[Data]:
-            results = run({**inputs, **self._hidden(known)})
+        def call(known: Sequence[Variable]) -> dict[Hashable, Data]:
+            results = list(run({**inputs, **self._hidden(known)}).items())
             kept = [variable for variable in known if variable.owner]
             count = len(results) - len(kept)
             contents = {owner: dict(owner.contents) for owner in owners(known)}
-            for variable, content in zip(kept, results[count:], strict=True):
+            for variable, (_, content) in zip(kept, results[count:], strict=True):
                 assert variable.owner
                 contents[variable.owner][variable] = content
+            changes.append(({owner: owner.contents for owner in contents}, contents))
             _replace(contents)
-            return results[:count]
+            return dict(results[:count])
 
         return self._retried(lambda known: _holding(owners(known), lambda: call(known)))
 
@@ -114,6 +125,13 @@ class Variables:
         if variable.owner is None:
             return np.frombuffer(bytearray(os.urandom(start.nbytes)), start.dtype)
         content: Data = variable.owner.contents.get(variable, start)
+        try:
+            check_inputs([content])
+        except DeviceError as error:
+            raise DeviceError(
+                "the model's state was lost with work that the device did not finish: "
+                "call reset() to start again"
+            ) from error
         if isinstance(content, Resident) and content.device is not self._device:
             return content.download()
         return content
@@ -128,12 +146,23 @@ def clear(states: Sequence[State]) -> None:
     _holding(states, lambda: _replace({state: {} for state in states}))
 
 
+def take_back(changes: Changes) -> None:
+    """For a call that was cut short on its way out. A call that has followed it stands."""
+
+    def restore(before: Contents, after: Contents) -> None:
+        if all(state.contents is contents for state, contents in after.items()):
+            _replace(before)
+
+    for before, after in changes:
+        _holding(list(after), partial(restore, before, after))
+
+
 def _holding(states: Sequence[State], action: Callable[[], Result]) -> Result:
     if not states:
         return action()
     return states[0].lock.holding(lambda: _holding(states[1:], action))
 
 
-def _replace(contents: Mapping[State, Mapping[Variable, Data]]) -> None:
+def _replace(contents: Contents) -> None:
     # No Python code runs within this loop, so an interrupt changes all the models or none.
     list(map(setattr, contents, ["contents"] * len(contents), contents.values()))

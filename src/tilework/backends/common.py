@@ -4,7 +4,7 @@ import re
 from abc import abstractmethod
 from collections import OrderedDict
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
@@ -12,10 +12,13 @@ import numpy as np
 
 from tilework.backends.builders import Builders, builder_count
 from tilework.backends.device import Driver, Program
+from tilework.backends.process import ForkGuard
 from tilework.core.cache import open_cache
 from tilework.core.capabilities import MAX_GRID_GROUPS, Capabilities
+from tilework.core.counters import Counters, current_counters
 from tilework.core.errors import DeviceError
 from tilework.core.kernel import KernelSource
+from tilework.core.threads import Lock
 from tilework.core.types import Array
 
 MAX_GROUP_SIZE = 1024
@@ -56,10 +59,12 @@ class CachingDriver(Driver):
 
     #: The least kernel that a working compiler builds.
     trial: KernelSource
+    guard: ForkGuard
 
     def __init__(self) -> None:
         self._programs: WeakValueDictionary[KernelSource, Program] = WeakValueDictionary()
         self._recent: OrderedDict[Program, None] = OrderedDict()
+        self._programs_lock = Lock()
         self._capabilities: Capabilities | None = None
 
     @property
@@ -69,7 +74,10 @@ class CachingDriver(Driver):
 
     @abstractmethod
     def build(self, jobs: Sequence[tuple[KernelSource, bytes | None]]) -> list[Built]:
-        """Builds each source from its cached binary, or from its text if that is refused."""
+        """Builds each source from its cached binary, or from its text if that is refused.
+
+        Several threads may be here at once, and need not hold the device.
+        """
 
     @property
     def capabilities(self) -> Capabilities:
@@ -78,19 +86,13 @@ class CachingDriver(Driver):
         return self._capabilities
 
     def compile(self, sources: Sequence[KernelSource]) -> list[Program | DeviceError]:
+        self.guard.enter()
         found: dict[KernelSource, Program | DeviceError] = {
             source: known for source in sources if (known := self._programs.get(source))
         }
         if missing := [source for source in dict.fromkeys(sources) if source not in found]:
             found |= self._build_through_cache(missing)
-        for source, program in found.items():
-            # A failure is not remembered: its cause may pass, as a lack of memory does.
-            if isinstance(program, Program):
-                self._programs[source] = program
-                self._recent.pop(program, None)
-                self._recent[program] = None
-        while len(self._recent) > KEPT_PROGRAMS:
-            self._recent.popitem(last=False)
+        self._programs_lock.holding(partial(self._remember, found))
         return [found[source] for source in sources]
 
     def check_compiler(self) -> None:
@@ -105,10 +107,21 @@ class CachingDriver(Driver):
                 raise built.program
             cache.store_fact(self.identity, self.driver_version, "builds", "true")
 
+    def _remember(self, found: dict[KernelSource, Program | DeviceError]) -> None:
+        for source, program in found.items():
+            # A failure is not remembered: its cause may pass, as a lack of memory does.
+            if isinstance(program, Program):
+                self._programs[source] = program
+                self._recent.pop(program, None)
+                self._recent[program] = None
+        while len(self._recent) > KEPT_PROGRAMS:
+            self._recent.popitem(last=False)
+
     def _probe(self) -> Capabilities:
         from tilework.backends.features import probe
 
-        self._capabilities = self._capabilities or probe(self, self.limits)
+        # Its kernels are the device's, and not those of the model that happens to come first.
+        self._capabilities = self._capabilities or Counters().during(probe, self, self.limits)
         return self._capabilities
 
     def _build_through_cache(
@@ -127,6 +140,7 @@ class CachingDriver(Driver):
         jobs = [(x, binaries[x] or fresh.get(x)) for x in sources if x not in built]
         built.update(zip((source for source, _ in jobs), self.build(jobs), strict=True))
         new = {x.text: result.binary or fresh.get(x, result.binary) for x, result in built.items()}
+        current_counters().compiles += sum(x is not None for x in new.values())
         cache.store_binaries(*driver, {text: x for text, x in new.items() if x is not None})
         return {source: result.program for source, result in built.items()}
 

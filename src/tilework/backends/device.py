@@ -38,7 +38,7 @@ class Buffer:
 
 
 class Region(NamedTuple):
-    """Part of a buffer. Its offset and size are multiples of `ALIGNMENT`."""
+    """Part of a buffer. To be bound, its offset and size must be multiples of `ALIGNMENT`."""
 
     buffer: Buffer
     offset: int
@@ -50,18 +50,22 @@ class Program:
 
 
 class Launch(ABC):
-    """A program with its grid and integer arguments bound once."""
+    """A program with its grid and integer arguments bound ahead of its runs."""
 
     @abstractmethod
     def bind(self, index: int, region: Region | None) -> None:
         """Sets one of the kernel's buffers and keeps it alive; `None` lets go of it."""
 
+    @abstractmethod
+    def resize(self, groups: int, arguments: Sequence[int]) -> None:
+        """Changes the grid and the integers. Launches that are queued keep theirs."""
+
 
 class Driver(Device):
     """A device behind a real driver, with one in-order queue.
 
-    Every method below is called inside `holding`. Whatever the driver refuses is a
-    `DeviceError`.
+    Unless it says otherwise, a method is called inside `holding`. Whatever the driver refuses is
+    a `DeviceError`.
     """
 
     #: Names the hardware and the driver but not its version: tuned choices are stored under it.
@@ -91,6 +95,14 @@ class Driver(Device):
     def write(self, region: Region, array: Array) -> None:
         """Queues a copy of a C-ordered array, which the caller may change once this returns."""
 
+    def upload(self, array: Array, buffer: Buffer | int) -> Buffer | None:
+        """Copies a C-ordered array while queued work runs, and without `holding`.
+
+        It goes into a buffer that no queued work uses, or into a new one of so many bytes. A
+        device that cannot do this, or would gain nothing by it, gives `None`.
+        """
+        return None
+
     @abstractmethod
     def read(self, copies: Sequence[tuple[Region, Array]]) -> None:
         """Waits once for queued work, and fills each C-ordered array from its region's start."""
@@ -99,14 +111,15 @@ class Driver(Device):
     def compile(self, sources: Sequence[KernelSource]) -> list[Program | DeviceError]:
         """Builds side by side where the driver can, through the cache of binaries.
 
-        A source that does not build, or cannot run at its group size, gives its error.
+        A source that does not build, or cannot run at its group size, gives its error. The caller
+        need not hold the device, and other threads use it meanwhile.
         """
 
     @abstractmethod
     def prepare(
         self, program: Program, groups: int, arguments: Sequence[int], status: Buffer | None = None
     ) -> Launch:
-        """`status` is for a kernel that reports, and is the same for all the device's launches."""
+        """`status` is for a kernel that counts or watches. A device has only one."""
 
     @abstractmethod
     def launch(self, launches: Sequence[Launch]) -> None:

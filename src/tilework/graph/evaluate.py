@@ -1,21 +1,30 @@
 """Computing values in NumPy: constants, the reference device and the checks against it."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 
 import numpy as np
 
+from tilework.core.context import setting
 from tilework.core.errors import Error
-from tilework.core.types import FLOAT16, FLOAT32, Array
-from tilework.graph.value import Value, ancestry
+from tilework.core.symbols import is_open
+from tilework.core.types import FLOAT16, FLOAT32, INT64, Array
+from tilework.graph.shape_arithmetic import MAX_ELEMENTS, ShapeArithmetic
+from tilework.graph.value import Value, ancestry, apply
+from tilework.ops.elementwise import Convert
 
 # Shape arithmetic is remembered; weights are not, so that the host keeps one copy of each.
 _MEMO_ELEMENTS = 1024
 
+#: Gives a value's content; and, for integers that are sizes, gives them as symbols.
 Oracle = Callable[[Value], Array]
-_oracle: ContextVar[Oracle | None] = ContextVar("oracle", default=None)
+SizeOracle = Callable[[Value], list[int]]
+#: Runs a `graph.loops.Loop` on its operands, and gives its results.
+LoopOracle = Callable[..., list[Value]]
+_oracles: ContextVar[tuple[Oracle, SizeOracle | None, LoopOracle | None] | None] = ContextVar(
+    "oracles", default=None
+)
 
 
 class DependsOnDataError(Error):
@@ -57,17 +66,38 @@ def known(value: Value) -> Array:
         return value.memo
     if value.is_constant:
         return evaluate([value], {})[0]
-    oracle = _oracle.get()
-    if oracle is None:
+    if (entries := ShapeArithmetic(known).of(value)) is not None:
+        return entries.astype(value.dtype)
+    return _asked()[0](value)
+
+
+def known_sizes(value: Value) -> list[int]:
+    """As `known`, in a flat list, for integers that the trace can leave open.
+
+    Floats are truncated.
+    """
+    if value.dtype.kind == "f" and not value.is_constant:
+        value = apply(Convert(INT64), value)
+    if not value.is_constant and value.dtype.kind in "iu":
+        if (entries := ShapeArithmetic(known).of(value)) is not None:
+            return list(entries.flat)
+        if (oracle := _asked()[1]) and not is_open(value.size) and value.size <= MAX_ELEMENTS:
+            return oracle(value)
+    return [int(number) for number in known(value).ravel().tolist()]
+
+
+def loop_oracle() -> LoopOracle | None:
+    return oracles[2] if (oracles := _oracles.get()) else None
+
+
+def answering(
+    oracle: Oracle, size_oracle: SizeOracle | None = None, loops: LoopOracle | None = None
+) -> setting:
+    """Lets these answer `known` and `known_sizes` for values that depend on the data."""
+    return setting(_oracles, (oracle, size_oracle, loops))
+
+
+def _asked() -> tuple[Oracle, SizeOracle | None, LoopOracle | None]:
+    if (oracles := _oracles.get()) is None:
         raise DependsOnDataError("a shape, axis or branch depends on the values of the inputs")
-    return oracle(value)
-
-
-@contextmanager
-def answering(oracle: Oracle) -> Iterator[None]:
-    """Lets `oracle` answer `known` for values that are not constants."""
-    token = _oracle.set(oracle)
-    try:
-        yield
-    finally:
-        _oracle.reset(token)
+    return oracles

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -15,6 +16,10 @@ from tilework.ops.elementwise import broadcast_shapes
 Padding = tuple[tuple[int, int], ...]
 
 
+def is_negative(padding: Padding) -> bool:
+    return any(width < 0 for pair in padding for width in pair)
+
+
 class Movement(Op):
     """The operators of this module."""
 
@@ -25,7 +30,7 @@ class Reshape(Movement):
 
     def infer(self, *inputs: Form) -> Form:
         (x,) = inputs
-        if min(self.shape, default=0) < 0 or math.prod(self.shape) != x.size:
+        if any(size < 0 for size in self.shape) or math.prod(self.shape) != x.size:
             raise InputError(f"shape: cannot reshape {x.shape} to {self.shape}")
         return Form(self.shape, x.dtype)
 
@@ -65,18 +70,26 @@ class Broadcast(Movement):
         return np.broadcast_to(inputs[0], self.shape)
 
 
+class Span(NamedTuple):
+    """Python's `range`, for sizes that may be open."""
+
+    start: int
+    length: int
+    step: int = 1
+
+
 @dataclass(frozen=True)
 class Slice(Movement):
-    """Keeps one range of indices on each axis."""
+    """Keeps one span of indices on each axis."""
 
-    ranges: tuple[range, ...]
+    spans: tuple[Span, ...]
 
     def infer(self, *inputs: Form) -> Form:
-        return Form(tuple(map(len, self.ranges)), inputs[0].dtype)
+        return Form(tuple(span.length for span in self.spans), inputs[0].dtype)
 
     def reference(self, *inputs: Array) -> Array:
-        slices = (slice(r.start, r.stop if r.stop >= 0 else None, r.step) for r in self.ranges)
-        return inputs[0][tuple(slices)]
+        tails = inputs[0][tuple(slice(span.start, None, span.step) for span in self.spans)]
+        return tails[tuple(slice(span.length) for span in self.spans)]
 
 
 @dataclass(frozen=True)
@@ -87,7 +100,7 @@ class Pad(Movement):
 
     def infer(self, *inputs: Form) -> Form:
         x, fill = inputs
-        if len(self.widths) != len(x.shape) or any(min(pair) < 0 for pair in self.widths):
+        if len(self.widths) != len(x.shape) or is_negative(self.widths):
             raise InputError(f"padding: {self.widths} does not suit the shape {x.shape}")
         if fill != Form((), x.dtype):
             raise InputError(f"the pad value must be one {x.dtype}, not {fill}")
@@ -136,11 +149,11 @@ class Take(Movement):
 
 def window_count(size: int, window: int, stride: int, dilation: int) -> int:
     """How many places a window has on an axis that is already padded."""
-    if min(window, stride, dilation) < 1:
+    if any(n < 1 for n in (window, stride, dilation)):
         raise InputError(
             f"kernel ({window}), stride ({stride}) and dilation ({dilation}) must be positive"
         )
-    if max(size, stride, dilation) >= 2**31:
+    if any(n >= 2**31 for n in (size, stride, dilation)):
         raise InputError(f"the padded size ({size}), stride and dilation must be below 2**31")
     reach = (window - 1) * dilation + 1
     if reach > size:

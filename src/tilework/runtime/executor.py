@@ -1,31 +1,36 @@
-"""Runs a trace on a device, making a plan for each kind of input as it first appears."""
+"""Runs a trace on a device, making a plan for each call that none of its plans holds for."""
 
 from __future__ import annotations
 
+import logging
 import math
 import time
-from collections.abc import Mapping
-from contextvars import copy_context
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextvars import Context, copy_context
 from dataclasses import astuple, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from tilework.backends.device import Device, Driver, Program
+from tilework.core.counters import current_counters
+from tilework.core.errors import DeviceError
 from tilework.core.spec import Form
 from tilework.core.threads import Lock
-from tilework.graph.blueprint import Trace
 from tilework.graph.evaluate import answering
-from tilework.graph.graph import Graph
-from tilework.graph.passes import lower
+from tilework.graph.loops import MAX_TRIPS, Loop, MoreStateError
+from tilework.graph.value import Value
 from tilework.runtime import inspection
-from tilework.runtime.inquiry import Inquiry
-from tilework.runtime.plan import Plan, make_plan
+from tilework.runtime.executable import Executable
+from tilework.runtime.loops import Trips
+from tilework.runtime.planning import Traced, make_plan
 from tilework.runtime.reference import ReferencePlan
 from tilework.runtime.reports import MemoryUse, StepProfile, Tuning, Verification
-from tilework.runtime.resident import Data, check_inputs, check_size
-from tilework.runtime.routines import Repertoire
-from tilework.runtime.stages import Course, Stage, Stages
+from tilework.runtime.resident import Data, check_inputs, check_size, form_of
+from tilework.runtime.routines import RoutineCache, programs_of, working_routines
+from tilework.runtime.stages import Call, Stages, Work
+from tilework.runtime.staging import StagedTrace
 from tilework.runtime.tuning.search import CANDIDATES, Progress, search
 from tilework.runtime.widening import Widening
 from tilework.runtime.workspace import Workspace, common_workspace
@@ -34,10 +39,17 @@ MODES = tuple(CANDIDATES)
 PRECISIONS = ("fp32", "fp16")
 
 Inputs = Mapping[str, Data]
+Trace = Callable[[Mapping[str, Value]], Mapping[Hashable, Value]]
+
+_log = logging.getLogger("tilework")
 
 
 class Executor:
-    """Safe to share between threads. Inputs are plain arrays, or tensors of this device."""
+    """Safe to share between threads. Inputs are plain arrays, or tensors of this device.
+
+    The first call gets a plan for just its sizes, which is the fastest. An axis that is then seen
+    to vary stays open in the plans that follow.
+    """
 
     def __init__(
         self, trace: Trace, device: Device, precision: str = "fp32", *, is_eager: bool = False
@@ -46,63 +58,66 @@ class Executor:
         self._trace = trace
         self._precision = precision
         self._open_workspace = common_workspace if is_eager else Workspace
-        self._stages = Stages()
-        self._workspace: Workspace | None = None
-        self._repertoire: Repertoire | None = None
-        self._prepared: set[Program] = set()
+        # A single operator is planned quickly, and the reference is what symbols are checked by.
+        self._leaves_open = isinstance(device, Driver) and not is_eager
+        #: Held for tracing and planning. A call that has its plans does not take it.
         self._lock = Lock()
         narrows = precision == "fp16" and isinstance(device, Driver)
         self._widening = Widening() if narrows else None
+        self._forget()
 
-    def run(self, inputs: Inputs, *, resident: bool = False, waits: bool = False) -> list[Data]:
-        """The outputs: new arrays, or tensors on the device if `resident`.
+    def run(
+        self, inputs: Inputs, *, resident: bool = False, waits: bool = False
+    ) -> dict[Hashable, Data]:
+        """The outputs by name: new arrays, or tensors on the device if `resident`.
 
         A run that `waits` gives no tensor that a half's overflow could still prove wrong.
         """
         check_inputs(inputs.values())
         if self._widening is not None:
-            return self._widening.run(self._last_plan, inputs, resident, waits)
-        last, course = self._find(inputs)
-        return last.plan.run(course.inputs_of(last), resident)
+            return self._widening.run(self._find, inputs, resident, waits)
+        call = self._find(inputs)
+        return call.named(call.run_of().results(resident))
 
     def prepare(self, forms: Mapping[str, Form]) -> None:
         """Compiles the kernels that inputs of these forms need."""
         for form in forms.values():
             check_size(form, self.device)
-        for plan, _ in self._device_runs({name: np.zeros(*form) for name, form in forms.items()}):
-            # They outlast the plan, which may be forgotten before it is first used.
-            routines = (step.routine for step in plan.steps if step.routine)
-            self._prepared.update(program for x in routines for program in x.programs)
+        call = self._find({name: np.zeros(*form) for name, form in forms.items()})
+        # They outlast the plan, which may be forgotten before it is first used.
+        for run in call.device_runs():
+            self._prepared.update(programs_of(run.work.routines))
 
     def profile(self, inputs: Inputs) -> list[StepProfile]:
-        if not isinstance(self.device, Driver):
-            last, course = self._find(inputs)
-            assert isinstance(last.plan, ReferencePlan)
-            return last.plan.profile(course.inputs_of(last))
-        return [row for run in self._device_runs(inputs) for row in inspection.profile(*run)]
+        call = self._find(inputs)
+        work, data, *_ = call.run_of()
+        if isinstance(work.runner, ReferencePlan):
+            return work.runner.profile(data)
+        return [row for run in call.device_runs() for row in inspection.profile(run)]
 
     def verify(self, inputs: Inputs) -> Verification:
         """The reference device has no step that could differ from the reference."""
-        runs = self._device_runs(inputs)
-        return Verification(tuple(step for run in runs for step in inspection.verify(*run)))
+        runs = self._find(inputs).device_runs()
+        return Verification(tuple(step for run in runs for step in inspection.verify(run)))
 
     def memory(self, inputs: Inputs) -> MemoryUse:
         """Stages run in turn in the same blocks. What they carry is held until the call ends."""
-        last, course = self._find(inputs)
-        uses = [astuple(inspection.memory(plan)) for plan, _ in course.device_runs(last)]
+        call = self._find(inputs)
+        uses = [astuple(inspection.memory(run)) for run in call.device_runs()]
         most = MemoryUse(*map(max, zip((0, 0, 0, 0), *uses, strict=True)))
-        return replace(most, planned=most.planned + sum(form.nbytes for _, form in course.carried))
+        carried = sum(form_of(item).nbytes for item in call.carried.values())
+        return replace(most, planned=most.planned + carried)
 
     def tune(
         self, inputs: Inputs, mode: str, budget: float | None, progress: Progress | None = None
     ) -> Tuning:
         """`progress` hears what share of the search is done. An interrupt keeps what was found."""
         deadline = time.monotonic() + (math.inf if budget is None else budget)
-        plans = [plan for plan, _ in self._device_runs(inputs)]
-        if not plans:
+        runs = self._find(inputs).device_runs()
+        if not runs:
             return Tuning(0, 0, 0, 0.0, 0.0)
         try:
-            report = search(plans, mode, deadline, progress)
+            report = search(runs, mode, deadline, progress)
         finally:
             self.close()
         self._find(inputs)
@@ -113,51 +128,103 @@ class Executor:
         self._lock.holding(self._forget)
 
     def _forget(self) -> None:
-        self._stages, self._prepared = Stages(), set()
-        self._workspace = self._repertoire = None
+        #: Is replaced whenever the stages may have changed.
+        self._revision = object()
+        self._stages = Stages()
+        self._prepared: set[Program] = set()
+        self._workspace: Workspace | None = None
+        self._routines: RoutineCache | None = None
+        #: For each kind of call: the first one's sizes, and the axes that have differed from them.
+        self._seen: dict[Hashable, tuple[list[int], frozenset[int]]] = {}
 
-    def _last_plan(self, inputs: Inputs, wide: frozenset[str]) -> tuple[Plan, list[Data]]:
-        last, course = self._lock.holding(partial(self._follow, inputs, wide))
-        assert isinstance(last.plan, Plan)
-        return last.plan, course.inputs_of(last)
+    def _find(self, inputs: Inputs, wide: frozenset[str] | None = None) -> Call:
+        """A call that has come to its last stage, after running the questions before it."""
+        if wide is None:
+            wide = self._widening.layers if self._widening else frozenset()
+        return self._follow(Call(inputs, wide, Trips(self.device, self._find_trip)))
 
-    def _find(self, inputs: Inputs) -> tuple[Stage, Course]:
-        wide = self._widening.layers if self._widening else frozenset()
-        return self._lock.holding(partial(self._follow, inputs, wide))
+    def _find_trip(self, loop: Loop, inputs: Sequence[Data], trips: Trips) -> Call:
+        return self._follow(
+            Call({str(i): x for i, x in enumerate(inputs)}, frozenset(), trips, loop)
+        )
 
-    def _follow(self, inputs: Inputs, wide: frozenset[str]) -> tuple[Stage, Course]:
-        """The last stage, after running the questions before it."""
+    def _follow(self, call: Call) -> Call:
+        revision, workspace = self._revision, self._workspace
+        if (workspace is None or workspace.is_intact) and self._reaches_last(call):
+            return call
+        return self._lock.holding(partial(self._planned, call, revision))
+
+    def _reaches_last(self, call: Call) -> bool:
+        """Takes a call through the stages that exist."""
+        try:
+            while stage := self._stages.next_for(call):
+                if stage.names is not None:
+                    call.last = stage
+                    return True
+                (call.repeat if stage.loop else call.advance)(stage)
+        except MoreStateError:
+            self._stages = Stages()
+        return False
+
+    def _planned(self, call: Call, revision: object) -> Call:
         if self._workspace and not self._workspace.is_intact:
             self._forget()
-        course = Course.start(inputs, wide)
-        while (stage := self._stages.get(course.key)) is not None and course.suits(stage):
-            if stage.names is not None:
-                return stage, course
-            course.advance(stage)
+        # Another thread may have made the missing plan meanwhile.
+        if revision is not self._revision and self._reaches_last(call := call.restarted()):
+            return call
+        if call.questions:
+            axes = call.questions[0].open_axes
+        else:
+            axes = self._varying_axes((call.loop and call.loop.layers, call.kind), call.sizes)
         # A trace sets context variables, which an exception must not leave set in the caller.
-        return copy_context().run(self._trace_anew, inputs, wide)
+        return (Context() if call.loop else copy_context()).run(self._traced, call, axes)
 
-    def _trace_anew(self, inputs: Inputs, wide: frozenset[str]) -> tuple[Stage, Course]:
-        course = Course.start(inputs, wide)
-        inquiry = Inquiry(course, self._stages, partial(self._plan, wide), self._precision)
+    def _varying_axes(self, kind: Hashable, sizes: list[int]) -> frozenset[int] | None:
+        if not self._leaves_open:
+            return None
+        first, axes = self._seen.get(kind, (sizes, frozenset()))
+        axes |= {axis for axis, size in enumerate(sizes) if size != first[axis]}
+        self._seen[kind] = first, axes
+        return axes
+
+    def _traced(self, call: Call, axes: frozenset[int] | None) -> Call:
+        call, plan = call.restarted(), partial(self._plan, call.wide)
+        trace = StagedTrace(call, self._stages, plan, self._precision, axes, self._varying_axes)
+        outputs: Mapping[Any, Value]
         try:
-            with answering(inquiry.ask):
-                outputs = self._trace(dict(zip(inputs, inquiry.inputs, strict=True)))
-            last = inquiry.conclude(outputs)
+            with answering(trace.content, trace.sizes, trace.repeat):
+                if call.loop:
+                    outputs = dict(enumerate(call.loop.trace(trace.inputs)))
+                else:
+                    outputs = self._trace(dict(zip(call.inputs, trace.inputs, strict=True)))
+            trace.conclude(outputs)
+        except Exception as error:
+            if not trace.is_open or isinstance(error, DeviceError) or call.trips.count > MAX_TRIPS:
+                raise
+            failure = error
+        else:
+            return call if trace.is_consistent else self._follow(call.restarted())
         finally:
-            self._stages.trim(course)
-        return (last, course) if inquiry.is_consistent else self._follow(inputs, wide)
+            self._revision = object()
+            self._stages.trim(call)
+        # With numbers for symbols, a fault of the call's is put in its own words.
+        call = self._traced(call, None)
+        _log.info("planned for one size only, since open ones failed", exc_info=failure)
+        return call
 
-    def _device_runs(self, inputs: Inputs) -> list[tuple[Plan, list[Data]]]:
-        last, course = self._find(inputs)
-        return course.device_runs(last)
-
-    def _plan(self, wide: frozenset[str], graph: Graph, precision: str) -> Plan | ReferencePlan:
-        if not isinstance(self.device, Driver):
-            return ReferencePlan(graph)
-        self._workspace = self._workspace or self.device.holding(
-            partial(self._open_workspace, self.device)
+    def _plan(self, wide: frozenset[str], traced: Traced, precision: str) -> Work:
+        current_counters().plans += 1
+        driver = self.device
+        if not isinstance(driver, Driver):
+            return Work(traced.guards, ReferencePlan(traced.graph), [])
+        workspace = self._workspace or driver.holding(partial(self._open_workspace, driver))
+        self._workspace = workspace
+        self._routines = self._routines or RoutineCache(driver.capabilities, driver.identity)
+        compiled = partial(working_routines, driver)
+        plan, routines = make_plan(traced, self._routines, precision, wide, compiled)
+        # Packed ahead, while others have the device. The executable finds them while they are held.
+        _weights = workspace.weights(plan.weights.values())
+        executable = driver.holding(
+            partial(Executable, workspace, plan, programs_of(routines), traced.sizes)
         )
-        self._repertoire = self._repertoire or Repertoire(self.device)
-        lowered = lower(graph, self.device.capabilities, precision, wide)
-        return make_plan(self._workspace, lowered, self._repertoire)
+        return Work(plan.guards, executable, routines)

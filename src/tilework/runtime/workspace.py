@@ -3,19 +3,21 @@
 import os
 import weakref
 from collections.abc import Hashable, Iterable
+from functools import partial
 from typing import Protocol
 
 from tilework.backends.device import Buffer, Driver, Region
 from tilework.core.threads import mapped
+from tilework.core.types import Array
 from tilework.graph.value import Value
-from tilework.kernels.codegen.signature import packed_bytes
-from tilework.runtime.resident import Lease, check_fits, padded
+from tilework.kernels.codegen.buffers import packed_bytes
+from tilework.runtime.resident import Allocation, check_fits, padded
 from tilework.runtime.status import status_of
 
 _PACKING_THREADS = min(os.cpu_count() or 1, 8)
 
 
-class Tenant(Protocol):
+class User(Protocol):
     def vacate(self) -> None:
         """Lets go of the workspace's blocks."""
 
@@ -23,18 +25,20 @@ class Tenant(Protocol):
 class Workspace:
     """Plans run one at a time on an in-order queue, so they all use the same blocks.
 
-    The caller holds the device's lock.
+    The caller holds the device, except for `weights`.
     """
 
     def __init__(self, driver: Driver) -> None:
         self.driver = driver
         self.status = status_of(driver)
         self._losses = self.status.losses
-        self.tenants: weakref.WeakSet[Tenant] = weakref.WeakSet()
+        self.users: weakref.WeakSet[User] = weakref.WeakSet()
         #: Goes up before a block is replaced, so that no plan can take itself to be still bound.
         self.generation = 0
         self._blocks: dict[Hashable, Buffer] = {}
-        self._weights: weakref.WeakValueDictionary[bytes, Lease] = weakref.WeakValueDictionary()
+        self._weights: weakref.WeakValueDictionary[bytes, Allocation] = (
+            weakref.WeakValueDictionary()
+        )
 
     @property
     def is_intact(self) -> bool:
@@ -45,32 +49,38 @@ class Workspace:
         """A block of at least this size. To grow, it is first taken from every plan."""
         if name in self._blocks and self._blocks[name].nbytes < nbytes:
             self.generation += 1
-            for tenant in list(self.tenants):
-                tenant.vacate()
-            self.tenants.clear()
+            for user in list(self.users):
+                user.vacate()
+            self.users.clear()
             del self._blocks[name]
         if name not in self._blocks:
             self._blocks[name] = self.driver.allocate(nbytes)
         return self._blocks[name]
 
-    def weights(self, packs: Iterable[Value]) -> dict[bytes, Lease]:
+    def weights(self, packs: Iterable[Value]) -> dict[bytes, Allocation]:
         """Packed constants by digest, each uploaded once and kept while some plan holds it."""
         wanted, device = {pack.digest: pack for pack in packs}, self.driver.capabilities
-        leases = {digest: lease for digest in wanted if (lease := self._weights.get(digest))}
-        missing = [pack for digest, pack in wanted.items() if digest not in leases]
+        held = {digest: memory for digest in wanted if (memory := self._weights.get(digest))}
+        missing = [pack for digest, pack in wanted.items() if digest not in held]
         for pack in missing:
             check_fits(pack.form, device)
         arrays = mapped(packed_bytes, missing, _PACKING_THREADS)
         for pack, array in zip(missing, arrays, strict=True):
-            size = padded(pack.form.nbytes)
-            lease = Lease(Region(self.driver.allocate(size), 0, size))
-            self.driver.write(lease.region, array)
-            leases[pack.digest] = self._weights[pack.digest] = lease
-        return leases
+            memory = self.driver.holding(partial(self._uploaded, array, padded(pack.form.nbytes)))
+            held[pack.digest] = self._weights[pack.digest] = memory
+        if missing:
+            self.status.stamp()
+        return held
+
+    def _uploaded(self, array: Array, size: int) -> Allocation:
+        memory = Allocation(Region(self.driver.allocate(size), 0, size))
+        self.driver.write(memory.region, array)
+        return memory
 
     @property
     def weight_bytes(self) -> int:
-        return sum(lease.region.nbytes for lease in self._weights.values())
+        # Another thread may be adding some.
+        return sum(x.region.nbytes for held in self._weights.valuerefs() if (x := held()))
 
 
 _common: dict[Driver, Workspace] = {}

@@ -5,6 +5,8 @@ import struct
 import weakref
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from tilework.backends.common import Built, fold_grid
 from tilework.backends.device import Launch, Program, Region
 from tilework.backends.gles.buffers import GLESBuffer
@@ -16,6 +18,8 @@ from tilework.core.kernel import KernelSource
 
 _STORAGE = int(GLES3.GL_SHADER_STORAGE_BUFFER)
 _COUNTERS = int(GLES3.GL_ATOMIC_COUNTER_BUFFER)
+_INDIRECT = int(GLES3.GL_DISPATCH_INDIRECT_BUFFER)
+_NO_GROUPS = np.zeros(12, np.uint8)
 _STORAGE_BARRIER = int(GLES3.GL_SHADER_STORAGE_BARRIER_BIT)
 # A cached binary starts with the number of its format.
 _FORMAT = struct.Struct("<I")
@@ -103,6 +107,18 @@ def build_programs(
     ]
 
 
+def rehearse(context: Context, program: GLESProgram) -> None:
+    """Dispatches no work-groups: a software renderer makes its machine code at a first dispatch."""
+    # Mesa skips a direct dispatch that is empty.
+    grid = GLESBuffer(context, _NO_GROUPS.nbytes)
+    grid.write(0, _NO_GROUPS)
+    gl.BindBuffer(_INDIRECT, grid.name)
+    gl.UseProgram(program.name)
+    gl.DispatchComputeIndirect(0)
+    gl.UseProgram(0)
+    discard_errors()
+
+
 class GLESLaunch(Launch):
     """The arguments of each call that a dispatch makes, ready to be passed."""
 
@@ -110,13 +126,16 @@ class GLESLaunch(Launch):
         self, program: GLESProgram, groups: int, arguments: Sequence[int], status: GLESBuffer | None
     ) -> None:
         self.program, self.status = program, status
-        self.grid = (*fold_grid(groups), 1)
-        # Elements that the compiler has dropped from the array's end are ignored by GLES.
-        vectors = -(-len(arguments) // 4) if program.takes_arguments else 0
-        values = (ctypes.c_int * (4 * vectors))(*arguments[: 4 * vectors])
-        self.uniforms = (0, vectors, values) if vectors else None
+        self.resize(groups, arguments)
         self.bindings: dict[int, tuple[int, int, int, int, int]] = {}
         self._regions: list[Region | None] = [None] * MAX_BUFFERS
+
+    def resize(self, groups: int, arguments: Sequence[int]) -> None:
+        self.grid = (*fold_grid(groups), 1)
+        # Elements that the compiler has dropped from the array's end are ignored by GLES.
+        vectors = -(-len(arguments) // 4) if self.program.takes_arguments else 0
+        values = (ctypes.c_int * (4 * vectors))(*arguments[: 4 * vectors])
+        self.uniforms = (0, vectors, values) if vectors else None
 
     def bind(self, index: int, region: Region | None) -> None:
         self._regions[index] = region
@@ -131,7 +150,7 @@ class GLESLaunch(Launch):
 def dispatch(launches: Sequence[GLESLaunch]) -> None:
     use, bind, set_uniforms = gl.UseProgram, gl.BindBufferRange, gl.Uniform4iv
     run, barrier = gl.DispatchCompute, gl.MemoryBarrier
-    if launches and (status := launches[0].status):
+    if status := next((launch.status for launch in launches if launch.status), None):
         bind(_COUNTERS, 0, status.name, 0, _COUNTER_BYTES)
     for launch in launches:
         use(launch.program.name)

@@ -15,7 +15,9 @@ from tilework.graph.passes.layout import sink_transposes
 from tilework.graph.passes.pairing import pair_convolutions
 from tilework.graph.passes.products import shape_products
 from tilework.graph.passes.projections import merge_projections
+from tilework.graph.passes.recurrences import split_recurrences
 from tilework.graph.passes.rounding import keep_roundings
+from tilework.graph.passes.sizes import pass_sizes
 
 
 class Lowered(NamedTuple):
@@ -35,7 +37,7 @@ def lower(
     wide: frozenset[str] = frozenset(),
 ) -> Lowered:
     """Under fp16, the results of the `wide` layers stay in float32."""
-    graph, refusals = hoist_checks(graph)
+    graph, refusals = hoist_checks(pass_sizes(graph))
     for transform in (
         partial(place_doubles, capabilities=capabilities),
         sink_transposes,
@@ -45,6 +47,7 @@ def lower(
         partial(fuse_attention, capabilities=capabilities),
         shape_products,
         sink_transposes,
+        partial(split_recurrences, capabilities=capabilities),
         split_wide_concats,
         fuse,
         partial(keep_roundings, capabilities=capabilities),

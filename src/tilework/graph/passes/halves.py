@@ -2,12 +2,14 @@
 
 import math
 
+from tilework.core.symbols import hint, same
 from tilework.core.types import FLOAT16, FLOAT32
 from tilework.graph import build as g
 from tilework.graph.fused import Fused, behind_reshapes
 from tilework.graph.graph import Graph, rewrite, substitute
 from tilework.graph.passes.magnitudes import magnitudes
 from tilework.graph.passes.sensitivity import LARGEST_HALF, Sensitivity
+from tilework.graph.recurrence import Recurrence
 from tilework.graph.value import Value, apply, at_run_time, placeholder
 from tilework.ops.base import Host
 from tilework.ops.contraction import Contraction, Conv
@@ -26,9 +28,9 @@ _VOCODER_STRETCH, _SMALL_SHARE = 32, 1 / 16
 EVERY_LAYER = frozenset(["\0"])
 
 
-def layer_of(step: Value) -> str:
+def layer_of(layers: tuple[str, ...]) -> str:
     """The name by which a step's result is known in the plans of all input shapes."""
-    return step.layers[-1] if step.layers else ""
+    return layers[-1] if layers else ""
 
 
 def store_halves(graph: Graph, widened: frozenset[str]) -> Graph:
@@ -47,6 +49,8 @@ def store_halves(graph: Graph, widened: frozenset[str]) -> Graph:
     # A network that magnifies rounding does it most to that of its first, small filters.
     fewest = _FEW_WEIGHTS if amplifiers else 0
     wide = {*map(behind_reshapes, seen), *_unfinished_sums(steps), *amplified}
+    # A recurrence's result is also the state that its next launch starts from.
+    wide |= {x for x in steps if isinstance(x.op, Fused) and isinstance(x.op.root.op, Recurrence)}
 
     def rule(node: Value, inputs: tuple[Value, ...]) -> Value | None:
         if not isinstance(node.op, Fused):
@@ -54,8 +58,8 @@ def store_halves(graph: Graph, widened: frozenset[str]) -> Graph:
         parameters = tuple(placeholder(x.form) for x in inputs)
         pairs = zip(node.op.parameters, parameters, strict=True)
         changes = {old: g.convert(new, old.dtype) for old, new in pairs}
-        is_widened = widened == EVERY_LAYER or layer_of(node) in widened
-        is_watched = not (is_widened or sensitivity.is_huge(node.op.root))
+        is_widened = widened == EVERY_LAYER or layer_of(node.layers) in widened
+        is_watched = not (is_widened or sensitivity.is_out_of_range(node.op.root))
         for weights in (
             [] if node in amplified else _weights(node.op, sensitivity, fewest, is_watched)
         ):
@@ -87,10 +91,11 @@ def _stretched(steps: list[Value]) -> set[Value]:
     shortest = math.inf
     for anchor in (x for step in steps if isinstance(step.op, Fused) for x in step.op.anchors):
         if isinstance(anchor.op, Conv) and anchor.shape[1] == 1 < anchor.shape[2]:
-            shortest = min(shortest, anchor.shape[2])
-            if anchor.shape[2] >= _VOCODER_STRETCH * shortest:
-                largest = max(step.size for step in steps)
-                return {step for step in steps if step.size < _SMALL_SHARE * largest}
+            length = hint(anchor.shape[2])
+            shortest = min(shortest, length)
+            if length >= _VOCODER_STRETCH * shortest:
+                largest = max(hint(step.size) for step in steps)
+                return {step for step in steps if hint(step.size) < _SMALL_SHARE * largest}
     return set()
 
 
@@ -107,11 +112,11 @@ def _weights(step: Fused, sensitivity: Sensitivity, fewest: int, is_watched: boo
             continue
         if isinstance(node.op, Contraction):
             is_safe = is_watched or not may_round_input(node)
-            found += [node.inputs[1]] if node.inputs[1].size >= fewest and is_safe else []
+            found += [node.inputs[1]] if hint(node.inputs[1].size) >= fewest and is_safe else []
         elif isinstance(node.op, Take):
-            found += [x for x in node.inputs[:1] if x.ndim > 1 and x.size >= _FEW_WEIGHTS]
+            found += [x for x in node.inputs[:1] if x.ndim > 1 and hint(x.size) >= _FEW_WEIGHTS]
         elif isinstance(node.op, Reduce) and node.inputs[0].op.name == "multiply":
-            found += [x for x in node.inputs[0].inputs if x.size >= _FEW_WEIGHTS]
+            found += [x for x in node.inputs[0].inputs if hint(x.size) >= _FEW_WEIGHTS]
     return [x for x in found if x.is_constant and x.dtype == FLOAT32 and _suits_halves(x)]
 
 
@@ -132,5 +137,5 @@ def _unfinished_sums(steps: list[Value]) -> set[Value]:
         for step in steps
         if isinstance(step.op, Fused)
         for anchor in step.op.anchors
-        if anchor.op.name in ("sum", "prod") and anchor.size == step.size
+        if anchor.op.name in ("sum", "prod") and same(anchor.size, step.size)
     }

@@ -4,7 +4,7 @@ from tilework.core.errors import InputError
 from tilework.core.types import FLOAT64
 from tilework.graph import build as g
 from tilework.graph.value import Value
-from tilework.importers.common import MAX_LAYERS, check_limit, check_shape
+from tilework.importers.limits import MAX_LAYERS, check_limit, check_shape
 
 Ints = tuple[int, ...]
 Floats = tuple[float, ...]
@@ -13,11 +13,13 @@ Strings = tuple[str, ...]
 
 def ints(value: Value | None) -> Ints:
     """The content of an input such as `axes` or `pads`; none if it is absent."""
-    return tuple(int(number) for number in _numbers(value))
+    return () if value is None else tuple(g.known_sizes(_limited(value)))
 
 
 def floats(value: Value | None) -> Floats:
-    return tuple(float(number) for number in _numbers(value))
+    return tuple(
+        float(number) for number in (() if value is None else g.known(_limited(value)).flat)
+    )
 
 
 def one_int(value: Value) -> int:
@@ -27,7 +29,7 @@ def one_int(value: Value) -> int:
 def shape_of(value: Value) -> Ints:
     """The content of an input that is the shape of a tensor yet to be made."""
     shape = ints(value)
-    if min(shape, default=0) < 0:
+    if any(size < 0 for size in shape):
         raise InputError(f"the shape {list(shape)} has a negative size")
     check_shape(shape)
     return shape
@@ -50,8 +52,6 @@ def as_exact_real(x: Value) -> Value:
     return g.convert(x, FLOAT64) if x.dtype.kind in "iu" and x.dtype.itemsize >= 4 else g.as_real(x)
 
 
-def _numbers(value: Value | None) -> list[float]:
-    if value is None:
-        return []
+def _limited(value: Value) -> Value:
     check_limit(value.size, MAX_LAYERS, "values that decide a shape")
-    return g.known(value).ravel().tolist()
+    return value

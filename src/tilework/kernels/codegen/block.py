@@ -4,18 +4,29 @@ from __future__ import annotations
 
 import itertools
 import math
-import re
-from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, Self
+import string
+from collections import ChainMap
+from collections.abc import Callable, Hashable, Iterator, MutableMapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Self
 
 from tilework.core import types
+from tilework.core.symbols import gcd, is_open, same, surely_at_most
 from tilework.core.types import DType
+from tilework.kernels.codegen.buffers import Storage
 from tilework.kernels.codegen.index import Atom, Index, Variable, variable
-from tilework.kernels.codegen.ranges import ANY_INT, Range, held, ranged, reach, wrapped
-from tilework.kernels.codegen.signature import Signature, Storage
+from tilework.kernels.codegen.ranges import (
+    ANY_INT,
+    Range,
+    adds_safely,
+    depth,
+    held,
+    ranged,
+    wrapped,
+)
+from tilework.kernels.codegen.signature import Signature
 from tilework.kernels.codegen.vector import Vector, arithmetic_type, join, suffix, zero
 
-_WORD = re.compile(r"\w+")
 _STORED_AS = {
     types.BOOL: "uchar",
     types.INT8: "char",
@@ -26,6 +37,20 @@ _STORED_AS = {
     types.FLOAT16: "half",
     types.FLOAT64: "double",
 }
+# What a flat index counts after each division by the length of an axis.
+_QUOTIENTS = ("row", "plane", "volume", "block")
+_UNALIGNED_READS = {1: "read_uchars", 2: "read_ushorts", 4: "read_uints", 8: "read_ulongs"}
+
+
+class _Statement(NamedTuple):
+    text: str
+    #: It needs a word that has been read.
+    waits: bool
+
+
+class _Term(NamedTuple):
+    factors: tuple[str, ...]
+    is_subtracted: bool = False
 
 
 class Block:
@@ -38,8 +63,10 @@ class Block:
         #: Some lanes may lie past the end of the tensor, so single elements are clamped into it.
         self.ragged = False
         self._widest = max(signature.capabilities.vector_lanes, 4)
-        self._lines: list[str] = []
-        self._known: dict[Hashable, Any] = {}
+        self._statements: list[_Statement] = []
+        self._known: MutableMapping[Hashable, Any] = {}
+        self._known_from_values: dict[Hashable, Any] = {}
+        self._waits = False
         self._numbers: Iterator[int] = itertools.count()
 
     def nested(self, span: int = 1, ragged: bool = False) -> Self:
@@ -50,25 +77,25 @@ class Block:
         return inner
 
     def flush(self) -> str:
-        text, self._lines = "\n".join(self._lines), []
-        return text
+        statements, self._statements = self._statements, []
+        return "\n".join(x.text for x in statements)
 
     def flush_loads(self) -> str:
         """Only the indices and the reads, so that other work can go on while the words arrive.
 
         A read whose address is computed from a value, as a table's is, waits for `flush`.
         """
-        early, late = [], []
-        values: set[str] = set()
-        for line in self._lines:
-            _, name, rest = line.split(" ", 2)
-            if name.startswith("v") or not values.isdisjoint(_WORD.findall(rest)):
-                values.add(name)
-                late.append(line)
-            else:
-                early.append(line)
-        self._lines = late
-        return "\n".join(early)
+        statements, self._statements = self._statements, [x for x in self._statements if x.waits]
+        return "\n".join(x.text for x in statements if not x.waits)
+
+    @contextmanager
+    def addressing_by_values(self) -> Iterator[None]:
+        """What is computed inside waits for `flush`, so nothing outside may build on it."""
+        outside = self._known, self._waits
+        if not self._waits:
+            self._known, self._waits = ChainMap(self._known_from_values, self._known), True
+        yield
+        self._known, self._waits = outside
 
     def pinned(self, index: Index, extent: int | None = None, unit: int = 1) -> Index:
         """A multiple of `unit` as one variable that later indices build on.
@@ -78,7 +105,7 @@ class Block:
         if not index.terms:
             return index
         units = index // unit
-        name = self.named(Vector(self.integer(units), "int", 1), "i").text
+        name = self.named(Vector(self._sum(units), "int", 1), "i").text
         if extent is None:
             return ranged(name, held(units)) * unit
         return variable(name, -(-extent // unit)) * unit
@@ -91,10 +118,12 @@ class Block:
         With no `extent` it may hold anything, which suits an index that is about to be clamped.
         """
         values = ANY_INT if extent is None else Range(lowest + distance, extent - 1 + distance)
-        text = f"{expression} + {distance}" if distance else expression
-        if not values.within(ANY_INT):
-            text, values = _wrapping_sum([(expression,), (str(distance),)]), ANY_INT
-        return ranged(self.named(Vector(text, "int", 1), "i").text, values)
+        terms = [_Term((expression,)), *[_literal(distance)] * (distance != 0)]
+        text, values = (
+            (_signed_sum(terms), values) if values.fits() else (_wrapping_sum(terms), ANY_INT)
+        )
+        name = expression if expression.isidentifier() else "i"
+        return ranged(self.named(Vector(text, "int", 1), name).text, values)
 
     def literal(self, value: int) -> Index:
         """A number that stays in the text, so that all its multiples share one argument."""
@@ -102,8 +131,9 @@ class Block:
 
     def clamped(self, index: Index, extent: int, unit: int = 1) -> Index:
         """As `pinned`, for an index that may be past the end: that reads the last again."""
-        last = self.signature.argument("last", extent // unit - 1)
-        name = self.let("int", 1, f"min({self.integer(index // unit)}, {last})", "i").text
+        noun = _noun(*index.terms) if len(index.terms) == 1 else ""
+        last = self.signature.argument("last", extent // unit - 1, name=_joined("last", noun))
+        name = self.let("int", 1, f"min({self._sum(index // unit)}, {last})", noun or "i").text
         return variable(name, extent // unit) * unit
 
     def let(self, base: str, lanes: int, expression: str, hint: str = "v") -> Vector:
@@ -111,7 +141,8 @@ class Block:
         vector: Vector | None = self._known.get(key)
         if vector is None:
             vector = self._known[key] = Vector(f"{hint}{next(self._numbers)}", base, lanes)
-            self._lines.append(f"{base}{suffix(lanes)} {vector.text} = {expression};")
+            text = f"{vector.type} {vector} = {expression};"
+            self._statements.append(_Statement(text, self._waits or hint == "v"))
         return vector
 
     def named(self, vector: Vector, hint: str = "v") -> Vector:
@@ -119,36 +150,45 @@ class Block:
         return vector if simple else self.let(vector.base, vector.lanes, vector.text, hint)
 
     def integer(self, index: Index) -> str:
-        """An `int` that holds an index which is the same in every lane.
+        """An `int` that holds an index which is the same in every lane."""
+        text = self._sum(index)
+        return text if same(index.constant, 0) else f"({text})"
+
+    def _sum(self, index: Index, buffer: str = "") -> str:
+        """The index as an expression with no brackets round it, for a place in `buffer`.
 
         Its terms can be far larger than their sum: those of a transposed image pass 2**31 from a
         side of 168. Unless they are sure to fit, they are added modulo 2**32, which gives the same
         sum wherever that fits. Signed terms let a compiler turn a loop's index into a pointer.
         """
+        if all(same(factor, 1) for factor in index.terms.values()) and len(index.terms) <= 1:
+            terms = [_Term((self._atom(atom),)) for atom in index.terms]
+        else:
+            is_safe = adds_safely(Index(index.terms))
+            terms = [self._term(atom, factor, is_safe) for atom, factor in index.terms.items()]
+            text = _signed_sum(terms) if is_safe else _wrapping_sum(terms)
+            terms = [_Term((self.let("int", 1, text, "i").text,))]
+        if same(index.constant, 0):
+            return _signed_sum(terms) if terms else "0"
+        is_safe = adds_safely(index)
+        offset = index.constant if is_safe else wrapped(index.constant)
+        # GLSL refuses a negative literal as an index, even where it is never read.
+        if _is_common(offset) and (terms or offset >= 0):
+            last = _literal(offset)
+        else:
+            last = _Term((self.signature.word("offset", offset, _joined(buffer, "offset")),))
+        return (_signed_sum if is_safe or not terms else _wrapping_sum)([*terms, last])
 
-        def number(hint: str, value: int) -> str:
-            return self.signature.number(hint, wrapped(value))
-
-        terms = [
-            (self._atom(atom),) if factor == 1 else (self._atom(atom), number("stride", factor))
-            for atom, factor in index.terms.items()
-        ]
-        room, text = ANY_INT.highest - reach(index), ""
-        if len(terms) == 1 == len(terms[0]):
-            text = terms[0][0]
-        elif terms:
-            text = _signed_sum(terms) if room >= 0 else _wrapping_sum(terms)
-        if text and not text.isidentifier():
-            text = self.let("int", 1, text, "i").text
-        if not index.constant:
-            return text or "0"
-        if not text:
-            # GLSL refuses a negative literal as an index, even where it is never read.
-            value = wrapped(index.constant)
-            spell = self.signature.argument if value < 0 else number
-            return f"({spell('offset', value)})"
-        add = _signed_sum if abs(index.constant) <= room else _wrapping_sum
-        return f"({add([(text,), (number('offset', index.constant),)])})"
+    def _term(self, atom: Atom, factor: int, is_safe: bool) -> _Term:
+        name, is_subtracted = self._atom(atom), surely_at_most(factor, 0)
+        factor = -factor if is_subtracted else factor
+        factor = factor if is_safe else wrapped(factor)
+        if _is_common(factor):
+            return _Term((name,) if factor == 1 else (name, str(factor)), is_subtracted)
+        label = _joined(_noun(atom), "stride")
+        return _Term(
+            (name, self.signature.word("stride", factor, label, is_subtracted)), is_subtracted
+        )
 
     def load(self, storage: Storage, address: Index, lanes: int, guard: str = "") -> Vector:
         """The element at `address` in each lane. Nothing is read unless `guard` holds."""
@@ -163,18 +203,25 @@ class Block:
     def load_run(self, storage: Storage, start: Index, lanes: int, guard: str = "") -> Vector:
         """Consecutive elements, in the widest accesses that their alignment allows."""
         size = storage.dtype.itemsize
-        if start.alignment(lanes) < lanes or lanes * size > 4 * self._widest:
-            piece = 1 if self.ragged and start.alignment(lanes) < lanes else lanes // 2
+        base = arithmetic_type(storage.dtype, self.signature.capabilities)
+        is_aligned, is_too_wide = start.alignment(lanes) == lanes, lanes * size > 4 * self._widest
+        is_readable = size == 4 if self.ragged else lanes * size >= 4
+        if not (is_aligned or is_too_wide) and is_readable and self.moves_freely(start):
+            read = self._unaligned_words(storage, start, lanes, guard)
+            return self.let(base, lanes, unpack(read.text, storage.dtype, lanes))
+        if not is_aligned or is_too_wide:
+            piece = 1 if self.ragged and not is_aligned else lanes // 2
             offsets = range(0, lanes, piece)
             return self.named(
                 join([self.load_run(storage, start + i, piece, guard) for i in offsets])
             )
         if self.ragged and lanes == 1 and not held(start).within(Range(0, storage.size - 1)):
             last = self.signature.argument("last_element", storage.size - 1)
-            clamped = self.let("int", 1, f"clamp({self.integer(start)}, 0, {last})", "i")
+            clamped = self.let("int", 1, f"clamp({self._sum(start)}, 0, {last})", "i")
             start = variable(clamped.text, storage.size)
         start += storage.offset
-        access = max(lanes, math.gcd(self.span, max(16 // size, 1), *start.terms.values()))
+        varying = [*start.terms.values(), *filter(is_open, [start.constant])]
+        access = max(lanes, gcd(self.span, max(16 // size, 1), *varying))
         if access * size < 4:
             per_word = 4 // size
             at = self.integer(start)
@@ -182,19 +229,36 @@ class Block:
             words = f"{word} >> to_uint(({at} & {per_word - 1}) * {8 * size})"
         else:
             whole = self.words(
-                storage.buffer, self.integer(start // access), access * size // 4, guard
+                storage.buffer,
+                self._sum(start // access, storage.buffer),
+                access * size // 4,
+                guard,
             )
             first, spare = divmod(start.constant % access * size, 4)
             words = whole.part(first, max(lanes * size // 4, 1)).text
             words += f" >> {8 * spare}u" if spare else ""
-        base = arithmetic_type(storage.dtype, self.signature.capabilities)
         return self.let(base, lanes, unpack(words, storage.dtype, lanes))
+
+    def moves_freely(self, start: Index) -> bool:
+        """Whether a vector is read whole wherever it starts. Fixed sizes are aligned instead."""
+        return "unaligned" in self.signature.capabilities.features and start.is_open
+
+    def _unaligned_words(self, storage: Storage, start: Index, lanes: int, guard: str) -> Vector:
+        size, at = storage.dtype.itemsize, self._sum(start + storage.offset, storage.buffer)
+        if self.ragged:
+            last = self.signature.argument("last_element", storage.offset + storage.size - 1)
+            read = f"read_clamped{lanes}({storage.buffer}, {at}, {last})"
+        else:
+            read = f"{_UNALIGNED_READS[size]}{lanes}({storage.buffer}, {at})"
+        return self._guarded(read, lanes * size // 4, guard)
 
     def words(self, buffer: str, position: str, count: int, guard: str = "") -> Vector:
         """The `position`-th group of `count` words in a buffer."""
-        read = f"{buffer}_read{suffix(count)}({position})"
+        return self._guarded(f"{self.signature.accessor(buffer, count)}({position})", count, guard)
+
+    def _guarded(self, read: str, count: int, guard: str) -> Vector:
         return self.let(
-            "uint", count, f"{guard} ? {read} : {zero('uint', count)}" if guard else read, "w"
+            "uint", count, f"{guard} ? {read} : {zero('uint', count)}" if guard else read, "words"
         )
 
     def store(self, storage: Storage, start: Index, vectors: Sequence[Vector]) -> str:
@@ -212,35 +276,91 @@ class Block:
         each = packed[0].lanes
         count = max(each, math.gcd(each * len(packed), start.alignment(16) * size // 4, 4))
         elements, together = count * 4 // size, count // each
+        write = self.signature.accessor(storage.buffer, count)
         return "\n".join(
-            f"{storage.buffer}_write{suffix(count)}"
-            f"({self.integer(start // elements + i)}, {join(packed[i * together :][:together])});"
+            f"{write}({self._sum(start // elements + i, storage.buffer)}, "
+            f"{join(packed[i * together :][:together])});"
             for i in range(len(packed) // together)
         )
+
+    def store_unaligned(self, storage: Storage, start: Index, vector: Vector) -> str:
+        """For elements of one word. A kernel that writes this way writes no other way."""
+        assert storage.dtype.itemsize == 4
+        self.signature.writes_unaligned = True
+        words = pack(vector, storage.dtype)
+        write = self.signature.accessor(storage.buffer, words.lanes)
+        return f"{write}({self._sum(start, storage.buffer)}, {words});"
+
+    def together_or_by_lane(
+        self,
+        test: str,
+        lanes: int,
+        together: Callable[[Self], Vector],
+        by_lane: Callable[[Self, Index], Vector],
+    ) -> Vector:
+        """A vector that is computed at once where `test` holds, and else in a loop over lanes."""
+        number = next(self._numbers)
+        fast, slow = self.nested(self.span, self.ragged), self.nested(1, self.ragged)
+        whole = together(fast).spread(lanes)
+        part = by_lane(slow, variable(f"lane{number}", lanes))
+        parts = join([part._replace(text=f"lanes{number}[{i}]") for i in range(lanes)])
+        text = (
+            f"{whole.type} v{number};\nif ({test}) {{\n{fast.flush()}\nv{number} = {whole};\n"
+            f"}} else {{\n{part.type} lanes{number}[{lanes}];\n"
+            f"for (int lane{number} = 0; lane{number} < {lanes}; lane{number}++) {{\n"
+            f"{slow.flush()}\nlanes{number}[lane{number}] = {part};\n}}\nv{number} = {parts};\n}}"
+        )
+        self._statements.append(_Statement(text, waits=True))
+        return whole._replace(text=f"v{number}")
 
     def inside(self, index: Index, limit: int, guard: str = "") -> str:
         """A `bool` for `guard` and `0 <= index < limit`; empty if that is sure to hold."""
         if index.within(limit):
             return guard
         bound = self.signature.argument("limit", limit)
-        test = f"to_uint({self.integer(index)}) < to_uint({bound})"
+        test = f"to_uint({self._sum(index)}) < to_uint({bound})"
         return self.let("bool", 1, f"{guard} && {test}" if guard else test, "inside").text
 
     def _atom(self, atom: Atom) -> str:
         if isinstance(atom, Variable):
             return atom.name
         if atom not in self._known:
-            text = self.signature.quotient(self.integer(atom.dividend), atom.divisor)
-            self._known[atom] = self.let("int", 1, text, "q").text
+            noun = _noun(atom)
+            text = self.signature.quotient(self._sum(atom.dividend), atom.divisor, name=noun)
+            self._known[atom] = self.let("int", 1, text, noun).text
         return self._known[atom]
 
 
-def _signed_sum(products: Sequence[Sequence[str]]) -> str:
-    return " + ".join(map(" * ".join, products))
+def _is_common(number: int) -> bool:
+    """Whether it is worth a kernel of its own, as a literal."""
+    return not is_open(number) and (abs(number) <= 4 or abs(number) in (8, 16))
 
 
-def _wrapping_sum(products: Sequence[Sequence[str]]) -> str:
-    return f"to_int({_signed_sum([[f'to_uint({x})' for x in factors] for factors in products])})"
+def _noun(atom: Atom) -> str:
+    """What it counts, if that is known. It names the arguments that go with it."""
+    if not isinstance(atom, Variable):
+        return _QUOTIENTS[min(depth(atom), len(_QUOTIENTS)) - 1]
+    noun = atom.name.rstrip(string.digits)
+    return noun if noun.isidentifier() and len(noun) > 1 else ""
+
+
+def _joined(*words: str) -> str:
+    return "_".join(filter(None, words))
+
+
+def _literal(number: int) -> _Term:
+    return _Term((str(abs(number)),), number < 0)
+
+
+def _signed_sum(terms: Sequence[_Term]) -> str:
+    first, *others = sorted(terms, key=lambda term: term.is_subtracted)
+    rest = (f" {'-' if x.is_subtracted else '+'} {' * '.join(x.factors)}" for x in others)
+    return "-" * first.is_subtracted + " * ".join(first.factors) + "".join(rest)
+
+
+def _wrapping_sum(terms: Sequence[_Term]) -> str:
+    unsigned = [x._replace(factors=tuple(f"to_uint({y})" for y in x.factors)) for x in terms]
+    return f"to_int({_signed_sum(unsigned)})"
 
 
 def unpack(words: str, dtype: DType, lanes: int) -> str:

@@ -5,12 +5,11 @@ Movement operators cost nothing: each only changes the coordinates at which its 
 
 from __future__ import annotations
 
-import math
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
+from tilework.core.symbols import gcd, same
 from tilework.core.types import DType
 from tilework.graph.evaluate import known
 from tilework.graph.fused import is_view, table_of
@@ -26,10 +25,14 @@ from tilework.kernels.codegen.index import (
     unflatten,
     variable,
 )
-from tilework.kernels.codegen.vector import Vector, arithmetic_type, join
+from tilework.kernels.codegen.vector import Vector, arithmetic_type, join, ramp
 from tilework.kernels.codegen.views import View, source_coordinates, view_of
 from tilework.ops import elementwise, movement
 from tilework.ops.base import Input
+from tilework.ops.sizes import Iota
+
+#: Each with its corner in the whole.
+Pieces = list[tuple[Value, list[int]]]
 
 
 class Place(NamedTuple):
@@ -42,7 +45,7 @@ class Place(NamedTuple):
     def moved(self, coordinates: Sequence[Index]) -> Place:
         return Place(tuple(coordinates), self.lanes, self.guard)
 
-    def lane(self, lane: int) -> Place:
+    def lane(self, lane: Index | int) -> Place:
         return Place(tuple(at.at_lane(lane) for at in self.coordinates), 1, self.guard)
 
 
@@ -80,7 +83,7 @@ class Expression(Block):
     def _value(self, value: Value, place: Place) -> Vector:
         if value in self._given:
             return self._given[value]
-        is_scalar = value.size == 1 and value.is_constant
+        is_scalar = value.is_constant and value.size == 1
         key = value if is_scalar else (value, place)
         vector: Vector | None = self._known.get(key)
         if vector is None:
@@ -97,6 +100,8 @@ class Expression(Block):
         if value.is_constant or not isinstance(op, movement.Movement | elementwise.Pointwise):
             storage = self.signature.storage(value)
             return self.load(storage, flatten(at, value.shape), place.lanes, place.guard)
+        if isinstance(op, Iota):
+            return self._counted(at[0] + op.start, place.lanes)
         if view := self._view_of_input(value):
             storage, address = self.signature.storage(view.source), view.distance(at) + view.offset
             return self.load(storage, address, place.lanes, place.guard)
@@ -108,7 +113,7 @@ class Expression(Block):
                 corner = [before for before, _ in widths]
                 return self._mosaic(value, [(source, corner)], value.inputs[1], place)
             case movement.Concat(axis):
-                ends = np.cumsum([0] + [part.shape[axis] for part in value.inputs]).tolist()
+                ends = itertools.accumulate((part.shape[axis] for part in value.inputs), initial=0)
                 corners = [[end * (i == axis) for i in range(value.ndim)] for end in ends]
                 return self._mosaic(
                     value, list(zip(value.inputs, corners, strict=False)), None, place
@@ -119,11 +124,17 @@ class Expression(Block):
                 return self._take(source, value.inputs[1], axis, place)
         operands = [
             self._value(x, place)
-            if x.shape == value.shape or (x.size == 1 and x.is_constant)
+            if same(x.shape, value.shape) or (x.is_constant and x.size == 1)
             else self._broadcast(x, place)
             for x in value.inputs
         ]
         return self._pointwise(value, operands)
+
+    def _counted(self, index: Index, lanes: int) -> Vector:
+        if lanes > 1 and (start := index.run_start(lanes)) is not None:
+            return self.let("int", lanes, f"{self.integer(start)} + {ramp(lanes)}")
+        places = [index.at_lane(lane) for lane in range(lanes if index.has_lane else 1)]
+        return self.named(join([self.let("int", 1, self.integer(place)) for place in places]))
 
     def _view_of_input(self, value: Value) -> View | None:
         """A chain of moves is followed once, however many of its elements are read."""
@@ -151,24 +162,47 @@ class Expression(Block):
             text = operators.conversion(first, source, value.dtype, base)
         return first if text == first.text else self.let(base, first.lanes, text)
 
-    def _mosaic(
-        self, whole: Value, pieces: list[tuple[Value, list[int]]], fill: Value | None, place: Place
-    ) -> Vector:
+    def _mosaic(self, whole: Value, pieces: Pieces, fill: Value | None, place: Place) -> Vector:
         """Reads whichever piece, set down at its corner, covers the place; else `fill`."""
+        edges: dict[Index, None] = {}
+        for piece, corner in pieces:
+            axes = zip(place.coordinates, corner, piece.shape, whole.shape, strict=True)
+            for index, first, size, outer in axes:
+                if not index.has_lane or same(size, outer):
+                    continue
+                start = index.run_start(place.lanes)
+                if (
+                    start is not None
+                    and gcd((start - first).alignment(place.lanes), size) == place.lanes
+                ):
+                    continue
+                if start is None or not self.moves_freely(start):
+                    lanes = [self._value(whole, place.lane(i)) for i in range(place.lanes)]
+                    return self.named(join(lanes))
+                inner = (x for x in (first, first + size) if not (same(x, 0) or same(x, outer)))
+                edges |= dict.fromkeys(start + (place.lanes - 1 - x) for x in inner)
+        if not edges:
+            return self._from_one_piece(whole, pieces, fill, place)
+        # The lanes are split if the last has passed an edge by less than their count.
+        clear = (f"to_uint({self.integer(x)}) >= {place.lanes - 1}u" for x in edges)
+        return self.together_or_by_lane(
+            " && ".join(clear),
+            place.lanes,
+            lambda code: code._from_one_piece(whole, pieces, fill, place),
+            lambda code, lane: code._value(whole, place.lane(lane)),
+        )
+
+    def _from_one_piece(
+        self, whole: Value, pieces: Pieces, fill: Value | None, place: Place
+    ) -> Vector:
+        """For lanes that all lie in the same piece as the first."""
         result = None if fill is None else self._value(fill, place.moved(()))
         for piece, corner in pieces:
             at = [i - start for i, start in zip(place.coordinates, corner, strict=True)]
             covered = ""
             for index, size, outer in zip(at, piece.shape, whole.shape, strict=True):
-                if size == outer:
-                    continue
-                if index.has_lane:
-                    start = index.run_start(place.lanes)
-                    if start is None or math.gcd(start.alignment(place.lanes), size) < place.lanes:
-                        lanes = [self._value(whole, place.lane(i)) for i in range(place.lanes)]
-                        return self.named(join(lanes))
-                    index = start
-                covered = self.inside(index, size, covered)
+                if not same(size, outer):
+                    covered = self.inside(index.at_lane(0), size, covered)
             guard = " && ".join(filter(None, (place.guard, covered)))
             inner = self._value(piece, Place(tuple(at), place.lanes, guard))
             if result is not None and covered:
@@ -189,7 +223,8 @@ class Expression(Block):
         def read(where: Place, index: Vector) -> Vector:
             at = where.coordinates
             chosen = variable(self.named(index).text, length)
-            return self._value(source, where.moved([*at[:axis], chosen, *at[end:]]))
+            with self.addressing_by_values():
+                return self._value(source, where.moved([*at[:axis], chosen, *at[end:]]))
 
         if clamped.lanes == 1:
             return read(place, clamped)

@@ -1,9 +1,9 @@
 """Reading a product's operands in cells: matrices, implicit im2col, and packed weights."""
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from tilework.core.symbols import gcd, is_multiple, same, surely_at_most
 from tilework.core.types import DType
 from tilework.graph import build as g
 from tilework.graph.value import Value
@@ -45,16 +45,16 @@ class RowLoader:
         channels, cell = product.channels, product.cell_depth
 
         def suits(view: View) -> bool:
-            if cell == 1 and channels <= _GATHERED_CHANNELS:
+            if cell == 1 and surely_at_most(channels, _GATHERED_CHANNELS):
                 return True
-            return view.strides[-1] == 1 and view.run(channels, 4) == math.gcd(channels, 4)
+            return same(view.strides[-1], 1) and view.run(channels, 4) == gcd(channels, 4)
 
         self.view = viewed(product.a, copy, suits)
         #: Cells in one access.
         self.piece = self.view.run(channels, most_cells * cell) // cell
         self._unit = self.piece * cell
         padding = self._conv.padding if self._conv else ()
-        self._padded = [axis for axis, widths in enumerate(padding) if any(widths)]
+        self._padded = [axis for axis, widths in enumerate(padding) if not same(widths, (0, 0))]
 
     @property
     def is_padded(self) -> bool:
@@ -72,6 +72,10 @@ class RowLoader:
             at.append(batch)
         address = code.pinned(self.view.distance(at) + self.view.offset, unit=self._unit)
         return Spot(address, tuple(code.integer(at[1 + axis]) for axis in self._padded))
+
+    def rows_of_item(self, code: Block, batch: Index, count: int, gap: int) -> list[Spot]:
+        """`count` rows, `gap` apart, from the template's `row`."""
+        return [self.row(code, batch, code.ahead("row", i * gap)) for i in range(count)]
 
     def tap(self, code: Block, tap: Index) -> Spot:
         """The first channel of one cell of the window."""
@@ -92,7 +96,7 @@ class RowLoader:
             return self.deeper(self.tap(code, ZERO), cell)
         pieces = self._product.channels // self._unit
         position = code.integer(cell // self.piece)
-        tap = code.let("int", 1, code.signature.any_quotient(position, pieces, "tap"), "q").text
+        tap = code.let("int", 1, code.signature.any_quotient(position, pieces, "tap"), "tap").text
         rest = code.let(
             "int", 1, f"{position} - {tap} * {code.signature.argument('pieces', pieces)}", "i"
         )
@@ -109,6 +113,14 @@ class RowLoader:
             )
             tests.append(f"to_uint({corner}) + to_uint({cell}) < to_uint({limit})")
         return code.let("bool", 1, " && ".join(tests), "inside").text if tests else ""
+
+    def each_inside(self, code: Block, rows: Sequence[Spot], place: Spot) -> list[str]:
+        return [self.inside(code, row, place) for row in rows]
+
+    def load_each(
+        self, code: Block, rows: Sequence[Spot], place: Spot, guards: Sequence[str]
+    ) -> list[Vector]:
+        return [self.load(code, row, place, x) for row, x in zip(rows, guards, strict=True)]
 
     def load(self, code: Block, row: Spot, place: Spot, guard: str) -> Vector:
         """One piece. Outside `guard` it is the border's value."""
@@ -158,7 +170,8 @@ class RowLoader:
 class ColumnLoader:
     """Reads `b` as `[*batch, panels, cells, panel, cell_depth]`, which is how weights are packed.
 
-    A CPU streams one narrow panel through its cache. A GPU has one panel, whatever its tiles.
+    A CPU streams narrow panels through its cache, and a GPU has one panel. Neither need be as wide
+    as a tile, so one copy of the weights serves every tiling.
     """
 
     def __init__(self, product: Product, copy: Copy, lanes: int, panel: int | None) -> None:
@@ -167,25 +180,28 @@ class ColumnLoader:
         self._panel, self._has_panels = panel or self.columns, panel is not None
         *batch, _, _ = product.b.shape
         padded = g.pad_axis(product.b, -1, 0, self.columns - product.columns)
-        split = g.reshape(padded, (*batch, product.cells, product.cell_depth, -1, self._panel))
+        panels = self.columns // self._panel
+        split = g.reshape(padded, (*batch, product.cells, product.cell_depth, panels, self._panel))
         rank = len(batch)
         self.packed = g.transpose(split, [*range(rank), rank + 2, rank, rank + 3, rank + 1])
 
         def suits(view: View) -> bool:
             unit = lanes * product.cell_depth
-            inner = view.strides[-2:] == (
-                product.cell_depth * (self._panel > 1),
-                product.cell_depth // 4,
-            )
-            streams = panel is None or view.strides[-3] <= 4 * panel or self.packed.is_constant
-            return inner and streams and math.gcd(unit, view.offset, *view.strides[:-2]) == unit
+            inner = same(view.strides[-2:], (product.cell_depth, product.cell_depth // 4))
+            streams = panel is None or surely_at_most(view.strides[-3], 4 * panel)
+            aligned = all(is_multiple(x, unit) for x in (view.offset, *view.strides[:-2]))
+            return inner and aligned and (streams or self.packed.is_constant)
 
         self.view = viewed(self.packed, copy, suits)
 
-    def column(self, code: Block, batch: Index, column: Index, panel: Index = ZERO) -> Index:
+    def column(self, code: Block, batch: Index, column: Index) -> Index:
         """The address of a vector's first cells. A column past the end reads the last again."""
         if column.terms:
             column = code.clamped(column, self.columns, self._lanes)
+        panel = column // self._panel if self._has_panels else ZERO
+        return self._start(code, batch, panel, column - panel * self._panel)
+
+    def _start(self, code: Block, batch: Index, panel: Index, column: Index) -> Index:
         batches = unflatten(batch, self._product.batch_shape)
         at = (*broadcast_from(batches, self.packed.shape[:-4]), panel, ZERO, column)
         unit = self._lanes * self._product.cell_depth
@@ -193,10 +209,10 @@ class ColumnLoader:
 
     def columns_of_item(self, code: Block, batch: Index, count: int, gap: int) -> list[Index]:
         """The addresses of `count` vectors, `gap` apart, from the template's `column`."""
-        if not self._has_panels:
+        if not self._has_panels or count * self._lanes != self._panel:
             vectors = (code.ahead("column", i * gap) for i in range(count))
             return [self.column(code, batch, vector * self._lanes) for vector in vectors]
-        first = self.column(code, batch, ZERO, variable("column_tile", self.columns // self._panel))
+        first = self._start(code, batch, variable("column_tile", self.columns // self._panel), ZERO)
         return [first + i * self._lanes * self._product.cell_depth for i in range(count)]
 
     def address(self, column: Index, cell: Index) -> Index:
@@ -204,6 +220,9 @@ class ColumnLoader:
 
     def load(self, code: Block, column: Index, cell: Index, guard: str = "") -> Vector:
         return _load(code, self._product, self.view, self.address(column, cell), self._lanes, guard)
+
+    def load_each(self, code: Block, columns: Sequence[Index], cell: Index) -> list[Vector]:
+        return [self.load(code, column, cell) for column in columns]
 
 
 def _load(code: Block, product: Product, view: View, at: Index, cells: int, guard: str) -> Vector:

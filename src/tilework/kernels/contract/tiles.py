@@ -1,18 +1,19 @@
 """How a product is cut among groups and work-items, and what its template is given."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tilework.core.symbols import gcd, is_open, same, surely_at_most
 from tilework.graph.value import Value
+from tilework.kernels.codegen.buffers import Storage
 from tilework.kernels.codegen.expression import Expression
 from tilework.kernels.codegen.index import Index, variable
-from tilework.kernels.codegen.signature import Signature, Storage
-from tilework.kernels.codegen.vector import Vector, join
+from tilework.kernels.codegen.vector import Vector
 from tilework.kernels.contract.epilogue import Epilogue, copier
 from tilework.kernels.contract.loaders import (
     ColumnLoader,
     RowLoader,
+    Spot,
     multiply_add,
     multiply_add_mixed,
 )
@@ -90,15 +91,20 @@ class Tiling(NamedTuple):
 class Tiles:
     """One tiling of one product."""
 
-    def __init__(self, family: Family, product: Product, tiling: Tiling) -> None:
-        self.family, self.product, self.tiling = family, product, tiling
+    def __init__(
+        self, family: Family, product: Product, tiling: Tiling, panel: int | None = None
+    ) -> None:
+        """`panel` is the width of the panels that `b` is read in, if it has several."""
+        self.family, self.product, self.tiling, self._panel = family, product, tiling, panel
         self.share = ceil_div(ceil_div(product.cells, tiling.splits), tiling.depth) * tiling.depth
-        self.splits = ceil_div(product.cells, self.share)
+        # Of an open depth, the last splits may get nothing.
+        self.splits = tiling.splits if is_open(self.share) else ceil_div(product.cells, self.share)
         self.row_tiles = ceil_div(product.rows, tiling.height)
         self.column_tiles = ceil_div(product.columns, tiling.width)
         #: Work-items count columns and cells past the ends, but never as far as these.
         self.column_reach = self.column_tiles * tiling.width
-        self.cell_reach = product.cells + (tiling.stages + 2) * tiling.depth + tiling.group_size
+        beyond = tiling.stages + 2 + self.splits * is_open(self.share)
+        self.cell_reach = product.cells + beyond * tiling.depth + tiling.group_size
         outer = (product.rows, product.batches) if product.conv else (product.batches, product.rows)
         self.shape = (*outer, product.columns)
         narrowest = ceil_div(tiling.rows * tiling.vectors * tiling.lanes, _MOST_STORES)
@@ -113,21 +119,60 @@ class Tiles:
         # A CPU spreads a word over a vector as it loads it, which a wider load would prevent.
         most_cells = 1 if serial and product.a.dtype.itemsize != 2 else min(tiling.turn, 4)
         a = RowLoader(product, copier(family), most_cells)
-        b = ColumnLoader(product, copier(family), tiling.lanes, tiling.width if serial else None)
+        b = ColumnLoader(product, copier(family), tiling.lanes, self._panel)
         statement = multiply_add_mixed if product.mixes else multiply_add
         return self.render(tiling.schedule, a=a, b=b, weights=b.view.source, multiply_add=statement)
+
+    @property
+    def axes(self) -> list[tuple[str, int]]:
+        """What the work-groups count through, fastest first."""
+        sides = [("column_tile", self.column_tiles), ("row_tile", self.row_tiles)]
+        others = [("batch", self.product.batches), ("split", self.splits)]
+        return sides[:: -1 if self.tiling.rows_first else 1] + [
+            x for x in others if not same(x[1], 1)
+        ]
 
     def whole_turn(self, piece: int) -> int:
         """The longest turn, up to the tiling's, that never runs from one tap into the next."""
         per_tap = self.product.cells // self.product.taps
-        if per_tap < 4 and self.tiling.slices == self.splits == 1:
+        if not is_open(per_tap) and per_tap < 4 and self.tiling.slices == self.splits == 1:
             return per_tap
-        return max(math.gcd(self.tiling.turn, per_tap), piece)
+        return max(gcd(self.tiling.turn, per_tap), piece)
+
+    def _rounds(self, count: int, at_once: int, counter: str) -> list[tuple[int, str]]:
+        """Where each round of a work-group's copies starts, and the test of a last, partial one."""
+        return [
+            (first, f"{counter} < {count - first}" if first + at_once > count else "")
+            for first in range(0, count, at_once)
+        ]
+
+    def copied_rows(
+        self, code: Expression, a: RowLoader, chunks: int
+    ) -> list[tuple[int, str, Spot]]:
+        """The distance, the condition and the place of each row that a work-item copies from."""
+        rounds = self._rounds(self.tiling.height, self.tiling.group_size // chunks, "copied_row")
+        return [
+            (first, wanted, a.row(code, self.batch, code.ahead("tile_row", first)))
+            for first, wanted in rounds
+        ]
+
+    def copied_vectors(
+        self, code: Expression, b: ColumnLoader
+    ) -> list[tuple[int, str, Index, str]]:
+        """The same for the vectors of a staged `b`, each with its line of the tile."""
+        size, vectors, copies = self.tiling.group_size, self.tiling.width // 4, []
+        for first, wanted in self._rounds(self.tiling.depth * vectors, size, "item_index()"):
+            skipped, rest = (first // vectors, 0) if size % vectors == 0 else (0, first)
+            item = f"item_index() + {rest}"
+            line = code.let("int", 1, code.signature.quotient(item, vectors, True), "i")
+            column = code.let("int", 1, f"(column_tile - {line}) * {vectors} + {item}", "i")
+            address = b.column(code, self.batch, code.ahead(column.text, 0) * 4)
+            copies.append((first, wanted, address, f"{line} + {skipped}"))
+        return copies
 
     def render(self, template: str, weights: Value, **fields: object) -> Value:
         product, tiling = self.product, self.tiling
-        constants = [weights] * weights.is_constant + self.epilogue.constants
-        signature = Signature(self.family.capabilities, constants)
+        signature = self.epilogue.signature(weights)
         kind = "matmul" if product.conv is None else "conv"
         launch = signature.launch(
             f"contract/{template}.jinja",
@@ -141,10 +186,11 @@ class Tiles:
             tiles=self,
             variable=variable,
             Vector=Vector,
-            join=join,
+            same=same,
+            surely_at_most=surely_at_most,
             **fields,
         )
-        return self.epilogue.finish(launch, constants)
+        return self.epilogue.finish(launch)
 
     def store(
         self, code: Expression, result: Storage, row: Index, column: Index, totals: Sequence[Vector]

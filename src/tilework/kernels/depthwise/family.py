@@ -6,16 +6,24 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from tilework.core.symbols import hint, surely_at_most
+from tilework.core.types import Shape
 from tilework.graph import build as g
 from tilework.graph.fused import behind_widening
 from tilework.graph.value import Value
 from tilework.kernels.codegen.expression import Expression
 from tilework.kernels.codegen.index import variable
-from tilework.kernels.codegen.signature import Signature
 from tilework.kernels.codegen.vector import Vector
 from tilework.kernels.contract.epilogue import Epilogue, copier
 from tilework.kernels.contract.loaders import viewed
-from tilework.kernels.family import Family, ceil_div, powers_of_two, type_tag
+from tilework.kernels.family import (
+    Family,
+    ceil_div,
+    geometric_mean,
+    likely_sizes,
+    powers_of_two,
+    type_tag,
+)
 from tilework.ops.contraction import Conv
 
 _MOST_PRODUCTS = 200
@@ -36,23 +44,33 @@ class DepthwiseFamily(Family):
         taps = math.prod(anchor.inputs[1].shape[1:3])
         lanes = math.gcd(anchor.shape[3], device.vector_lanes)
         sizes = [16] if device.serial_groups else powers_of_two(64, min(device.max_group_size, 256))
+        _, rows, columns, _ = likely_shapes(anchor.shape)[-1]
         for height, width in itertools.product((1, 2, 4), (1, 2, 4, 7)):
-            fits = height <= anchor.shape[1] and width <= anchor.shape[2]
+            fits = height <= rows and width <= columns
             if height * width == 1 or (fits and height * width * taps <= _MOST_PRODUCTS):
                 yield from (DepthwiseChoice(height, width, lanes, size) for size in sizes)
 
     def cost(self, choice: DepthwiseChoice) -> float:
-        anchor, device = self.step.anchors[0], self.capabilities
+        shapes, pixels = likely_shapes(self.step.anchors[0].shape), choice.height * choice.width
+        if self.capabilities.serial_groups:
+            # A small image takes little time in any tile.
+            items = math.prod(_grid(shapes[-1], choice))
+            return items * self._work(choice) * (1 + 0.02 * pixels)
+        crowding = 1 + pixels / 16 + 0.01 * abs(math.log2(choice.group_size / 128))
+        fewest = 1024 * self.capabilities.compute_units
+        busy = geometric_mean(max(math.prod(_grid(x, choice)), fewest) for x in shapes)
+        return busy * self._work(choice) * crowding
+
+    expected_cost = cost
+
+    def _work(self, choice: DepthwiseChoice) -> int:
+        """The instructions of one work-item."""
+        anchor = self.step.anchors[0]
         assert isinstance(anchor.op, Conv)
         window, pixels = anchor.inputs[1].shape[1:3], choice.height * choice.width
         patch = zip(choice[:2], anchor.op.stride, window, strict=True)
         reads = math.prod(min((n - 1) * step + size, n * size) for n, step, size in patch)
-        work = 3 * (reads + math.prod(window)) + pixels * (math.prod(window) + 4) + 20
-        items = math.prod(self._grid(choice))
-        if device.serial_groups:
-            return items * work * (1 + 0.02 * pixels)
-        crowding = 1 + pixels / 16 + 0.01 * abs(math.log2(choice.group_size / 128))
-        return max(items, 1024 * device.compute_units) * work * crowding
+        return 3 * (reads + math.prod(window)) + pixels * (math.prod(window) + 4) + 20
 
     def unrolled(self, choice: DepthwiseChoice) -> tuple[int, ...]:
         return (choice.height * choice.width,)
@@ -66,14 +84,15 @@ class DepthwiseFamily(Family):
             viewed(
                 value,
                 copier(self),
-                lambda view: view.run(lanes, lanes) == lanes and view.strides[-1] <= 1,
+                lambda view: (
+                    view.run(lanes, lanes) == lanes and surely_at_most(view.strides[-1], 1)
+                ),
             )
             for value in (x, g.transpose(g.reshape(weights, (weights.shape[0], -1))))
         )
         epilogue = Epilogue(self, anchor.shape, lanes)
-        constants = [taps.source] * taps.source.is_constant + epilogue.constants
-        signature = Signature(self.capabilities, constants)
-        grid = self._grid(choice)
+        signature = epilogue.signature(taps.source)
+        grid = _grid(anchor.shape, choice)
         launch = signature.launch(
             "depthwise/depthwise.jinja",
             f"depthwise_{type_tag(x.dtype)}_{choice.height}x{choice.width}x{lanes}",
@@ -99,10 +118,16 @@ class DepthwiseFamily(Family):
             variable=variable,
             Vector=Vector,
         )
-        return epilogue.finish(launch, constants)
+        return epilogue.finish(launch)
 
-    def _grid(self, choice: DepthwiseChoice) -> list[int]:
-        return list(map(ceil_div, self.step.anchors[0].shape, (1, *choice[:3])))
+
+def likely_shapes(shape: Shape) -> list[Shape]:
+    """Of an image whose sides may be open."""
+    return [(hint(shape[0]), *sides, hint(shape[3])) for sides in likely_sizes(*shape[1:3])]
+
+
+def _grid(shape: Shape, choice: DepthwiseChoice) -> list[int]:
+    return list(map(ceil_div, shape, (1, *choice[:3])))
 
 
 def _readers(

@@ -6,7 +6,7 @@ import numpy as np
 
 from tilework.core.types import FLOAT64, INT32, DType, extremes
 from tilework.kernels.codegen.expression import Expression
-from tilework.kernels.codegen.vector import Vector, join, suffix, zero
+from tilework.kernels.codegen.vector import Vector, ramp, suffix, zero
 from tilework.ops.reduction import Reduce
 
 State = tuple[Vector, ...]
@@ -46,6 +46,11 @@ class Monoid:
     def merge(self, code: Expression, a: State, b: State) -> State:
         return (code.combine(_FUNCTIONS[self.kind], self.dtype, a[0], b[0]),)
 
+    def merge_shared(self, code: Expression, state: State, distance: int) -> State:
+        """With the state that a later work-item has left in local memory."""
+        theirs = (code.let(x.base, x.lanes, f"{x}shared[item_index() + {distance}]") for x in state)
+        return self.merge(code, state, tuple(theirs))
+
     def fold(self, code: Expression, state: State) -> State:
         """Merges lanes that ran through neighbouring elements of one row."""
         while (half := state[0].lanes // 2) > 0:
@@ -79,7 +84,7 @@ class Located(Monoid):
 
     def absorb(self, code: Expression, state: State, items: Items, position: str) -> State:
         for vector, distance in items:
-            index = code.let("int", 1, f"{position} + {distance}", "i")
+            index = code.let("int", 1, f"{position} + {distance}" if distance else position, "i")
             state = self._chosen(code, self._beats(code, vector, state[0]), (vector, index), state)
         return state
 
@@ -93,7 +98,7 @@ class Located(Monoid):
     def fold(self, code: Expression, state: State) -> State:
         value, index = state
         return super().fold(
-            code, (value, code.let("int", index.lanes, f"{index} + {_ramp(index)}"))
+            code, (value, code.let("int", index.lanes, f"{index} + {ramp(index.lanes)}"))
         )
 
     def finish(self, code: Expression, state: State, first: str) -> State:
@@ -134,7 +139,7 @@ class Keyed(Monoid):
         # A lane that saw nothing must not wrap round from the worst key to the best.
         bound, limit = ("max", -(2**31) + 16) if self._sign < 0 else ("min", 2**31 - 17)
         keys = code.let("int", state[0].lanes, f"{bound}({state[0]}, {limit})")
-        return super().fold(code, (self._moved(code, keys, _ramp(keys)),))
+        return super().fold(code, (self._moved(code, keys, ramp(keys.lanes)),))
 
     def finish(self, code: Expression, state: State, first: str) -> State:
         (key,) = state
@@ -237,7 +242,3 @@ def monoid_of(op: Reduce, dtype: DType) -> Monoid:
 
 def _clamped(x: Vector, lowest: int, highest: int) -> str:
     return f"clamp({x}, make_{x.type}({lowest}), make_{x.type}({highest}))"
-
-
-def _ramp(like: Vector) -> Vector:
-    return join([Vector(str(lane), "int", 1) for lane in range(like.lanes)])
