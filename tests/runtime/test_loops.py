@@ -9,6 +9,7 @@ import tilework as tw
 from tilework.graph import loops
 from tilework.runtime import executor
 from tilework.runtime import loops as running
+from tilework.runtime.routines import RoutineCache
 
 RNG = np.random.default_rng(0)
 
@@ -35,7 +36,8 @@ def checker(text, device, **options):
 
 @pytest.fixture
 def plans(monkeypatch):
-    """Grows by each plan that is made."""
+    """Grows by each plan that is made. Choices that other tests have tuned would narrow them."""
+    monkeypatch.setattr(RoutineCache, "has_tuned_choices", lambda _: False)
     made, original = [], executor.make_plan
     monkeypatch.setattr(executor, "make_plan", lambda *x, **y: made.append(x) or original(*x, **y))
     return made
@@ -203,3 +205,40 @@ def test_the_shapes_of_a_loop_are_inferred_without_running_it():
     model = tw.load(parsed(SCAN).SerializeToString(), device="reference")
     specs = tw.infer(model, tw.Spec(["n", 4], "float32"), *[tw.Spec([4], "float32")] * 2)
     assert [spec.shape for spec in specs] == [(4,), ("n", 4), (4, "n"), ("n", 4)]
+
+
+CACHED = """g (float[B, 4] x, float[B, P, 4] past, int64 n) => (float[B, Q, 4] all,
+    bool[T, B, 4] signs, int64[T] counts, float[B, 4] y) <int64[1] one = {1}, float zero = {0}> {
+    parts = SequenceConstruct (x, x)
+    all, h, signs, counts = Loop (n, "", past, x) <
+        body = b (int64 i, bool c, float[B, K, 4] old, float[B, 4] v)
+            => (bool d, float[B, L, 4] new, float[B, 4] w, bool[B, 4] s, int64 k) {
+            d = Identity (c)
+            row = Unsqueeze (v, one)
+            new = Concat <axis = 1> (old, row)
+            total = ReduceMean <keepdims = 0> (new, one)
+            first = SequenceAt (parts, one)
+            shifted = Add (total, first)
+            w = Cos (shifted)
+            s = Greater (shifted, zero)
+            k = Size (old)
+        }>
+    y = Loop (n, "", h) <body = e (int64 j, bool f, float[B, 4] a) => (bool m, float[B, 4] z) {
+        m = Identity (f)
+        z = Sin (a)
+    }>
+}"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_cache_grows_from_nothing_at_any_batch(device, plans, precision):
+    model, check = checker(CACHED, device, precision=precision)
+    for batch, past, trips in ((2, 0, 9), (3, 2, 5), (5, 4, 12), (4, 0, 3), (2, 3, 1), (6, 7, 4)):
+        check(floats(batch, 4), floats(batch, past, 4), trips)
+    plans.clear()
+    inputs = check(floats(9, 4), floats(9, 11, 4), 40)
+    assert not plans
+    assert model.verify(inputs).ok and model.memory(inputs).planned
+    assert model.tune(inputs, budget=0).kernels
+    check(*inputs.values())
