@@ -102,7 +102,7 @@ def test_a_greedy_decoder_grows_its_sequence_in_a_few_plans(device, plans):
     table = floats(50, 50)
     for length, most in ((3, 12), (5, 20), (4, 30)):
         check(np.arange(1, length + 1), table, most)
-    assert len(plans) < 16
+    assert model.stats().plans == len(plans) < 16
     plans.clear()
     check(np.arange(7, 9), table, 90)
     assert not plans

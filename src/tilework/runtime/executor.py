@@ -177,7 +177,9 @@ class Executor:
         else:
             axes = self._varying_axes((call.loop and call.loop.layers, call.kind), call.sizes)
         # A trace sets context variables, which an exception must not leave set in the caller.
-        return (Context() if call.loop else copy_context()).run(self._traced, call, axes)
+        # A body's trace takes none from the trace that may be running its loop.
+        context = Context() if call.loop else copy_context()
+        return context.run(current_counters().during, self._traced, call, axes)
 
     def _varying_axes(self, kind: Hashable, sizes: list[int]) -> frozenset[int] | None:
         if not self._leaves_open:
