@@ -61,6 +61,8 @@ OTHERS = {
     "masked softmax": (lambda x, y: g.softmax(x + y), ((2, N, N), F32), ((N,), F32)),
     "softmax of halves": (g.softmax, ((5, N), F16)),
     "layer norm": (lambda x: g.standardize(x, -1, 1e-5), ((N, 48), F32)),
+    "odd fixed rows": (lambda x, y: x + y, ((N, 37), F32), ((37,), F32)),
+    "softmax of odd fixed rows": (lambda x, y: g.softmax(x + y), ((N, 37), F32), ((37,), F32)),
     "rows of bytes": (by_rows, ((5, N), U8)),
     "rows of ints": (by_rows, ((5, N), "int32")),
     "sum of columns": (reduction("sum", 1), ((2, N, 32), F32)),

@@ -241,7 +241,8 @@ class Block:
 
     def moves_freely(self, start: Index) -> bool:
         """Whether a vector is read whole wherever it starts. Fixed sizes are aligned instead."""
-        return "unaligned" in self.signature.capabilities.features and start.is_open
+        can = "unaligned" in self.signature.capabilities.features
+        return self.signature.writes_unaligned or (can and start.is_open)
 
     def _unaligned_words(self, storage: Storage, start: Index, lanes: int, guard: str) -> Vector:
         size, at = storage.dtype.itemsize, self._sum(start + storage.offset, storage.buffer)
@@ -284,9 +285,9 @@ class Block:
         )
 
     def store_unaligned(self, storage: Storage, start: Index, vector: Vector) -> str:
-        """For elements of one word. A kernel that writes this way writes no other way."""
+        """For elements of one word."""
+        assert self.signature.writes_unaligned
         assert storage.dtype.itemsize == 4
-        self.signature.writes_unaligned = True
         words = pack(vector, storage.dtype)
         write = self.signature.accessor(storage.buffer, words.lanes)
         return f"{write}({self._sum(start, storage.buffer)}, {words});"

@@ -16,13 +16,20 @@ from tilework.kernels.codegen.views import View
 
 
 class Signature(Arguments, Buffers):
-    def __init__(self, capabilities: Capabilities, constants: Sequence[Value] = ()) -> None:
+    def __init__(
+        self,
+        capabilities: Capabilities,
+        constants: Sequence[Value] = (),
+        *,
+        writes_unaligned: bool = False,
+    ) -> None:
         """Launches that are given the same `constants` share one buffer of them."""
         Arguments.__init__(self, capabilities)
         Buffers.__init__(self, constants)
         #: The values that have been asked whether they are strided views of a parameter.
         self.views: dict[Value, View | None] = {}
-        self.writes_unaligned = False
+        #: All its writes are those of `Block.store_unaligned`.
+        self.writes_unaligned = writes_unaligned
         self._accesses: set[tuple[str, int]] = set()
         self._local_memory: list[str] = []
         self._local_bytes = 0

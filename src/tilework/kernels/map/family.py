@@ -20,6 +20,7 @@ from tilework.kernels.codegen.index import (
     variable,
 )
 from tilework.kernels.codegen.signature import Signature
+from tilework.kernels.codegen.sliding import slides
 from tilework.kernels.family import Family, ceil_div, per_word, powers_of_two, type_tag
 from tilework.ops.movement import Movement, Reshape, Transpose
 
@@ -79,9 +80,9 @@ class MapFamily(Family):
 
     @cached_property
     def _goes_by_strips(self) -> bool:
-        device = self.capabilities
-        can = "unaligned" in device.features and self.step.root.dtype.itemsize == 4
-        return can and is_open(self._row) and not is_multiple(self._row, device.vector_lanes)
+        # A fixed row that is aligned to half a vector is better off so.
+        is_aligned = not is_open(self._row) and 2 * self._row % self.capabilities.vector_lanes == 0
+        return not is_aligned and slides(self.step.root, self._row, self.capabilities)
 
     @cached_property
     def _source_axis(self) -> int | None:
@@ -145,10 +146,13 @@ class MapFamily(Family):
         root, width = self.step.root, self._row
         rows = math.prod(root.shape[:-1])
         strip_width = lanes * _repeats(root.size // lanes)
-        strips, band_height = maximum(width // strip_width, 1), maximum(strip_width // width, 1)
+        strips, band_height = (
+            maximum(width // strip_width, 1),
+            maximum(strip_width // maximum(width, 1), 1),
+        )
         # Neighbouring work-items read neighbouring memory.
         order = [("strip", strips), ("band", ceil_div(rows, band_height))]
-        signature = Signature(self.capabilities, self.constants)
+        signature = Signature(self.capabilities, self.constants, writes_unaligned=True)
         return signature.launch(
             "map/strips.jinja",
             f"map_{type_tag(root.dtype)}_strips_x{lanes}",
@@ -163,6 +167,7 @@ class MapFamily(Family):
             strip_width=strip_width,
             band_height=band_height,
             lanes=lanes,
+            may_be_short=is_open(width),
             statements=partial(self._in_strip, signature.output(root.form)),
         )
 

@@ -5,13 +5,14 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import NamedTuple
 
-from tilework.core.symbols import gcd, is_multiple, is_open
+from tilework.core.symbols import gcd, is_open
 from tilework.graph.passes.regions import MAX_ROW
 from tilework.graph.value import Value
 from tilework.kernels.codegen.buffers import Storage
 from tilework.kernels.codegen.expression import Expression
 from tilework.kernels.codegen.index import Coordinates, flatten, lane_index, variable
 from tilework.kernels.codegen.signature import Signature
+from tilework.kernels.codegen.sliding import slides
 from tilework.kernels.codegen.vector import Vector, arithmetic_type, join, ramp
 from tilework.kernels.family import Family, ceil_div, per_word, powers_of_two, type_tag
 from tilework.kernels.reduce.monoids import State
@@ -38,10 +39,7 @@ class RowsFamily(Family):
 
     @cached_property
     def _slides(self) -> bool:
-        """Whether rows of any length are read in vectors, of which the last overlaps another."""
-        device, root, first = self.capabilities, self.step.root, self._passes[0]
-        can = "unaligned" in device.features and root.dtype.itemsize == 4
-        return can and is_open(first.length) and not is_multiple(first.length, device.vector_lanes)
+        return slides(self.step.root, self._passes[0].length, self.capabilities)
 
     def space(self) -> Iterator[RowsChoice]:
         device, length = self.capabilities, self._passes[0].length
@@ -68,7 +66,7 @@ class RowsFamily(Family):
 
     def build(self, choice: RowsChoice) -> Value:
         first, root = self._passes[0], self.step.root
-        signature = Signature(self.capabilities, self.constants)
+        signature = Signature(self.capabilities, self.constants, writes_unaligned=self._slides)
         return signature.launch(
             "reduce/rows.jinja",
             f"rows_{'_'.join(x.op.monoid for x in self._passes[:3])}_{type_tag(root.dtype)}",
@@ -80,6 +78,7 @@ class RowsFamily(Family):
             passes=self._passes,
             bundle=self._bundle,
             slides=self._slides,
+            may_be_short=self._slides and is_open(first.length),
             absorbed=self._absorbed,
             write=self._write,
             word=self._word,
