@@ -13,6 +13,7 @@ from support.steps import (
     F16,
     F32,
     I8,
+    attention,
     chain,
     conv,
     half_matmul,
@@ -29,6 +30,7 @@ from tilework.graph.evaluate import evaluate
 from tilework.graph.fused import Fused
 from tilework.graph.graph import Graph
 from tilework.graph.passes import lower
+from tilework.graph.passes.attention import MAX_KEYS
 from tilework.graph.value import apply, placeholder
 from tilework.kernels.catalogue import family_of
 from tilework.kernels.contract.family import MAX_DEPTH
@@ -71,7 +73,7 @@ STEPS = {
         lambda h, w: [((1, h, w, 12), F32)],
     ),
     "attention": (
-        lambda q, k, mask: apply(Attention(0.25), q, k, k, mask),
+        lambda q, k, mask: attention(q, k, k, mask),
         lambda m, n: [((1, 2, m, 16), F32), ((1, 2, n, 16), F32), ((1, 1, m, n), F32)],
     ),
     "one query": (grouped_attention, lambda n: [((2, 6, 1, 32), F32), ((2, 2, n, 32), F32)]),
@@ -182,3 +184,11 @@ def test_a_schedule_stays_decent_at_other_sizes(name, present, later):
 def test_one_query_on_a_cpu_fills_its_vectors_with_channels():
     (step,) = planned("one query", [40], PROFILES["processor"]).steps
     assert step.name == "attention_f32_1by1"
+
+
+@pytest.mark.parametrize("profile", ["processor", "mali", "desktop"])
+def test_attention_over_many_open_keys_is_one_launch(profile):
+    plan = planned("attention", [4, 2000], PROFILES[profile])
+    assert [len(step.calls) for step in plan.steps] == [1]
+    assert plan.guards.hold([2, 2]) and plan.guards.hold([500, MAX_KEYS])
+    assert not plan.guards.hold([2, MAX_KEYS + 1])

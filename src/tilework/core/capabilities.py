@@ -1,5 +1,6 @@
 """What a device can do. Kernels choose their schedules from this, never from a name."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 # The portable rules, which hold on every device so that one schedule fits all.
@@ -24,7 +25,7 @@ class Capabilities:
     #: Cores or multiprocessors; an estimate where the driver does not say.
     compute_units: int = 1
     #: The work-items of a group run one after another, as on a CPU, so a work-item must bring its
-    #: own vectors and walk memory in order.
+    #: own vectors. It picks a family's schedules and costs. Other code asks the properties below.
     serial_groups: bool = False
     #: Local memory is faster than cached global memory, so staging tiles through it pays.
     fast_local_memory: bool = False
@@ -36,3 +37,54 @@ class Capabilities:
     stops_at_faults: bool = False
     #: The dialect's optional words that this device compiles and computes correctly.
     features: frozenset[str] = frozenset()
+
+    def group_sizes(self, least: int, serial: Sequence[int]) -> list[int]:
+        """The work-groups worth trying: from `least` up, or `serial` where they only batch work."""
+        if self.serial_groups:
+            return list(serial)
+        return [n for n in (8, 16, 32, 64, 128, 256) if least <= n <= self.max_group_size]
+
+    @property
+    def shares_work(self) -> bool:
+        """A work-group gains from dividing one sum among its work-items."""
+        return not self.serial_groups
+
+    @property
+    def is_wide(self) -> bool:
+        """So many work-items run at once that the best schedule depends on the amount of work."""
+        return not self.serial_groups and self.compute_units >= 8
+
+    @property
+    def limits_loops(self) -> bool:
+        """A watchdog or a driver may end a kernel that passes `MAX_LOOP_ITERATIONS`."""
+        return not self.serial_groups
+
+    @property
+    def walks_memory(self) -> bool:
+        """A work-item should read a long run in order, since its neighbours' reads do not merge."""
+        return self.serial_groups
+
+    @property
+    def gathers_slowly(self) -> bool:
+        """A vector whose lanes lie apart in memory is put together one lane at a time."""
+        return self.serial_groups
+
+    @property
+    def broadcasts_loads(self) -> bool:
+        """One word is spread over a vector as it is loaded, which a wider load would prevent."""
+        return self.serial_groups
+
+    @property
+    def has_cheap_branches(self) -> bool:
+        """Work-items never wait for each other's branches, so a path for the usual case pays."""
+        return self.serial_groups
+
+    @property
+    def prefers_loops(self) -> bool:
+        """Outside the innermost loop, a loop is as fast as its copies and compiles far sooner."""
+        return self.serial_groups
+
+    @property
+    def has_simd_compiler(self) -> bool:
+        """A CPU's compiler maps the kernel's vectors to SIMD instructions, and has its quirks."""
+        return self.serial_groups

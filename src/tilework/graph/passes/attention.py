@@ -75,12 +75,13 @@ def _is_better_fused(attention: Value, device: Capabilities) -> bool:
     if any(is_open(n) or n > widest for n in (depth, attention.shape[3])):
         return False
     scores = hint(batch * heads * queries * keys)
-    # Over many keys, separate products make better use of matrix units, or of idle cores.
-    # A CPU gathers a mask lane by lane, and cannot afford that twice.
-    gathers = device.serial_groups and any(x.shape[2] > 1 for x in attention.inputs[4:])
-    prefers_apart = hint(keys) > _FEW_KEYS and (
-        "matrix" in device.features or hint(queries) < _FEW_QUERIES or gathers
-    )
+    # Over many keys, separate products make better use of matrix units, or of a GPU's idle cores.
+    # Where a mask is gathered lane by lane, two are too slow. Over an open number of keys, separate
+    # products would have to copy their operands into whole vectors.
+    gathers = device.gathers_slowly and any(hint(x.shape[2]) > 1 for x in attention.inputs[4:])
+    idles = device.shares_work and hint(queries) < _FEW_QUERIES
+    has_many_keys = not is_open(keys) and keys > _FEW_KEYS
+    prefers_apart = has_many_keys and ("matrix" in device.features or idles or gathers)
     return (not prefers_apart or 4 * scores > device.max_buffer_bytes // 8) and keys <= MAX_KEYS
 
 

@@ -36,16 +36,22 @@ _USUAL_KEYS = 16384
 
 
 class AttentionChoice(NamedTuple):
-    """A team takes `vectors` of `lanes` queries. It shares out keys, and then result channels."""
+    """A sub-group takes `vectors` of `lanes` queries. It shares out keys, then result channels."""
 
     lanes: int
+    #: The `members`, under the name that stored choices have for them.
     team: int
     group_size: int
     vectors: int = 1
-    #: Quads of keys that each member scores before the team weighs their values.
+    #: Quads of keys that each member scores before the sub-group weighs their values.
     rounds: int = 1
     #: A work-item takes one query, and its lanes are channels. That suits a decoder on a CPU.
     by_channels: bool = False
+
+    @property
+    def members(self) -> int:
+        """The work-items of a sub-group."""
+        return self.team
 
     @property
     def queries(self) -> int:
@@ -54,12 +60,12 @@ class AttentionChoice(NamedTuple):
     @property
     def block(self) -> int:
         """The keys whose scores are in local memory at once."""
-        return _QUAD * self.rounds * self.team
+        return _QUAD * self.rounds * self.members
 
     @property
     def pitch(self) -> int:
         """Vectors in a line of local memory."""
-        return self.group_size // self.team * self.vectors
+        return self.group_size // self.members * self.vectors
 
 
 class AttentionFamily(Family):
@@ -72,11 +78,11 @@ class AttentionFamily(Family):
             shapes = itertools.product({device.vector_lanes, 4}, (1, 2, 3), (8, 16))
             choices = [AttentionChoice(n, 1, 1, vectors, rounds) for n, vectors, rounds in shapes]
         else:
-            sizes = powers_of_two(8, min(device.max_group_size, 256))
+            sizes = device.group_sizes(8, serial=[1])
             points = itertools.product(powers_of_two(1, 32), sizes, (1, 2), (1, 2))
             choices = list(filter(self._suits_gpu, (AttentionChoice(4, *x) for x in points)))
         for choice in choices:
-            lines = depth + choice.block + choice.team
+            lines = depth + choice.block + choice.members
             if 4 * choice.lanes * choice.pitch * lines <= device.local_memory_bytes:
                 yield choice
 
@@ -104,10 +110,10 @@ class AttentionFamily(Family):
     def _parallel_cost(self, choice: AttentionChoice, tokens: int, length: int) -> float:
         batch, heads, _, depth = map(hint, self.step.anchors[0].inputs[0].shape)
         device, vectors = self.capabilities, choice.vectors
-        items = batch * heads * ceil_div(tokens, choice.queries) * choice.team
+        items = batch * heads * ceil_div(tokens, choice.queries) * choice.members
         scoring = choice.rounds * (depth * (4 * vectors + 4) + 40 * vectors)
         weighing = self._quads(choice) * choice.block * (4 * vectors + 4)
-        per_block = scoring + weighing + (2 * choice.team + 150) * vectors
+        per_block = scoring + weighing + (2 * choice.members + 150) * vectors
         misfit = 1 + 0.03 * abs(math.log2(choice.group_size / 128))
         busy = max(items * max(32 // choice.group_size, 1), 256 * device.compute_units)
         return busy * ceil_div(max(length, 128), choice.block) * per_block * misfit
@@ -115,7 +121,7 @@ class AttentionFamily(Family):
     def unrolled(self, choice: AttentionChoice) -> tuple[int, ...]:
         if choice.by_channels:
             return self.step.anchors[0].shape[3] // choice.lanes, choice.lanes
-        quads = 1 if self.capabilities.serial_groups else self._quads(choice)
+        quads = 1 if self.capabilities.prefers_loops else self._quads(choice)
         return quads * choice.vectors, choice.lanes
 
     def build(self, choice: AttentionChoice) -> Value:
@@ -124,13 +130,12 @@ class AttentionFamily(Family):
         queries, keys, values, *mask = anchor.inputs
         grid = (*queries.shape[:2], ceil_div(queries.shape[2], choice.queries))
         signature = Signature(self.capabilities, self.constants)
-        # A CPU spreads a float over a vector as it loads it, which a wider load would prevent.
-        singly = self.capabilities.serial_groups and not _holds_halves(keys)
+        singly = self.capabilities.broadcasts_loads and not _holds_halves(keys)
         return signature.launch(
             f"attention/{'channels' if choice.by_channels else 'attention'}.jinja",
-            f"attention_{type_tag(root.dtype)}_{choice.queries}by{choice.team}",
+            f"attention_{type_tag(root.dtype)}_{choice.queries}by{choice.members}",
             root.form,
-            ceil_div(math.prod(grid) * choice.team, choice.group_size),
+            ceil_div(math.prod(grid) * choice.members, choice.group_size),
             choice.group_size,
             code=Expression(signature),
             choice=choice,
@@ -160,15 +165,15 @@ class AttentionFamily(Family):
         _, _, length, depth = self.step.anchors[0].inputs[1].shape
         quads = self._quads(choice)
         per_block = (
-            choice.rounds * (depth // _QUAD + 9) + quads * (choice.block + 1) + 2 * choice.team
+            choice.rounds * (depth // _QUAD + 9) + quads * (choice.block + 1) + 2 * choice.members
         )
         loops = (ceil_div(upper_bound(length, _USUAL_KEYS), choice.block) + 1) * per_block
         fits = quads * choice.vectors <= _MOST_QUADS and loops < MAX_LOOP_ITERATIONS
-        return fits and choice.team <= choice.group_size
+        return fits and choice.members <= choice.group_size
 
     def _quads(self, choice: AttentionChoice) -> int:
         """Of the result's channels, for each member."""
-        return ceil_div(int(self.step.anchors[0].shape[3]), _QUAD * choice.team)
+        return ceil_div(int(self.step.anchors[0].shape[3]), _QUAD * choice.members)
 
 
 def _across(vectors: Sequence[Vector], lane: int) -> Vector:

@@ -18,8 +18,8 @@ def serial_cost(product: Product, work: Workload, tiling: Tiling) -> float:
     row_tiles = ceil_div(work.rows, tiling.height) if exactly else work.rows / tiling.height
     tiles = row_tiles * ceil_div(work.columns, tiling.width)
     sums, loads = tiling.rows * tiling.vectors, tiling.rows + tiling.vectors
-    # Given several cells in a turn, compilers load them all at once and run out of registers.
-    per_cell = max(sums, 8) / 2 + 0.15 * loads + 0.1 * tiling.turn + 0.3 * max(tiling.rows - 8, 0)
+    # Compilers load all of an iteration's cells at once, and run out of registers.
+    per_cell = max(sums, 8) / 2 + 0.15 * loads + 0.1 * tiling.unroll + 0.3 * max(tiling.rows - 8, 0)
     stores = sums * tiling.lanes / math.gcd(work.alignment, tiling.lanes)
     per_tile = work.cells * per_cell + 3 * stores + 4 * tiling.rows * product.taps + 40
     # Weights that overflow the cache, or outweigh the image, are better kept one panel at a time.
@@ -36,8 +36,8 @@ class Traits(NamedTuple):
     width: Any
     depth: Any
     group_size: Any
-    #: A work-item's cycles in one turn, its wait for memory there, and its cycles outside the loop.
-    per_turn: Any
+    #: A work-item's cycles and its wait for memory in one iteration, and its other cycles.
+    per_iteration: Any
     wait: Any
     ends: Any
     #: Groups that one compute unit holds at once.
@@ -48,13 +48,13 @@ class Traits(NamedTuple):
 def traits_of(tiling: Tiling, *, device: Capabilities, gathers: bool, has_units: bool) -> Traits:
     """`gathers`: the channels are not whole vectors. `has_units`: matrix units could serve."""
     sums, on_units = tiling.rows * tiling.vectors * 4, tiling.schedule in _ON_UNITS
-    per_turn, latency, registers = _turn(tiling, device, 6 if gathers else 1)
+    per_iteration, latency, registers = _iteration(tiling, device, 6 if gathers else 1)
     local = max(device.local_memory_bytes, min(2 * device.local_memory_bytes, 96 << 10))
     by_memory = local // max(16 * tiling.local_vectors, 1)
     by_registers = min(65536 // (registers + sums + 32), 2048) // tiling.group_size
     return Traits(
         *(tiling.height, tiling.width, tiling.depth, tiling.group_size),
-        per_turn=per_turn,
+        per_iteration=per_iteration,
         wait=latency / max(tiling.stages - 1, 1),
         ends=17 * sums + (160 if on_units else 18),
         resident=max(min(by_memory, by_registers), 1),
@@ -75,14 +75,14 @@ def parallel_cost(
     rows, depth = ceil_div(work.rows, unit) * unit, work.cells * product.cell_depth
     tiles = ceil_div(rows, tiling.height) * ceil_div(work.columns, tiling.width)
     groups = ceil_div(tiles * work.batches * splits, device.compute_units)
-    turns = ceil_div(work.cells, tiling.depth * splits)
+    iterations = ceil_div(work.cells, tiling.depth * splits)
     waves = ceil_div(groups, tiling.resident)
     itemsize = product.b.dtype.itemsize
     elements = rows * (work.columns + depth // product.taps) + work.columns * depth
     terms = (
-        groups * (turns * tiling.per_turn + tiling.ends) * tiling.group_size / 128,
+        groups * (iterations * tiling.per_iteration + tiling.ends) * tiling.group_size / 128,
         groups * (tiling.height + tiling.width) * depth * itemsize / (58 * splits),
-        waves * (turns * (tiling.wait + 0.7 * tiling.per_turn) + 2 * tiling.ends),
+        waves * (iterations * (tiling.wait + 0.7 * tiling.per_iteration) + 2 * tiling.ends),
         elements * work.batches * itemsize / (18 * device.compute_units),
     )
     merging = 14000 + 0.2 * work.batches * work.rows * work.columns * splits / device.compute_units
@@ -90,8 +90,8 @@ def parallel_cost(
     return tiling.handicap * (longest + merging * (splits > 1) + 15000)
 
 
-def _turn(tiling: Tiling, device: Capabilities, gathering: int) -> tuple[float, int, int]:
-    """For one turn of a work-item: its cycles, its wait for memory, its operands' registers."""
+def _iteration(tiling: Tiling, device: Capabilities, gathering: int) -> tuple[float, int, int]:
+    """A work-item's cycles and wait for memory in one iteration, and its operands' registers."""
     sums = tiling.rows * tiling.vectors * 4
     copies = (
         gathering
@@ -100,16 +100,20 @@ def _turn(tiling: Tiling, device: Capabilities, gathering: int) -> tuple[float, 
         / (tiling.lanes * tiling.group_size)
     )
     if tiling.schedule in _ON_UNITS:
-        steps, loads = tiling.turn // (2 * tiling.lanes), tiling.rows + tiling.vectors // 2
+        steps, loads = tiling.unroll // (2 * tiling.lanes), tiling.rows + tiling.vectors // 2
         if tiling.schedule == "warpgroup":
             return max(steps * sums, 40 * copies) + 65, 550, 8
         return steps * (0.3 * sums + 12 * loads) + 38 * copies + 65, 370, 8 * loads
     loads, registers = ceil_div(tiling.rows, 4) + tiling.vectors, 4 * tiling.rows
     if tiling.stages:
-        cycles = tiling.turn * ((0.88 if tiling.transposes else 0.95) * sums + 2 * loads)
+        cycles = tiling.unroll * ((0.88 if tiling.transposes else 0.95) * sums + 2 * loads)
         cycles += 8 * copies + (90 if tiling.stages == 1 else 50)
         cycles += 3 * tiling.height * tiling.depth / tiling.group_size * tiling.transposes
         return cycles * (1 if device.fast_local_memory else 3), 170, registers + 16
     # A GPU without fast local memory also has few registers for each work-item.
     per_sum = 1.8 if device.fast_local_memory or sums > 32 else 1
-    return tiling.turn * (per_sum * sums + 3 * loads + 2 * gathering * tiling.rows), 420, registers
+    return (
+        tiling.unroll * (per_sum * sums + 3 * loads + 2 * gathering * tiling.rows),
+        420,
+        registers,
+    )

@@ -36,7 +36,7 @@ class Tiling(NamedTuple):
     row_items: int
     column_items: int
     slices: int
-    #: Cells of the depth that a slice takes in one turn of the loop.
+    #: The `unroll`, under the name that stored choices have for it.
     turn: int
     #: Tiles that local memory holds at once.
     stages: int
@@ -46,6 +46,11 @@ class Tiling(NamedTuple):
     rows_first: bool = False
     #: A staged tile of `a` is stored transposed, so that one read gives four rows of one cell.
     transposes: bool = False
+
+    @property
+    def unroll(self) -> int:
+        """Cells of the depth that a slice takes in one iteration."""
+        return self.turn
 
     @property
     def height(self) -> int:
@@ -61,11 +66,11 @@ class Tiling(NamedTuple):
 
     @property
     def depth(self) -> int:
-        return self.turn * self.slices
+        return self.unroll * self.slices
 
     @property
     def row_distances(self) -> list[int]:
-        """Of a work-item's rows from its first. Work-items take turns, a row or four at a time."""
+        """Of a work-item's rows from its first. Work-items alternate, a row or four at a time."""
         run = 4 if self.transposes else 1
         return [i // run * run * self.row_items + i % run for i in range(self.rows)]
 
@@ -115,9 +120,8 @@ class Tiles:
 
     def launch(self) -> Value:
         family, product, tiling = self.family, self.product, self.tiling
-        serial = family.capabilities.serial_groups
-        # A CPU spreads a word over a vector as it loads it, which a wider load would prevent.
-        most_cells = 1 if serial and product.a.dtype.itemsize != 2 else min(tiling.turn, 4)
+        singly = family.capabilities.broadcasts_loads and product.a.dtype.itemsize != 2
+        most_cells = 1 if singly else min(tiling.unroll, 4)
         a = RowLoader(product, copier(family), most_cells)
         b = ColumnLoader(product, copier(family), tiling.lanes, self._panel)
         statement = multiply_add_mixed if product.mixes else multiply_add
@@ -132,12 +136,12 @@ class Tiles:
             x for x in others if not same(x[1], 1)
         ]
 
-    def whole_turn(self, piece: int) -> int:
-        """The longest turn, up to the tiling's, that never runs from one tap into the next."""
+    def unroll_within_taps(self, piece: int) -> int:
+        """The most cells, up to the tiling's, that never run from one tap into the next."""
         per_tap = self.product.cells // self.product.taps
         if not is_open(per_tap) and per_tap < 4 and self.tiling.slices == self.splits == 1:
             return per_tap
-        return max(gcd(self.tiling.turn, per_tap), piece)
+        return max(gcd(self.tiling.unroll, per_tap), piece)
 
     def _rounds(self, count: int, at_once: int, counter: str) -> list[tuple[int, str]]:
         """Where each round of a work-group's copies starts, and the test of a last, partial one."""

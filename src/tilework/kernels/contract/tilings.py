@@ -47,19 +47,19 @@ _ON_UNITS = {
     (1, 2): [(4, 1, 1), (2, 2, 1), (1, 1, 4)],
 }
 _IN_WARPGROUPS = {(1, vectors): [(4, 1, 1), (8, 1, 1)] for vectors in (8, 16, 32)}
-# Instructions that a warp's tile takes in a turn, and stages.
+# Instructions that a warp's tile takes in an iteration, and stages.
 _PIPELINES = [(1, 2), (2, 2), (2, 3), (2, 4), (4, 2), (4, 3), (4, 4)]
 
 T = TypeVar("T", bound=Tiling)
 
 
 def _tilings(
-    kind: type[T], schedule: str, shapes: Shapes, lanes: int, turn: int, stages: int
+    kind: type[T], schedule: str, shapes: Shapes, lanes: int, unroll: int, stages: int
 ) -> Iterator[T]:
     for (rows, vectors), groups in shapes.items():
         for row_items, column_items, slices in groups:
             yield kind(
-                schedule, rows, vectors, lanes, row_items, column_items, slices, turn, stages, 1
+                schedule, rows, vectors, lanes, row_items, column_items, slices, unroll, stages, 1
             )
 
 
@@ -73,8 +73,8 @@ def parallel_tilings(
     found = dict.fromkeys(_tilings(Tiling, "registers", _IN_REGISTERS, 4, 4, 0), 0)
     if has_one_row:
         found |= dict.fromkeys(_tilings(Tiling, "registers", _FOR_ONE_ROW, 4, 4, 0), 0)
-    for turn, stages in itertools.product((8, 16), (1, 2)):
-        for tiling in _tilings(Tiling, "staged", _STAGED, 4, turn, stages):
+    for unroll, stages in itertools.product((8, 16), (1, 2)):
+        for tiling in _tilings(Tiling, "staged", _STAGED, 4, unroll, stages):
             fewest = 0 if tiling.depth == 8 else tiling.depth // 2 + 1
             transposes = (
                 "set_lane" in device.features and tiling.rows % 4 == 0 and tiling.depth <= 32
@@ -112,6 +112,6 @@ def serial_tilings(widest: int, cell: Cell, has_one_row: bool) -> Iterator[Tilin
         # Each vector of words is held as its low and its high bytes.
         most = min((registers - spare) // vectors - spare // 3 - 1, 12)
         heights = {most, most - 1, most * 2 // 3, int(has_one_row)} - {0}
-        for rows, turn in itertools.product(heights, (1, 4)):
+        for rows, unroll in itertools.product(heights, (1, 4)):
             for rows_first in (False, True):
-                yield Tiling("registers", rows, vectors, lanes, 1, 1, 1, turn, 0, 1, rows_first)
+                yield Tiling("registers", rows, vectors, lanes, 1, 1, 1, unroll, 0, 1, rows_first)

@@ -21,7 +21,6 @@ from tilework.kernels.family import (
     ceil_div,
     geometric_mean,
     likely_sizes,
-    powers_of_two,
     type_tag,
 )
 from tilework.ops.contraction import Conv
@@ -43,7 +42,7 @@ class DepthwiseFamily(Family):
         anchor, device = self.step.anchors[0], self.capabilities
         taps = math.prod(anchor.inputs[1].shape[1:3])
         lanes = math.gcd(anchor.shape[3], device.vector_lanes)
-        sizes = [16] if device.serial_groups else powers_of_two(64, min(device.max_group_size, 256))
+        sizes = device.group_sizes(64, serial=[16])
         _, rows, columns, _ = likely_shapes(anchor.shape)[-1]
         for height, width in itertools.product((1, 2, 4), (1, 2, 4, 7)):
             fits = height <= rows and width <= columns

@@ -18,7 +18,7 @@ from tilework.kernels.contract.epilogue import copier
 from tilework.kernels.contract.loaders import ColumnLoader, RowLoader, multiply_add
 from tilework.kernels.contract.problem import Product
 from tilework.kernels.depthwise.family import likely_shapes
-from tilework.kernels.family import Family, ceil_div, geometric_mean, powers_of_two, type_tag
+from tilework.kernels.family import Family, ceil_div, geometric_mean, type_tag
 from tilework.ops.contraction import Conv
 
 _LANES = 4
@@ -41,7 +41,7 @@ class PairedFamily(Family):
 
     def space(self) -> Iterator[PairedChoice]:
         device = self.capabilities
-        sizes = powers_of_two(64, min(device.max_group_size, 256))
+        sizes = device.group_sizes(64, serial=[64])
         for tile, vectors, size in itertools.product(_TILES, (1, 2, 4, 8), sizes):
             choice = PairedChoice(*tile, vectors, size)
             cells = math.prod(self._patch(choice)) * vectors
