@@ -109,9 +109,9 @@ def planned(name, sizes, capabilities, choose=lambda family: family.default()):
 def other_sizes(name, count):
     """Each axis has every side in turn, while the others stay small."""
     rng = np.random.default_rng(list(name.encode()))
-    for turn, side in enumerate(rng.permutation(SIDES)[:count].tolist()):
+    for number, side in enumerate(rng.permutation(SIDES)[:count].tolist()):
         sizes = rng.choice(SIDES[:9], rank(name)).tolist()
-        sizes[-1 - turn % len(sizes)] = side
+        sizes[-1 - number % len(sizes)] = side
         yield sizes
 
 

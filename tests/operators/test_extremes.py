@@ -78,7 +78,7 @@ def test_a_refusal_comes_before_any_launch(device, monkeypatch):
     ("length", "axis"), [(4096, 1), pytest.param(4096, 0, marks=pytest.mark.slow), (200_002, 1)]
 )
 def test_no_part_of_a_product_overflows(device, length, axis):
-    """Whichever elements a lane, a team or a split takes, their product is out of range."""
+    """Whichever elements a lane, a sub-group or a split takes, their product is out of range."""
     alternating = np.resize(np.float32([2.0**100, 2.0**-100]), length)
     x = np.stack([alternating, np.sort(alternating), np.full(length, 1e30), alternating] * 2)
     x[:4, 7] *= -1.5, 3, 0, np.inf

@@ -53,8 +53,8 @@ def test_a_gpu_whose_local_memory_is_a_cache_starts_without_it(profile):
 
 
 @pytest.mark.parametrize("function", [tw.log, tw.tanh, tw.erf, tw.round])
-def test_a_function_of_what_a_team_has_summed(function):
-    """Its definition comes just before the declaration of the team's local memory."""
+def test_a_function_of_what_a_sub_group_has_summed(function):
+    """Its definition comes just before the declaration of the sub-group's local memory."""
     x = np.random.default_rng(0).uniform(0, 1e-3, (3, 4000)).astype("float32")
     got, want = (
         tw.compile(lambda x: function(tw.sum(x, 1)), device=open_device(name))(x)

@@ -20,4 +20,5 @@ def test_a_choice_stored_in_format_1_is_found(name, monkeypatch, tmp_path):
     device, stored = open_device("gles minimum"), SAMPLES[name]
     open_cache().store_choice(device.identity, stored["key"], stored["choice"])
     choice = chosen(device.identity, Case(device, *STEPS[name]).family)
-    assert json.loads(stored["choice"]).items() <= choice._asdict().items()
+    renamed = stored["choice"].replace('"team"', '"members"').replace('"turn"', '"unroll"')
+    assert json.loads(renamed).items() <= choice._asdict().items()

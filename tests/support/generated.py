@@ -65,7 +65,7 @@ def check_safety(routine, rng, count=3):
     """No `int` overflows, no access leaves its buffer, and no loop is too long for a GPU."""
     for call in routine.calls:
         most = max(item.iterations for item in work_items(call, rng, count))
-        assert routine.family.capabilities.serial_groups or most <= MAX_LOOP_ITERATIONS
+        assert most <= MAX_LOOP_ITERATIONS or not routine.family.capabilities.limits_loops
 
 
 def check_addresses(routine, rng, count=4):

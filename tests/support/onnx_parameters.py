@@ -292,7 +292,7 @@ def control(draw, n, t):
     lengths, body = np.full(n, t), parser.parse_graph(text.format("4", steps))
     yield row("Scan", lengths, state, x, body=body, directions=[1], **scan)
     yield row("Scan", lengths // 2 + 1, state, np.tile(x, (1, 2, 1)), body=body, until=8, **scan)
-    turns = {
+    directions = {
         f"scan_{side}_{key}": [1] for side in ("input", "output") for key in ("axes", "directions")
     }
     yield row(
@@ -300,7 +300,7 @@ def control(draw, n, t):
         state,
         x,
         body=parser.parse_graph(text.format("?,4", steps)),
-        **turns,
+        **directions,
         **scan,
         since=9,
     )

@@ -80,8 +80,8 @@ uint transposed_at(__local uint4* tile, int slot, int column, int k) {
     return pair.x | pair.y << 16;
 }
 #define WIDE(name, dot, T, b_at) T wide_##name(__local uint4* tile, int a, int b, int i, T sum) { \\
-    int seat = get_local_id(0) % 128, row = seat / 32 * 16 + seat % 32 / 4 + i % 4 / 2 * 8; \\
-    int column = i / 4 * 8 + seat % 4 * 2 + i % 2; \\
+    int item = get_local_id(0) % 128, row = item / 32 * 16 + item % 32 / 4 + i % 4 / 2 * 8; \\
+    int column = i / 4 * 8 + item % 4 * 2 + i % 2; \\
     for (int k = 0; k < 8; k++) \\
         sum = dot(word_at(tile, a, row, k), b_at(tile, b, column, k), sum); \\
     return sum; }

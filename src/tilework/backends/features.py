@@ -71,13 +71,13 @@ _TRIALS = {
         _mixed_dots,
     ),
     "matrix": _Trial(
-        """int seat = item_index();
-        copy_async(tile, seat, x, seat, seat != 5);
+        """int item = item_index();
+        copy_async(tile, item, x, item, item != 5);
         commit_copies();
         await_copies(0);
         group_barrier();
-        uint4 a = load_matrices(tile, (seat & 15) * 2 + (seat >> 4));
-        y_write4(seat, to_uint4(matrices_su(a, a.xz, make_int4(7))));""",
+        uint4 a = load_matrices(tile, (item & 15) * 2 + (item >> 4));
+        y_write4(item, to_uint4(matrices_su(a, a.xz, make_int4(7))));""",
         _tile_product,
         "GROUP_SHARED uint4 tile[32];",
     ),

@@ -24,7 +24,7 @@ _MAX_PIXELS = 180_000_000
 Image.MAX_IMAGE_PIXELS = None
 # Its warnings are about metadata that is not used.
 warnings.filterwarnings("ignore", module=r"PIL\.")
-_TURNS = {
+_TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -125,10 +125,10 @@ def _upright(image: Image.Image) -> Image.Image:
     """`ImageOps.exif_transpose` also rewrites the other tags, and fails on a malformed one."""
     image.load()
     try:
-        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        transpose = _TRANSPOSES.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     except (SyntaxError, ValueError, struct.error):
-        turn = None
-    return image if turn is None else image.transpose(turn)
+        transpose = None
+    return image if transpose is None else image.transpose(transpose)
 
 
 def _converted(image: Image.Image, mode: str) -> Image.Image:

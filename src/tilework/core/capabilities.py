@@ -25,7 +25,7 @@ class Capabilities:
     #: Cores or multiprocessors; an estimate where the driver does not say.
     compute_units: int = 1
     #: The work-items of a group run one after another, as on a CPU, so a work-item must bring its
-    #: own vectors. It picks a family's schedules and costs. Other code asks the properties below.
+    #: own vectors. What follows from that is below, and other code asks only for those.
     serial_groups: bool = False
     #: Local memory is faster than cached global memory, so staging tiles through it pays.
     fast_local_memory: bool = False
@@ -46,7 +46,7 @@ class Capabilities:
 
     @property
     def shares_work(self) -> bool:
-        """A work-group gains from dividing one sum among its work-items."""
+        """A work-group gains from dividing one sum or tile among its work-items."""
         return not self.serial_groups
 
     @property

@@ -11,6 +11,9 @@ from tilework.graph.fused import Fused
 from tilework.graph.value import Value, ancestry
 from tilework.kernels.family import Choice, Family
 
+# Users' caches and exports spell these parameters by their first names.
+_RENAMED = {"team": "members", "turn": "unroll"}
+
 
 def tuning_key(step: Fused) -> str:
     """A digest of a step's operators, types and weights' shapes, with other sizes made coarse."""
@@ -42,7 +45,9 @@ def chosen(identity: str, family: Family) -> Choice:
     if stored is not None:
         example = next(family.space())
         # A parameter that is newer than the stored choice has its default.
-        fields = example._field_defaults | json.loads(stored)
+        fields = example._field_defaults | {
+            _RENAMED.get(name, name): value for name, value in json.loads(stored).items()
+        }
         if fields.keys() == example._asdict().keys():
             wanted = tuple(fields[name] for name in example._asdict())
             found: Choice | None = next((x for x in family.space() if x == wanted), None)

@@ -22,7 +22,7 @@ from tilework.runtime.resident import check_fits, padded
 from tilework.runtime.routines import Routine, RoutineCache, operations
 
 # On a wide GPU the best schedule depends on how much work there is to share out.
-_WIDE_UNITS, _WIDE_SPREAD = 8, 8
+_WIDE_SPREAD = 8
 
 
 class Traced(NamedTuple):
@@ -153,7 +153,7 @@ def _narrowed(guards: Guards, sizes: Sequence[int], cache: RoutineCache) -> Guar
     if cache.has_tuned_choices():
         # Choices are stored by the number of bits in each size.
         spans = [(1 << size.bit_length() >> 1, (1 << size.bit_length()) - 1) for size in sizes]
-    elif device.compute_units >= _WIDE_UNITS and not device.serial_groups:
+    elif device.is_wide:
         spans = [(size // _WIDE_SPREAD, min(size * _WIDE_SPREAD, LARGEST)) for size in sizes]
     else:
         return guards

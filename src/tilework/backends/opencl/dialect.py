@@ -34,14 +34,14 @@ class OpenCLDialect:
         # The buffers, their offsets and the status take the room of two vectors of eight integers.
         self._most_arguments = (parameter_bytes // 32 - 2) * 8
         self.guaranteed = frozenset({"accurate_math", "ordered_sums", "set_lane"})
-        if capabilities.serial_groups and capabilities.int64:
+        if capabilities.has_simd_compiler and capabilities.int64:
             self.guaranteed |= {"dot", "fixed_products", "unaligned"}
         # Another maker's assembly may crash a compiler, so it is not even tried there.
         self.optional: tuple[str, ...] = ()
         if NVIDIA in extensions:
             self.optional = ("dot", "matrix", "warpgroup")
             extensions -= set(_DOT_EXTENSIONS)
-        elif capabilities.serial_groups:
+        elif capabilities.has_simd_compiler:
             self.optional = ("mixed_dot",) if "avx512_vnni" in instructions else ()
         elif not extensions.isdisjoint(_DOT_EXTENSIONS):
             self.optional = ("dot",)
@@ -56,7 +56,7 @@ class OpenCLDialect:
             extensions=extensions,
             hidden=HIDDEN,
             targets_avx="avx2" in instructions,
-            in_pairs=capabilities.serial_groups,
+            in_pairs=capabilities.has_simd_compiler,
             has_long=capabilities.int64,
             compares_nans=compares_nans,
         )

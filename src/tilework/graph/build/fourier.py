@@ -43,7 +43,7 @@ def dft(x: Value, length: int, *, inverse: bool = False, onesided: bool = False)
 
 
 def _factored(x: Value, length: int, rows: int, inverse: bool, onesided: bool) -> Value:
-    """Cooley and Tukey's split: transform the columns, turn each result, and transform the rows."""
+    """Cooley and Tukey's split: transform the columns, rotate the results, transform the rows."""
     *batch, samples, parts = x.shape
     x, columns = widen(x), length // rows
     if inverse and onesided:
@@ -51,9 +51,9 @@ def _factored(x: Value, length: int, rows: int, inverse: bool, onesided: bool) -
     grid = reshape(pad_axis(x, -2, 0, length - samples), (math.prod(batch), rows, columns, parts))
     first = dft(move_axis(grid, 1, 2), rows, inverse=inverse)
     real, imaginary = slice_axis(first, -1, 0, 1), slice_axis(first, -1, 1, 2)
-    turns = _rotations(length, inverse, x.dtype)[:, :, np.outer(range(columns), range(rows))]
-    turned = real * np.moveaxis(turns[0], 0, -1) + imaginary * np.moveaxis(turns[1], 0, -1)
-    second = dft(move_axis(turned, 1, 2), columns, inverse=inverse)
+    twiddles = _rotations(length, inverse, x.dtype)[:, :, np.outer(range(columns), range(rows))]
+    rotated = real * np.moveaxis(twiddles[0], 0, -1) + imaginary * np.moveaxis(twiddles[1], 0, -1)
+    second = dft(move_axis(rotated, 1, 2), columns, inverse=inverse)
     result = reshape(move_axis(second, 1, 2), (*batch, length, 2))
     if not onesided:
         return result

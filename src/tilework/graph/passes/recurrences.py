@@ -24,8 +24,7 @@ def split_recurrences(graph: Graph, capabilities: Capabilities) -> Graph:
             parts.append(apply(node.op, part, last_step(parts[-1]) if parts else start))
         return g.concat(parts, 0)
 
-    # A CPU has no watchdog, and counts no iterations.
-    return graph if capabilities.serial_groups else rewrite(graph, rule, Recurrence)
+    return rewrite(graph, rule, Recurrence) if capabilities.limits_loops else graph
 
 
 def _launches(op: Recurrence, steps: int, rows: int, device: Capabilities) -> int:

@@ -18,33 +18,33 @@ LeftOut = dict[int, memoryview]
 def without_weights(data: bytes) -> tuple[bytes, LeftOut]:
     """Whatever is out of the ordinary stays whole, for protobuf to judge."""
     left_out: LeftOut = {}
-    count, turns = 0, iter(range(_MOST_FIELDS))
+    count, budget = 0, iter(range(_MOST_FIELDS))
 
     def initializer(tensor: memoryview) -> bytes | memoryview:
         nonlocal count
         count += 1
         if len(tensor) < LARGE_BYTES:
             return tensor
-        return _rewritten(tensor, turns, _RAW_DATA, lambda raw: left_out.update({count - 1: raw}))
+        return _rewritten(tensor, budget, _RAW_DATA, lambda raw: left_out.update({count - 1: raw}))
 
     def graph(message: memoryview) -> bytes:
-        return _rewritten(message, turns, _INITIALIZER, initializer)
+        return _rewritten(message, budget, _INITIALIZER, initializer)
 
     try:
-        return _rewritten(memoryview(data), turns, _GRAPH, graph), left_out
+        return _rewritten(memoryview(data), budget, _GRAPH, graph), left_out
     except (IndexError, KeyError):
         return data, {}
 
 
 def _rewritten(
     message: memoryview,
-    turns: Iterator[int],
+    budget: Iterator[int],
     wanted: int,
     change: Callable[[memoryview], bytes | memoryview | None],
 ) -> bytes:
     """With the content of each field under one tag changed, or dropped."""
     parts: list[bytes | memoryview] = []
-    for tag, start, content, end in _fields(message, turns):
+    for tag, start, content, end in _fields(message, budget):
         if tag != wanted:
             parts.append(message[start:end])
         elif (changed := change(message[content:end])) is not None:
@@ -52,10 +52,10 @@ def _rewritten(
     return b"".join(parts)
 
 
-def _fields(message: memoryview, turns: Iterator[int]) -> Iterator[tuple[int, int, int, int]]:
+def _fields(message: memoryview, budget: Iterator[int]) -> Iterator[tuple[int, int, int, int]]:
     """Each field's tag, and where it starts, its content starts, and it ends."""
     start = 0
-    for _ in turns:
+    for _ in budget:
         if start == len(message):
             return
         tag, content = _decoded(message, start)

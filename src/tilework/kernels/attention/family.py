@@ -39,19 +39,14 @@ class AttentionChoice(NamedTuple):
     """A sub-group takes `vectors` of `lanes` queries. It shares out keys, then result channels."""
 
     lanes: int
-    #: The `members`, under the name that stored choices have for them.
-    team: int
+    #: The work-items of a sub-group.
+    members: int
     group_size: int
     vectors: int = 1
     #: Quads of keys that each member scores before the sub-group weighs their values.
     rounds: int = 1
     #: A work-item takes one query, and its lanes are channels. That suits a decoder on a CPU.
     by_channels: bool = False
-
-    @property
-    def members(self) -> int:
-        """The work-items of a sub-group."""
-        return self.team
 
     @property
     def queries(self) -> int:
@@ -72,7 +67,7 @@ class AttentionFamily(Family):
     def space(self) -> Iterator[AttentionChoice]:
         device, anchor = self.capabilities, self.step.anchors[0]
         depth = int(anchor.inputs[0].shape[3])
-        if device.serial_groups:
+        if not device.shares_work:
             lanes = math.gcd(device.vector_lanes, depth, anchor.shape[3])
             yield AttentionChoice(lanes, 1, 1, rounds=16, by_channels=True)
             shapes = itertools.product({device.vector_lanes, 4}, (1, 2, 3), (8, 16))
@@ -90,7 +85,7 @@ class AttentionFamily(Family):
         likely = likely_sizes(*(x.shape[2] for x in self.step.anchors[0].inputs[:2]))
         # A new length must seldom change the kernel, so only its magnitude counts.
         lengths = [[1 << (size - 1).bit_length() for size in pair] for pair in likely]
-        if self.capabilities.serial_groups:
+        if not self.capabilities.shares_work:
             # A few queries take little time in any tile.
             return self._serial_cost(choice, lengths[-1][0])
         return geometric_mean(self._parallel_cost(choice, *pair) for pair in lengths)

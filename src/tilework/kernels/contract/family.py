@@ -23,7 +23,7 @@ class ContractFamily(Family):
     @cached_property
     def _space(self) -> SerialSpace | ParallelSpace:
         fewest_splits = ceil_div(upper_bound(self.product.depth, MAX_DEPTH), MAX_DEPTH)
-        kind = SerialSpace if self.capabilities.serial_groups else ParallelSpace
+        kind = ParallelSpace if self.capabilities.shares_work else SerialSpace
         return kind(self.product, self.capabilities, fewest_splits)
 
     def space(self) -> Iterator[Tiling]:

@@ -36,8 +36,8 @@ class Tiling(NamedTuple):
     row_items: int
     column_items: int
     slices: int
-    #: The `unroll`, under the name that stored choices have for it.
-    turn: int
+    #: Cells of the depth that a slice takes in one iteration.
+    unroll: int
     #: Tiles that local memory holds at once.
     stages: int
     #: Parts of the depth that go to different groups.
@@ -46,11 +46,6 @@ class Tiling(NamedTuple):
     rows_first: bool = False
     #: A staged tile of `a` is stored transposed, so that one read gives four rows of one cell.
     transposes: bool = False
-
-    @property
-    def unroll(self) -> int:
-        """Cells of the depth that a slice takes in one iteration."""
-        return self.turn
 
     @property
     def height(self) -> int:

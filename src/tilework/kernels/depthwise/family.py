@@ -51,7 +51,7 @@ class DepthwiseFamily(Family):
 
     def cost(self, choice: DepthwiseChoice) -> float:
         shapes, pixels = likely_shapes(self.step.anchors[0].shape), choice.height * choice.width
-        if self.capabilities.serial_groups:
+        if self.capabilities.walks_memory:
             # A small image takes little time in any tile.
             items = math.prod(_grid(shapes[-1], choice))
             return items * self._work(choice) * (1 + 0.02 * pixels)

@@ -42,10 +42,10 @@ class MapChoice(NamedTuple):
 class MapFamily(Family):
     def space(self) -> Iterator[MapChoice]:
         root, device = self.step.root, self.capabilities
-        groups = [1] if device.serial_groups else powers_of_two(64, min(device.max_group_size, 256))
+        groups = device.group_sizes(64, serial=[1])
         repeats = (
             [_FEW_REPEATS] + [_MANY_REPEATS] * (not is_open(root.size))
-            if device.serial_groups
+            if device.walks_memory
             else [1]
         )
         if self._goes_by_strips:

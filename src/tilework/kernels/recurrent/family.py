@@ -37,7 +37,7 @@ class RecurrentFamily(Family):
 
     def space(self) -> Iterator[RecurrentChoice]:
         device = self.capabilities
-        if device.serial_groups:
+        if not device.shares_work:
             # Half of the local memory is left for the products' padding.
             most = min(max(device.local_memory_bytes // (2 * self._op.stored_bytes), 1), 4)
             yield from (RecurrentChoice(rows, 1) for rows in powers_of_two(1, most))
@@ -47,7 +47,7 @@ class RecurrentFamily(Family):
 
     def cost(self, choice: RecurrentChoice) -> float:
         (_, ways, batch, _), device = self.step.root.shape, self.capabilities
-        if device.serial_groups:
+        if not device.shares_work:
             waves = ceil_div(ways * ceil_div(batch, choice.rows), device.compute_units)
             return waves * (2 + choice.rows)
         widest = max(x.shape[-1] for x in self._op.stored)
@@ -122,11 +122,11 @@ class _Layer:
         op, device = root.op, signature.capabilities
         assert isinstance(op, Recurrence)
         self._root, self._signature, self._rows = root, signature, rows
-        self._is_serial = device.serial_groups
+        self._in_order = device.walks_memory
         self._lanes, self._vectors = (
-            (device.vector_lanes, _VECTORS) if self._is_serial else (LANES, 1)
+            (device.vector_lanes, _VECTORS) if self._in_order else (LANES, 1)
         )
-        self.unrolled_terms = 1 if self._is_serial else UNROLLED_TERMS
+        self.unrolled_terms = 1 if self._in_order else UNROLLED_TERMS
         self.span = self._lanes * self._vectors
         self._way = variable("way", root.shape[1])
         # The cell's input is gathered from the sequence, at the template's `step` and `row`.
@@ -183,7 +183,7 @@ class _Layer:
         way = self._way if product.weights.shape[0] > 1 else ZERO
         for term in range(count):
             for number, sums in enumerate(zip(*self._sums(product), strict=True)):
-                place = [block, start + term] if self._is_serial else [start + term, block]
+                place = [block, start + term] if self._in_order else [start + term, block]
                 column = lane_index(self._lanes) + number * self._lanes
                 weights = code.at(product.weights, (way, *place, column), self._lanes)
                 for member, total in enumerate(sums):
@@ -219,7 +219,7 @@ class _Layer:
         padded = g.pad_axis(weights, -1, 0, blocks * self.span - width)
         packed = g.reshape(padded, (-1, depth, blocks, self.span))
         # A CPU's work-item reads memory in order, and a GPU's neighbours read neighbouring words.
-        packed = g.move_axis(packed, 2, 1) if self._is_serial else packed
+        packed = g.move_axis(packed, 2, 1) if self._in_order else packed
         return _Product(operand, node, packed, depth, blocks)
 
     def _sums(self, product: _Product) -> list[list[Vector]]:

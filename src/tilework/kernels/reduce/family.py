@@ -38,9 +38,7 @@ class ReduceFamily(Family):
 
     def space(self) -> Iterator[ReduceChoice]:
         problem, device = self._problem, self.capabilities
-        sizes = (
-            [1, 64] if device.serial_groups else powers_of_two(128, min(device.max_group_size, 256))
-        )
+        sizes = device.group_sizes(128, serial=[1, 64])
         for along_rows, run, outputs in self._shapes():
             places = grown(problem.length) // run
             vectors = ceil_div(run * outputs, device.vector_lanes)
@@ -52,7 +50,7 @@ class ReduceFamily(Family):
             state_bytes = outputs * (8 if problem.source.dtype.itemsize == 8 else 4)
             state_bytes += outputs * 4 * problem.monoid.is_paired
             for size, members in itertools.product(sizes, powers_of_two(1, sizes[-1])):
-                fits = size * state_bytes <= device.local_memory_bytes and not device.serial_groups
+                fits = device.shares_work and size * state_bytes <= device.local_memory_bytes
                 if members > 1 and not (fits and members <= min(size, places)):
                     continue
                 for unroll in (1, 2, 4, 8):
@@ -76,11 +74,11 @@ class ReduceFamily(Family):
             elif not is_long(problem.outputs):
                 runs = {run}
             else:
-                runs = {aligned, run if device.serial_groups else aligned}
+                runs = {aligned, run if device.walks_memory else aligned}
             many = {least, 4} if hint(problem.outputs) >= 256 else {least}
             yield from ((True, run, outputs) for run in runs for outputs in many)
         else:
-            best = gcd(problem.neighbours, widest * (16 if device.serial_groups else 1))
+            best = gcd(problem.neighbours, widest * (16 if device.walks_memory else 1))
             can_slide = "unaligned" in device.features and problem.itemsize == 4
             if can_slide and is_open(problem.outputs) and same(problem.neighbours, problem.outputs):
                 best = max(best, 4 * widest)
@@ -97,7 +95,7 @@ class ReduceFamily(Family):
             fewest = min(self._fewest_splits(choice, grown(problem.length)), 2)
         partial_bytes = outputs * 4 * problem.planes
         affordable = int(_SCRATCH_SHARE * length * outputs * problem.itemsize / partial_bytes)
-        groups = ceil_div(ceil_div(outputs, choice.outputs) * choice.team, choice.group_size)
+        groups = ceil_div(ceil_div(outputs, choice.outputs) * choice.members, choice.group_size)
         wanted = (ceil_div(self.capabilities.compute_units * waves, groups) for waves in (2, 8, 32))
         most = min(_steps(choice, length) // 2, affordable)
         return {fewest, *(max(min(count, most), fewest) for count in wanted)}
@@ -111,7 +109,7 @@ class ReduceFamily(Family):
         if problem.op.exact_terms:
             # A sum into int64 is split so that only the second stage needs that type. A split has
             # whole places for each of a sub-group, and the last also has the end of the row.
-            share = (problem.op.exact_terms // choice.run - 1) // choice.team * choice.team
+            share = (problem.op.exact_terms // choice.run - 1) // choice.members * choice.members
             fewest = maximum(fewest, ceil_div(length // choice.run, share))
         return maximum(fewest, 1)
 
@@ -139,12 +137,12 @@ class ReduceFamily(Family):
         problem, device = self._problem, self.capabilities
         tasks = ceil_div(problem.outputs, choice.outputs)
         places = problem.length // choice.run
-        steps = ceil_div(places, choice.team * choice.splits * (choice.unroll or places))
+        steps = ceil_div(places, choice.members * choice.splits * (choice.unroll or places))
         span = choice.run if choice.along_rows else choice.outputs
         access = math.gcd(span, problem.neighbours) if problem.outputs > 1 else span
-        groups = ceil_div(tasks * choice.team, choice.group_size) * choice.splits
+        groups = ceil_div(tasks * choice.members, choice.group_size) * choice.splits
         nbytes = problem.source.size * problem.itemsize
-        if device.serial_groups:
+        if not device.shares_work:
             vectors = problem.source.size / min(span, device.vector_lanes)
             work = vectors * (
                 1 + 2 / (choice.unroll or 8) + 16 / (span * (not choice.along_rows) or 1e9)
@@ -154,7 +152,7 @@ class ReduceFamily(Family):
             work += 50 * (choice.unroll or places)
             busy = min(groups / (4 * device.compute_units), 1)
             return work / busy / 4000 + 20 * (choice.splits > 1)
-        neighbours = choice.team if choice.along_rows else choice.group_size // choice.team
+        neighbours = choice.members if choice.along_rows else choice.group_size // choice.members
         stretch = neighbours * span * ((choice.unroll == 0 and choice.along_rows and places) or 1)
         coalesced = (
             1.0 if stretch >= problem.neighbours else min(stretch * problem.itemsize / 512, 1)
@@ -163,7 +161,7 @@ class ReduceFamily(Family):
         streaming = nbytes / (22e3 * device.compute_units * share)
         waves = ceil_div(groups * choice.group_size, 1536 * device.compute_units)
         loads = (choice.unroll or places) * (choice.outputs if choice.along_rows else 1)
-        waiting = waves * (steps * (0.5 + 0.03 * loads) + 0.06 * math.log2(choice.team) + 0.2)
+        waiting = waves * (steps * (0.5 + 0.03 * loads) + 0.06 * math.log2(choice.members) + 0.2)
         return max(streaming, waiting) + 0.3 * min(streaming, waiting) + 5 * (choice.splits > 1)
 
     def unrolled(self, choice: ReduceChoice) -> tuple[int, ...]:
@@ -177,12 +175,12 @@ class ReduceFamily(Family):
         walk = Walk(
             problem, choice, self._split_count(choice), self.capabilities, root, self.carried
         )
-        tiles = ceil_div(walk.tasks * choice.team, choice.group_size)
+        tiles = ceil_div(walk.tasks * choice.members, choice.group_size)
         signature = Signature(self.capabilities, self.constants)
         direction = "rows" if choice.along_rows else "columns"
         launch = signature.launch(
             "reduce/reduce.jinja",
-            f"{problem.op.monoid}_{type_tag(problem.source.dtype)}_{direction}_by{choice.team}",
+            f"{problem.op.monoid}_{type_tag(problem.source.dtype)}_{direction}_by{choice.members}",
             walk.partials if walk.is_split else root.form,
             tiles * walk.splits,
             choice.group_size,
@@ -215,4 +213,4 @@ class ReduceFamily(Family):
 
 def _steps(choice: ReduceChoice, length: int) -> int:
     """The iterations of a work-item's loop, if the axis is not split."""
-    return length // choice.run // (choice.team * choice.unroll)
+    return length // choice.run // (choice.members * choice.unroll)

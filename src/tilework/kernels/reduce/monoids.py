@@ -34,7 +34,7 @@ class Monoid:
         lowest, highest = extremes(self.dtype)
         value = {"sum": 0, "prod": 1, "max": lowest, "min": highest}[self.kind]
         start = code.signature.scalar(np.array(value, self.dtype))
-        if self.kind == "sum" and self.dtype.kind != "f" and capabilities.serial_groups:
+        if self.kind == "sum" and self.dtype.kind != "f" and capabilities.has_simd_compiler:
             # For AVX-512, LLVM 15 loops forever on adding up the bare lanes of a comparison.
             hidden = code.signature.argument("opaque_zero", 0)
             start = Vector(f"to_{start.base}({hidden})", start.base, 1)
@@ -126,7 +126,7 @@ class Keyed(Monoid):
 
     def absorb(self, code: Expression, state: State, items: Items, position: str) -> State:
         # A GPU multiplies beside its other integer work, and would turn a known factor into shifts.
-        is_known = code.signature.capabilities.serial_groups
+        is_known = code.signature.capabilities.has_simd_compiler
         factor = code.signature.size("positions", KEYED_POSITIONS, is_known)
         keys = [
             (code.let("int", x.lanes, f"{x} * {factor} + {self._origin + self._sign * gap}"),)

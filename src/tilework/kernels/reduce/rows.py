@@ -22,7 +22,7 @@ from tilework.kernels.reduce.problem import Reduction
 class RowsChoice(NamedTuple):
     lanes: int
     #: The size of a sub-group: the work-items that share a row.
-    team: int
+    members: int
     group_size: int
 
 
@@ -44,21 +44,22 @@ class RowsFamily(Family):
     def space(self) -> Iterator[RowsChoice]:
         device, length = self.capabilities, self._passes[0].length
         lanes = device.vector_lanes if self._slides else gcd(length, device.vector_lanes)
-        if device.serial_groups:
-            yield from (RowsChoice(lanes, 1, size) for size in (1, 16))
+        sizes = device.group_sizes(64, serial=[1, 16])
+        if not device.shares_work:
+            yield from (RowsChoice(lanes, 1, size) for size in sizes)
             return
         # An open row may be of any length that is fused.
         places, iterations = (MAX_ROW // lanes, 256) if is_open(length) else (length // lanes, 128)
-        for size in powers_of_two(64, min(device.max_group_size, 256)):
+        for size in sizes:
             members = powers_of_two(ceil_div(places, iterations), min(size, places))
             yield from (RowsChoice(lanes, count, size) for count in members)
 
     def cost(self, choice: RowsChoice) -> float:
         first = self._passes[0]
         crowded = first.outputs >= 32 * self.capabilities.compute_units
-        if self.capabilities.serial_groups:
+        if not self.capabilities.shares_work:
             return float(crowded == (choice.group_size == 1))
-        steps = first.length / (choice.lanes * choice.team)
+        steps = first.length / (choice.lanes * choice.members)
         return abs(math.log2(steps / (3 if crowded else 1))) + 0.1 * (choice.group_size != 128)
 
     def unrolled(self, choice: RowsChoice) -> tuple[int, ...]:
@@ -71,7 +72,7 @@ class RowsFamily(Family):
             "reduce/rows.jinja",
             f"rows_{'_'.join(x.op.monoid for x in self._passes[:3])}_{type_tag(root.dtype)}",
             root.form,
-            ceil_div(ceil_div(first.outputs, self._bundle) * choice.team, choice.group_size),
+            ceil_div(ceil_div(first.outputs, self._bundle) * choice.members, choice.group_size),
             choice.group_size,
             code=Expression(signature),
             choice=choice,

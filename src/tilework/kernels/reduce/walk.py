@@ -28,7 +28,7 @@ class ReduceChoice(NamedTuple):
     #: Places that a work-item reads before it needs any of them. 0 is all, with no loop.
     unroll: int
     #: The size of a sub-group: the work-items that share their outputs.
-    team: int
+    members: int
     group_size: int
     #: Parts of the reduced axis, whose results a second launch merges.
     splits: int
@@ -56,7 +56,7 @@ class Walk:
         self.places = problem.length // choice.run
         self.has_leftover = not is_multiple(problem.length, choice.run)
         self.is_split = is_long(splits)
-        self.share = ceil_div(ceil_div(self.places, splits), choice.team) * choice.team
+        self.share = ceil_div(ceil_div(self.places, splits), choice.members) * choice.members
         # With an open length the last splits may be empty.
         self.has_empty_splits = is_open(problem.length)
         self.splits = splits if self.has_empty_splits else ceil_div(self.places, self.share)
@@ -90,7 +90,7 @@ class Walk:
         return self.variables("acc", self.lanes, outputs)
 
     def absorb(self, code: Expression, states: Sequence[State], unroll: int) -> list[State]:
-        run, members = self._choice.run, self._choice.team
+        run, members = self._choice.run, self._choice.members
         if self.is_unrolled:
             places, position = [ZERO + place for place in range(unroll)], "0"
         else:
