@@ -6,7 +6,7 @@ from numpy.typing import DTypeLike
 
 from tilework.api.arguments import integers
 from tilework.api.dispatch import call_many
-from tilework.api.quantization import encode_scalar
+from tilework.api.quantization import encode_scalar, spec_of
 from tilework.api.runner import common_device, data_of, quant_of
 from tilework.api.tensors import Tensor, TensorLike
 from tilework.api.tracing import Term, current_tracer
@@ -36,7 +36,7 @@ def tensor(
     tracer = current_tracer.get()
     if tracer is not None:
         value = tracer.term(array, "array").value
-        return tracer.tensor(Term(value, Spec(*value.form, quant).quant))
+        return tracer.tensor(Term(value, spec_of(*value.form, quant).quant))
     place = select_device(common_device({"array": array}) if device is None else device)
     data = data_of(array, "array", place)
     if quant is not None:

@@ -52,7 +52,7 @@ def select(x: TensorLike, index: Any) -> Tensor:
             lengths += array.shape if is_mask else [None]
             pattern += [_ARRAY] * len(parts)
     operands = {"x": x} | {f"index {number}": array for number, array in enumerate(arrays)}
-    return call("index", _select, operands, index=pattern, lengths=lengths)
+    return call("index", selected, operands, index=pattern, lengths=lengths)
 
 
 def _index_array(indices: TensorLike) -> Tensor | Array:
@@ -66,7 +66,7 @@ def _take(x: Term, indices: Term, *, axis: int | None) -> Term:
     if axis is None:
         flat = g.reshape(x.value, (x.value.size,))
         return Term(g.take(flat, indices.value), per_tensor(x, "x"))
-    return _select(x, indices, index=(slice(None),) * g.axis_index(axis, x.value.ndim) + (_ARRAY,))
+    return selected(x, indices, index=(slice(None),) * g.axis_index(axis, x.value.ndim) + (_ARRAY,))
 
 
 def _take_along_axis(x: Term, indices: Term, *, axis: int) -> Term:
@@ -84,7 +84,7 @@ def _take_along_axis(x: Term, indices: Term, *, axis: int) -> Term:
     return Term(g.take_along_axis(value, positions, axis), per_tensor(x, "x"))
 
 
-def _select(
+def selected(
     x: Term, *arrays: Term, index: tuple[Any, ...], lengths: tuple[int | None, ...] = (None,)
 ) -> Term:
     """`lengths` has, for each array that comes from a mask, the mask's length on that axis."""
@@ -128,7 +128,8 @@ def _as_slice(item: Any, length: int) -> slice:
         return item if isinstance(item, slice) else slice(None)
     if not -length <= item < length:
         raise InputError(f"index {item} is out of range for an axis of length {length}")
-    return slice(int(item) % length, int(item) % length + 1)
+    start = int(item) + (length if item < 0 else 0)
+    return slice(start, start + 1)
 
 
 def _selected_quant(x: Term, items: list[Any], origins: list[int]) -> Quant | None:

@@ -1,5 +1,6 @@
 """Matrix products, fully connected layers and convolutions, in floats, integers or codes."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -245,7 +246,7 @@ def _fully_connected(
     product = _Product({"x": x, "weights": weights}, 0, out_quant)
     rows, depth = product.x, weights.value.shape[1]
     if rows.shape[-1:] != (depth,):
-        if rows.ndim < 2 or np.prod(rows.shape[1:]) != depth:
+        if rows.ndim < 2 or math.prod(rows.shape[1:]) != depth:
             raise InputError(f"x {rows.shape} does not suit weights that take {depth} inputs")
         rows = g.reshape(rows, (rows.shape[0], depth))
     return product.finish(product.multiply(rows, g.transpose(product.weights)), bias, activation)
@@ -265,7 +266,7 @@ def _conv2d(
     count = _group_count(groups)
     product = _Product({"x": x, "weights": weights}, 0, out_quant)
     images, filters = to_nhwc(product.x, layout), to_nhwc(product.weights, layout, "weights")
-    sliding = window(images, filters.shape[1:3], **geometry)
+    sliding = window(images, _kernel(filters), **geometry)
     total = product.convolve(images, filters, sliding, count)
     result, quant = product.finish(total, bias, activation)
     return Term(from_nhwc(result, layout), quant)
@@ -284,7 +285,7 @@ def _conv_transpose(
     count = _group_count(groups)
     product = _Product({"x": Term(floating(x)), "weights": Term(floating(weights))}, 0, None)
     images, filters = to_nhwc(product.x, layout), to_nhwc(product.weights, layout, "weights")
-    inputs, *size, outputs = filters.shape
+    inputs, size, outputs = filters.shape[0], _kernel(filters), filters.shape[3]
     if inputs != images.shape[3] or inputs % count:
         raise InputError(f"weights and groups do not suit the {images.shape[3]} channels of x")
     steps = pair(geometry["stride"], "stride")
@@ -296,7 +297,7 @@ def _conv_transpose(
             images.shape[1:3], steps, size, sliding.dilation, sliding.padding, strict=True
         )
     ]
-    if min(image) < 1:
+    if any(n < 1 for n in image):
         raise InputError(f"padding {geometry['padding']} leaves nothing of the result")
     grouped = g.reshape(filters, (count, inputs // count, *size, outputs))
     swapped = g.reshape(g.transpose(grouped, (0, 4, 2, 3, 1)), (-1, *size, inputs // count))
@@ -304,6 +305,11 @@ def _conv_transpose(
     image = list(scaled) if geometry["padding"] == "same" else image
     total = convolution.conv_transpose(images, swapped, steps, sliding.dilation, crop, image, count)
     return Term(from_nhwc(product.finish(total, bias, activation).value, layout))
+
+
+def _kernel(filters: g.Value) -> list[int]:
+    """A window's size is never left open."""
+    return [int(size) for size in filters.shape[1:3]]
 
 
 def _group_count(groups: Any) -> int:

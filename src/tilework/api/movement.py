@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from tilework.api.arguments import integers, is_integer, one_of
-from tilework.api.dispatch import call
-from tilework.api.indexing import select
+from tilework.api.dispatch import call, call_many
+from tilework.api.indexing import selected
 from tilework.api.promotion import stored_type, unified
 from tilework.api.quantization import channel_axis, encode_scalar, on_axis, per_tensor
 from tilework.api.runner import quant_of
@@ -64,18 +64,7 @@ def stack(arrays: Sequence[TensorLike], axis: int = 0) -> Tensor:
 
 def split(x: TensorLike, indices_or_sections: Integers, axis: int = 0) -> list[Tensor]:
     """Cuts an axis into a number of equal parts, or at the given indices."""
-    shape = np.shape(x)
-    axis = g.axis_index(axis, len(shape))
-    length = shape[axis]
-    if is_integer(indices_or_sections):
-        (count,) = integers(indices_or_sections, "indices_or_sections", 1)
-        if length % count:
-            raise InputError(f"indices_or_sections: {length} does not divide into {count} parts")
-        cuts = tuple(part * length // count for part in range(1, count))
-    else:
-        cuts = integers(indices_or_sections, "indices_or_sections", -length)
-    whole = (slice(None),) * axis
-    return [select(x, (*whole, slice(*ends))) for ends in itertools.pairwise((0, *cuts, length))]
+    return call_many("split", _split, {"x": x}, {"sections": indices_or_sections, "axis": axis})
 
 
 def pad(
@@ -156,6 +145,21 @@ def _concatenate(*terms: Term, axis: int | None) -> Term:
 def _stack(*terms: Term, axis: int) -> Term:
     position = g.axis_index(axis, terms[0].value.ndim + 1)
     return _joined(terms, lambda parts: g.stack(parts, position))
+
+
+def _split(x: Term, *, sections: Integers, axis: int) -> list[Term]:
+    axis = g.axis_index(axis, x.value.ndim)
+    length = x.value.shape[axis]
+    if is_integer(sections):
+        (count,) = integers(sections, "indices_or_sections", 1)
+        if length % count:
+            raise InputError(f"indices_or_sections: {length} does not divide into {count} parts")
+        cuts = tuple(length // count * part for part in range(1, count))
+    else:
+        cuts = integers(sections, "indices_or_sections", -length)
+    whole = (slice(None),) * axis
+    ends = itertools.pairwise((0, *cuts, length))
+    return [selected(x, index=(*whole, slice(*pair))) for pair in ends]
 
 
 def _pad(x: Term, fill: Term, *, pad_width: Any, mode: Any) -> Term:

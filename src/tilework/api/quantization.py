@@ -11,6 +11,7 @@ from tilework.api.tensors import Tensor, TensorLike
 from tilework.api.tracing import Term
 from tilework.core.errors import InputError
 from tilework.core.spec import Quant, Spec
+from tilework.core.symbols import is_open
 from tilework.core.types import (
     FLOAT32,
     INT32,
@@ -56,12 +57,22 @@ def requantize(
     return call("requantize", _requantize, operands, dtype=target)
 
 
+def spec_of(shape: Shape, dtype: DType, quant: Quant | None) -> Spec:
+    """Open sizes are unknown in it, but for that of channels which have their own scales."""
+    channels = quant.axis if isinstance(quant, Quant) else None
+    sizes = [
+        None if is_open(size) and channels not in (axis, axis - len(shape)) else int(size)
+        for axis, size in enumerate(shape)
+    ]
+    return Spec(sizes, dtype, quant)
+
+
 def check_quant(quant: Any, shape: Shape, dtype: DType, argument: str) -> Quant:
     """`quant`, if a tensor of this shape and type may have it."""
     if not isinstance(quant, Quant):
         raise InputError(f"{argument} must be a tw.Quant, not {quant!r}")
     try:
-        Spec(shape, dtype, quant)
+        spec_of(shape, dtype, quant)
     except InputError as error:
         raise InputError(f"{argument} does not suit the result: {error}") from None
     return quant

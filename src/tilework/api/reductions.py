@@ -13,13 +13,16 @@ from tilework.api.tensors import Tensor, TensorLike
 from tilework.api.tracing import Term
 from tilework.core.errors import InputError
 from tilework.core.spec import Quant
-from tilework.core.types import INT32, INT64, UINT32, DType, Shape, element_type
+from tilework.core.symbols import is_open
+from tilework.core.types import FLOAT32, INT32, INT64, UINT32, Array, DType, Shape, element_type
 from tilework.graph import build as g
 from tilework.graph.build import totals
 from tilework.graph.build.scan import Running, cumulative
 from tilework.ops.reduction import Monoid
 
 Axes = int | tuple[int, ...] | None
+
+_QUOTIENT_BITS = 62
 
 
 def sum(
@@ -182,7 +185,7 @@ def _plain(kind: Any, x: g.Value, axes: Shape) -> g.Value:
 def _of_integers(kind: str, x: g.Value, axes: Shape) -> g.Value:
     """As `_plain`, but nothing wraps short of 64 bits."""
     if kind == "mean":
-        return totals.real_sum(x, axes) / float(math.prod(x.shape[axis] for axis in axes))
+        return totals.real_sum(x, axes) / math.prod(x.shape[axis] for axis in axes)
     if kind == "prod":
         return g.convert(totals.exact_product(x, axes), INT64)
     terms = totals.exact_squares(x) if kind == "sum_square" else x
@@ -203,8 +206,18 @@ def _sum_of_codes(kind: str, codes: g.Value, quant: Quant, axes: Shape) -> g.Val
     exponent = 2 if kind == "sum_square" else 1
     centred = g.centre(codes, zero)
     total = totals.real_sum(centred if exponent == 1 else totals.exact_squares(centred), axes)
-    factor = scale**exponent / (count if kind == "mean" and count else 1)
-    return g.elementwise("multiply_exactly", total, np.asarray(factor))
+    factor = _quotient(scale**exponent, count if kind == "mean" and count else 1)
+    return g.elementwise("multiply_exactly", total, factor)
+
+
+def _quotient(scale: Array, count: int) -> g.Operand:
+    """`scale / count`, as float32. Int64 keeps the digits of a double where the count is open."""
+    if not is_open(count):
+        return np.asarray(scale / count)
+    fraction, exponent = np.frexp(scale)
+    rounded = g.convert(g.constant(np.ldexp(fraction, _QUOTIENT_BITS), INT64) / count, FLOAT32)
+    share = g.elementwise("multiply_exactly", rounded, 2.0**-_QUOTIENT_BITS)
+    return g.elementwise("multiply_exactly", share, np.asarray(np.ldexp(1.0, exponent)))
 
 
 def _index(x: Term, *, kind: Monoid, axis: int | None, keepdims: bool, dtype: DType) -> g.Value:

@@ -7,21 +7,20 @@ interrupted first import, this module lives on, while the package is made anew.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from tilework.api.shapes import TracedShape
 from tilework.backends.device import Device
 from tilework.core.errors import InputError
 from tilework.core.spec import Quant, Spec
+from tilework.core.symbols import is_open
 from tilework.core.types import Array, DType, Scalar, Shape, unnarrowed
 from tilework.graph.evaluate import known
 from tilework.graph.value import Value
 from tilework.runtime.resident import Resident
-
-if TYPE_CHECKING:
-    from tilework.api.tracing import Tracer
 
 
 def _operator(name: str, *, swapped: bool = False) -> Callable[[Tensor, TensorLike], Tensor]:
@@ -52,8 +51,9 @@ class Tensor:
     __array_priority__ = 1000
 
     def __init__(
-        self, data: Resident | Value, quant: Quant | None = None, tracer: Tracer | None = None
+        self, data: Resident | Value, quant: Quant | None = None, tracer: object = None
     ) -> None:
+        """`tracer` only tells apart the traces that values belong to."""
         if not isinstance(data, Resident | Value):
             raise InputError("make a Tensor with tw.tensor(array)")
         self._data = data
@@ -62,8 +62,8 @@ class Tensor:
 
     @property
     def shape(self) -> Shape:
-        # Reading an open size gives its number, and so keeps the plan to it.
-        return tuple(map(int, self._data.form.shape))
+        shape = self._data.form.shape
+        return TracedShape(shape) if self._tracer and any(map(is_open, shape)) else shape
 
     @property
     def dtype(self) -> DType:

@@ -3,7 +3,9 @@
 import itertools
 import math
 from collections.abc import Sequence
+from functools import partial
 
+from tilework.graph.passes.sizes import from_sizes
 from tilework.core.symbols import hint, same
 from tilework.core.types import Shape
 from tilework.graph import build as g
@@ -16,11 +18,14 @@ from tilework.ops.reduction import Reduce
 
 
 def sink_transposes(graph: Graph) -> Graph:
-    return rewrite(graph, _sunk)
+    return rewrite(graph, partial(_sunk, from_sizes(graph)))
 
 
-def _sunk(node: Value, inputs: tuple[Value, ...]) -> Value | None:
+def _sunk(tables: set[Value], node: Value, inputs: tuple[Value, ...]) -> Value | None:
+    """Like constants, the `tables` that follow from sizes take the layout of the data."""
     op = node.op
+    if node in tables:
+        return None
     if isinstance(op, Transpose):
         return _permuted(inputs[0], op.axes)
     if isinstance(op, Reshape):
@@ -29,7 +34,7 @@ def _sunk(node: Value, inputs: tuple[Value, ...]) -> Value | None:
         leaders = [x for x in inputs if keeps_shape(node, x)]
     else:
         leaders = list(inputs if isinstance(op, Concat) else inputs[:1])
-    axes = next(filter(None, map(_order, leaders)), None)
+    axes = next(filter(None, (_order(x) for x in leaders if x not in tables)), None)
     if axes is None:
         return None
     back = sorted(range(len(axes)), key=axes.__getitem__)

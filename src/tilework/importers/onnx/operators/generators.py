@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from tilework.core.guards import LARGEST
 from tilework.core.errors import InputError, ModelError, UnsupportedError
 from tilework.core.symbols import is_open, maximum, minimum
 from tilework.core.types import BOOL, FLOAT32, INT64, DType
@@ -53,7 +54,11 @@ def range_(start: Value, limit: Value, delta: Value, *, stash_type: DType = FLOA
     first, step = g.widen(scalar(start)), g.widen(scalar(delta))
     # Only the length is a shape: a start that moves from run to run needs no new plan.
     count, stride = _count(first, g.widen(scalar(limit)), step)
-    offsets = g.convert(counting(count if count >= 0 else 0), step.dtype)
+    count = count if count >= 0 else 0
+    origin = _size(first) if stride == 1 and first.dtype.kind == "i" else None
+    if origin is not None and -LARGEST <= origin <= LARGEST - count:
+        return g.convert(counting(count, start=origin), start.dtype)
+    offsets = g.convert(counting(count), step.dtype)
     return g.convert(first + (offsets if stride == 1 else offsets * step), start.dtype)
 
 
@@ -78,8 +83,14 @@ def _whole(bound: Value) -> Value | None:
     source = behind_reshapes(bound)
     if not isinstance(source.op, Convert) or source.inputs[0].dtype != INT64:
         return None
-    sizes = ShapeArithmetic(g.known).of(source.inputs[0])
-    return scalar(source.inputs[0]) if sizes is not None and abs(sizes.item()) <= _EXACT else None
+    size = _size(source.inputs[0])
+    return scalar(source.inputs[0]) if size is not None and abs(size) <= _EXACT else None
+
+
+def _size(x: Value) -> int | None:
+    """The one integer in `x`, unless it depends on the data."""
+    entries = ShapeArithmetic(g.known).of(x)
+    return None if entries is None else entries.item()
 
 
 def _distance(first: Value, last: Value) -> int:
@@ -89,11 +100,11 @@ def _distance(first: Value, last: Value) -> int:
     return one_int(g.convert(last, INT64) - g.convert(first, INT64))
 
 
-def counting(length: int, trailing: int = 0) -> Value:
-    """Int32 numbers from 0 along an axis that has `trailing` axes after it."""
+def counting(length: int, trailing: int = 0, start: int = 0) -> Value:
+    """Int32 numbers from `start` along an axis that has `trailing` axes after it."""
     if not is_open(length):
         count_generated(length)
-    return g.reshape(g.iota(length), (length, *[1] * trailing))
+    return g.reshape(g.iota(length, start), (length, *[1] * trailing))
 
 
 @operator("EyeLike")
