@@ -3,24 +3,16 @@
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from tilework.core.errors import InputError
 from tilework.core.symbols import is_open, same
 from tilework.core.types import INT32, INT64, UINT32
 from tilework.graph.build.arithmetic import clip, convert, minimum, remainder, where
 from tilework.graph.build.movement import axis_index, iota, reshape, slice_axis, take_clamped
+from tilework.graph.build.positions import first_of_run
 from tilework.graph.build.reduction import reduce
 from tilework.graph.evaluate import known
-from tilework.graph.shape_arithmetic import ShapeArithmetic
 from tilework.graph.value import Operand, Value, apply, as_value, constant
 from tilework.ops.base import Require
-from tilework.ops.elementwise import Convert
-from tilework.ops.movement import Reshape, Slice
-from tilework.ops.sizes import Iota
-
-#: How many operators deep to look for what indices are.
-_MOST_DEPTH = 8
 
 
 def require(x: Value, condition: Value, message: str) -> Value:
@@ -57,8 +49,8 @@ def checked_indices(indices: Operand, length: int) -> Value:
 
 def take(x: Value, indices: Operand, axis: int = 0) -> Value:
     axis, given = axis_index(axis, x.ndim), as_value(indices)
-    first = None if given.is_constant else _first_of_run(given)
-    if first is not None and 0 <= first <= x.shape[axis] - given.size:
+    first = None if given.is_constant else first_of_run(given)
+    if first is not None and first <= x.shape[axis] - given.size:
         # Positions that follow from open sizes need neither a table nor a check in each run.
         rows = slice_axis(x, axis, first, first + given.size)
         return reshape(rows, (*x.shape[:axis], *given.shape, *x.shape[axis + 1 :]))
@@ -100,30 +92,3 @@ def _out_of_range(length: int) -> str:
     """A plan serves many lengths, so its message cannot name an open one."""
     axis = "its axis" if is_open(length) else f"an axis of length {length}"
     return f"an index is out of range for {axis}"
-
-
-def _first_of_run(x: Value, depth: int = _MOST_DEPTH) -> int | None:
-    """The first element, if `x` is known to count up from it by ones, as positions do."""
-    if not depth or x.dtype not in (INT32, INT64):
-        return None
-    if x.is_constant:
-        numbers = known(x).ravel()
-        return int(numbers[0]) if numbers.size and (np.diff(numbers) == 1).all() else None
-    if isinstance(x.op, Iota):
-        return x.op.start
-    if same(x.size, 1) and (entries := ShapeArithmetic(known).of(x)) is not None:
-        return entries.item()
-    if isinstance(x.op, Slice):
-        if x.op.spans[-1].step != 1 or not same(x.inputs[0].size, x.inputs[0].shape[-1]):
-            return None
-        parts = [x.op.spans[-1].start, _first_of_run(x.inputs[0], depth - 1)]
-    elif isinstance(x.op, Convert | Reshape) or (x.op.name == "add" and _has_scalar(x)):
-        parts = [_first_of_run(source, depth - 1) for source in x.inputs]
-    else:
-        return None
-    found = [part for part in parts if part is not None and part >= 0]
-    return sum(found) if len(found) == len(parts) else None
-
-
-def _has_scalar(node: Value) -> bool:
-    return any(same(source.size, 1) for source in node.inputs)

@@ -127,7 +127,12 @@ def _span(part: slice, size: int) -> Span:
             return default
         bound = bound + size if bound < 0 else as_size(bound)
         # Exporters cut a mask to each layer's keys. Knowing those equal lets the layers share it.
-        if is_open(bound) and is_open(highest) and hint(bound) == hint(highest) and bound == highest:
+        if (
+            is_open(bound)
+            and is_open(highest)
+            and hint(bound) == hint(highest)
+            and bound == highest
+        ):
             return highest
         return lowest if bound < lowest else highest if bound > highest else as_size(bound)
 

@@ -1,5 +1,6 @@
 """Finds attention among the products and softmaxes that exporters write."""
 
+import itertools
 from collections.abc import Hashable
 from dataclasses import replace
 from typing import NamedTuple
@@ -164,22 +165,32 @@ def _attention(
     sizes = sorted((hint(x.size) for x in (queries, keys, values, *mask)), reverse=True)
     if mask and FLOAT32.itemsize * sum(sizes[MAX_SOURCES - 1 :]) > most_bytes:
         return None
+    # A decoder's one query, with its mask, is far less to copy than its cache.
+    is_decoding = same(queries.shape[-2], 1)
+    is_small = sum(hint(x.size) for x in (queries, *mask)) < hint(keys.size + values.size)
+    if is_decoding and is_small and queries.dtype == FLOAT32 and joins([queries, *mask]):
+        queries, *mask = _in_one_row(queries, *mask)
     if joins([keys, values]):
         if keys.dtype != values.dtype or not same(keys.shape[:-1], values.shape[:-1]):
             return None
         keys, values = _in_one_buffer(keys, values)
     if len(mask) > 1 and joins(mask):
-        flat = _in_one_buffer(*(g.reshape(x, (-1,)) for x in mask))
-        mask = [g.reshape(part, x.shape) for part, x in zip(flat, mask, strict=True)]
+        mask = _in_one_row(*mask)
     # Several heads may share their keys and values.
     spread = (g.broadcast_to(x, result.shape[:-2] + x.shape[-2:]) for x in (queries, keys, values))
     operands = (g.reshape(x, (1,) * (4 - x.ndim) + x.shape) for x in (*spread, *mask))
     return apply(Attention(scores.scale * first * second), *operands)
 
 
-def _in_one_buffer(a: Value, b: Value) -> list[Value]:
-    both = g.concat([a, b], -1)
-    return [g.slice_axis(both, -1, 0, a.shape[-1]), g.slice_axis(both, -1, a.shape[-1], None)]
+def _in_one_buffer(*parts: Value) -> list[Value]:
+    whole = g.concat(parts, -1)
+    ends = itertools.accumulate((x.shape[-1] for x in parts), initial=0)
+    return [g.slice_axis(whole, -1, *pair) for pair in itertools.pairwise(ends)]
+
+
+def _in_one_row(*parts: Value) -> list[Value]:
+    flat = _in_one_buffer(*(g.reshape(x, (x.size,)) for x in parts))
+    return [g.reshape(part, x.shape) for part, x in zip(flat, parts, strict=True)]
 
 
 def _unscaled(x: Value) -> tuple[Value, float]:

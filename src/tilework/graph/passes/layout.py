@@ -5,12 +5,12 @@ import math
 from collections.abc import Sequence
 from functools import partial
 
-from tilework.graph.passes.sizes import from_sizes
 from tilework.core.symbols import hint, same
 from tilework.core.types import Shape
 from tilework.graph import build as g
 from tilework.graph.graph import Graph, rewrite
 from tilework.graph.passes.regions import keeps_shape
+from tilework.graph.passes.sizes import from_sizes
 from tilework.graph.value import Value, apply
 from tilework.ops.elementwise import Pointwise
 from tilework.ops.movement import Concat, Pad, Reshape, Slice, Take, Transpose

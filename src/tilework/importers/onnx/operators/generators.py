@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from tilework.core.guards import LARGEST
 from tilework.core.errors import InputError, ModelError, UnsupportedError
+from tilework.core.guards import LARGEST
 from tilework.core.symbols import is_open, maximum, minimum
 from tilework.core.types import BOOL, FLOAT32, INT64, DType
 from tilework.graph import build as g

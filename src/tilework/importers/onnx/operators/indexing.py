@@ -1,14 +1,16 @@
 """Gathers, scatters and masks. Every index that comes from a model's data is checked."""
 
+import itertools
 import math
 from typing import Literal
 
 from tilework.core.errors import InputError
-from tilework.core.symbols import is_open
-from tilework.core.types import INT32, INT64
+from tilework.core.symbols import hint, is_open
+from tilework.core.types import BOOL, INT32, INT64
 from tilework.graph import build as g
 from tilework.graph.build import scatter
 from tilework.graph.build.indexing import checked_index
+from tilework.graph.build.positions import corner_of_box
 from tilework.graph.value import Value
 from tilework.importers.limits import MAX_RANK
 from tilework.importers.onnx.arguments import along, one_int, scalar
@@ -61,8 +63,29 @@ def scatter_elements(
 def scatter_nd(
     data: Value, indices: Value, updates: Value, *, reduction: scatter.Reduction = "none"
 ) -> Value:
+    if reduction == "none" and (assigned := _slice_assigned(data, indices, updates)) is not None:
+        return assigned
     count_generated(indices.size + math.prod(data.shape[: indices.shape[-1]]))
     return scatter.scatter_nd(data, indices, updates, reduction)
+
+
+def _slice_assigned(data: Value, indices: Value, updates: Value) -> Value | None:
+    """Exporters write `mask[..., :n] = part` as a scatter to every place of the slice."""
+    corner = None if indices.is_constant or not indices.ndim else corner_of_box(indices)
+    if corner is None or (updates.ndim, updates.dtype) != (data.ndim, data.dtype):
+        return None
+    if updates.shape != indices.shape[:-1] + data.shape[len(corner) :]:
+        return None
+    starts = itertools.chain(corner, itertools.repeat(0))
+    widths = [
+        (at, n - at - part) for at, n, part in zip(starts, data.shape, updates.shape, strict=False)
+    ]
+    if any(after < 0 for _, after in widths):
+        return None
+    if not any(hint(width) for pair in widths for width in pair) and updates.shape == data.shape:
+        return updates
+    is_inside = g.pad(g.full(updates.shape, True, BOOL), widths, False)
+    return g.where(is_inside, g.pad(updates, widths), data)
 
 
 @operator("TensorScatter")
