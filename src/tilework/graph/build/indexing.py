@@ -1,12 +1,11 @@
 """Gathers whose indices come from a user or a model, and so must be checked."""
 
 import math
-from collections.abc import Sequence
 
 from tilework.core.errors import InputError
 from tilework.core.symbols import is_open, same
 from tilework.core.types import INT32, INT64, UINT32
-from tilework.graph.build.arithmetic import clip, convert, minimum, remainder, where
+from tilework.graph.build.arithmetic import convert, where
 from tilework.graph.build.movement import axis_index, iota, reshape, slice_axis, take_clamped
 from tilework.graph.build.positions import first_of_run
 from tilework.graph.build.reduction import reduce
@@ -70,22 +69,6 @@ def take_along_axis(x: Value, indices: Value, axis: int) -> Value:
             grid = reshape(iota(size), (size, *[1] * (x.ndim - 1 - other)))
             flat = flat + grid * math.prod(x.shape[other + 1 :])
     return take_clamped(reshape(x, (x.size,)), flat)
-
-
-def extend(x: Value, axis: int, sides: Sequence[int], mode: str) -> Value:
-    """Pads one axis with its own elements, as NumPy's "edge", "wrap", "reflect" or "symmetric"."""
-    (before, after), length = sides, x.shape[axis]
-    if same((before, after), (0, 0)):
-        return x
-    places = iota(before + length + after, -before)
-    if mode == "edge":
-        return take_clamped(x, clip(places, 0, length - 1), axis)
-    if mode == "wrap":
-        return take_clamped(x, remainder(places, length), axis)
-    period = 2 * length - 2 if mode == "reflect" else 2 * length
-    phase = remainder(places, period)
-    mirrored = (period if mode == "reflect" else period - 1) - phase
-    return take_clamped(x, minimum(phase, mirrored), axis)
 
 
 def _out_of_range(length: int) -> str:
