@@ -7,7 +7,7 @@ from contextvars import ContextVar
 import numpy as np
 
 from tilework.core.errors import InputError
-from tilework.core.symbols import as_size, hint, is_integer, is_open, same
+from tilework.core.symbols import as_size, is_integer, is_open, same
 from tilework.core.types import INT32, DType
 from tilework.graph.value import Operand, Value, apply, as_value, constant
 from tilework.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Span, Take, Transpose
@@ -126,14 +126,6 @@ def _span(part: slice, size: int) -> Span:
         if bound is None:
             return default
         bound = bound + size if bound < 0 else as_size(bound)
-        # Exporters cut a mask to each layer's keys. Knowing those equal lets the layers share it.
-        if (
-            is_open(bound)
-            and is_open(highest)
-            and hint(bound) == hint(highest)
-            and bound == highest
-        ):
-            return highest
         return lowest if bound < lowest else highest if bound > highest else as_size(bound)
 
     ends = (lowest, highest) if step > 0 else (highest, lowest)

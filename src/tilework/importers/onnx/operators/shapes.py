@@ -5,7 +5,7 @@ import math
 from typing import Any, Literal
 
 from tilework.core.errors import InputError
-from tilework.core.symbols import maximum, minimum
+from tilework.core.symbols import hint, is_open, maximum, minimum
 from tilework.core.types import INT64
 from tilework.graph import build as g
 from tilework.graph.build.borders import extend
@@ -147,8 +147,12 @@ def _slice(data: Value, starts: Ints, ends: Ints, axes: Ints, steps: Ints) -> Va
     for axis, start, end, step in zip(
         chosen, starts, ends, steps or [1] * len(starts), strict=True
     ):
+        size = data.shape[axis]
+        # Exporters cut a mask to each layer's keys. Knowing those equal lets the layers share it.
+        if is_open(end) and is_open(size) and hint(end) == hint(size) and end == size:
+            end = size
         # Unlike Python, ONNX clamps a backward slice's start to the first element.
-        slices[axis] = slice(max(start, -data.shape[axis]), end, step)
+        slices[axis] = slice(max(start, -size), end, step)
     return g.strided_slice(data, slices)
 
 
