@@ -92,9 +92,12 @@ def test_several_classes_a_box_hide_no_box(cli, detector):
     assert top(cli(*detector(per_box=2)))[:2] == [("class 4", 2), ("class 2", 1)]
 
 
-def test_a_background_line_among_a_detectors_classes_is_noted(cli, detector, tmp_path):
-    assert "off by one" in cli(*detector(), *labelled(tmp_path, ["background", *NAMES[:4]])).err
-    assert "off by one" not in cli(*detector(), *labelled(tmp_path, ["background", *NAMES])).err
+def test_a_background_line_among_a_detectors_classes(cli, refused, detector, tmp_path):
+    short = ["background", *NAMES[:4]]
+    assert "off by one" in refused(*detector(), *labelled(tmp_path, short))
+    assert top(cli(*detector(files={"labelmap.txt": "\n".join(short)})))[0] == ("class 4", 2)
+    numbered = [f"{number} {name}" for number, name in enumerate(short)]
+    assert top(cli(*detector(), *labelled(tmp_path, numbered)))[0] == (NAMES[3], 2)
 
 
 def test_embedded_labels_are_checked_too(cli, detector):

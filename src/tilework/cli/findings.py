@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tilework.cli.labels import Names, names_for, starts_with_background
+from tilework.cli.labels import Names, check_no_background, names_for
 from tilework.cli.metadata import Detector, Metadata
 from tilework.cli.output import note
 from tilework.core.errors import InputError
@@ -79,20 +79,19 @@ class Findings:
     def _names_for(self, classes: int | None) -> Names:
         if classes not in self._names:
             self._names[classes] = (
-                self._embedded(classes) if self.given is None else names_for(self.given, classes)
+                self._embedded(classes) if self.given is None else self._read(self.given, classes)
             )
-            # The detection operator leaves the background out of its classes.
-            if self.metadata.detector and starts_with_background(self._names[classes]):
-                note(
-                    f"The first label, {self._names[classes][0]!r}, is taken for a class that the "
-                    "detector finds. If it is the background, the labels lack a line, and each "
-                    "name is off by one."
-                )
         return self._names[classes]
+
+    def _read(self, lines: Sequence[str], classes: int | None) -> Names:
+        names = names_for(lines, classes)
+        if self.metadata.detector:
+            check_no_background(lines, classes)
+        return names
 
     def _embedded(self, classes: int | None) -> Names:
         try:
-            return names_for(self.metadata.labels, classes) if self.metadata.labels else {}
+            return self._read(self.metadata.labels, classes) if self.metadata.labels else {}
         except InputError as error:
             note(f"The model's own labels are not used: {error}")
             return {}

@@ -50,8 +50,14 @@ def names_for(lines: Sequence[str], classes: int | None) -> Names:
     )
 
 
-def starts_with_background(names: Names) -> bool:
-    return bool(names.get(0) and _BACKGROUND.fullmatch(names[0]))
+def check_no_background(lines: Sequence[str], classes: int | None) -> None:
+    """The detection operator leaves the background out of its classes."""
+    if len(lines) == classes and lines[0] and _BACKGROUND.fullmatch(lines[0]):
+        raise InputError(
+            f"the first label is {lines[0]!r}, but a detector's {classes} classes "
+            "leave out the background, so each name would be off by one; add the missing label, "
+            "or start each line with its class's number, as in '17 cat'"
+        )
 
 
 def _numbered(lines: Sequence[str]) -> Names:
