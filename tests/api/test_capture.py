@@ -354,14 +354,17 @@ def test_an_object_whose_array_changed_is_still_a_key_and_a_member():
         layer._weights += 1
 
 
-def test_a_function_that_cannot_be_copied_runs_itself(caplog):
+def test_a_function_that_cannot_be_copied_refuses_changed_arrays():
     layer = Layer(np.ones(3))
     gains = {id(layer): 2}
-    model = compiled(lambda x: (x + layer.weights) * gains[id(layer)])
+    model = compiled(lambda x: x + layer.weights * gains[id(layer)])
     at(model, 1)
     layer._weights += 1
+    with pytest.raises(tw.InputError, match="has changed since its first trace"):
+        at(model, 2)
+    assert at(model, 1)[0] == 2
+    layer._weights -= 1
     assert at(model, 2)[0] == 2
-    assert "cannot be copied" in caplog.text
 
 
 def test_a_list_that_the_user_shares_with_the_function_loses_nothing():

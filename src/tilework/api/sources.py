@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextvars import copy_context
@@ -24,8 +23,6 @@ from tilework.graph.value import apply, layer
 from tilework.importers import ModelFile
 
 Specs = dict[str, Spec]
-
-_log = logging.getLogger("tilework")
 
 
 class ModelSource(ABC):
@@ -164,13 +161,16 @@ class FunctionSource(ModelSource):
         operands = Operands(self._operands, restored.unchanged)
         try:
             outputs = operands.during(partial(tracer.run, restored.fn, inputs))
-        except LookupError:
+        except LookupError as error:
             if restored.fn is self._fn:
                 raise
             # It may look an object up by its `id`, or in a library's table, which no copy passes.
-            outputs = operands.during(partial(tracer.run, self._fn, inputs))
-            _log.warning("fn cannot be copied, so what it computes from changed arrays is new")
-            return outputs
+            # If the fault is the function's own, this raises it.
+            operands.during(partial(tracer.run, self._fn, inputs))
+            raise InputError(
+                "an array that fn names has changed since its first trace, and a lookup fails in "
+                "the copy of fn that has the old values. Leave the array alone, or compile again"
+            ) from error
         self._snapshot, self._operands = restored.conclude(operands.nbytes), operands.after()
         return outputs
 
