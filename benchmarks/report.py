@@ -2,26 +2,35 @@
 
 import json
 import re
+from collections import defaultdict
 from html import escape
 from pathlib import Path
 
 RESULTS = Path(__file__).with_name("results.json")
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 CHARTED = ("fp32", "fp16", "int8", "encoder", "gemm", "gles", "cpu-models", "cpu-minilm")
+#: The headings of parts whose cases read "operator, shape", and are too many for a row each.
+RANGED = {"reductions": "GPU, OpenCL", "gles-reductions": "GPU, GLES", "cpu-reductions": "CPU"}
 
 _SECTION = re.compile(r"(<!-- results: ([\w -]+) -->\n).*?(<!-- end -->)", re.DOTALL)
+_MACHINES = re.compile(r"(?<=<!-- machines -->\n).*?(?=<!-- end -->)", re.DOTALL)
 _UNTUNED_TARGET = 0.7
 _LEFT, _UNIT, _LINE = 300, 160, 20
 
 
 def page(text, results):
-    def filled(match):
-        names = match[2].split()
-        parts = [results[name] for name in names]
-        table = _table([row for part in parts for row in part["rows"]], names[0] in CHARTED)
-        return match[1] + table + _machines(parts) + match[3]
+    """A part that has not been measured is left out."""
 
-    return _SECTION.sub(filled, text)
+    def filled(match):
+        parts = {name: results[name] for name in match[2].split() if name in results}
+        rows = [row for part in parts.values() for row in part["rows"]]
+        if not rows:
+            return f"{match[1]}`run.py {match[2]}` measures this.\n{match[3]}"
+        first = next(iter(parts))
+        table = _ranges(parts) if first in RANGED else _table(rows, first in CHARTED)
+        return match[1] + table + _commands(parts) + match[3]
+
+    return _MACHINES.sub(lambda _: _machines(results), _SECTION.sub(filled, text))
 
 
 def _table(rows, holds_defaults):
@@ -29,17 +38,38 @@ def _table(rows, holds_defaults):
     lines = [
         ["Case", "Tilework", "Peer", "Ratio", "Target", *(x[0].upper() + x[1:] for x in extras)]
     ]
-    lines.append(["---"] * len(lines[0]))
     for row in rows:
         target, extra = row["target"], row["extra"] or {}
-        missed = ", **missed**" if target and row["ratio"] < target else ""
         figures = (f"{row['ours']:.4g} {row['unit']}", f"{row['peer']}: {row['theirs']:.4g}")
-        verdict = (f"{row['ratio']:.2f}", f"{target:.2g}{missed}" if target else "")
+        verdict = (f"{row['ratio']:.2f}", f"{target:.2g}{_missed(row)}" if target else "")
         cells = {name: f"{value:.4g}" for name, value in extra.items()}
         if holds_defaults and "untuned" in extra and _untuned_share(row) < _UNTUNED_TARGET:
             cells["untuned"] += ", **missed**"
         lines.append([row["case"], *figures, *verdict, *(cells.get(x, "") for x in extras)])
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    return _markdown(lines)
+
+
+def _ranges(parts):
+    """For each operator and part, the lowest and the highest ratio among its shapes."""
+    operators = defaultdict(lambda: defaultdict(list))
+    for name, part in parts.items():
+        for row in sorted(part["rows"], key=lambda row: row["ratio"]):
+            operators[row["case"].partition(",")[0]][name].append(row)
+
+    def cell(rows):
+        return f"{rows[0]['ratio']:.2f} to {rows[-1]['ratio']:.2f}{_missed(rows[0])}"
+
+    lines = [[x, *(cell(by[n]) if by[n] else "" for n in parts)] for x, by in operators.items()]
+    return _markdown([["Ratios", *map(RANGED.get, parts)], *sorted(lines)])
+
+
+def _missed(row):
+    return ", **missed**" if row["target"] and row["ratio"] < row["target"] else ""
+
+
+def _markdown(lines):
+    head, *body = (f"| {' | '.join(line)} |\n" for line in lines)
+    return "".join([head, "|---" * len(lines[0]) + "|\n", *body])
 
 
 def _untuned_share(row):
@@ -48,13 +78,20 @@ def _untuned_share(row):
     return share if row["unit"] == "ms" else 1 / share
 
 
-def _machines(parts):
-    def described(machine):
-        versions = ", ".join(f"{name} {number}" for name, number in machine["versions"].items())
-        driver = machine["driver"].replace(" |", ",")
-        return f"\n{machine['device']}, {machine['cores']} host cores; {driver}; {versions}.\n"
+def _commands(parts):
+    names = defaultdict(list)
+    for name, part in parts.items():
+        names[part["environment"]["device"]].append(name)
+    return "".join(f"\nFrom `run.py {' '.join(x)}`, on {device}.\n" for device, x in names.items())
 
-    return "".join(dict.fromkeys(described(part["environment"]) for part in parts))
+
+def _machines(results):
+    versions = defaultdict(dict)
+    for machine in (part["environment"] for part in results.values()):
+        key = machine["device"], str(machine["cores"]), machine["driver"].replace(" |", ",")
+        versions[key] |= dict.fromkeys(map(" ".join, machine["versions"].items()))
+    lines = [[*key, ", ".join(packages)] for key, packages in versions.items()]
+    return _markdown([["Device", "Host cores", "Driver", "Packages"], *lines])
 
 
 def chart(results):
