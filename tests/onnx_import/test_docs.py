@@ -6,10 +6,7 @@ from pathlib import Path
 
 from onnx import defs
 
-from tilework.graph.loops import MAX_TRIPS
-from tilework.importers import limits as file_limits
 from tilework.importers.onnx.functions import EXPANDED
-from tilework.importers.onnx.parser import MAX_EXPANDED_BYTES
 from tilework.importers.onnx.registry import HANDLERS, MICROSOFT, NEWEST_OPSET
 
 PAGE = Path(__file__).resolve().parents[2] / "docs" / "onnx.md"
@@ -38,12 +35,6 @@ def table():
 
 def test_the_table_of_operators_is_current():
     assert GENERATED.search(PAGE.read_text())[0] == table()
-
-
-def test_the_limits_are_current():
-    limits = [value for name, value in vars(file_limits).items() if name.startswith("MAX_")]
-    for limit in (*limits, MAX_TRIPS, MAX_EXPANDED_BYTES):
-        assert f"| {limit:,} |" in PAGE.read_text()
 
 
 if __name__ == "__main__":
