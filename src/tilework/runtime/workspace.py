@@ -69,7 +69,7 @@ class Workspace:
             memory = self.driver.holding(partial(self._uploaded, array, padded(pack.form.nbytes)))
             held[pack.digest] = self._weights[pack.digest] = memory
         if missing:
-            self.status.stamp()
+            self.driver.holding(self.status.stamp)
         return held
 
     def _uploaded(self, array: Array, size: int) -> Allocation:
