@@ -85,20 +85,20 @@ class Arguments:
             for name, size in axes
         )
 
-    def scalar(self, array: Array) -> Vector:
+    def scalar(self, array: Array, role: str = "scalar") -> Vector:
         """A constant as an argument, so that layers which differ only in it share a program."""
         base = arithmetic_type(array.dtype, self.capabilities)
         if not any(array.tobytes()):
             return zero(base)
         if base == "float":
-            bits = self.argument("scalar", array.astype(FLOAT32).view(INT32).item())
+            bits = self.argument(role, array.astype(FLOAT32).view(INT32).item())
             return Vector(f"from_bits(to_uint({bits}))", base, 1)
         if base == "double":
-            low, high = (self.argument("scalar", x) for x in array.reshape(1).view(INT32).tolist())
+            low, high = (self.argument(role, x) for x in array.reshape(1).view(INT32).tolist())
             return Vector(f"unpack_double(to_uint2(make_int2({low}, {high})))", base, 1)
         value = int(array.item())
-        low = self.argument("scalar", wrapped(value))
+        low = self.argument(role, wrapped(value))
         if base in ("long", "wide"):
-            high = self.argument("scalar", value >> 32)
+            high = self.argument(role, value >> 32)
             return Vector(f"unpack_long(to_uint2(make_int2({low}, {high})))", base, 1)
         return Vector(f"to_uint({low})" if base == "uint" else low, base, 1)

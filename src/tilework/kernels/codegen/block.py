@@ -10,11 +10,11 @@ from collections.abc import Callable, Hashable, Iterator, MutableMapping, Sequen
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Self
 
-from tilework.core import types
 from tilework.core.symbols import gcd, is_open, same, surely_at_most
-from tilework.core.types import DType
+from tilework.kernels.codegen.arithmetic import Term, literal_term, signed_sum, wrapping_sum
 from tilework.kernels.codegen.buffers import Storage
 from tilework.kernels.codegen.index import Atom, Index, Variable, variable
+from tilework.kernels.codegen.packing import pack, unpack
 from tilework.kernels.codegen.ranges import (
     ANY_INT,
     Range,
@@ -25,18 +25,8 @@ from tilework.kernels.codegen.ranges import (
     wrapped,
 )
 from tilework.kernels.codegen.signature import Signature
-from tilework.kernels.codegen.vector import Vector, arithmetic_type, join, suffix, zero
+from tilework.kernels.codegen.vector import Vector, arithmetic_type, join, zero
 
-_STORED_AS = {
-    types.BOOL: "uchar",
-    types.INT8: "char",
-    types.UINT8: "uchar",
-    types.INT16: "short",
-    types.UINT16: "ushort",
-    types.INT64: "long",
-    types.FLOAT16: "half",
-    types.FLOAT64: "double",
-}
 # What a flat index counts after each division by the length of an axis.
 _QUOTIENTS = ("row", "plane", "volume", "block")
 _UNALIGNED_READS = {1: "read_uchars", 2: "read_ushorts", 4: "read_uints", 8: "read_ulongs"}
@@ -46,11 +36,6 @@ class _Statement(NamedTuple):
     text: str
     #: It needs a word that has been read.
     waits: bool
-
-
-class _Term(NamedTuple):
-    factors: tuple[str, ...]
-    is_subtracted: bool = False
 
 
 class Block:
@@ -118,16 +103,16 @@ class Block:
         With no `extent` it may hold anything, which suits an index that is about to be clamped.
         """
         values = ANY_INT if extent is None else Range(lowest + distance, extent - 1 + distance)
-        terms = [_Term((expression,)), *[_literal(distance)] * (distance != 0)]
+        terms = [Term((expression,)), *[literal_term(distance)] * (distance != 0)]
         text, values = (
-            (_signed_sum(terms), values) if values.fits() else (_wrapping_sum(terms), ANY_INT)
+            (signed_sum(terms), values) if values.fits() else (wrapping_sum(terms), ANY_INT)
         )
         name = expression if expression.isidentifier() else "i"
         return ranged(self.named(Vector(text, "int", 1), name).text, values)
 
     def literal(self, value: int) -> Index:
         """A number that stays in the text, so that all its multiples share one argument."""
-        return self.ahead(str(value), 0, value + 1, value)
+        return ranged(str(value), Range(value, value))
 
     def clamped(self, index: Index, extent: int, unit: int = 1) -> Index:
         """As `pinned`, for an index that may be past the end: that reads the last again."""
@@ -154,6 +139,10 @@ class Block:
         text = self._sum(index)
         return text if same(index.constant, 0) else f"({text})"
 
+    def unsigned(self, index: Index) -> str:
+        """As `integer`, for one comparison that also fails where the index is negative."""
+        return f"to_uint({self._sum(index)})"
+
     def _sum(self, index: Index, buffer: str = "") -> str:
         """The index as an expression with no brackets round it, for a place in `buffer`.
 
@@ -162,31 +151,31 @@ class Block:
         sum wherever that fits. Signed terms let a compiler turn a loop's index into a pointer.
         """
         if all(same(factor, 1) for factor in index.terms.values()) and len(index.terms) <= 1:
-            terms = [_Term((self._atom(atom),)) for atom in index.terms]
+            terms = [Term((self._atom(atom),)) for atom in index.terms]
         else:
             is_safe = adds_safely(Index(index.terms))
             terms = [self._term(atom, factor, is_safe) for atom, factor in index.terms.items()]
-            text = _signed_sum(terms) if is_safe else _wrapping_sum(terms)
-            terms = [_Term((self.let("int", 1, text, "i").text,))]
+            text = signed_sum(terms) if is_safe else wrapping_sum(terms)
+            terms = [Term((self.let("int", 1, text, "i").text,))]
         if same(index.constant, 0):
-            return _signed_sum(terms) if terms else "0"
+            return signed_sum(terms) if terms else "0"
         is_safe = adds_safely(index)
         offset = index.constant if is_safe else wrapped(index.constant)
         # GLSL refuses a negative literal as an index, even where it is never read.
         if _is_common(offset) and (terms or offset >= 0):
-            last = _literal(offset)
+            last = literal_term(offset)
         else:
-            last = _Term((self.signature.word("offset", offset, _joined(buffer, "offset")),))
-        return (_signed_sum if is_safe or not terms else _wrapping_sum)([*terms, last])
+            last = Term((self.signature.word("offset", offset, _joined(buffer, "offset")),))
+        return (signed_sum if is_safe or not terms else wrapping_sum)([*terms, last])
 
-    def _term(self, atom: Atom, factor: int, is_safe: bool) -> _Term:
+    def _term(self, atom: Atom, factor: int, is_safe: bool) -> Term:
         name, is_subtracted = self._atom(atom), surely_at_most(factor, 0)
         factor = -factor if is_subtracted else factor
         factor = factor if is_safe else wrapped(factor)
         if _is_common(factor):
-            return _Term((name,) if factor == 1 else (name, str(factor)), is_subtracted)
+            return Term((name,) if factor == 1 else (name, str(factor)), is_subtracted)
         label = _joined(_noun(atom), "stride")
-        return _Term(
+        return Term(
             (name, self.signature.word("stride", factor, label, is_subtracted)), is_subtracted
         )
 
@@ -319,7 +308,7 @@ class Block:
         if index.within(limit):
             return guard
         bound = self.signature.argument("limit", limit)
-        test = f"to_uint({self._sum(index)}) < to_uint({bound})"
+        test = f"{self.unsigned(index)} < to_uint({bound})"
         return self.let("bool", 1, f"{guard} && {test}" if guard else test, "inside").text
 
     def _atom(self, atom: Atom) -> str:
@@ -347,34 +336,3 @@ def _noun(atom: Atom) -> str:
 
 def _joined(*words: str) -> str:
     return "_".join(filter(None, words))
-
-
-def _literal(number: int) -> _Term:
-    return _Term((str(abs(number)),), number < 0)
-
-
-def _signed_sum(terms: Sequence[_Term]) -> str:
-    first, *others = sorted(terms, key=lambda term: term.is_subtracted)
-    rest = (f" {'-' if x.is_subtracted else '+'} {' * '.join(x.factors)}" for x in others)
-    return "-" * first.is_subtracted + " * ".join(first.factors) + "".join(rest)
-
-
-def _wrapping_sum(terms: Sequence[_Term]) -> str:
-    unsigned = [x._replace(factors=tuple(f"to_uint({y})" for y in x.factors)) for x in terms]
-    return f"to_int({_signed_sum(unsigned)})"
-
-
-def unpack(words: str, dtype: DType, lanes: int) -> str:
-    n = suffix(lanes)
-    if dtype.itemsize != 4:
-        return f"unpack_{_STORED_AS[dtype]}{n}({words})"
-    return {"f": f"from_bits{n}({words})", "i": f"to_int{n}({words})", "u": words}[dtype.kind]
-
-
-def pack(vector: Vector, dtype: DType) -> Vector:
-    n = suffix(vector.lanes)
-    if dtype.itemsize != 4:
-        word = "pack_" + _STORED_AS[dtype].removeprefix("u")
-    else:
-        word = "to_bits" if dtype.kind == "f" else "to_uint"
-    return Vector(f"{word}{n}({vector})", "uint", vector.lanes * dtype.itemsize // 4)

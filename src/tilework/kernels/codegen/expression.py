@@ -15,7 +15,7 @@ from tilework.graph.evaluate import known
 from tilework.graph.fused import is_view, table_of
 from tilework.graph.value import Value
 from tilework.kernels.codegen import operators
-from tilework.kernels.codegen.block import Block, pack, unpack
+from tilework.kernels.codegen.block import Block
 from tilework.kernels.codegen.index import (
     Coordinates,
     Index,
@@ -25,6 +25,7 @@ from tilework.kernels.codegen.index import (
     unflatten,
     variable,
 )
+from tilework.kernels.codegen.packing import pack, unpack
 from tilework.kernels.codegen.vector import Vector, arithmetic_type, join, ramp
 from tilework.kernels.codegen.views import View, source_coordinates, view_of
 from tilework.ops import elementwise, movement
@@ -184,7 +185,7 @@ class Expression(Block):
         if not edges:
             return self._from_one_piece(whole, pieces, fill, place)
         # The lanes are split if the last has passed an edge by less than their count.
-        clear = (f"to_uint({self.integer(x)}) >= {place.lanes - 1}u" for x in edges)
+        clear = (f"{self.unsigned(x)} >= {place.lanes - 1}u" for x in edges)
         return self.together_or_by_lane(
             " && ".join(clear),
             place.lanes,

@@ -9,6 +9,7 @@ from tilework.core.spec import Form
 from tilework.core.templates import Vocabulary, template
 from tilework.graph.value import Value, at_run_time
 from tilework.kernels.codegen.arguments import Arguments
+from tilework.kernels.codegen.arithmetic import FOR_TEMPLATES
 from tilework.kernels.codegen.buffers import OUTPUT, Buffers, Storage
 from tilework.kernels.codegen.launch import Kernel
 from tilework.kernels.codegen.vector import suffix
@@ -56,7 +57,12 @@ class Signature(Arguments, Buffers):
     ) -> Value:
         """Fills in a template."""
         rendered = template(f"kernels/{path}").render(
-            signature=self, result=self.output(form), groups=groups, group_size=group_size, **fields
+            FOR_TEMPLATES,
+            signature=self,
+            result=self.output(form),
+            groups=groups,
+            group_size=group_size,
+            **fields,
         )
         body = "\n".join([*self.divisors, *filter(None, map(str.strip, rendered.splitlines()))])
         buffers = self.bound()

@@ -4,9 +4,9 @@ from tilework.graph import build as g
 from tilework.graph.fused import widens_halves
 from tilework.graph.passes.halves import may_round_input
 from tilework.graph.value import Value
-from tilework.kernels.codegen.block import pack
 from tilework.kernels.codegen.expression import Expression
 from tilework.kernels.codegen.index import Index, broadcast_from, unflatten
+from tilework.kernels.codegen.packing import pack
 from tilework.kernels.codegen.vector import Vector, join
 from tilework.kernels.codegen.views import View, view_of
 from tilework.kernels.contract.epilogue import Epilogue, copier

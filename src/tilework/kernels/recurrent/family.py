@@ -175,11 +175,13 @@ class _Layer:
         sums = (x for row in self._sums(product) for x in row)
         return "\n".join(f"{x.type} {x} = {zero(x.base, x.lanes)};" for x in sums)
 
-    def add_terms(self, product: _Product, first: str, count: int) -> str:
-        """Those from `first`, which is the template's `term`, or a number."""
+    def add_terms(self, product: _Product, first: str | int, count: int) -> str:
+        """Those from `first`, which is a variable of the template, or a number."""
         code, operand, lines = Expression(self._signature), self.locals[product.operand], []
         block = variable("block", product.blocks)
-        start = ZERO + int(first) if first.isdigit() else variable(first, product.depth - count + 1)
+        start = (
+            ZERO + first if isinstance(first, int) else variable(first, product.depth - count + 1)
+        )
         way = self._way if product.weights.shape[0] > 1 else ZERO
         for term in range(count):
             for number, sums in enumerate(zip(*self._sums(product), strict=True)):

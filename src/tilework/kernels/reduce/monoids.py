@@ -33,7 +33,7 @@ class Monoid:
         capabilities = code.signature.capabilities
         lowest, highest = extremes(self.dtype)
         value = {"sum": 0, "prod": 1, "max": lowest, "min": highest}[self.kind]
-        start = code.signature.scalar(np.array(value, self.dtype))
+        start = code.signature.scalar(np.array(value, self.dtype), "identity")
         if self.kind == "sum" and self.dtype.kind != "f" and capabilities.has_simd_compiler:
             # For AVX-512, LLVM 15 loops forever on adding up the bare lanes of a comparison.
             hidden = code.signature.argument("opaque_zero", 0)

@@ -9,6 +9,7 @@ from tilework.core.symbols import is_multiple, is_open
 from tilework.core.types import FLOAT32, INT32
 from tilework.graph import build as g
 from tilework.graph.value import Value
+from tilework.kernels.codegen.arithmetic import times
 from tilework.kernels.codegen.buffers import Storage
 from tilework.kernels.codegen.expression import Expression
 from tilework.kernels.codegen.index import ZERO, Index, is_long, variable
@@ -139,7 +140,7 @@ class Walk:
         return tuple(map(join, zip(*chosen, strict=True)))
 
     def store(self, code: Expression, states: Sequence[State], result: Storage) -> str:
-        first = f"first * {self._choice.run}"
+        first = times("first", self._choice.run)
         monoid = self._problem.monoid
         if self.is_split:
             partials = [monoid.hand_over(code, state, first) for state in states]
