@@ -11,6 +11,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 from support.environment import missing, open_device
 
+from tilework.core.cache import open_cache
+
 CHOSEN = [name for name in os.environ.get("TILEWORK_TEST_DEVICES", "").split(",") if name]
 
 settings.register_profile(
@@ -26,11 +28,22 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """Keeps the user's cache, and the choices tuned into it, out of the tests."""
+    """Keeps the user's cache out of the tests. A tuned choice would change later tests' plans."""
+
+    def refuse(*_):
+        pytest.fail("a test that tunes needs the fixture `own_cache`")
+
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TILEWORK_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         patch.delenv("TILEWORK_DEVICE", raising=False)
+        patch.setattr(open_cache(), "store_choice", refuse)
         yield
+
+
+@pytest.fixture
+def own_cache(monkeypatch, tmp_path):
+    """An empty cache, in `tmp_path`."""
+    monkeypatch.setenv("TILEWORK_CACHE_DIR", str(tmp_path))
 
 
 @pytest.fixture(autouse=True)

@@ -171,7 +171,7 @@ def test_wrong_shapes_to_prepare_are_refused(reference, shapes):
         reference.prepare(shapes)
 
 
-def test_profile_verify_tune_and_memory(model, weights):
+def test_profile_verify_tune_and_memory(model, weights, own_cache):
     steps = model.profile(INPUTS)
     assert {step.device for step in steps} == {model.device.id}
     assert {name for step in steps for name in step.layers} == {"dense", "carry", "flip"}

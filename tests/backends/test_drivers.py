@@ -135,8 +135,7 @@ def test_a_program_lives_while_it_is_used_or_recent(driver, monkeypatch):
     assert driver.compile(sources[::2]) == [used(), recent()]
 
 
-def test_a_cached_binary_is_what_runs(driver, monkeypatch, tmp_path):
-    monkeypatch.setenv("TILEWORK_CACHE_DIR", str(tmp_path))
+def test_a_cached_binary_is_what_runs(driver, own_cache):
     driver._programs.clear()
     cache, version = open_cache(), (driver.identity, driver.driver_version)
     driver.compile([affine_source(driver)])
@@ -148,8 +147,7 @@ def test_a_cached_binary_is_what_runs(driver, monkeypatch, tmp_path):
     assert run_affine(driver, [1, 2], 3, 1, unbuildable) == [4, 7]
 
 
-def test_a_binary_that_the_driver_refuses_is_rebuilt(driver, monkeypatch, tmp_path):
-    monkeypatch.setenv("TILEWORK_CACHE_DIR", str(tmp_path))
+def test_a_binary_that_the_driver_refuses_is_rebuilt(driver, own_cache):
     driver._programs.clear()
     cache, version = open_cache(), (driver.identity, driver.driver_version)
     text, foreign = affine_source(driver).text, b"from another driver" * 10

@@ -151,7 +151,7 @@ def test_tune(classifier, device, tmp_path):
     assert choices_in(tmp_path)
 
 
-def test_tune_says_when_its_budget_was_too_short(classifier):
+def test_tune_says_when_its_budget_was_too_short(classifier, own_cache):
     _, err = tilework("tune", classifier, "--budget", "0", "--device", open_device("opencl").id)
     assert "before a candidate was tried" in err
 

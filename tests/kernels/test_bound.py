@@ -136,8 +136,7 @@ def test_a_step_is_cut_only_where_a_buffer_is_free(device, monkeypatch):
     case.check([least])
 
 
-def test_a_stored_choice_beyond_the_bound_is_not_used(tmp_path, monkeypatch):
-    monkeypatch.setenv("TILEWORK_CACHE_DIR", str(tmp_path))
+def test_a_stored_choice_beyond_the_bound_is_not_used(own_cache):
     device = open_device("gles minimum")
     case = Case(device, chain(dense, repeated("erf", 40)), ((64, 16), F32))
     stored = max(case.family.choices(), key=case.family.unrolled)
@@ -148,8 +147,7 @@ def test_a_stored_choice_beyond_the_bound_is_not_used(tmp_path, monkeypatch):
     assert max(code_size(call.kernel.text) for call in routine.calls) <= MAX_CODE
 
 
-def test_the_tuner_compiles_nothing_beyond_the_bound(device, tmp_path, monkeypatch):
-    monkeypatch.setenv("TILEWORK_CACHE_DIR", str(tmp_path))
+def test_the_tuner_compiles_nothing_beyond_the_bound(device, own_cache, monkeypatch):
     sizes, source = [], routines._source
     monkeypatch.setattr(
         routines, "_source", lambda x, y: sizes.append(code_size(y)) or source(x, y)

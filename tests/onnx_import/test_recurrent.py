@@ -8,7 +8,6 @@ from support.onnx_models import assert_close, model_of, session
 import tilework as tw
 from tilework.graph.passes import recurrences
 from tilework.runtime import executor
-from tilework.runtime.routines import RoutineCache
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 RNG = np.random.default_rng(0)
@@ -44,7 +43,6 @@ def checker(operator, units, device, fed=("x",), precision="fp32", **attributes)
 
 
 def test_a_long_lstm_takes_a_few_launches_and_new_lengths_no_plan(any_device, monkeypatch):
-    monkeypatch.setattr(RoutineCache, "has_tuned_choices", lambda _: False)
     model, check = checker("LSTM", 128, any_device)
     assert len(model.profile(check(2000, 1))) <= 6
     assert model.verify(check(40, 1)).ok

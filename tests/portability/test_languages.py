@@ -17,7 +17,7 @@ from tilework.runtime.routines import Routine
 def test_shaders_are_valid_es_310(tmp_path):
     validator, rng = program("glslangValidator"), np.random.default_rng(0)
     device, sources = open_device("gles minimum"), set()
-    for step in [*STEPS.values(), *function_steps()]:
+    for step in [*STEPS.values(), *function_steps(device)]:
         case = Case(device, *step)
         for choice in covering(case.family.choices(), rng, 3):
             calls = Routine(case.step, case.family, choice).calls

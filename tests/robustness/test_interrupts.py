@@ -240,11 +240,11 @@ def test_every_line_of_a_replay(device, name):
 
 
 @pytest.mark.parametrize("name", OTHERS)
-def test_some_lines_of_other_calls(device, name):
+def test_some_lines_of_other_calls(device, name, own_cache):
     sweep(OTHERS[name](device), 12)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", OTHERS)
-def test_every_line_of_other_calls(device, name):
+def test_every_line_of_other_calls(device, name, own_cache):
     sweep(OTHERS[name](device))

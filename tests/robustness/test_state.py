@@ -11,10 +11,7 @@ from support.workload import X, check, finish, network, start
 
 import tilework as tw
 
-
-@pytest.fixture(autouse=True)
-def own_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("TILEWORK_CACHE_DIR", str(tmp_path))
+pytestmark = pytest.mark.usefixtures("own_cache")
 
 
 def test_tuning_alters_no_input_earlier_result_or_integer(device):

@@ -9,7 +9,6 @@ import tilework as tw
 from tilework.graph import loops
 from tilework.runtime import executor
 from tilework.runtime import loops as running
-from tilework.runtime.routines import RoutineCache
 
 RNG = np.random.default_rng(0)
 
@@ -36,8 +35,7 @@ def checker(text, device, **options):
 
 @pytest.fixture
 def plans(monkeypatch):
-    """Grows by each plan that is made. Choices that other tests have tuned would narrow them."""
-    monkeypatch.setattr(RoutineCache, "has_tuned_choices", lambda _: False)
+    """Grows by each plan that is made."""
     made, original = [], executor.make_plan
     monkeypatch.setattr(executor, "make_plan", lambda *x, **y: made.append(x) or original(*x, **y))
     return made
@@ -232,7 +230,7 @@ CACHED = """g (float[B, 4] x, float[B, P, 4] past, int64 n) => (float[B, Q, 4] a
 
 @pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_a_cache_grows_from_nothing_at_any_batch(device, plans, precision):
+def test_a_cache_grows_from_nothing_at_any_batch(device, plans, precision, own_cache):
     model, check = checker(CACHED, device, precision=precision)
     for batch, past, trips in ((2, 0, 9), (3, 2, 5), (5, 4, 12), (4, 0, 3), (2, 3, 1), (6, 7, 4)):
         check(floats(batch, 4), floats(batch, past, 4), trips)

@@ -58,7 +58,7 @@ def test_the_layers_before_a_question_run_once(device):
     assert_close([resident["y"].numpy()], [4 * X])
 
 
-def test_tuning_covers_every_stage(device):
+def test_tuning_covers_every_stage(device, own_cache):
     model, inputs = checked(DETECTOR, device, 2 * np.eye(8), [3.9])
     on_device = [row for row in model.profile(inputs) if row.device != "host"]
     # The two products share a key.

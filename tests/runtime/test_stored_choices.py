@@ -15,8 +15,7 @@ SAMPLES = json.loads((Path(__file__).parent / "samples" / "choices-1.json").read
 
 
 @pytest.mark.parametrize("name", SAMPLES)
-def test_a_choice_stored_in_format_1_is_found(name, monkeypatch, tmp_path):
-    monkeypatch.setenv("TILEWORK_CACHE_DIR", str(tmp_path))
+def test_a_choice_stored_in_format_1_is_found(name, own_cache):
     device, stored = open_device("gles minimum"), SAMPLES[name]
     open_cache().store_choice(device.identity, stored["key"], stored["choice"])
     choice = chosen(device.identity, Case(device, *STEPS[name]).family)

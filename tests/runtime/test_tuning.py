@@ -22,9 +22,7 @@ X = random_array(np.random.default_rng(0), (40, 64), "int32")
 DEFAULT, RIGHT, PLANTED = (MapChoice(4, 1, repeats, 8) for repeats in (1, 2, 3))
 
 
-@pytest.fixture(autouse=True)
-def empty_cache(monkeypatch, tmp_path):
-    monkeypatch.setenv("TILEWORK_CACHE_DIR", str(tmp_path))
+pytestmark = pytest.mark.usefixtures("own_cache")
 
 
 @pytest.fixture

@@ -32,9 +32,8 @@ class Case:
         inputs = tuple(placeholder(Form(array.shape, array.dtype)) for array in self.arrays)
         self._graph = Graph(inputs, (function(*inputs),))
         # Every device is given every kind of step, also those that would not pay on it.
-        fusing = dataclasses.replace(
-            device.capabilities, fast_local_memory=True, features=frozenset()
-        )
+        kept = device.capabilities.features & {"double"}
+        fusing = dataclasses.replace(device.capabilities, fast_local_memory=True, features=kept)
         self._lowered = lower(self._graph, fusing, precision)
         (self.step,) = (x for x in self._lowered.graph.nodes() if isinstance(x.op, Fused))
         self.family = family_of(self.step.op, device.capabilities)

@@ -26,7 +26,7 @@ def faults(device):
 
 def build_functions(devices):
     for device in devices:
-        cases = [Case(device, *step) for step in function_steps()]
+        cases = [Case(device, *step) for step in function_steps(device)]
         routines = [Routine(case.step, case.family, case.family.default()) for case in cases]
         with held(device):
             assert not any(failures := compile_routines(device, routines)), failures

@@ -4,6 +4,7 @@ import numpy as np
 
 from support.operators import random_array
 from tilework.graph import build as g
+from tilework.graph.recurrence import recur
 from tilework.ops.elementwise import FUNCTIONS
 
 
@@ -77,11 +78,22 @@ def causal_mask(queries, keys):
     return g.constant(np.triu(np.full((queries, keys), -np.inf), 1)[:, ::-1], "float32")
 
 
-def function_steps():
-    """Every element-wise function on every type that it takes."""
+def gated_recurrence(sequence, start):
+    """Two products in each step, of which the second reads the first."""
+
+    def cell(x, state):
+        gate = g.elementwise("tanh", x + g.matmul(state, weights((2, 20, 20)) * 0.2))
+        return [g.elementwise("tanh", g.matmul(gate * state, weights((2, 20, 20)) * 0.3) - x)]
+
+    return recur(cell, sequence, [start])[0]
+
+
+def function_steps(device):
+    """Every element-wise function on every type that it takes, and the device computes in."""
+    has_doubles = "double" in device.capabilities.features
     for name, function in FUNCTIONS.items():
         count = getattr(function.reference, "nin", None) or function.reference.__code__.co_argcount
-        for dtype in function.accepts:
+        for dtype in (x for x in function.accepts if has_doubles or x != "float64"):
             yield lambda *xs, name=name: g.elementwise(name, *xs), *[((8,), dtype)] * count
 
 
@@ -152,6 +164,7 @@ STEPS = {
         ),
         ((1, 13, 17, 40), I8),
     ),
+    "recurrent": (gated_recurrence, ((6, 2, 5, 20), F32), ((2, 5, 20), F32)),
     "depthwise bytes": (
         quantized_conv((6, 3, 3, 1), window(3, 2, 1, 2), groups=6),
         ((1, 13, 17, 6), I8),

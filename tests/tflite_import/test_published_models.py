@@ -53,8 +53,7 @@ def sample(shared, model, seed=0):
     return arrays
 
 
-def test_mobilenet_v2_is_exact_before_and_after_tuning(shared, device, tmp_path, monkeypatch):
-    monkeypatch.setenv("TILEWORK_CACHE_DIR", str(tmp_path))
+def test_mobilenet_v2_is_exact_before_and_after_tuning(shared, device, own_cache):
     data = contents(shared, "mobilenet_v2_int8")
     model = tw.load(data, device=device)
     answers = {
@@ -75,8 +74,7 @@ def test_mobilenet_v2_is_exact_before_and_after_tuning(shared, device, tmp_path,
 
 
 @pytest.mark.parametrize("name", ["micro_speech_int8", *slow("mobilenet_v2_int8")])
-def test_a_longer_search_changes_no_code(shared, device, name, tmp_path, monkeypatch):
-    monkeypatch.setenv("TILEWORK_CACHE_DIR", str(tmp_path))
+def test_a_longer_search_changes_no_code(shared, device, name, own_cache):
     data = contents(shared, name)
     model = tw.load(data, device=device)
     inputs = sample(shared, model)

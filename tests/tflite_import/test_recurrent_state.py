@@ -132,7 +132,7 @@ def test_arrays_and_tensors_share_one_stream(device):
     assert totals(model, 1) == [7]
 
 
-def test_only_a_call_that_succeeds_advances_the_state(device, monkeypatch):
+def test_only_a_call_that_succeeds_advances_the_state(device, monkeypatch, own_cache):
     model, inputs = adder(device=device), {"x": ONE}
     assert totals(model, 1) == [1]
     model.prepare({"x": ONE.shape})
