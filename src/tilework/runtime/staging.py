@@ -11,7 +11,7 @@ import numpy as np
 from tilework.core.guards import Guards, Scope
 from tilework.core.spec import Form
 from tilework.core.symbols import hint, is_open, new_size
-from tilework.core.types import Array
+from tilework.core.types import INT32, INT64, Array
 from tilework.graph import build as g
 from tilework.graph.fused import behind_reshapes, is_anchor
 from tilework.graph.graph import Graph, substitute_all
@@ -21,7 +21,10 @@ from tilework.graph.recurrence import Recurrence
 from tilework.graph.shape_arithmetic import MAX_ELEMENTS
 from tilework.graph.value import Value, ancestry, apply, placeholder
 from tilework.ops.base import Host, Input
-from tilework.ops.movement import Broadcast
+from tilework.ops.elementwise import Pointwise
+from tilework.ops.movement import Broadcast, Reshape, Take
+from tilework.ops.reduction import Reduce
+from tilework.ops.sizes import Sizes
 from tilework.runtime.executable import Executable
 from tilework.runtime.loops import in_slots, stays_on_host
 from tilework.runtime.planning import Traced
@@ -33,6 +36,8 @@ from tilework.runtime.stages import Call, Stage, Stages, Work
 Planner = Callable[[Traced, str], Work]
 #: Notes the sizes of something, by its name and kind, and gives the axes that have varied so far.
 Varying = Callable[[Hashable, list[int]], frozenset[int] | None]
+
+_MOST_TOKENS = 1 << 16
 
 
 class _Question(NamedTuple):
@@ -183,8 +188,9 @@ class StagedTrace:
 
     def _question(self, value: Value, guards: Guards) -> Work:
         graph, takes = self._cut((value,), len(self._asked))
-        sizes = (x.size for x in ancestry(graph.outputs, lambda x: x.is_constant))
-        if not graph.nodes() or all(not is_open(x) and x <= MAX_ELEMENTS for x in sizes):
+        values = ancestry(graph.outputs, lambda x: x.is_constant)
+        is_tiny = all(not is_open(x.size) and x.size <= MAX_ELEMENTS for x in values)
+        if not graph.nodes() or is_tiny or (not takes and all(map(_counts_tokens, values))):
             return Work(guards, ReferencePlan(graph), [], takes)
         return self._plan(self._traced(graph, guards), "fp32")._replace(takes=takes)
 
@@ -238,6 +244,14 @@ def _written(row: Value) -> Value:
     """A scan's row must be some step's result, to be written into place."""
     is_passed_on = isinstance(behind_reshapes(row).op, Input)
     return apply(Broadcast(row.shape), row) if is_passed_on else row
+
+
+def _counts_tokens(node: Value) -> bool:
+    """Whether it may be part of a sum over a mask of tokens, which is not worth a wait."""
+    if node.is_constant or isinstance(node.op, Input | Sizes):
+        return node.dtype in (INT32, INT64) and hint(node.size) <= _MOST_TOKENS
+    is_plain = isinstance(node.op, Pointwise | Reduce | Reshape | Take)
+    return is_plain and node.dtype.kind != "f" and hint(node.size) <= _MOST_TOKENS
 
 
 def _is_work(node: Value) -> bool:

@@ -4,11 +4,10 @@ import math
 from typing import Literal
 
 from tilework.core.errors import InputError, UnsupportedError
-from tilework.core.symbols import is_open, minimum, surely_at_most
 from tilework.core.types import FLOAT32, INT32
 from tilework.graph import build as g
 from tilework.graph.value import Value
-from tilework.importers.onnx.arguments import Ints, along, one_int, scalar
+from tilework.importers.onnx.arguments import Ints
 from tilework.importers.onnx.operators.control import at
 from tilework.importers.onnx.operators.generators import counting
 from tilework.importers.onnx.operators.quantized_microsoft import matmul_integer_to_float
@@ -42,15 +41,11 @@ def attention(
         raise UnsupportedError("a shared buffer for the past and the present")
     sizes = qkv_hidden_sizes or (weights.shape[1] // 3,) * 3
     q, k, v = (g.convert(g.matmul(x, part), x.dtype) for part in pieces(weights, 1, sizes))
-    past_key, past_value = (None, None) if past is None else (at(past, 0, 0), at(past, 0, 1))
-    y, keys, values = multi_head_attention(
-        *(q, k, v, bias, mask_index, attention_bias, past_key, past_value),
-        mask_filter_value=mask_filter_value,
-        num_heads=num_heads,
-        scale=scale,
-        unidirectional=unidirectional,
-    )
-    return (y, g.stack([keys, values], 0)) if keys.shape == values.shape else (y,)
+    q, k, v = (in_heads(part, num_heads) for part in _biased(q, k, v, bias))
+    k, v, present = _stacked_cache(past, k, v)
+    scores = _masked(scores_of(q, k, scale, attention_bias), mask_index, mask_filter_value)
+    y = _mixed(_causal(scores, k.shape[2] - q.shape[2]) if unidirectional else scores, v)
+    return (y,) if present is None else (y, present)
 
 
 @operator("QAttention", domain=MICROSOFT)
@@ -75,16 +70,13 @@ def quantized_attention(
     packed = matmul_integer_to_float(
         x, weights, input_scale, weight_scale, input_zero_point, weight_zero_point, bias
     )
-    q, k, v = pieces(packed, 2, [bias.size // 3] * 3)
-    past_key, past_value = (None, None) if past is None else (at(past, 0, 0), at(past, 0, 1))
-    y, keys, values = multi_head_attention(
-        *(q, k, v, None, mask_index, None, past_key, past_value),
-        mask_filter_value=mask_filter_value,
-        num_heads=num_heads,
-        scale=scale,
-        unidirectional=unidirectional,
-    )
-    return y, g.stack([keys, values], 0)
+    q, k, v = (in_heads(part, num_heads) for part in pieces(packed, 2, [bias.size // 3] * 3))
+    k, v, present = _stacked_cache(past, k, v)
+    assert present is not None
+    scores = _masked(scores_of(q, k, scale), mask_index, mask_filter_value)
+    return _mixed(
+        _causal(scores, k.shape[2] - q.shape[2]) if unidirectional else scores, v
+    ), present
 
 
 @operator("MultiHeadAttention", domain=MICROSOFT)
@@ -105,182 +97,56 @@ def multi_head_attention(
 ) -> tuple[Value, Value, Value]:
     if key is None or value is None or shared_buffer:
         raise UnsupportedError("packed keys and values, or a shared buffer for them")
-    _check_paired(past_key, past_value, "past_key and past_value")
-    if bias is not None:
-        width = query.shape[2]
-        biases = pieces(bias, 0, [width, width, bias.size - 2 * width])
-        query = query + biases[0]
-        if key.ndim == 3:
-            key, value = key + biases[1], value + biases[2]
-    q, k, v = (_heads(part, num_heads) for part in (query, key, value))
+    check_paired(past_key, past_value, "past_key and past_value")
+    q, k, v = (in_heads(part, num_heads) for part in _biased(query, key, value, bias))
     past = 0
     if past_key is not None and past_value is not None:
         k, v, past = g.concat([past_key, k], 2), g.concat([past_value, v], 2), past_key.shape[2]
-    scores = _masked(_scores(q, k, scale, attention_bias), key_padding_mask, mask_filter_value)
-    if unidirectional:
-        scores = _causal(scores, past)
-    return _mixed(g.softmax(scores), v), k, v
+    scores = _masked(scores_of(q, k, scale, attention_bias), key_padding_mask, mask_filter_value)
+    return _mixed(_causal(scores, past) if unidirectional else scores, v), k, v
 
 
-@operator("GroupQueryAttention", domain=MICROSOFT)
-def group_query_attention(
-    query: Value,
-    key: Value | None,
-    value: Value | None,
-    past_key: Value | None,
-    past_value: Value | None,
-    seqlens_k: Value,
-    total_sequence_length: Value,
-    cos_cache: Value | None = None,
-    sin_cache: Value | None = None,
-    position_ids: Value | None = None,
-    attention_bias: Value | None = None,
-    *others: Value,
-    do_rotary: bool = False,
-    kv_num_heads: int,
-    local_window_size: int = -1,
-    num_heads: int,
-    rotary_interleaved: bool = False,
-    scale: float = 0.0,
-    smooth_softmax: Literal[-1, 0] = -1,
-    softcap: float = 0.0,
-) -> tuple[Value, Value, Value]:
-    if others:
-        raise UnsupportedError("head sinks, a quantized cache or normalised queries and keys")
-    if not local_window_size:
-        raise UnsupportedError("local_window_size=0")
-    _check_paired(key, value, "key and value")
-    _check_paired(past_key, past_value, "past_key and past_value")
-    if key is None or value is None:
-        packed = _heads(query, num_heads + 2 * kv_num_heads)
-        q, k, v = pieces(packed, 1, [num_heads, kv_num_heads, kv_num_heads])
-    else:
-        q, k, v = _heads(query, num_heads), _heads(key, kv_num_heads), _heads(value, kv_num_heads)
-    (batch, _, tokens, _), added = q.shape, k.shape[2]
-    if added not in (0, tokens):
-        raise InputError(f"{added} new keys do not suit {tokens} queries")
-    total = one_int(total_sequence_length)
-    last = g.reshape(g.convert(seqlens_k, INT32), (batch, 1))
-    is_first = total == tokens
-    # A first prompt is padded on the right; later tokens follow what each row already holds.
-    starts = g.full((batch, 1), 0, INT32)
-    if not is_first:
-        held = added + (0 if past_key is None else past_key.shape[2])
-        most = total if total == held else minimum(total, held)
-        fits = (last >= tokens - 1) & (last < most)
-        starts = g.require(last, fits, _outside_cache(tokens, most)) - (tokens - 1)
-    places = starts + counting(tokens)
-    if do_rotary:
-        if cos_cache is None or sin_cache is None:
-            raise InputError("do_rotary needs cos_cache and sin_cache")
-        ids = places
-        if position_ids is not None:
-            # A first prompt counts on from the first element, in every row.
-            count = 1 if is_first else batch * tokens
-            ids = g.slice_axis(g.reshape(position_ids, (position_ids.size,)), 0, 0, count)
-        q = rotary_embedding(q, ids, cos_cache, sin_cache, interleaved=rotary_interleaved)
-        k = rotary_embedding(k, ids, cos_cache, sin_cache, interleaved=rotary_interleaved)
-    k, v = _appended(past_key, k, starts, total), _appended(past_value, v, starts, total)
-
-    keys, values = (g.slice_axis(x, 2, 0, total) for x in (k, v))
-    groups = (batch, kv_num_heads, num_heads // kv_num_heads * tokens)
-    scores = _scores(g.reshape(q, (*groups, q.shape[3])), keys, scale)
-    scores = g.reshape(scores, (batch, num_heads, tokens, total))
-    if softcap > 0:
-        scores = g.elementwise("tanh", scores / softcap) * softcap
-    if attention_bias is not None:
-        scores = scores + g.widen(g.slice_axis(attention_bias, 3, 0, total))
-    # No query sees the padding. One whose window holds nothing else gives zeros.
-    newest = g.minimum(places, g.maximum(last, 0)) if is_first else places
-    has_window = local_window_size > 0 and not surely_at_most(total, local_window_size)
-    oldest = places - (local_window_size - 1) if has_window else None
-    seen = counting(total) <= _by_query(newest)
-    if oldest is not None:
-        seen = seen & (counting(total) >= _by_query(g.minimum(oldest, newest)))
-    shares = g.softmax(g.where(seen, scores, -math.inf))
-    mixed = g.matmul(g.reshape(shares, (*groups, total)), values)
-    mixed = g.reshape(mixed, (batch, num_heads, tokens, v.shape[3]))
-    if oldest is not None and is_first:
-        mixed = g.where(_by_query(oldest <= newest), mixed, 0)
-    return _tokens(g.convert(mixed, v.dtype)), k, v
-
-
-@operator("RotaryEmbedding", domain=MICROSOFT)
-def rotary_embedding(
-    x: Value,
-    position_ids: Value,
-    cos_cache: Value,
-    sin_cache: Value,
-    *,
-    interleaved: bool = False,
-    is_packed_batching: Off = 0,
-    num_heads: int = 0,
-    rotary_embedding_dim: int = 0,
-    scale: float = 1.0,
-) -> Value:
-    if scale != 1:
-        raise UnsupportedError(f"scale={scale}")
-    if not x.size:
-        return x
-    half = rotary_embedding_dim // 2 or cos_cache.shape[1]
-    heads = x if x.ndim == 4 else _heads(x, num_heads or x.shape[2] // (2 * half))
-    *outer, tokens, depth = heads.shape
-    # A single position is that of the first token.
-    following = tokens - 1 if position_ids.size == 1 else 0
-    rows = minimum(cos_cache.shape[0], sin_cache.shape[0])
-    fits = (position_ids >= 0) & (position_ids < rows - following)
-    cache = "the cache of angles" if is_open(rows) else f"a cache of {rows} angles"
-    message = f"a position is out of range for {cache}"
-    ids = g.convert(g.require(position_ids, fits, message), INT32)
-    ids = g.reshape(scalar(ids) + counting(tokens) if following else ids, (-1, 1, tokens))
-    cos, sin = (
-        g.widen(g.take_clamped(g.slice_axis(table, 1, 0, half), ids))
-        for table in (cos_cache, sin_cache)
-    )
-    turning, still = pieces(g.widen(heads), 3, [2 * half, depth - 2 * half])
-    axis = -1 if interleaved else -2
-    pairs = g.reshape(turning, (*outer, tokens, *((half, 2) if interleaved else (2, half))))
-    real, imaginary = at(pairs, axis, 0), at(pairs, axis, 1)
-    turned = g.stack([real * cos - imaginary * sin, real * sin + imaginary * cos], axis)
-    y = g.convert(g.concat([g.reshape(turned, turning.shape), still], 3), x.dtype)
-    return y if x.ndim == 4 else _tokens(y)
-
-
-def _check_paired(first: Value | None, second: Value | None, names: str) -> None:
+def check_paired(first: Value | None, second: Value | None, names: str) -> None:
     if (first is None) != (second is None):
         raise InputError(f"{names} must be given together")
 
 
-def _outside_cache(tokens: int, most: int) -> str:
-    if is_open(tokens) or is_open(most):
-        return "seqlens_k is not from the last new token's place to the end of the cache"
-    return f"seqlens_k is not from {tokens - 1} to {most - 1}"
-
-
-def _by_query(x: Value) -> Value:
-    """From `[batch, token]`."""
-    return g.expand_dims(x, (1, 3))
-
-
-def _heads(x: Value, count: int) -> Value:
+def in_heads(x: Value, count: int) -> Value:
     if x.ndim == 4:
         return x
     batch, tokens, width = x.shape
     return g.move_axis(g.reshape(x, (batch, tokens, count, width // count)), 2, 1)
 
 
-def _tokens(x: Value) -> Value:
+def in_tokens(x: Value) -> Value:
     batch, heads, tokens, depth = x.shape
     return g.reshape(g.move_axis(x, 1, 2), (batch, tokens, heads * depth))
 
 
-def _scores(q: Value, k: Value, scale: float, bias: Value | None = None) -> Value:
+def scores_of(q: Value, k: Value, scale: float, bias: Value | None = None) -> Value:
     scores = g.matmul(q, g.move_axis(k, -1, -2)) * (scale or q.shape[3] ** -0.5)
     return scores if bias is None else scores + g.widen(bias)
 
 
-def _mixed(shares: Value, v: Value) -> Value:
-    return _tokens(g.convert(g.matmul(shares, v), v.dtype))
+def _mixed(scores: Value, v: Value) -> Value:
+    return in_tokens(g.convert(g.matmul(g.softmax(scores), v), v.dtype))
+
+
+def _biased(q: Value, k: Value, v: Value, bias: Value | None) -> tuple[Value, Value, Value]:
+    """Keys and values that are in heads already have had theirs."""
+    if bias is None:
+        return q, k, v
+    width = q.shape[2]
+    biases = pieces(bias, 0, [width, width, bias.size - 2 * width])
+    return q + biases[0], *((k + biases[1], v + biases[2]) if k.ndim == 3 else (k, v))
+
+
+def _stacked_cache(past: Value | None, k: Value, v: Value) -> tuple[Value, Value, Value | None]:
+    """All the keys, all the values, and the one tensor of both if they are of one shape."""
+    if past is None:
+        return k, v, g.stack([k, v], 0) if k.shape == v.shape else None
+    present = g.concat([past, g.stack([k, v], 0)], 3)
+    return at(present, 0, 0), at(present, 0, 1), present
 
 
 def _masked(scores: Value, mask: Value | None, penalty: float) -> Value:
@@ -306,16 +172,3 @@ def _causal(scores: Value, past: int) -> Value:
         return scores
     rows = counting(queries, 1)
     return g.where((counting(keys) > rows + past) & (rows < queries - 1), -math.inf, scores)
-
-
-def _appended(past: Value | None, new: Value, starts: Value, total: int) -> Value:
-    """The cache with each row's `new` tokens written at its start, and zeros after them."""
-    if past is None:
-        return new
-    room, tokens = max(past.shape[2], total), new.shape[2]
-    if not tokens:
-        return g.pad_axis(past, 2, 0, room - past.shape[2])
-    offset = counting(room, 1) - along(starts, 0, 4)
-    rows = g.broadcast_to(g.clip(offset, 0, tokens - 1), (*new.shape[:2], room, new.shape[3]))
-    fresh = g.where(offset < tokens, g.take_along_axis(new, rows, 2), 0)
-    return g.where(offset < 0, g.pad_axis(past, 2, 0, room - past.shape[2]), fresh)

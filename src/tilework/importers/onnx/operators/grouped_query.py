@@ -1,0 +1,205 @@
+"""`GroupQueryAttention` and `RotaryEmbedding` of `com.microsoft`, which decoders are built of."""
+
+import math
+from typing import Literal
+
+from tilework.core.errors import InputError, UnsupportedError
+from tilework.core.symbols import is_open, minimum, surely_at_most
+from tilework.core.types import INT32
+from tilework.graph import build as g
+from tilework.graph.build.positions import first_of_run
+from tilework.graph.evaluate import DependsOnDataError
+from tilework.graph.value import Value
+from tilework.importers.onnx.arguments import along, one_int, scalar
+from tilework.importers.onnx.operators.attention import (
+    Off,
+    check_paired,
+    in_heads,
+    in_tokens,
+    scores_of,
+)
+from tilework.importers.onnx.operators.control import at
+from tilework.importers.onnx.operators.generators import counting
+from tilework.importers.onnx.operators.shapes import pieces
+from tilework.importers.onnx.registry import MICROSOFT, operator
+
+
+@operator("GroupQueryAttention", domain=MICROSOFT)
+def group_query_attention(
+    query: Value,
+    key: Value | None,
+    value: Value | None,
+    past_key: Value | None,
+    past_value: Value | None,
+    seqlens_k: Value,
+    total_sequence_length: Value,
+    cos_cache: Value | None = None,
+    sin_cache: Value | None = None,
+    position_ids: Value | None = None,
+    attention_bias: Value | None = None,
+    *others: Value,
+    do_rotary: bool = False,
+    kv_num_heads: int,
+    local_window_size: int = -1,
+    num_heads: int,
+    rotary_interleaved: bool = False,
+    scale: float = 0.0,
+    smooth_softmax: Literal[-1, 0] = -1,
+    softcap: float = 0.0,
+) -> tuple[Value, Value, Value]:
+    if others:
+        raise UnsupportedError("head sinks, a quantized cache or normalised queries and keys")
+    if not local_window_size:
+        raise UnsupportedError("local_window_size=0")
+    check_paired(key, value, "key and value")
+    check_paired(past_key, past_value, "past_key and past_value")
+    if key is None or value is None:
+        packed = in_heads(query, num_heads + 2 * kv_num_heads)
+        q, k, v = pieces(packed, 1, [num_heads, kv_num_heads, kv_num_heads])
+    else:
+        q, k, v = (
+            in_heads(query, num_heads),
+            in_heads(key, kv_num_heads),
+            in_heads(value, kv_num_heads),
+        )
+    (batch, _, tokens, _), added = q.shape, k.shape[2]
+    if added not in (0, tokens):
+        raise InputError(f"{added} new keys do not suit {tokens} queries")
+    total = one_int(total_sequence_length)
+    last = g.reshape(g.convert(seqlens_k, INT32), (batch, 1))
+    is_first, held = total == tokens, added + (0 if past_key is None else past_key.shape[2])
+    # The usual case, in which places follow from sizes and the cache is only appended to.
+    is_full = total == held and total >= tokens and batch > 0 and _all_equal(last, total - 1)
+    if is_full or is_first:
+        # A first prompt is padded on the right.
+        places = g.reshape(counting(tokens, start=total - tokens), (1, tokens))
+    else:
+        # Later tokens follow what each row already holds.
+        most = total if total == held else minimum(total, held)
+        fits = (last >= tokens - 1) & (last < most)
+        places = g.require(last, fits, _outside_cache(tokens, most)) + counting(
+            tokens, start=1 - tokens
+        )
+    if do_rotary:
+        if cos_cache is None or sin_cache is None:
+            raise InputError("do_rotary needs cos_cache and sin_cache")
+        ids = places
+        if position_ids is not None:
+            # A first prompt counts on from the first element, in every row.
+            count = 1 if is_first else batch * tokens
+            ids = g.slice_axis(g.reshape(position_ids, (position_ids.size,)), 0, 0, count)
+        q = rotary_embedding(q, ids, cos_cache, sin_cache, interleaved=rotary_interleaved)
+        k = rotary_embedding(k, ids, cos_cache, sin_cache, interleaved=rotary_interleaved)
+    if past_key is not None and past_value is not None:
+        k, v = (
+            g.concat(pair, 2) if is_full else _written(*pair, g.slice_axis(places, 1, 0, 1), total)
+            for pair in ((past_key, k), (past_value, v))
+        )
+
+    keys, values = (_repeated(g.slice_axis(x, 2, 0, total), num_heads) for x in (k, v))
+    scores = scores_of(q, keys, scale)
+    if softcap > 0:
+        scores = g.elementwise("tanh", scores / softcap) * softcap
+    if attention_bias is not None:
+        scores = scores + g.widen(g.slice_axis(attention_bias, 3, 0, total))
+    # No query sees the padding. One whose window holds nothing else gives zeros.
+    is_padded = is_first and not is_full
+    newest = g.minimum(places, g.maximum(last, 0)) if is_padded else places
+    has_window = local_window_size > 0 and not surely_at_most(total, local_window_size)
+    oldest = places - (local_window_size - 1)
+    if has_window or not (is_full and tokens == 1):
+        seen = counting(total) <= _by_query(newest)
+        if has_window:
+            seen = seen & (counting(total) >= _by_query(g.minimum(oldest, newest)))
+        scores = g.where(seen, scores, -math.inf)
+    mixed = g.matmul(g.softmax(scores), values)
+    if has_window and is_padded:
+        mixed = g.where(_by_query(oldest <= newest), mixed, 0)
+    return in_tokens(g.convert(mixed, v.dtype)), k, v
+
+
+@operator("RotaryEmbedding", domain=MICROSOFT)
+def rotary_embedding(
+    x: Value,
+    position_ids: Value,
+    cos_cache: Value,
+    sin_cache: Value,
+    *,
+    interleaved: bool = False,
+    is_packed_batching: Off = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1.0,
+) -> Value:
+    if scale != 1:
+        raise UnsupportedError(f"scale={scale}")
+    if not x.size:
+        return x
+    half = rotary_embedding_dim // 2 or cos_cache.shape[1]
+    heads = x if x.ndim == 4 else in_heads(x, num_heads or x.shape[2] // (2 * half))
+    *outer, tokens, depth = heads.shape
+    rows = minimum(cos_cache.shape[0], sin_cache.shape[0])
+    ids = g.reshape(_positions(position_ids, tokens, rows), (-1, 1, tokens))
+    cos, sin = (
+        g.widen(g.take_clamped(g.slice_axis(table, 1, 0, half), ids))
+        for table in (cos_cache, sin_cache)
+    )
+    # The layers share these, and a step that reads both needs one buffer for them.
+    axis = -1 if interleaved else -2
+    factors = g.stack([g.stack([cos, cos], axis), g.stack([-sin, sin], axis)], 0)
+    turning, still = pieces(g.widen(heads), 3, [2 * half, depth - 2 * half])
+    pairs = g.reshape(turning, (*outer, tokens, *factors.shape[-2:]))
+    swapped = g.slice_axis(pairs, axis, None, None, -1)
+    turned = pairs * at(factors, 0, 0) + swapped * at(factors, 0, 1)
+    y = g.convert(g.concat([g.reshape(turned, turning.shape), still], 3), x.dtype)
+    return y if x.ndim == 4 else in_tokens(y)
+
+
+def _positions(ids: Value, tokens: int, rows: int) -> Value:
+    """Int32 rows of the caches of angles. A single position is that of the first token."""
+    following = tokens - 1 if ids.size == 1 else 0
+    first = first_of_run(ids)
+    # Positions that follow from sizes are checked by a guard, which costs no wait.
+    if first is None or first + ids.size + following > rows:
+        cache = "the cache of angles" if is_open(rows) else f"a cache of {rows} angles"
+        fits = (ids >= 0) & (ids < rows - following)
+        ids = g.require(ids, fits, f"a position is out of range for {cache}")
+    ids = g.convert(ids, INT32)
+    return scalar(ids) + counting(tokens) if following else ids
+
+
+def _all_equal(x: Value, number: int) -> bool:
+    """The answer chooses the plan. A trial has no data, and takes the way that is always right."""
+    try:
+        return bool(g.known(g.reduce("min", g.convert(g.equal(x, number), INT32))))
+    except DependsOnDataError:
+        return False
+
+
+def _repeated(x: Value, heads: int) -> Value:
+    """A view of keys or values, with each head once for every head of queries that shares it."""
+    batch, own, *rest = x.shape
+    copies = g.broadcast_to(g.expand_dims(x, 2), (batch, own, heads // own, *rest))
+    return g.reshape(copies, (batch, heads, *rest))
+
+
+def _outside_cache(tokens: int, most: int) -> str:
+    if is_open(tokens) or is_open(most):
+        return "seqlens_k is not from the last new token's place to the end of the cache"
+    return f"seqlens_k is not from {tokens - 1} to {most - 1}"
+
+
+def _by_query(x: Value) -> Value:
+    """From `[batch, token]`."""
+    return g.expand_dims(x, (1, 3))
+
+
+def _written(past: Value, new: Value, starts: Value, total: int) -> Value:
+    """The cache with each row's `new` tokens written at its start, and zeros after them."""
+    room, tokens = max(past.shape[2], total), new.shape[2]
+    if not tokens:
+        return g.pad_axis(past, 2, 0, room - past.shape[2])
+    offset = counting(room, 1) - along(starts, 0, 4)
+    rows = g.broadcast_to(g.clip(offset, 0, tokens - 1), (*new.shape[:2], room, new.shape[3]))
+    fresh = g.where(offset < tokens, g.take_along_axis(new, rows, 2), 0)
+    return g.where(offset < 0, g.pad_axis(past, 2, 0, room - past.shape[2]), fresh)
