@@ -173,6 +173,22 @@ def a_loop(device):
     return setup
 
 
+def a_growing_cache(device):
+    model = tw.compile(lambda past, new: tw.concatenate([past, new]), device=device)
+
+    def setup():
+        past = model(model(tw.tensor(LARGE[:2], device=device), LARGE[2:3]), LARGE[3:4])
+
+        def later():
+            grown = model(past, LARGE[4:5])
+            np.testing.assert_array_equal(grown.numpy(), LARGE[:5])
+            np.testing.assert_array_equal(past.numpy(), LARGE[:4])
+
+        return lambda: model(past, -LARGE[4:5]).numpy(), later
+
+    return setup
+
+
 def widening(device):
     """Whichever way the overflow is found, it is never lost."""
 
@@ -207,6 +223,7 @@ OTHERS = {
     "compile": compiling,
     "a shape from the data": a_shape_from_the_data,
     "a loop": a_loop,
+    "a growing cache": a_growing_cache,
     "widening": widening,
 }
 

@@ -9,16 +9,20 @@ from tilework.kernels.depthwise.family import DepthwiseFamily
 from tilework.kernels.depthwise.paired import PairedFamily
 from tilework.kernels.family import Family
 from tilework.kernels.map.family import MapFamily
+from tilework.kernels.map.overwrite import OverwriteFamily
 from tilework.kernels.recurrent.family import RecurrentFamily
 from tilework.kernels.reduce.family import ReduceFamily
 from tilework.kernels.reduce.rows import RowsFamily
 from tilework.ops.contraction import Attention, Conv
+from tilework.ops.growth import Overwrite
 from tilework.ops.reduction import Reduce
 
 
 def family_of(step: Fused, capabilities: Capabilities) -> Family:
     if isinstance(step.root.op, Recurrence):
         return RecurrentFamily(step, capabilities)
+    if isinstance(step.root.op, Overwrite):
+        return OverwriteFamily(step, capabilities)
     if not step.anchors:
         return MapFamily(step, capabilities)
     anchor = step.anchors[0]

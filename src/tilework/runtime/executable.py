@@ -118,6 +118,9 @@ class Executable:
             if memory:
                 self._bindings.release(memory)
 
+    def reads_input(self, position: int) -> bool:
+        return self.plan.inputs[position].number in self._read
+
     def value(self, size: Size) -> int:
         """In the present run, as are the methods below."""
         return size if isinstance(size, int) else self._values[size]
@@ -192,7 +195,8 @@ class Executable:
             own = status.suspect(examine, sum(self.form(x).nbytes for x in plan.inputs))
         receipts = status.unsettled([own, *(x for data in given.values() for x in data.receipts)])
         return [
-            Resident(self.driver, self.form(x), memory[x.number], receipts) for x in plan.outputs
+            Resident(self.driver, self.form(x), memory[x.number], receipts, self.workspace.origin)
+            for x in plan.outputs
         ]
 
     def _replay(self, resident: bool, heeds_alarm: bool) -> list[Data]:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import Context, copy_context
 from dataclasses import astuple, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -23,11 +23,12 @@ from tilework.graph.loops import MAX_TRIPS, Loop, MoreStateError
 from tilework.graph.value import Value
 from tilework.runtime import inspection
 from tilework.runtime.executable import Executable
+from tilework.runtime.growth import Feedback, trace_copy
 from tilework.runtime.loops import Trips
 from tilework.runtime.planning import Traced, make_plan
 from tilework.runtime.reference import ReferencePlan
 from tilework.runtime.reports import MemoryUse, StepProfile, Tuning, Verification
-from tilework.runtime.resident import Data, check_inputs, check_size, form_of
+from tilework.runtime.resident import Data, Resident, check_inputs, check_size, form_of
 from tilework.runtime.routines import RoutineCache, programs_of, working_routines
 from tilework.runtime.stages import Call, Stages, Work
 from tilework.runtime.staging import StagedTrace
@@ -52,12 +53,24 @@ class Executor:
     """
 
     def __init__(
-        self, trace: Trace, device: Device, precision: str = "fp32", *, is_eager: bool = False
+        self,
+        trace: Trace,
+        device: Device,
+        precision: str = "fp32",
+        *,
+        is_eager: bool = False,
+        always_varies: bool = False,
     ) -> None:
+        """If it `always_varies`, even its first plan leaves every axis open."""
         self.device = device
         self._trace = trace
         self._precision = precision
-        self._open_workspace = common_workspace if is_eager else Workspace
+        self._always_varies = always_varies
+        origin = object()
+        self._open_workspace = common_workspace if is_eager else partial(Workspace, origin=origin)
+        self._feedback = None
+        if isinstance(device, Driver) and not is_eager:
+            self._feedback = Feedback(origin, partial(_copied, device), device)
         # A single operator is planned quickly, and the reference is what symbols are checked by.
         self._leaves_open = isinstance(device, Driver) and not is_eager
         #: Held for tracing and planning. A call that has its plans does not take it.
@@ -141,12 +154,11 @@ class Executor:
         """A call that has come to its last stage, after running the questions before it."""
         if wide is None:
             wide = self._widening.layers if self._widening else frozenset()
-        return self._follow(Call(inputs, wide, Trips(self.device, self._find_trip)))
+        return self._follow(Call(inputs, wide, Trips(self.device, self._find_trip), self._feedback))
 
     def _find_trip(self, loop: Loop, inputs: Sequence[Data], trips: Trips) -> Call:
-        return self._follow(
-            Call({str(i): x for i, x in enumerate(inputs)}, frozenset(), trips, loop)
-        )
+        named = {str(i): x for i, x in enumerate(inputs)}
+        return self._follow(Call(named, frozenset(), trips, self._feedback, loop))
 
     def _follow(self, call: Call) -> Call:
         revision, workspace = self._revision, self._workspace
@@ -184,6 +196,8 @@ class Executor:
     def _varying_axes(self, kind: Hashable, sizes: list[int]) -> frozenset[int] | None:
         if not self._leaves_open:
             return None
+        if self._always_varies:
+            return frozenset(range(len(sizes)))
         first, axes = self._seen.get(kind, (sizes, frozenset()))
         axes |= {axis for axis, size in enumerate(sizes) if size != first[axis]}
         self._seen[kind] = first, axes
@@ -230,3 +244,14 @@ class Executor:
             partial(Executable, workspace, plan, programs_of(routines), traced.sizes)
         )
         return Work(plan.guards, executable, routines)
+
+
+@cache
+def _copier(driver: Driver) -> Executor:
+    return Executor(trace_copy, driver, always_varies=True)
+
+
+def _copied(driver: Driver, inputs: Inputs) -> Resident:
+    (copy,) = _copier(driver).run(inputs, resident=True).values()
+    assert isinstance(copy, Resident)
+    return copy

@@ -14,6 +14,7 @@ from tilework.graph.passes import Lowered, lower
 from tilework.graph.specialization import specialized
 from tilework.graph.value import Value
 from tilework.ops.base import Host
+from tilework.ops.growth import Overwrite
 from tilework.ops.movement import Reshape
 from tilework.ops.reduction import Reduce
 from tilework.runtime.arena import Life, lay_out
@@ -79,6 +80,8 @@ def assemble(
     stored: list[Value] = []
 
     def number(value: Value) -> int:
+        if isinstance(value.op, Fused) and isinstance(value.op.root.op, Overwrite):
+            value = value.inputs[value.op.parameters.index(value.op.root.inputs[0])]
         if (key := value.digest or value) not in numbers:
             check_fits(value.form, capabilities)
             numbers[key] = len(stored)

@@ -107,6 +107,8 @@ class Resident:
     memory: Allocation | Array
     #: The runs that made it, if the host had not seen their outcome then.
     receipts: frozenset[Receipt] = frozenset()
+    #: Stands for the executor that made it.
+    origin: object = None
 
     @staticmethod
     def upload(array: Array, device: Device) -> Resident:

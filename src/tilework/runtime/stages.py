@@ -9,7 +9,7 @@ and the sizes of the loop's results are its answer.
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
@@ -20,6 +20,7 @@ from tilework.core.spec import Form
 from tilework.core.types import Array
 from tilework.graph.loops import Loop
 from tilework.runtime.executable import Executable
+from tilework.runtime.growth import Claim, Feedback, Growth, Prefix
 from tilework.runtime.loops import Trips
 from tilework.runtime.reference import ReferencePlan
 from tilework.runtime.resident import Data, form_of, on_host
@@ -42,6 +43,7 @@ class Work(NamedTuple):
     gives: tuple[int, ...] = ()
     #: Computes a loop's counters on the host. They go among the runner's results at these places.
     counters: tuple[ReferencePlan, tuple[int, ...]] | None = None
+    growth: Growth | None = None
 
 
 @dataclass(eq=False)
@@ -70,10 +72,10 @@ class Stages:
         self._latest: object = None
 
     def next_for(self, call: Call) -> Stage | None:
-        """The first whose guards hold, and whose carried values the call has."""
+        """The first whose guards hold, and that suits the call's tensors."""
         for stage in self._by_key.get(call.key, ()):
             work = stage.work
-            if work.guards.hold(call.sizes) and all(x in call.carried for x in work.takes):
+            if work.guards.hold(call.sizes) and call.suits(work):
                 if self._latest is not stage.token:
                     self._touch(stage)
                 return stage
@@ -124,6 +126,7 @@ class Run(NamedTuple):
     sizes: list[int]
     #: How often the call runs it: a loop's body runs once for each trip.
     times: int = 1
+    claims: Sequence[Claim] = ()
 
     def results(self, resident: bool, **options: Any) -> list[Data]:
         results = self.work.runner.run(self.inputs, self.sizes, resident, **options)
@@ -131,6 +134,10 @@ class Run(NamedTuple):
             plan, places = self.work.counters
             for place, array in zip(places, plan.run(self.inputs, self.sizes, False), strict=True):
                 results.insert(place, array)
+        for claim in self.claims:
+            result = claim.result(results[claim.outputs[0]])
+            for position in claim.outputs:
+                results[position] = result
         return results
 
     @property
@@ -147,10 +154,12 @@ class Call:
         inputs: Mapping[str, Data],
         wide: frozenset[str],
         trips: Trips,
+        feedback: Feedback | None,
         loop: Loop | None = None,
     ) -> None:
         """The results of the `wide` layers stay in float32. With a `loop`, it is a trip of that."""
         self.inputs, self.wide, self.trips, self.loop = inputs, wide, trips, loop
+        self.feedback = feedback
         self.data = list(inputs.values())
         forms = list(map(form_of, self.data))
         #: The value of each symbol: the inputs' axes, and then the answers that were sizes.
@@ -161,10 +170,21 @@ class Call:
         self.carried: dict[int, Data] = {}
         self.questions: list[Stage] = []
         self.last: Stage | None = None
+        self._claimed: Run | None = None
 
     def restarted(self) -> Call:
         trips = self.trips if self.loop else Trips(self.trips.device, self.trips.find)
-        return Call(self.inputs, self.wide, trips, self.loop)
+        return Call(self.inputs, self.wide, trips, self.feedback, self.loop)
+
+    def suits(self, work: Work) -> bool:
+        """Whether it has the carried values, and feeds back the caches that `work` expects."""
+        if growth := work.growth:
+            fed_back = (
+                self.feedback.positions(growth.candidates, self.data) if self.feedback else ()
+            )
+            if fed_back != growth.fed_back:
+                return False
+        return all(x in self.carried for x in work.takes)
 
     def run_of(self, stage: Stage | None = None) -> Run:
         """By default, that of the last stage."""
@@ -172,7 +192,19 @@ class Call:
         assert stage
         work = stage.work
         inputs = self.data + [self.carried[label] for label in work.takes]
-        return Run(work, inputs, self.sizes[: len(work.guards.ranges)])
+        run = Run(work, inputs, self.sizes[: len(work.guards.ranges)])
+        if work.growth and work.growth.caches:
+            assert self.feedback
+            if self._claimed:
+                return self._claimed
+            claims = work.growth.claims(inputs, run.sizes, self.feedback.copier)
+            run = run._replace(claims=claims)
+        if isinstance(work.runner, Executable):
+            for position, x in enumerate(inputs):
+                if type(x) is Prefix and work.runner.reads_input(position):
+                    inputs[position] = x.dense
+        self._claimed = run if run.claims else self._claimed
+        return run
 
     def device_runs(self) -> list[Run]:
         trips = (run._replace(times=self.trips.times[x]) for x, run in self.trips.runs.items())

@@ -26,6 +26,7 @@ from tilework.ops.movement import Broadcast, Reshape, Take
 from tilework.ops.reduction import Reduce
 from tilework.ops.sizes import Sizes
 from tilework.runtime.executable import Executable
+from tilework.runtime.growth import grown
 from tilework.runtime.loops import in_slots, stays_on_host
 from tilework.runtime.planning import Traced
 from tilework.runtime.reference import ReferencePlan
@@ -132,13 +133,17 @@ class StagedTrace:
 
     def conclude(self, outputs: Mapping[Hashable, Value]) -> None:
         graph, takes = self._cut(tuple(outputs.values()), len(self._asked))
+        growth = None
+        if self._call.feedback:
+            graph, growth = grown(graph, self._call.data, self._call.feedback)
         if loop := self._call.loop:
             rows, others = graph.outputs[: loop.scans], graph.outputs[loop.scans :]
             graph = Graph(graph.inputs, (*map(_written, rows), *others))
             work = self._counting(graph, self._scope.guards(), range(loop.scans, len(outputs)))
         else:
             work = self._plan(self._traced(graph, self._scope.guards()), self._precision)
-        stage = Stage(work._replace(takes=takes), self._open_axes, names=tuple(outputs))
+        work = work._replace(takes=takes, growth=growth)
+        stage = Stage(work, self._open_axes, names=tuple(outputs))
         self._stages.add(self._call.key, stage)
         self._call.last = stage
 

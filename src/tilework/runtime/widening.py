@@ -59,7 +59,9 @@ class Widening:
             if run.executable.is_watched and not run.executable.waits:
                 # The caller may change its arrays before they are examined.
                 kept = {name: _kept(item, run.executable.driver) for name, item in inputs.items()}
-                run.inputs[: len(kept)] = kept.values()
+                for position, item in enumerate(kept.values()):
+                    if not isinstance(run.inputs[position], Resident):
+                        run.inputs[position] = item
                 return call.named(run.results(True, examine=_Examination(self, find, kept, layers)))
         return self.repair(find, inputs, self.layers, resident)[0]
 

@@ -28,10 +28,12 @@ class Workspace:
     The caller holds the device, except for `weights`.
     """
 
-    def __init__(self, driver: Driver) -> None:
+    def __init__(self, driver: Driver, origin: object = None) -> None:
+        """`origin` marks its plans' results."""
         self.driver = driver
         self.status = status_of(driver)
         self._losses = self.status.losses
+        self.origin = origin
         self.users: weakref.WeakSet[User] = weakref.WeakSet()
         #: Goes up before a block is replaced, so that no plan can take itself to be still bound.
         self.generation = 0

@@ -16,6 +16,7 @@ from tilework.graph.build.arithmetic import (
     remainder,
     where,
 )
+from tilework.graph.build.growth import append, write_rows
 from tilework.graph.build.indexing import checked_indices, require, take, take_along_axis
 from tilework.graph.build.linear import (
     channels_first,
@@ -85,6 +86,7 @@ __all__ = [
     "Operand",
     "Value",
     "Window",
+    "append",
     "as_real",
     "as_reals",
     "as_value",
@@ -152,4 +154,5 @@ __all__ = [
     "where",
     "widen",
     "windows",
+    "write_rows",
 ]

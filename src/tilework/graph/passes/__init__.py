@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from tilework.core.capabilities import Capabilities
 from tilework.graph.graph import Graph
+from tilework.graph.passes.appends import spell_out_appends
 from tilework.graph.passes.attention import fuse_attention
 from tilework.graph.passes.checks import hoist_checks
 from tilework.graph.passes.doubles import place_doubles
@@ -37,7 +38,7 @@ def lower(
     wide: frozenset[str] = frozenset(),
 ) -> Lowered:
     """Under fp16, the results of the `wide` layers stay in float32."""
-    graph, refusals = hoist_checks(pass_sizes(graph))
+    graph, refusals = hoist_checks(pass_sizes(spell_out_appends(graph)))
     for transform in (
         partial(place_doubles, capabilities=capabilities),
         sink_transposes,

@@ -22,6 +22,7 @@ from tilework.graph.recurrence import Recurrence
 from tilework.graph.value import Value, ancestry, apply, layer, placeholder
 from tilework.ops.base import Host
 from tilework.ops.contraction import Contraction
+from tilework.ops.growth import Overwrite
 from tilework.ops.movement import (
     Broadcast,
     Concat,
@@ -114,7 +115,8 @@ def _stored(nodes: list[Value], kept: set[Value], bound: Regions, shared: set[Va
         for source in node.inputs:
             for use in uses[node]:
                 if not (is_pass or keeps_position(node, source)):
-                    grows = _grows(source, node) and not isinstance(node.op, Pad | Concat)
+                    is_placed = isinstance(node.op, Pad | Concat | Overwrite)
+                    grows = _grows(source, node) and not is_placed
                     use = _Use(
                         paths.setdefault((use.path, node, source), len(paths)),
                         use.repeats or grows,

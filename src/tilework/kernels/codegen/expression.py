@@ -81,6 +81,14 @@ class Expression(Block):
         test, yes, no = _same_width((test, yes, no))
         return self.let(yes.base, yes.lanes, operators.choice(test, yes, no))
 
+    def index(self, wanted: Vector, length: int) -> Index:
+        """An integer that was computed, clamped into an axis."""
+        return variable(self._clamped(wanted, length).text, length)
+
+    def _clamped(self, wanted: Vector, length: int) -> Vector:
+        last = self.signature.argument("last_index", length - 1)
+        return self.let("int", wanted.lanes, operators.clamped_index(wanted, last))
+
     def _value(self, value: Value, place: Place) -> Vector:
         if value in self._given:
             return self._given[value]
@@ -218,8 +226,7 @@ class Expression(Block):
     def _take(self, source: Value, indices: Value, axis: int, place: Place) -> Vector:
         end, length = axis + indices.ndim, source.shape[axis]
         wanted = self._value(indices, place.moved(place.coordinates[axis:end]))
-        last = self.signature.argument("last_index", length - 1)
-        clamped = self.let("int", wanted.lanes, operators.clamped_index(wanted, last))
+        clamped = self._clamped(wanted, length)
 
         def read(where: Place, index: Vector) -> Vector:
             at = where.coordinates

@@ -105,10 +105,9 @@ def tensor_scatter(
     if mode == "linear":
         fits = (starts >= 0) & (starts <= capacity - length)
         starts = g.require(starts, fits, "write_indices: the update does not fit the cache")
-    first = along(g.convert(g.remainder(starts, capacity), INT32), 0, past_cache.ndim)
-    source = g.remainder(counting(capacity, past_cache.ndim - 1 - axis) - first, capacity)
-    rows = g.broadcast_to(g.minimum(source, length - 1), past_cache.shape)
-    return g.where(source < length, g.take_along_axis(update, rows, axis), past_cache)
+    else:
+        starts = g.remainder(starts, capacity)
+    return g.write_rows(past_cache, update, starts, axis)
 
 
 @operator("OneHot")

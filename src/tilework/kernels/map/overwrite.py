@@ -1,0 +1,66 @@
+"""A map over a cache's new rows, which writes each at its place and leaves the others alone."""
+
+import math
+from collections.abc import Iterator
+
+from tilework.core.symbols import gcd
+from tilework.graph.value import Value
+from tilework.kernels.codegen.expression import Expression
+from tilework.kernels.codegen.index import ZERO, broadcast_from, flatten, unflatten, variable
+from tilework.kernels.codegen.signature import Signature
+from tilework.kernels.family import Family, ceil_div, type_tag
+from tilework.kernels.map.family import MapChoice
+from tilework.ops.growth import Overwrite
+
+_REPEATS = 64
+
+
+class OverwriteFamily(Family):
+    """The rows are few, so there is nothing to tune."""
+
+    def space(self) -> Iterator[MapChoice]:
+        device = self.capabilities
+        repeats = _REPEATS if device.walks_memory else 1
+        lanes = gcd(_row(self.step.root), device.vector_lanes)
+        yield MapChoice(lanes, 1, repeats, device.group_sizes(64, serial=[1])[0])
+
+    def cost(self, choice: MapChoice) -> float:
+        return 1.0
+
+    def unrolled(self, choice: MapChoice) -> tuple[int, ...]:
+        return 1, choice.lanes
+
+    def build(self, choice: MapChoice) -> Value:
+        root, lanes = self.step.root, choice.lanes
+        assert isinstance(root.op, Overwrite)
+        (_, rows, places), axis = root.inputs, root.op.axis
+        runs = rows.size // lanes
+        signature = Signature(self.capabilities, self.constants)
+        code = Expression(signature).nested(lanes)
+
+        def statements() -> str:
+            first = variable("run", runs) * lanes
+            *outer, row, column = unflatten(first, (*rows.shape[: axis + 1], _row(root)))
+            at = (*outer, row, *[ZERO] * (rows.ndim - axis - 1))
+            wanted = code.at(places, broadcast_from(at, places.shape), 1)
+            place = code.index(wanted, root.shape[axis])
+            start = flatten((*outer, place, column), (*root.shape[: axis + 1], _row(root)))
+            write = code.store(signature.output(root.form), start, [code.run(rows, first, lanes)])
+            return f"{code.flush()}\n{write}"
+
+        return signature.launch(
+            "map/map.jinja",
+            f"append_{type_tag(root.dtype)}_x{lanes}",
+            root.form,
+            ceil_div(runs, choice.repeats * choice.group_size),
+            choice.group_size,
+            run_count=runs,
+            is_repeated=choice.repeats > 1,
+            repeats=choice.repeats,
+            statements=statements,
+        )
+
+
+def _row(root: Value) -> int:
+    assert isinstance(root.op, Overwrite)
+    return math.prod(root.shape[root.op.axis + 1 :])
