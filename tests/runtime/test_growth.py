@@ -184,6 +184,41 @@ def test_scatters_into_a_cache_of_fixed_length(device, copies, mode, starts, cop
         np.testing.assert_array_equal(tensor.numpy(), expected)
 
 
+GROUPED = """<ir_version: 10, opset_import: ["": 21, "com.microsoft": 1]>
+g (TYPE[2, T, 32] q, TYPE[2, T, 16] k, TYPE[2, T, 16] v, TYPE[2, 2, L, 8] keys,
+    TYPE[2, 2, L, 8] values, int32[2] last, int32 total)
+    => (TYPE[2, T, 32] y, TYPE[2, 2, M, 8] new_keys, TYPE[2, 2, M, 8] new_values) {
+    y, new_keys, new_values = com.microsoft.GroupQueryAttention <num_heads = 4, kv_num_heads = 2>
+        (q, k, v, keys, values, last, total)
+}"""
+
+
+@pytest.mark.parametrize(
+    ("room", "lengths", "dtype"),
+    [(0, (5, 5), "float"), (0, (5, 3), "float"), (16, (5, 3), "float"), (0, (5, 5), "float16")],
+    ids=["growing", "ragged", "fixed", "halves"],
+)
+def test_grouped_queries(device, copies, room, lengths, dtype):
+    proto = parser.parse_model(GROUPED.replace("TYPE", dtype))
+    model, oracle = tw.load(proto.SerializeToString(), device=device), session(proto)
+    kind, tolerance = (np.float32, 1e-4) if dtype == "float" else (np.float16, 5e-3)
+    want = [np.zeros((2, 2, room, 8), kind)] * 2
+    history = [([tw.tensor(x, device=device) for x in want], want)]
+    for number in range(6):
+        tokens = 1 if number else 5
+        feed = {x: floats(2, tokens, 32 if x == "q" else 16).astype(kind) for x in "qkv"}
+        feed["last"] = np.array(lengths, np.int32) + number - 1
+        feed["total"] = np.array(5 + number, np.int32)
+        ours, theirs = (feed | {"keys": x[0], "values": x[1]} for x in history[-1])
+        (y, *got), (expected, *want) = model.run(ours).values(), oracle.run(None, theirs)
+        if number:
+            assert_close([y.numpy()], [expected], tolerance)
+        history.append((got, want))
+    assert len(copies) == 2
+    for got, want in history[2:]:
+        assert_close([x.numpy() for x in got], want, tolerance)
+
+
 LOOP = """<ir_version: 10, opset_import: ["": 21]>
 g (int64 n, float[L, 4] x) => (float[M, 4] y) {
     y = Loop (n, "", x) <body = b (int64 i, bool c, float[K, 4] past) => (bool d, float[J, 4] all) {

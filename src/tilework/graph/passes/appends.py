@@ -9,10 +9,12 @@ from tilework.core.types import FLOAT64
 from tilework.graph import build as g
 from tilework.graph.graph import Graph, rewrite
 from tilework.graph.passes.folding import share_common
-from tilework.graph.shape_arithmetic import MAX_ELEMENTS
 from tilework.graph.value import Value, ancestry, apply, layer, placeholder
 from tilework.ops.growth import Append, Overwrite, with_length
 from tilework.ops.movement import Concat, Slice, Span
+
+# The host works out where rows go, from tensors as large as a mask of tokens.
+_HOST_ELEMENTS = 1 << 16
 
 
 class InPlace(NamedTuple):
@@ -106,7 +108,7 @@ def row_bytes(form: Form, axis: int) -> int:
 def _is_sole_use(append: Value, graph: Graph) -> bool:
     """Its rows replace some of the input's, so nothing else may read that."""
     behind = ancestry(append.inputs[2:], lambda x: x.is_constant)
-    suits_host = all(x.dtype.kind != "f" and hint(x.size) <= MAX_ELEMENTS for x in behind)
+    suits_host = all(x.dtype.kind != "f" and hint(x.size) <= _HOST_ELEMENTS for x in behind)
     return suits_host and graph.readers()[append.inputs[0]] == [append]
 
 

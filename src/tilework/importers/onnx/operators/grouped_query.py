@@ -10,7 +10,7 @@ from tilework.graph import build as g
 from tilework.graph.build.positions import first_of_run
 from tilework.graph.evaluate import DependsOnDataError
 from tilework.graph.value import Value
-from tilework.importers.onnx.arguments import along, one_int, scalar
+from tilework.importers.onnx.arguments import one_int, scalar
 from tilework.importers.onnx.operators.attention import (
     Off,
     check_paired,
@@ -199,7 +199,4 @@ def _written(past: Value, new: Value, starts: Value, total: int) -> Value:
     room, tokens = max(past.shape[2], total), new.shape[2]
     if not tokens:
         return g.pad_axis(past, 2, 0, room - past.shape[2])
-    offset = counting(room, 1) - along(starts, 0, 4)
-    rows = g.broadcast_to(g.clip(offset, 0, tokens - 1), (*new.shape[:2], room, new.shape[3]))
-    fresh = g.where(offset < tokens, g.take_along_axis(new, rows, 2), 0)
-    return g.where(offset < 0, g.pad_axis(past, 2, 0, room - past.shape[2]), fresh)
+    return g.append(past, new, starts, 2, room)
