@@ -215,6 +215,35 @@ class Program:
         return self._names[atom]
 
 
+class Legend:
+    """Spells sizes for people. Each function of sizes is defined once, and then goes by a name."""
+
+    def __init__(self) -> None:
+        self._names: dict[Atom, str] = {}
+        self._definitions: list[str] = []
+
+    def text(self, size: Size) -> str:
+        return _sum(size, self._name)
+
+    def new_definitions(self) -> list[str]:
+        definitions, self._definitions = self._definitions, []
+        return definitions
+
+    def _name(self, atom: Atom) -> str:
+        if atom.function == "symbol":
+            return str(atom)
+        if atom not in self._names:
+            texts = list(map(self.text, atom.arguments))
+            if atom.function in ("floor_divide", "two_to_the"):
+                operands = [x if x.isalnum() else f"({x})" for x in texts]
+                value = _spelled(atom.function, operands)[1:-1]
+            else:
+                value = f"{atom.function}({', '.join(texts)})"
+            self._names[atom] = f"n{len(self._names)}"
+            self._definitions.append(f"{self._names[atom]} = {value}")
+        return self._names[atom]
+
+
 def compiled(sizes: Iterable[Size]) -> Callable[[Sequence[int]], list[int]]:
     """A function from the symbols' values to those of these sizes."""
     program = Program()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -11,6 +11,7 @@ from tilework.core.expressions import (
     ONE,
     Atom,
     Expression,
+    Legend,
     Program,
     Size,
     content,
@@ -43,12 +44,13 @@ class Guards:
             return all(a <= x <= b for x, (a, b) in zip(sizes, self.ranges, strict=True))
         return self._test(sizes)
 
-    def __str__(self) -> str:
-        bounds = (
-            f"s{i} == {a}" if a == b else f"{a} <= s{i}" + f" <= {b}" * (b < LARGEST)
-            for i, (a, b) in enumerate(self.ranges)
-        )
-        return "\n".join([*bounds, *(f"{x} {relation} 0" for x, relation in self.conditions)])
+    def lines(self, legend: Legend) -> Iterator[str]:
+        if fixed := [f"s{i} == {a}" for i, (a, b) in enumerate(self.ranges) if a == b]:
+            yield ", ".join(fixed)
+        for i, (a, b) in enumerate(self.ranges):
+            if a < b:
+                yield f"{a} <= s{i}" + f" <= {b}" * (b < LARGEST)
+        yield from (f"{legend.text(x)} {relation} 0" for x, relation in self.conditions)
 
     @cached_property
     def _test(self) -> Callable[[Sequence[int]], bool]:

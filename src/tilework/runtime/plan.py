@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tilework.core.expressions import Size
+from tilework.core.expressions import Legend, Size
 from tilework.core.guards import Guards
 from tilework.core.kernel import KernelText
 from tilework.core.types import DType
@@ -19,9 +19,6 @@ class Tensor(NamedTuple):
     number: int
     shape: tuple[Size, ...]
     dtype: DType
-
-    def __str__(self) -> str:
-        return f"t{self.number}: {self.dtype}{list(self.shape)}"
 
 
 class KernelCall(NamedTuple):
@@ -71,19 +68,30 @@ class Plan:
     layout: Layout
 
     def __str__(self) -> str:
-        return "\n".join(self._lines())
+        legend, lines = Legend(), []
+        for line in self._lines(legend):
+            lines += [*(f"size {x}" for x in legend.new_definitions()), line]
+        return "\n".join(lines)
 
-    def _lines(self) -> Iterator[str]:
-        yield from (f"guard {line}" for line in str(self.guards).splitlines())
-        yield from (f"input {tensor}" for tensor in self.inputs)
+    def _lines(self, legend: Legend) -> Iterator[str]:
+        def declared(tensor: Tensor) -> str:
+            return f"t{tensor.number}: {tensor.dtype}[{', '.join(map(legend.text, tensor.shape))}]"
+
+        def launched(call: KernelCall) -> str:
+            tensors = (f"{'w' if x in self.weights else 't'}{x}" for x in call.buffers)
+            named = zip(call.text.arguments, call.arguments, strict=True)
+            sizes = (f"{name}={legend.text(x)}" for name, x in named if not isinstance(x, int))
+            operands = ", ".join([*tensors, *sizes])
+            return f"\n    {call.text.name}({operands}) in {legend.text(call.groups)} groups"
+
+        yield from (f"guard {line}" for line in self.guards.lines(legend))
+        yield from (f"input {declared(tensor)}" for tensor in self.inputs)
         for step in self.steps:
-            yield f"step {step.result}  # {', '.join(map(ascii, step.layers))}"
-            if step.host:
-                yield f"    {step.name} on the host"
-            for text, groups, arguments, buffers in step.calls:
-                tensors = (f"{'w' if x in self.weights else 't'}{x}" for x in buffers)
-                named = zip(text.arguments, arguments, strict=True)
-                open_ones = (f"{name}={x}" for name, x in named if not isinstance(x, int))
-                yield f"    {text.name}({', '.join([*tensors, *open_ones])}) in {groups} groups"
+            work = (
+                f"\n    {step.name} on the host"
+                if step.host
+                else "".join(map(launched, step.calls))
+            )
+            yield f"step {declared(step.result)}  # {', '.join(map(ascii, step.layers))}{work}"
         yield from (f"check t{tensor.number}: {message!r}" for tensor, message in self.checks)
-        yield from (f"output {tensor}" for tensor in self.outputs)
+        yield from (f"output {declared(tensor)}" for tensor in self.outputs)
