@@ -14,8 +14,8 @@ from tilework.ops.elementwise import Pointwise
 from tilework.ops.movement import Movement
 from tilework.ops.reduction import Reduce
 
-# A schedule is chosen for open sizes that may grow this many times.
-_GROWTH = 64
+# A schedule is chosen for open sizes that may grow this many times, and at least to the usual.
+_GROWTH, _USUAL_SIZE = 64, 1024
 
 
 class Reduction:
@@ -67,7 +67,7 @@ def grown(size: Any) -> int:
     """The most that a schedule should expect of a size. It makes no guard."""
     if not isinstance(size, Symbolic):
         return size
-    return min(max(size.hint, 2) * _GROWTH, size.scope.interval(size.expression)[1])
+    return min(max(size.hint * _GROWTH, _USUAL_SIZE), size.scope.interval(size.expression)[1])
 
 
 def _is_stored(value: Value) -> bool:
