@@ -161,6 +161,17 @@ def test_a_mask_and_its_negation_are_counted_once(monkeypatch):
     assert sum("sum" in kernel for kernel in kernels) == 1
 
 
+def test_the_places_of_a_mask_with_an_empty_negation_need_no_host_step(monkeypatch):
+    text = f"""g (float[2, N] x) => (int64[2, A] lost, int64[2, B] found) {POSITIVE}
+        others = Not (mask) lost = NonZero (others)
+        shape = Shape (others) spread = Expand (mask, shape) found = NonZero (spread) }}"""
+    traces = Traces(monkeypatch, "opencl")
+    check = checker(traces, text, lambda _, length: {"x": np.ones((2, length), np.float32)})
+    traces.follow(check, [(5,), (9,)], [(2,), (17,)], [(1,), (0,)])
+    model = tw.load(parser.parse_model(HEADER + text).SerializeToString(), device="opencl")
+    assert all(row.device != "host" for row in model.profile({"x": np.ones((2, 5), np.float32)}))
+
+
 SUPPRESSION = """g (float[1, N, 4] b, float[1, K, N] s, int64[1] most) => (int64[C, 3] y)
     <float iou = {0.3}, float least = {0.2}> { y = NonMaxSuppression (b, s, most, iou, least) }"""
 

@@ -89,6 +89,8 @@ class Scope:
     def proves(self, size: Size, relation: Relation) -> bool:
         """Whether it follows from what has been assumed already."""
         size = _reduced(size, relation)
+        if relation == ">=" and any((x, "==") in self._conditions for x in (size, -size)):
+            return True
         return (size, relation) in self._conditions or self._follows_from_ranges(size, relation)
 
     def assume(self, size: Size, relation: Relation) -> None:
