@@ -13,6 +13,7 @@ from support.steps import STEPS, attention, weights, window
 from tilework.graph import build as g
 from tilework.graph.passes.attention import MAX_KEYS
 from tilework.kernels.family import Family
+from tilework.kernels.map.overwrite import OverwriteFamily
 from tilework.runtime.choices import spelled, tuning_key
 
 # A real GPU compiles on many cores, so its runs ask for more.
@@ -31,7 +32,8 @@ def sample(case, name, most=SAMPLE, schedule=None):
 
 def test_every_family_is_walked_and_has_keys_and_a_space(device):
     cases = [Case(device, *step) for step in STEPS.values()]
-    assert {type(case.family) for case in cases} == set(Family.__subclasses__())
+    # Appending has one schedule, and is never tuned. The tests of growing caches run it.
+    assert {type(x.family) for x in cases} == set(Family.__subclasses__()) - {OverwriteFamily}
     assert len({tuning_key(case.step.op) for case in cases}) == len(cases)
     for case in cases:
         choices = case.family.choices()
