@@ -13,6 +13,7 @@ from pathlib import Path
 import networks
 import numpy as np
 from harness import check, median_seconds
+from onnx import helper, numpy_helper
 
 _TURNS = 9
 _TOLERANCES = {"fp32": 1e-3, "fp16": 0.1}
@@ -59,8 +60,30 @@ def _cases(options, folder):
             shape = (batch, 128, 384) if name == "Encoder" else (batch, 3, 224, 224)
             x = rng.standard_normal(shape, np.float32)
             yield f"{name} {precision}, batch {batch}", path, precision, x
+    # The host's own time bounds these.
+    for name, (inputs, layers) in {"2 small layers": (1, 2), "420 small layers": (60, 7)}.items():
+        path = Path(folder, f"{name}.onnx")
+        path.write_bytes(_small_layers(inputs, layers).SerializeToString())
+        yield name, path, "fp32", list(rng.standard_normal((inputs, 20, 8), np.float32))
     for name, (shape, dtype) in _PUBLISHED.items():
         yield name, options.models / name, "fp32", rng.integers(0, 256, shape).astype(dtype)
+
+
+def _small_layers(inputs, layers):
+    """One chain. Each input joins it, and gives an output after so many layers."""
+    rng, nodes, weights, last = np.random.default_rng(0), [], [], "x0"
+    for i, j in itertools.product(range(inputs), range(layers)):
+        if i and not j:
+            nodes.append(helper.make_node("Add", [f"x{i}", last], [last := f"sum{i}"]))
+        weights.append(numpy_helper.from_array(rng.random((8, 8), np.float32) - 0.5, f"w{i}_{j}"))
+        nodes.append(helper.make_node("MatMul", [last, f"w{i}_{j}"], [f"product{i}_{j}"]))
+        nodes.append(helper.make_node("Tanh", [f"product{i}_{j}"], [last := f"y{i}_{j}"]))
+    edges = (
+        [helper.make_tensor_value_info(x.format(i), 1, ["rows", 8]) for i in range(inputs)]
+        for x in ("x{}", f"y{{}}_{layers - 1}")
+    )
+    graph = helper.make_graph(nodes, "small layers", *edges, weights)
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)])
 
 
 def _start(source, cache):
@@ -90,9 +113,10 @@ def _serve():
         match pickle.load(sys.stdin.buffer):
             case (device, path, precision, x):
                 model = tw.load(path, device=device, precision=precision)
-                reply = model(x)
+                x = x if isinstance(x, list) else [x]
+                reply = model(*x)
             case seconds:
-                reply = median_seconds(lambda model=model, x=x: model(x), at_least=seconds)
+                reply = median_seconds(lambda model=model, x=x: model(*x), at_least=seconds)
         pickle.dump(reply, replies)
         replies.flush()
 

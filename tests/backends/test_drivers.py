@@ -84,6 +84,38 @@ def test_launches_chain_through_regions_of_one_buffer(driver):
     assert download(driver, c, 3).tolist() == [2, 4, 6]
 
 
+@pytest.mark.parametrize("counts", [(5, 2, 9), (4 * 70_001, 3, 3)])
+def test_a_recording_follows_new_sizes_and_queued_replays_keep_theirs(driver, counts):
+    values = np.arange(max(counts), dtype=np.int32)
+    x, between = upload(driver, values), new_region(driver, values.nbytes)
+    first, second = (affine_launch(driver, y, between, 1, 0, 0) for y in (x, x))
+    second.bind(0, between)
+    recording, results = driver.record([first, second]), []
+    for number, count in enumerate(counts):
+        results.append(upload(driver, np.full_like(values, -1)))
+        second.bind(1, results[-1])
+        arguments = [count, 2, 0, 0, number, count, 3, 0, 0, 1]
+        recording.resize(np.int32([-(-count // 4)] * 2), np.int32(arguments))
+        # Its launches also run without it.
+        driver.launch(recording if number != 1 else [first, second])
+    for number, (count, result) in enumerate(zip(counts, results, strict=True)):
+        want = np.where(values < count, (values * 2 + number) * 3 + 1, -1)
+        np.testing.assert_array_equal(download(driver, result, values.size), want)
+
+
+def test_writes_and_launches_keep_their_order(driver):
+    x, results = new_region(driver, 4), [new_region(driver, 4) for _ in range(300)]
+    launch, value = affine_launch(driver, x, x, 1, 2, 0), np.int32([0])
+    for result in results:
+        value += 1
+        driver.write(x, value)
+        launch.bind(1, result)
+        driver.launch([launch])
+    got = np.empty((300, 1), np.int32)
+    driver.read(list(zip(results, got, strict=True)))
+    assert got.ravel().tolist() == list(range(2, 602, 2))
+
+
 def test_a_launch_holds_a_buffer_until_it_is_rebound(driver):
     x, y = upload(driver, np.int32([1])), new_region(driver, 4)
     launch = affine_launch(driver, x, y, 1, 2, 0)

@@ -109,6 +109,21 @@ def test_a_dropped_read(device, monkeypatch):
     np.testing.assert_array_equal(doubled.numpy(), OLD * 2)
 
 
+def test_small_inputs_travel_in_one_copy_at_any_sizes(device, monkeypatch):
+    model = tw.compile(lambda a, b, c, d: (a * 2 - tw.sum(b), c + d[0], a), device=device)
+    writes = []
+    for rows in (3, 5, 4, 9000, 40, 4):
+        a, b, c = (RNG.integers(0, 9, (rows + i, 3)).astype("float32") for i in range(3))
+        d = RNG.integers(0, 9, (rows, 3), "int8")
+        mixes = (a, b, c, d), (a, tw.tensor(b, device=device), c, d)
+        for got in (model(*inputs) for inputs in mixes):
+            for ours, theirs in zip(got, (a * 2 - b.sum(), c + d[0], a), strict=True):
+                np.testing.assert_array_equal(ours, theirs)
+    monkeypatch.setattr(device, "write", lambda *x, real=device.write: writes.append(real(*x)))
+    model(a, b, c, d)
+    assert len(writes) == 1
+
+
 def test_a_call_waits_once_however_many_results_it_has(device, monkeypatch):
     model, reads = tw.compile(lambda x: (x + 1, x * 2, -x), device=device), []
     model(OLD)

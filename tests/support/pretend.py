@@ -174,6 +174,9 @@ class Pretender(Driver):
     def prepare(self, program, groups, arguments, status=None):
         return self._real.prepare(program, groups, arguments, status)
 
+    def record(self, launches):
+        return self._real.record(launches)
+
     def launch(self, launches):
         self._real.launch(launches)
 

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import astuple
+from itertools import repeat
 from numbers import Real
 from typing import Any
 
@@ -18,7 +19,7 @@ from tilework.api.runner import (
     common_device,
     data_of,
     output_names,
-    quant_of,
+    ready_data,
 )
 from tilework.api.signature import ShapeRanges, as_input, check_inputs, check_names, forms_in
 from tilework.api.sources import FileSource, FunctionSource, ModelSource, Specs
@@ -253,11 +254,21 @@ class Model(HasWeights):
         return [tracer.tensor(term) for term in outputs]
 
     def _admit(self, inputs: dict[str, TensorLike]) -> tuple[Runner, dict[str, Data], Quants]:
-        common_device(inputs, self.device)
-        typed = self._typed(inputs).items()
-        data = {name: data_of(x, f"input {name!r}", self.device) for name, x in typed}
-        forms = [form_of(item) for item in data.values()]
-        quants = self._check(forms, tuple(map(quant_of, inputs.values())))
+        device, specs = self.device, self._source.specs()
+        data: dict[str, Any] = {}
+        given, forms = [], []
+        for name, x in inputs.items():
+            # Most inputs need no conversion, and a decoder has dozens at each call.
+            item, dtype = ready_data(x, device), specs[0][name].dtype if specs else None
+            form = None if item is None else form_of(item)
+            if form is None or (dtype is not None and form.dtype != dtype):
+                common_device({name: x}, device)
+                typed = x if dtype is None else as_input(x, dtype, name)
+                form = form_of(item := data_of(typed, f"input {name!r}", device))
+            data[name] = item
+            forms.append(form)
+            given.append(x._quant if isinstance(x, Tensor) else None)
+        quants = self._check(forms, tuple(given))
         return self._runner(quants), data, quants
 
     def _typed(self, inputs: dict[str, TensorLike]) -> dict[str, TensorLike]:
@@ -361,7 +372,7 @@ def _opened(source: ModelSource, device: Device | str | None, precision: str) ->
 
 
 def _has_tensors(inputs: Inputs) -> bool:
-    return any(isinstance(operand, Tensor) for operand in inputs.values())
+    return any(map(isinstance, inputs.values(), repeat(Tensor)))
 
 
 def _describe(names: Sequence[str], forms: Sequence[Any], quants: Sequence[Any]) -> Specs:

@@ -13,7 +13,7 @@ from tilework.api.tracing import Build, Term
 from tilework.backends.device import Device
 from tilework.core.errors import InputError
 from tilework.core.spec import Form, Quant
-from tilework.core.types import plain_array, taken_type
+from tilework.core.types import is_plain, plain_array, taken_type
 from tilework.graph.state import Variable
 from tilework.graph.value import Value
 from tilework.runtime.executor import Executor
@@ -101,6 +101,14 @@ def data_of(operand: TensorLike, argument: str, device: Device) -> Data:
     if operand._tracer is not None:
         raise InputError(f"{argument} is a traced tensor, and has no value outside its function")
     return operand.numpy()
+
+
+def ready_data(operand: object, device: Device) -> Data | None:
+    """What `data_of` gives, if that takes no conversion and no further check."""
+    if type(operand) is Tensor:
+        data = operand._data
+        return data if isinstance(data, Resident) and data.device is device else None
+    return operand if is_plain(operand) and operand.nbytes <= _SURELY_FITS else None
 
 
 def quant_of(operand: TensorLike) -> Quant | None:

@@ -100,10 +100,12 @@ def forms_in(shapes: ShapeRanges, specs: Mapping[str, Spec]) -> Iterator[dict[st
 
 
 def _fits(form: Form, spec: Spec) -> bool:
-    return len(form.shape) == len(spec.shape) and all(
-        size == wanted or not isinstance(wanted, int)
-        for size, wanted in zip(form.shape, spec.shape, strict=True)
-    )
+    if len(form.shape) != len(spec.shape):
+        return False
+    for size, wanted in zip(form.shape, spec.shape, strict=False):
+        if isinstance(wanted, int) and size != wanted:
+            return False
+    return True
 
 
 def _sizes(name: str, wanted: int | Iterable[int]) -> tuple[int, ...]:

@@ -19,7 +19,7 @@ from tilework.core.counters import Counters, current_counters
 from tilework.core.errors import DeviceError
 from tilework.core.kernel import KernelSource
 from tilework.core.threads import Lock
-from tilework.core.types import Array
+from tilework.core.types import UINT8, Array
 
 MAX_GROUP_SIZE = 1024
 #: Beyond those that plans use. A driver holds megabytes for each, and reloads one in milliseconds.
@@ -34,9 +34,9 @@ def fold_grid(groups: int) -> tuple[int, int]:
 
 def bytes_of(array: Array, limit: int) -> Array:
     """A flat view of a C-ordered array that fits in `limit` bytes."""
-    if not array.flags.c_contiguous or array.nbytes > limit:
+    if array.nbytes > limit or not array.flags.c_contiguous:
         raise DeviceError(f"a copy needs a C-ordered array of at most {limit} bytes")
-    return array.reshape(-1).view(np.uint8)
+    return np.frombuffer(array, UINT8)
 
 
 def without_versions(name: str) -> str:

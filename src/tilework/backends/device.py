@@ -52,13 +52,28 @@ class Program:
 class Launch(ABC):
     """A program with its grid and integer arguments bound ahead of its runs."""
 
+    #: As it was prepared.
+    groups: int
+    arguments: Sequence[int]
+
     @abstractmethod
     def bind(self, index: int, region: Region | None) -> None:
         """Sets one of the kernel's buffers and keeps it alive; `None` lets go of it."""
 
+
+class Recording(list[Launch], ABC):
+    """Launches that are replayed together, which a back end with command buffers submits at once.
+
+    It follows their later bindings. Two launches depend on each other only where the region that
+    one writes, which is its last, overlaps a region of the other.
+    """
+
     @abstractmethod
-    def resize(self, groups: int, arguments: Sequence[int]) -> None:
-        """Changes the grid and the integers. Launches that are queued keep theirs."""
+    def resize(self, groups: Array, arguments: Array) -> None:
+        """Sets each launch's groups, and all their arguments, end to end. Both are int32.
+
+        Launches that are queued keep what they had.
+        """
 
 
 class Driver(Device):
@@ -122,8 +137,12 @@ class Driver(Device):
         """`status` is for a kernel that counts or watches. A device has only one."""
 
     @abstractmethod
+    def record(self, launches: Sequence[Launch]) -> Recording:
+        """A launch is in at most one recording, and can still be queued without the others."""
+
+    @abstractmethod
     def launch(self, launches: Sequence[Launch]) -> None:
-        """Queues launches; each sees all that the earlier ones wrote."""
+        """Queues a recording, or any launches; each sees all that the earlier ones wrote."""
 
     @abstractmethod
     def time(self, launches: Sequence[Launch]) -> list[float]:

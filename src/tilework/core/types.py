@@ -1,7 +1,7 @@
 """The element types that tensors may have, and scalars that fit them."""
 
 import math
-from typing import Any, cast
+from typing import Any, TypeGuard
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -64,11 +64,18 @@ def unnarrowed(array: Array) -> Array:
     return array.view(Doubles) if array.dtype.type is np.float64 else array
 
 
+def is_plain(value: Any) -> TypeGuard[Array]:
+    """Whether `plain_array` gives it back as it is."""
+    if type(value) is not np.ndarray or value.dtype not in _TAKEN_AS_GIVEN:
+        return False
+    flags = value.flags
+    return flags.c_contiguous and flags.aligned
+
+
 def plain_array(value: Any, argument: str = "array") -> Array:
     """`value` as an aligned, C-ordered array of its `taken_type`. Copies only if it must."""
-    is_numbers = type(value) is np.ndarray and value.dtype in _TAKEN_AS_GIVEN
-    if is_numbers and value.flags.c_contiguous and value.flags.aligned:
-        return cast("Array", value)
+    if is_plain(value):
+        return value
     try:
         array = np.asarray(value)
     except (TypeError, ValueError) as error:

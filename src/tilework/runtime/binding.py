@@ -1,16 +1,25 @@
 """Where a plan's tensors lie on the device, and which launches have been told so."""
 
+import operator
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
+
+import numpy as np
 
 from tilework.backends.device import Launch, Region
 from tilework.core.capabilities import ALIGNMENT
+from tilework.core.expressions import compiled
+from tilework.core.types import Array
 from tilework.runtime.plan import Plan
 from tilework.runtime.resident import Allocation, padded
+from tilework.runtime.sizing import distinct_sizes
 from tilework.runtime.status import ROOM_BYTES
 from tilework.runtime.workspace import Workspace
 
 # A tensor of open size gets room to grow, so that most new sizes move nothing.
 _HEADROOM, _MOST_HEADROOM_BYTES = 0.5, 16 << 20
+# Inputs up to this size share a block, which one copy fills.
+SMALL_BYTES = 64 << 10
 
 
 class Bindings:
@@ -37,49 +46,68 @@ class Bindings:
                 else:
                     kind = self._edge_buffers if tensor in edges else self._inner_buffers
                     kind.append((launch, index, tensor))
-        self._open = [i for i, size in enumerate(plan.nbytes) if not isinstance(size, int)]
+        self._distinct, self._choices = distinct_sizes(plan.nbytes)
+        self._evaluate = compiled(self._distinct)
+        #: For each distinct size: its bytes now, and the bytes that it may take.
+        self._nbytes: list[int] = []
+        self._limits: list[int] = []
         #: The bytes that each tensor may take.
         self._room: list[int] = []
+        #: The inputs that share a block.
+        self._small: frozenset[int] = frozenset()
         #: The workspace's generation that the intermediates are bound to, if they are.
         self._generation: int | None = None
         #: The other buffers are bound as a run from arrays to arrays needs them.
         self._takes_arrays = False
 
-    def resize(self, nbytes: Sequence[int]) -> None:
-        room = self._room
-        if room and all(nbytes[tensor] <= room[tensor] for tensor in self._open):
+    def nbytes(self, tensor: int) -> int:
+        return self._nbytes[self._choices[tensor]]
+
+    def resize(self, sizes: Sequence[int]) -> None:
+        self._nbytes = nbytes = self._evaluate(sizes)
+        if self._limits and all(map(operator.le, nbytes, self._limits)):
             return
-        self._generation, self._takes_arrays = None, False
-        room = list(map(padded, nbytes))
-        if self._open:
-            limit = self._workspace.driver.capabilities.max_buffer_bytes
-            total = sum(self._plan.layout.places(room, limit)[1]) + sum(room[x] for x in self.edges)
+        self._generation, self._takes_arrays, self._limits = None, False, []
+        limits = list(map(padded, nbytes))
+        if opened := [i for i, size in enumerate(self._distinct) if not isinstance(size, int)]:
+            most = self._workspace.driver.capabilities.max_buffer_bytes
+            room = [limits[choice] for choice in self._choices]
+            total = sum(self._plan.layout.places(room, most)[1]) + sum(room[x] for x in self.edges)
             growth = 1 + min(_HEADROOM, _MOST_HEADROOM_BYTES / total)
-            for tensor in self._open:
-                room[tensor] = min(padded(int(nbytes[tensor] * growth)), limit)
-        self._room = room
+            for number in opened:
+                limits[number] = min(padded(int(nbytes[number] * growth)), most)
+        self._room = [limits[choice] for choice in self._choices]
+        self._limits = limits
 
     def bind(self, given: Mapping[int, Allocation]) -> None:
         """Inputs and results that are not `given` lie in the workspace."""
-        workspace, regions, used = self._workspace, {}, 0
-        if self._takes_arrays and self._generation == workspace.generation and not given:
+        if self._takes_arrays and self._generation == self._workspace.generation and not given:
             return
-        self._takes_arrays = False
-        for position, tensor in enumerate(self.edges):
-            size = self._room[tensor]
-            if tensor in given:
-                regions[tensor] = given[tensor].region
-            elif position >= len(self._plan.inputs) and used + size <= ROOM_BYTES:
-                regions[tensor] = Region(workspace.status.buffer, ALIGNMENT + used, size)
-                used += size
-            else:
-                regions[tensor] = Region(workspace.reserve(("edge", position), size), 0, size)
-        if self._generation != workspace.generation:
+        self._takes_arrays, self._small = False, frozenset()
+        regions = {tensor: memory.region for tensor, memory in given.items()}
+        if missing := [pair for pair in enumerate(self.edges) if pair[1] not in given]:
+            regions |= self._in_workspace(missing)
+        if self._generation != self._workspace.generation:
             self._bind_arena()
         self.regions.update(regions)
         for launch, index, tensor in self._edge_buffers:
             launch.bind(index, regions[tensor])
         self._takes_arrays = not given
+
+    def write(self, arrays: Sequence[tuple[int, Array]]) -> None:
+        """Copies inputs that are bound to the workspace. They come in the plan's order."""
+        driver, small = self._workspace.driver, []
+        for tensor, array in arrays:
+            if tensor in self._small:
+                small.append((self.regions[tensor], array))
+            else:
+                driver.write(self.regions[tensor], array)
+        if small:
+            (block, offset, _), last = small[-1]
+            staged = np.empty(offset + last.nbytes, np.uint8)
+            for region, array in small:
+                np.ndarray(array.shape, array.dtype, staged, region.offset)[...] = array
+            driver.write(Region(block, 0, staged.size), staged)
 
     def release(self, given: Mapping[int, Allocation]) -> None:
         """A plan must not keep the caller's tensors alive."""
@@ -96,6 +124,25 @@ class Bindings:
         for launch, index, _ in self._edge_buffers + self._inner_buffers:
             launch.bind(index, None)
         self.regions.clear()
+
+    def _in_workspace(self, edges: Sequence[tuple[int, int]]) -> dict[int, Region]:
+        """For tensors with their positions among the edges."""
+        workspace, room, inputs = self._workspace, self._room, len(self._plan.inputs)
+        small = [x for position, x in edges if position < inputs and room[x] <= SMALL_BYTES]
+        total, regions, used = sum(room[x] for x in small), {}, 0
+        if len(small) > 1 and total <= workspace.driver.capabilities.max_buffer_bytes:
+            block = workspace.reserve("inputs", total)
+            for tensor, end in zip(small, accumulate(room[x] for x in small), strict=True):
+                regions[tensor] = Region(block, end - room[tensor], room[tensor])
+        self._small = frozenset(regions)
+        for position, tensor in edges:
+            size = room[tensor]
+            if position >= inputs and used + size <= ROOM_BYTES:
+                regions[tensor] = Region(workspace.status.buffer, ALIGNMENT + used, size)
+                used += size
+            elif tensor not in regions:
+                regions[tensor] = Region(workspace.reserve(("edge", position), size), 0, size)
+        return regions
 
     def _bind_arena(self) -> None:
         workspace = self._workspace

@@ -8,15 +8,16 @@ from itertools import groupby
 
 import numpy as np
 
-from tilework.backends.device import Launch, Program, R
+from tilework.backends.device import Launch, Program, R, Recording
 from tilework.core.errors import InputError
-from tilework.core.expressions import Size, compiled
+from tilework.core.expressions import Size, evaluated
 from tilework.core.spec import Form
 from tilework.core.types import FLOAT16, FLOAT32, Array
 from tilework.graph.evaluate import known
-from tilework.runtime.binding import Bindings
+from tilework.runtime.binding import SMALL_BYTES, Bindings
 from tilework.runtime.plan import KernelCall, Plan, Step, Tensor
 from tilework.runtime.resident import Allocation, Data, Resident, check_inputs, pool_of
+from tilework.runtime.sizing import Sizes, forms_of, integers_of
 from tilework.runtime.status import Launches
 from tilework.runtime.workspace import Workspace
 
@@ -42,17 +43,10 @@ class Executable:
         self.plan, self.workspace = plan, workspace
         self.driver, self.status = workspace.driver, workspace.status
         calls = [call for step in plan.steps for call in step.calls]
-        self._expressions = _expressions_of(plan)
-        self._evaluate = compiled(self._expressions)
-        self._values: dict[Size, int] = {}
-        self._sizes: Sequence[int] | None = None
-        self._look_up(sizes)
+        self._sizes, self._is_sized = list(sizes), False
+        #: Whether the launches may have other integers than they were prepared with.
+        self._has_other_integers = False
         launches = list(map(self._prepared, calls, programs))
-        self._open_launches = [
-            (launch, call.groups, call.arguments)
-            for launch, call in zip(launches, calls, strict=True)
-            if not all(isinstance(x, int) for x in (call.groups, *call.arguments))
-        ]
         self._bindings = Bindings(workspace, plan, launches)
         queued = iter(launches)
         #: Those of each step.
@@ -61,16 +55,20 @@ class Executable:
         ]
         # Neighbouring steps on the device are queued in one call.
         self._stretches: list[Step | Launches] = []
+        self._open: list[tuple[Recording, Callable[[Sizes], tuple[Array, Array]]]] = []
         pairs = zip(plan.steps, self.launches, strict=True)
         for on_host, steps in groupby(pairs, lambda pair: pair[0].host is not None):
             if on_host:
                 self._stretches += [step for step, _ in steps]
             else:
-                self._stretches.append(Launches.joined([each for _, each in steps]))
+                self._stretches.append(self._recorded(list(steps)))
         self._read = {x.number for x in plan.outputs} | {x for call in calls for x in call.buffers}
         self._read |= {x.number for y in plan.steps for x in y.reads if isinstance(x, Tensor)}
         self._checked = [tensor for tensor, _ in plan.checks]
         self._read |= {x.number for x in self._checked}
+        self._results = [*self._checked, *plan.outputs]
+        self._forms_at = forms_of(self._results)
+        self._outputs = list(dict.fromkeys(x.number for x in plan.outputs))
         self.is_watched = any(step.is_watched for step in plan.steps)
         #: Whether even a run with resident results has to wait for the device.
         self.waits = bool(plan.checks) or any(step.host for step in plan.steps)
@@ -105,14 +103,13 @@ class Executable:
         memory, arrays = {} if memory is None else memory, []
         for tensor, data in zip(self.plan.inputs, inputs, strict=True):
             if not isinstance(data, Resident):
-                arrays.append((tensor.number, data))
+                if tensor.number in self._read:
+                    arrays.append((tensor.number, data))
             elif isinstance(data.memory, Allocation):
                 memory[tensor.number] = data.memory
         try:
             self._bindings.bind(memory)
-            for number, array in arrays:
-                if number in self._read:
-                    self.driver.write(self._bindings.regions[number], array)
+            self._bindings.write(arrays)
             return action()
         finally:
             if memory:
@@ -123,22 +120,22 @@ class Executable:
 
     def value(self, size: Size) -> int:
         """In the present run, as are the methods below."""
-        return size if isinstance(size, int) else self._values[size]
+        return size if isinstance(size, int) else evaluated(size, self._sizes)
 
     def form(self, tensor: Tensor) -> Form:
-        shape = tuple(map(self.value, tensor.shape)) if self._values else tensor.shape
-        return Form(shape, tensor.dtype)  # type: ignore[arg-type]
+        return Form(tuple(map(self.value, tensor.shape)), tensor.dtype)
 
     def read(self, tensor: Tensor) -> Array:
         """A tensor that is alive, or its first elements under a smaller shape."""
-        return self._fetch([tensor])[0]
+        return self._fetch([tensor], [self.form(tensor)])[0]
 
     def write(self, tensor: Tensor, array: Array) -> None:
         self.driver.write(self._bindings.regions[tensor.number], array)
 
     def run_on_host(self, step: Step, heeds_alarm: bool = False) -> None:
         assert step.host
-        fetched = iter(self._fetch([x for x in step.reads if isinstance(x, Tensor)], heeds_alarm))
+        tensors = [x for x in step.reads if isinstance(x, Tensor)]
+        fetched = iter(self._fetch(tensors, list(map(self.form, tensors)), heeds_alarm))
         arrays = [next(fetched) if isinstance(x, Tensor) else known(x) for x in step.reads]
         shape, dtype = self.form(step.result)
         with np.errstate(all="ignore"):
@@ -151,19 +148,25 @@ class Executable:
         arguments = list(map(self.value, call.arguments))
         return self.driver.prepare(program, self.value(call.groups), arguments, status)
 
-    def _look_up(self, sizes: Sequence[int]) -> None:
-        self._values = dict(zip(self._expressions, self._evaluate(sizes), strict=True))
+    def _recorded(self, steps: Sequence[tuple[Step, Launches]]) -> Launches:
+        joined = Launches.joined([launches for _, launches in steps])
+        recording = self.driver.record(joined.launches)
+        if integers := integers_of([call for step, _ in steps for call in step.calls]):
+            self._open.append((recording, integers))
+        return joined._replace(launches=recording)
 
     def _resize(self, sizes: Sequence[int]) -> None:
-        if self._sizes is not None and (not self._expressions or sizes == self._sizes):
+        if self._is_sized and sizes == self._sizes:
             return
-        self._sizes = None
-        self._look_up(sizes)
-        value = self._values.get
-        for launch, groups, arguments in self._open_launches:
-            launch.resize(value(groups, groups), list(map(value, arguments, arguments)))  # type: ignore[arg-type]
-        self._bindings.resize(list(map(value, self.plan.nbytes, self.plan.nbytes)))  # type: ignore[arg-type]
-        self._sizes = list(sizes)
+        sizes = list(sizes)
+        if self._has_other_integers or sizes != self._sizes:
+            self._is_sized, self._has_other_integers = False, True
+            for recording, integers in self._open:
+                recording.resize(*integers(sizes))
+        self._sizes = sizes
+        self._forms = self._forms_at(sizes)
+        self._bindings.resize(sizes)
+        self._is_sized = True
 
     def _run(
         self,
@@ -184,20 +187,24 @@ class Executable:
         self._resize(sizes)
         pairs = zip(plan.inputs, inputs, strict=True)
         given = {x.number: data for x, data in pairs if isinstance(data, Resident)}
-        pool = pool_of(self.driver)
-        slots = [(x.number, place(i, self.form(x))) for i, x in enumerate(plan.outputs) if place]
+        outputs = list(zip(plan.outputs, self._forms[len(self._checked) :], strict=True))
+        slots = [(x.number, place(i, form)) for i, (x, form) in enumerate(outputs)] if place else []
         memory = {x: slot for x, slot in slots if slot}
-        others = self._read.intersection(self._bindings.edges).difference(given, memory)
-        memory |= {x: pool.allocate(self.value(plan.nbytes[x])) for x in others}
+        nbytes = self._bindings.nbytes
+        others = [x for x in self._outputs if x not in given and x not in memory]
+        if len(given) < len(inputs):
+            # The workspace would keep a large array's block for good.
+            arrays = self._read.intersection(x.number for x in plan.inputs).difference(given)
+            others += [x for x in arrays.difference(others, memory) if nbytes(x) > SMALL_BYTES]
+        fresh = pool_of(self.driver).allocate_all(list(map(nbytes, others)))
+        memory.update(zip(others, fresh, strict=True))
         self.with_inputs(inputs, sizes, replay, memory)
         own = status.receipt()
         if examine is not None:
-            own = status.suspect(examine, sum(self.form(x).nbytes for x in plan.inputs))
-        receipts = status.unsettled([own, *(x for data in given.values() for x in data.receipts)])
-        return [
-            Resident(self.driver, self.form(x), memory[x.number], receipts, self.workspace.origin)
-            for x in plan.outputs
-        ]
+            own = status.suspect(examine, sum(nbytes(x.number) for x in plan.inputs))
+        receipts = status.unsettled({own}.union(*[data.receipts for data in given.values()]))
+        driver, origin = self.driver, self.workspace.origin
+        return [Resident(driver, form, memory[x.number], receipts, origin) for x, form in outputs]
 
     def _replay(self, resident: bool, heeds_alarm: bool) -> list[Data]:
         for stretch in self._stretches:
@@ -207,28 +214,19 @@ class Executable:
                 self.run_on_host(stretch, heeds_alarm)
         if resident and not (self._checked or heeds_alarm):
             return []
-        wanted = [*self._checked, *(() if resident else self.plan.outputs)]
-        arrays = self._fetch(wanted, heeds_alarm)
+        arrays = self._fetch(self._checked if resident else self._results, self._forms, heeds_alarm)
         for holds, (_, refusal) in zip(arrays, self.plan.checks, strict=False):
             if not holds:
                 raise InputError(refusal)
         return list(arrays[len(self._checked) :])
 
-    def _fetch(self, tensors: Sequence[Tensor], heeds_alarm: bool = False) -> list[Array]:
+    def _fetch(
+        self, tensors: Sequence[Tensor], forms: Sequence[Form], heeds_alarm: bool = False
+    ) -> list[Array]:
         """In one wait for the device."""
         regions = self._bindings.regions
-        copies = [(regions[x.number], np.empty(*self.form(x))) for x in tensors]
+        pairs = zip(tensors, forms, strict=False)
+        copies = [(regions[x.number], np.empty(*form)) for x, form in pairs]
         if self.status.read(copies) and heeds_alarm:
             raise NotFiniteError
         return [array for _, array in copies]
-
-
-def _expressions_of(plan: Plan) -> list[Size]:
-    sizes = list(plan.nbytes)
-    tensors = [*plan.inputs, *plan.outputs]
-    for step in plan.steps:
-        tensors += [x for x in (*step.reads, step.result) if isinstance(x, Tensor)]
-        sizes += [x for call in step.calls for x in (call.groups, *call.arguments)]
-        sizes.append(step.operations)
-    sizes += [size for tensor in tensors for size in tensor.shape]
-    return [size for size in dict.fromkeys(sizes) if not isinstance(size, int)]

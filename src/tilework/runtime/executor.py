@@ -89,8 +89,18 @@ class Executor:
         check_inputs(inputs.values())
         if self._widening is not None:
             return self._widening.run(self._find, inputs, resident, waits)
+        stages, workspace, data = self._stages, self._workspace, list(inputs.values())
+        key = [*inputs, *map(_description, data)]
+        latest = stages.repeatable
+        if latest and latest[0] == key and (workspace is None or workspace.is_intact):
+            _, runner, sizes, names = latest
+            return dict(zip(names, runner.run(data, sizes, resident), strict=True))
         call = self._find(inputs)
-        return call.named(call.run_of().results(resident))
+        run = call.run_of()
+        work = run.work
+        if call.last and call.last.names and not (call.questions or work.growth or work.counters):
+            stages.repeatable = key, work.runner, run.sizes, call.last.names
+        return call.named(run.results(resident))
 
     def prepare(self, forms: Mapping[str, Form]) -> None:
         """Compiles the kernels that inputs of these forms need."""
@@ -244,6 +254,13 @@ class Executor:
             partial(Executable, workspace, plan, programs_of(routines), traced.sizes)
         )
         return Work(plan.guards, executable, routines)
+
+
+def _description(x: Data) -> object:
+    """Equal for inputs that one run of a plan takes alike. A cache's prefix is copied first."""
+    if isinstance(x, Resident):
+        return x.form if type(x) is Resident else object()
+    return x.shape, x.dtype
 
 
 @cache

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
-import weakref
+import operator
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -20,6 +20,8 @@ from tilework.runtime.status import Receipt, status_of
 _SPARE_BYTES = 1 << 30
 _SPARE_BUFFERS = 64
 _IDLE_BYTES = 16 << 20
+_SIZE_BITS = 4
+_NBYTES = operator.attrgetter("nbytes")
 
 
 def padded(nbytes: int) -> int:
@@ -52,6 +54,17 @@ class Allocation:
         self.region = region
 
 
+class _Pooled(Allocation):
+    __slots__ = ("_returned",)
+
+    def __init__(self, region: Region, returned: deque[Buffer]) -> None:
+        self.region, self._returned = region, returned
+
+    def __del__(self) -> None:
+        if hasattr(self, "_returned"):
+            self._returned.append(self.region.buffer)
+
+
 class Pool:
     """Keeps some freed buffers, because drivers allocate far more slowly than they launch.
 
@@ -67,23 +80,33 @@ class Pool:
 
     def allocate(self, nbytes: int) -> Allocation:
         """The caller holds the device's lock."""
-        size = padded(nbytes)
+        return self.allocate_all([nbytes])[0]
+
+    def allocate_all(self, sizes: Sequence[int]) -> list[Allocation]:
+        """A call's results: there is room for as many spares as the next such call needs."""
+        spare = self._spare
         while self._returned:
-            self._spare.append(self._returned.popleft())
-        buffer = next((spare for spare in reversed(self._spare) if spare.nbytes == size), None)
-        if buffer is not None:
-            self._spare.remove(buffer)
-        del self._spare[:-_SPARE_BUFFERS]
+            spare.append(self._returned.popleft())
+        capacities = list(map(_capacity, sizes))
+        found = list(map(self._take, capacities))
+        del spare[: -max(_SPARE_BUFFERS, len(sizes))]
         # A size that no spare has suggests that shapes are changing, and old ones will not return.
-        limit = self._limit if buffer else min(self._limit, max(_IDLE_BYTES, 2 * size))
-        while sum(spare.nbytes for spare in self._spare) > limit:
-            del self._spare[0]
-        allocation = Allocation(Region(buffer or self._new_buffer(size), 0, size))
-        if size <= self._limit:
-            weakref.finalize(
-                allocation, self._returned.append, allocation.region.buffer
-            ).atexit = False
-        return allocation
+        limit = self._limit if all(found) else min(self._limit, max(_IDLE_BYTES, 2 * sum(sizes)))
+        excess = sum(map(_NBYTES, spare)) - limit
+        while excess > 0:
+            excess -= spare.pop(0).nbytes
+        allocations = []
+        for size, capacity, buffer in zip(sizes, capacities, found, strict=True):
+            region = Region(buffer or self._new_buffer(capacity), 0, padded(size))
+            is_kept = size <= self._limit
+            allocations.append(_Pooled(region, self._returned) if is_kept else Allocation(region))
+        return allocations
+
+    def _take(self, capacity: int) -> Buffer | None:
+        for place in reversed(range(len(self._spare))):
+            if self._spare[place].nbytes == capacity:
+                return self._spare.pop(place)
+        return None
 
     def _new_buffer(self, size: int) -> Buffer:
         try:
@@ -91,6 +114,14 @@ class Pool:
         except DeviceError:
             self._spare.clear()
             return self._driver.allocate(size)
+
+
+@functools.lru_cache(1024)
+def _capacity(nbytes: int) -> int:
+    """Small buffers come in few sizes, so that a tensor which grows mostly finds a spare."""
+    size = padded(nbytes)
+    unit = 1 << max(size.bit_length() - _SIZE_BITS, 0) if size < _IDLE_BYTES else 1
+    return -(-size // unit) * unit
 
 
 @functools.cache

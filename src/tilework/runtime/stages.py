@@ -30,6 +30,8 @@ _MOST_KEPT, _FEWEST_KEPT, _KEPT_CALLS = 64, 12, 3
 #: A step holds about 12 kB of the host's memory.
 _KEPT_STEPS = 2400
 
+Names = tuple[Hashable, ...]
+
 
 class Work(NamedTuple):
     """What a stage runs."""
@@ -52,7 +54,7 @@ class Stage:
     #: The inputs' axes that its trace left open. With `None`, no answer was left open either.
     open_axes: frozenset[int] | None
     #: The last stage has the names of the outputs.
-    names: tuple[Hashable, ...] | None = None
+    names: Names | None = None
     asks_sizes: bool = False
     #: The loop that follows it, and the place in the trace of that loop's first result.
     loop: tuple[Loop, int] | None = None
@@ -70,6 +72,8 @@ class Stages:
         self._by_key: dict[Hashable, list[Stage]] = {}
         self._keys: OrderedDict[Stage, Hashable] = OrderedDict()
         self._latest: object = None
+        #: If the latest call was one plan on its inputs as they were: their forms, and its run.
+        self.repeatable: tuple[object, Executable | ReferencePlan, list[int], Names] | None = None
 
     def next_for(self, call: Call) -> Stage | None:
         """The first whose guards hold, and that suits the call's tensors."""
@@ -83,7 +87,7 @@ class Stages:
 
     def add(self, key: Hashable, stage: Stage) -> None:
         """One that leaves nothing open comes first: it was made because the others failed."""
-        self._keys[stage], self._latest = key, None
+        self._keys[stage], self._latest, self.repeatable = key, None, None
         others = self._by_key.get(key, [])
         self._by_key[key] = [stage, *others] if stage.open_axes is None else [*others, stage]
 
@@ -91,13 +95,13 @@ class Stages:
         """Takes the place of `old`, which the calls that have found it go on with."""
         new = replace(old, work=work)
         if (key := self._keys.get(old)) is not None:
-            self._keys[new], self._latest = key, None
+            self._keys[new], self._latest, self.repeatable = key, None, None
             self._by_key[key] = [new if x is old else x for x in self._by_key.get(key, ())]
             del self._keys[old]
         return new
 
     def _touch(self, stage: Stage) -> None:
-        self._latest = stage.token
+        self._latest, self.repeatable = stage.token, None
         # Another thread may have dropped it.
         with suppress(KeyError):
             self._keys.move_to_end(stage)

@@ -158,10 +158,9 @@ class Status:
 
     def unsettled(self, receipts: Iterable[Receipt]) -> frozenset[Receipt]:
         """Without those whose runs are known to be right."""
+        now = self._batch
         return frozenset(
-            x
-            for x in receipts
-            if x.batch is self._batch or x.batch.is_lost or x.run in x.batch.suspects
+            [x for x in receipts if x.batch is now or x.batch.is_lost or x.run in x.batch.suspects]
         )
 
     def check(self, receipts: Iterable[Receipt]) -> None:

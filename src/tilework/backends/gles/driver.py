@@ -6,7 +6,7 @@ from functools import cached_property, partial
 from typing import cast
 
 from tilework.backends.common import Built, CachingDriver, bytes_of, without_versions
-from tilework.backends.device import Buffer, Launch, Program, R, Region
+from tilework.backends.device import Buffer, Launch, Program, R, Recording, Region
 from tilework.backends.gles.buffers import GLESBuffer, Readback
 from tilework.backends.gles.calls import GLES3, RESET, check_errors, discard_errors, gl, text
 from tilework.backends.gles.context import Context
@@ -15,6 +15,7 @@ from tilework.backends.gles.limits import family_of, query_limits
 from tilework.backends.gles.programs import (
     GLESLaunch,
     GLESProgram,
+    GLESRecording,
     build_programs,
     dispatch,
     rehearse,
@@ -130,6 +131,9 @@ class GLESDriver(CachingDriver):
     ) -> Launch:
         counters = cast("GLESBuffer | None", status)
         return GLESLaunch(cast("GLESProgram", program), groups, arguments, counters)
+
+    def record(self, launches: Sequence[Launch]) -> Recording:
+        return GLESRecording(cast("Sequence[GLESLaunch]", launches))
 
     def launch(self, launches: Sequence[Launch]) -> None:
         dispatch(cast("Sequence[GLESLaunch]", launches))

@@ -8,13 +8,15 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from tilework.backends.common import Built, fold_grid
-from tilework.backends.device import Launch, Program, Region
+from tilework.backends.device import Launch, Program, Recording, Region
 from tilework.backends.gles.buffers import GLESBuffer
 from tilework.backends.gles.calls import GLES3, discard_errors, gl, integer
 from tilework.backends.gles.context import Context
+from tilework.backends.tables import Table
 from tilework.core.capabilities import MAX_BUFFERS
 from tilework.core.errors import DeviceError
 from tilework.core.kernel import KernelSource
+from tilework.core.types import Array
 
 _STORAGE = int(GLES3.GL_SHADER_STORAGE_BUFFER)
 _COUNTERS = int(GLES3.GL_ATOMIC_COUNTER_BUFFER)
@@ -126,16 +128,18 @@ class GLESLaunch(Launch):
         self, program: GLESProgram, groups: int, arguments: Sequence[int], status: GLESBuffer | None
     ) -> None:
         self.program, self.status = program, status
-        self.resize(groups, arguments)
+        self.groups, self.arguments = groups, arguments
+        self.grid: Sequence[int] = (*fold_grid(groups), 1)
+        self.use_integers(np.array([*arguments, *[0] * (-len(arguments) % 4)], np.int32))
         self.bindings: dict[int, tuple[int, int, int, int, int]] = {}
         self._regions: list[Region | None] = [None] * MAX_BUFFERS
 
-    def resize(self, groups: int, arguments: Sequence[int]) -> None:
-        self.grid = (*fold_grid(groups), 1)
+    def use_integers(self, integers: Array) -> None:
+        """Each dispatch passes what the array then holds."""
         # Elements that the compiler has dropped from the array's end are ignored by GLES.
-        vectors = -(-len(arguments) // 4) if self.program.takes_arguments else 0
-        values = (ctypes.c_int * (4 * vectors))(*arguments[: 4 * vectors])
-        self.uniforms = (0, vectors, values) if vectors else None
+        values = (ctypes.c_int * integers.size).from_buffer(integers.data)
+        is_wanted = integers.size and self.program.takes_arguments
+        self.uniforms = (0, integers.size // 4, values) if is_wanted else None
 
     def bind(self, index: int, region: Region | None) -> None:
         self._regions[index] = region
@@ -145,6 +149,28 @@ class GLESLaunch(Launch):
             buffer, offset, nbytes = region
             assert isinstance(buffer, GLESBuffer)
             self.bindings[index] = (_STORAGE, index, buffer.name, offset, nbytes)
+
+
+class GLESRecording(Recording):
+    """GLES has no command buffers, so this only keeps the launches' integers."""
+
+    def __init__(self, launches: Sequence[GLESLaunch]) -> None:
+        super().__init__(launches)
+        self._launches = launches
+        self._table: Table | None = None
+
+    def resize(self, groups: Array, arguments: Array) -> None:
+        table = self._table or self._open_table()
+        table.fill(groups, arguments)
+        for launch, grid in zip(self._launches, table.grids.tolist(), strict=True):
+            launch.grid = grid
+
+    def _open_table(self) -> Table:
+        table = Table(self._launches, 4)
+        for launch, integers in zip(self._launches, table.rows, strict=True):
+            launch.use_integers(integers)
+        self._table = table
+        return table
 
 
 def dispatch(launches: Sequence[GLESLaunch]) -> None:

@@ -15,10 +15,10 @@ from tilework.backends.common import (
     bytes_of,
     without_versions,
 )
-from tilework.backends.device import Buffer, Launch, Program, R, Region
+from tilework.backends.device import Buffer, Launch, Program, R, Recording, Region
 from tilework.backends.opencl.calls import create_context
 from tilework.backends.opencl.dialect import OpenCLDialect
-from tilework.backends.opencl.launches import OpenCLLaunch, enqueue
+from tilework.backends.opencl.launches import OpenCLLaunch, OpenCLRecording, enqueue
 from tilework.backends.opencl.programs import OpenCLBuffer, OpenCLProgram, build_program
 from tilework.backends.opencl.runtimes import INTEL_TARGET, POCL, usable_instructions
 from tilework.backends.opencl.transfer import DirectTransfer, StagedTransfer
@@ -167,7 +167,7 @@ class OpenCLDriver(CachingDriver, Handles):
 
     def read(self, copies: Sequence[tuple[Region, Array]]) -> None:
         wanted = [
-            (cast("OpenCLBuffer", buffer).memory, offset, bytes_of(array, nbytes))
+            (buffer.memory, offset, bytes_of(array, nbytes))  # type: ignore[attr-defined]
             for (buffer, offset, nbytes), array in copies
             if array.size
         ]
@@ -194,6 +194,9 @@ class OpenCLDriver(CachingDriver, Handles):
             return OpenCLLaunch(self._queue, built, groups, arguments, words)
         except cl.Error as error:
             raise self._failure("preparing a launch", error) from None
+
+    def record(self, launches: Sequence[Launch]) -> Recording:
+        return OpenCLRecording(cast("Sequence[OpenCLLaunch]", launches))
 
     def launch(self, launches: Sequence[Launch]) -> None:
         enqueue(cast("Sequence[OpenCLLaunch]", launches))

@@ -1,24 +1,26 @@
 """Binding a kernel's arguments once, and queueing it in as little host time as possible."""
 
 import ctypes
-import struct
 from collections.abc import Sequence
 
 import numpy as np
 import pyopencl as cl
 
 from tilework.backends.common import fold_grid
-from tilework.backends.device import Launch, Region
+from tilework.backends.device import Launch, Recording, Region
 from tilework.backends.opencl.calls import failure, function
 from tilework.backends.opencl.dialect import ARGUMENT_TABLE
 from tilework.backends.opencl.programs import OpenCLBuffer, OpenCLProgram
 from tilework.backends.process import Handles
+from tilework.backends.tables import Table
 from tilework.core.capabilities import MAX_BUFFERS
 from tilework.core.errors import DeviceError
+from tilework.core.types import Array
 
 # A kernel takes its buffers, their offsets in words, the status, and then its integers in vectors.
-_OFFSETS = struct.Struct(f"{MAX_BUFFERS}I")
+_Offsets = ctypes.c_uint32 * MAX_BUFFERS
 _LANES = 8
+_Vector = ctypes.c_int32 * _LANES
 _Sizes = ctypes.c_size_t * 2
 _UNKNOWN = object()
 
@@ -34,69 +36,126 @@ class OpenCLLaunch(Launch, Handles):
         arguments: Sequence[int],
         status: OpenCLBuffer | None,
     ) -> None:
-        self.guard = program.guard
+        self.guard, self.groups, self.arguments = program.guard, groups, arguments
         self.kernel = cl.Kernel(program.handle, program.source.name)
         self._queue, self._program, self._status = queue, program, status
-        self._grid, self.local_size = _Sizes(), (program.source.group_size, 1)
-        handles = ctypes.c_void_p(queue.int_ptr), ctypes.c_void_p(self.kernel.int_ptr)
-        #: The arguments of `clEnqueueNDRangeKernel`.
-        self.call = (*handles, 2, None, self._grid, _Sizes(*self.local_size), 0, None, None)
-        self._has_table = ARGUMENT_TABLE in program.source.text
-        count = 1 if self._has_table else -(-len(arguments) // _LANES)
-        self._integers: list[object] = [_UNKNOWN] * count
+        self._handle = ctypes.c_void_p(self.kernel.int_ptr)
+        self._set = function("clSetKernelArg", is_brief=True)
+        self.local_size = program.source.group_size, 1
+        columns, rows = fold_grid(groups)
+        self.use_grid(_Sizes(columns * self.local_size[0], rows))
+        self.has_table = ARGUMENT_TABLE in program.source.text
+        count = 1 if self.has_table else -(-len(arguments) // _LANES)
         self._first_integers = self.kernel.num_args - count
         buffers = self._first_integers - 1 - bool(status)
         if status:
             self.kernel.set_arg(buffers + 1, status.memory)
-        self.resize(groups, arguments)
+        if self.has_table:
+            self.set_table(np.array(arguments, np.int32))
+        else:
+            for number in range(count):
+                self._apply(self.setting(number, _Vector(*arguments[number * _LANES :][:_LANES])))
         # What the driver has been told. While a change is under way that is unknown.
         self._regions: list[object] = [None] * buffers
-        self._sent = b""
-        self._offsets = [0] * MAX_BUFFERS
+        self._offsets, self._has_offsets = _Offsets(), False
+        self._offsets_setting = self._setting(buffers, self._offsets)
 
     @property
     def global_size(self) -> tuple[int, ...]:
-        return tuple(self._grid)
+        return tuple(self.call[4])
 
-    def resize(self, groups: int, arguments: Sequence[int]) -> None:
-        columns, rows = fold_grid(groups)
-        self._grid[:] = [columns * self.local_size[0], rows]
+    def use_grid(self, grid: ctypes.Array[ctypes.c_size_t]) -> None:
+        queue, group = ctypes.c_void_p(self._queue.int_ptr), _Sizes(*self.local_size)
+        #: The arguments of `clEnqueueNDRangeKernel`.
+        self.call = (queue, self._handle, 2, None, grid, group, 0, None, None)
+
+    def setting(self, number: int, vector: ctypes.Array[ctypes.c_int32]) -> tuple[object, ...]:
+        """The arguments of the `clSetKernelArg` that passes one of the vectors of integers."""
+        return self._setting(self._first_integers + number, vector)
+
+    def set_table(self, arguments: Array) -> None:
+        """One buffer stands for the vectors where those would be more than the device takes."""
+        flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
         try:
-            for number, parameter in enumerate(self._parameters(arguments)):
-                if self._has_table or parameter != self._integers[number]:
-                    self._integers[number] = _UNKNOWN
-                    self.kernel.set_arg(self._first_integers + number, parameter)
-                    self._integers[number] = parameter
+            table = cl.Buffer(self._queue.context, flags, hostbuf=arguments)
+            self.kernel.set_arg(self._first_integers, table)
         except cl.Error as error:
             raise DeviceError(f"a kernel's integers cannot be set: {error}") from None
+        self._table = table
 
     def bind(self, index: int, region: Region | None) -> None:
         if region == self._regions[index]:
             return
         self._regions[index] = _UNKNOWN
         try:
-            if region is None:
-                # Some drivers keep an argument's memory until it is replaced.
-                self.kernel.set_arg(index, None)
-            else:
-                assert isinstance(region.buffer, OpenCLBuffer)
-                self.kernel.set_arg(index, region.buffer.memory)
-                self._offsets[index] = region.offset // 4
-                if (offsets := _OFFSETS.pack(*self._offsets)) != self._sent:
-                    self._sent = b""
-                    self.kernel.set_arg(len(self._regions), offsets)
-                    self._sent = offsets
+            # Some drivers keep an argument's memory until it is replaced.
+            self.kernel.set_arg(index, region and region.buffer.memory)  # type: ignore[attr-defined]
         except cl.Error as error:
             raise DeviceError(f"a buffer cannot be bound: {error}") from None
+        if region and not (self._has_offsets and self._offsets[index] == region.offset // 4):
+            self._has_offsets = False
+            self._offsets[index] = region.offset // 4
+            self._apply(self._offsets_setting)
+            self._has_offsets = True
         self._regions[index] = region
 
-    def _parameters(self, arguments: Sequence[int]) -> Sequence[bytes | cl.Buffer]:
-        """Vectors, or one buffer where those would be more than the device takes."""
-        if self._has_table:
-            flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
-            return [cl.Buffer(self._queue.context, flags, hostbuf=np.array(arguments, np.int32))]
-        packed = struct.pack(f"{len(arguments)}i{-len(arguments) % _LANES * 4}x", *arguments)
-        return [packed[at : at + 4 * _LANES] for at in range(0, len(packed), 4 * _LANES)]
+    def _setting(self, index: int, value: ctypes.Array) -> tuple[object, ...]:
+        return self._handle, index, ctypes.c_size_t(ctypes.sizeof(value)), value
+
+    def _apply(self, setting: tuple[object, ...]) -> None:
+        """pyopencl takes fifty times as long to find out that a value is plain bytes."""
+        if status := self._set(*setting):
+            raise failure("setting a kernel's integers", status)
+
+
+class OpenCLRecording(Recording):
+    """The launches read their grids from its arrays, and it tells them which integers changed.
+
+    They are queued one by one: `cl_khr_command_buffer` made no call faster where it was measured.
+    """
+
+    def __init__(self, launches: Sequence[OpenCLLaunch]) -> None:
+        super().__init__(launches)
+        self._launches = launches
+        self._table: Table | None = None
+        #: The vectors that the driver has been told, if that is known.
+        self._sent: Array | None = None
+
+    def resize(self, groups: Array, arguments: Array) -> None:
+        table = self._table or self._open_table()
+        sent, self._sent = self._sent, None
+        table.fill(groups, arguments)
+        np.multiply(table.grids[:, :2], self._scales, out=self._grids, casting="unsafe")
+        vectors, settings = table.integers.reshape(-1, _LANES), self._settings
+        changed = range(len(vectors))
+        if sent is not None:
+            # Eight comparisons fill one 64-bit word.
+            changed = (vectors != sent).view(np.uint64).nonzero()[0].tolist()
+        set_argument = function("clSetKernelArg", is_brief=True)
+        for number in changed:
+            if (setting := settings[number]) and (status := set_argument(*setting)):
+                raise failure("setting a kernel's integers", status)
+        for launch, integers in self._with_tables:
+            launch.set_table(integers)
+        self._sent = vectors.copy()
+
+    def _open_table(self) -> Table:
+        launches, table = self._launches, Table(self._launches, _LANES)
+        self._scales = np.array([launch.local_size for launch in launches], np.int64)
+        self._grids = (table.grids[:, :2] * self._scales).astype(np.uintp)
+        self._sent = table.integers.reshape(-1, _LANES).copy()
+        self._settings: list[tuple[object, ...] | None] = []
+        self._with_tables: list[tuple[OpenCLLaunch, Array]] = []
+        for launch, grid, integers in zip(launches, self._grids, table.rows, strict=True):
+            launch.use_grid(_Sizes.from_buffer(grid))
+            if launch.has_table:
+                self._with_tables.append((launch, integers))
+            vectors = (_Vector.from_buffer(x.data) for x in integers.reshape(-1, _LANES))
+            self._settings += [
+                None if launch.has_table else launch.setting(*pair) for pair in enumerate(vectors)
+            ]
+        self._table = table
+        return table
 
 
 def enqueue(launches: Sequence[OpenCLLaunch]) -> None:

@@ -18,22 +18,32 @@ STAGING_BYTES = 32 << 20
 CHUNK_BYTES = 5 << 19
 _COPYING_THREADS = min(4, os.cpu_count() or 1)
 _PENDING_WRITES = 256
+# Up to here, copying an array aside takes less time than waiting for the driver to read it.
+_QUEUED_BYTES = 128 << 10
 
 #: A buffer, an offset in it, and the bytes to fill from there.
 Copy = tuple[cl.Buffer, int, Array]
 
 
 class DirectTransfer:
-    """For a device that shares the host's memory, where the driver's copy is the only one."""
+    """For a device that shares the host's memory, where the driver's copy is the only long one."""
 
     def __init__(self, queue: cl.CommandQueue) -> None:
         self._queue = queue
+        # pyopencl waits for a copy when its event is dropped, so the events are kept until then.
+        self._pending: list[cl.Event] = []
 
     def write(self, memory: cl.Buffer, offset: int, data: Array) -> None:
-        _enqueue_write_buffer(self._queue, memory, data, offset)
+        if data.size <= _QUEUED_BYTES and len(self._pending) < _PENDING_WRITES:
+            event = _enqueue_write_buffer(self._queue, memory, data.copy(), offset, None, False)
+            self._pending.append(event)
+        else:
+            _enqueue_write_buffer(self._queue, memory, data, offset)
+            self._pending.clear()
 
     def read(self, copies: Sequence[Copy]) -> None:
         _read_all(self._queue, copies)
+        self._pending.clear()
 
 
 class StagedTransfer:
@@ -65,16 +75,20 @@ class StagedTransfer:
         # The queue is in order, so the staged writes have left before a read overwrites them.
         # Should the reads be cut short, the next write waits for those that are queued.
         self._used = self._staging.size
-        short: list[Copy] = []
+        short: list[list[Copy]] = [[]]
+        room = self._staging.size
         for memory, offset, data in copies:
-            if data.size <= self._chunk:
-                short.append((memory, offset, data))
+            if data.size > self._chunk:
+                for at in range(0, data.size, self._staging.size):
+                    self._read_long(memory, offset + at, data[at : at + self._staging.size])
                 continue
-            for start in range(0, data.size, self._staging.size):
-                self._read_long(memory, offset + start, data[start : start + self._staging.size])
-        together = self._staging.size // self._chunk
-        for first in range(0, len(short), together):
-            self._read_short(short[first : first + together])
+            if data.size > room:
+                short.append([])
+                room = self._staging.size
+            short[-1].append((memory, offset, data))
+            room -= _aligned(data.size)
+        for together in short:
+            self._read_short(together)
         self._start_over()
 
     def _write_part(self, memory: cl.Buffer, offset: int, data: Array) -> None:
@@ -82,7 +96,7 @@ class StagedTransfer:
             self._queue.finish()
             self._start_over()
         staged = self._staging[self._used : self._used + data.size]
-        self._used += -(-data.size // ALIGNMENT) * ALIGNMENT
+        self._used += _aligned(data.size)
 
         def send(start: int) -> None:
             chunk = staged[start : start + self._chunk]
@@ -94,10 +108,10 @@ class StagedTransfer:
         _share(send, range(0, data.size, self._chunk))
 
     def _read_short(self, copies: Sequence[Copy]) -> None:
-        staged = [
-            (memory, offset, self._staging[number * self._chunk :][: data.size])
-            for number, (memory, offset, data) in enumerate(copies)
-        ]
+        staged, used = [], 0
+        for memory, offset, data in copies:
+            staged.append((memory, offset, self._staging[used : used + data.size]))
+            used += _aligned(data.size)
         _read_all(self._queue, staged)
         for (_, _, data), (_, _, arrived) in zip(copies, staged, strict=True):
             data[:] = arrived
@@ -122,8 +136,16 @@ class StagedTransfer:
         self._used = 0
 
 
+def _aligned(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+
+
 def _read_all(queue: cl.CommandQueue, copies: Sequence[Copy]) -> None:
     """Waits only for the last. pyopencl would wait for another if its event were dropped."""
+    if len(copies) == 1:
+        ((memory, offset, data),) = copies
+        _enqueue_read_buffer(queue, memory, data, offset)
+        return
     events = [
         _enqueue_read_buffer(queue, memory, data, offset, None, number == len(copies))
         for number, (memory, offset, data) in enumerate(copies, 1)
