@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, settings
 from support.environment import missing, open_device
 
 from tilework.core.cache import open_cache
+from tilework.runtime.storage import entries
 
 CHOSEN = [name for name in os.environ.get("TILEWORK_TEST_DEVICES", "").split(",") if name]
 
@@ -44,6 +45,12 @@ def private_cache(tmp_path_factory):
 def own_cache(monkeypatch, tmp_path):
     """An empty cache, in `tmp_path`."""
     monkeypatch.setenv("TILEWORK_CACHE_DIR", str(tmp_path))
+
+
+@pytest.fixture(autouse=True)
+def own_plans(monkeypatch):
+    """A test that changes how plans are made is another Tilework, so none finds another's."""
+    monkeypatch.setattr(entries, "CODE", os.urandom(16))
 
 
 @pytest.fixture(autouse=True)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, helper, numpy_helper
+from support.onnx_models import model_of
 
 import tilework as tw
 from tilework.importers.onnx.wire import without_weights
@@ -22,8 +23,9 @@ def returning(*arrays):
 def restored(data):
     structure, left_out = without_weights(data)
     model = ModelProto.FromString(structure)
-    for number, raw in left_out.items():
-        model.graph.initializer[number].raw_data = bytes(raw)
+    for tensor in model.graph.initializer:
+        if tensor.raw_data in left_out:
+            tensor.raw_data = bytes(left_out[tensor.raw_data])
     return model
 
 
@@ -36,9 +38,27 @@ def test_large_weights_of_every_kind_and_alignment_keep_their_values(device):
         np.testing.assert_array_equal(got, want)
 
 
-def test_loading_copies_no_weight():
-    data = returning(np.ones(1 << 22, "float32")).SerializeToString()
-    tw.load(data, device="reference")
+def holding(weights, place):
+    model = returning(weights)
+    graph, (tensor,) = model.graph, model.graph.initializer
+    if place == "a list of floats":
+        tensor.ClearField("raw_data")
+        tensor.float_data.extend(weights)
+    elif place == "a node":
+        graph.node.insert(0, helper.make_node("Constant", [], ["w"], value=tensor))
+        del graph.initializer[:]
+    elif place == "a branch":
+        zeros = returning(weights[:1] * 0).graph
+        choice = helper.make_node("If", ["c"], ["y"], then_branch=graph, else_branch=zeros)
+        model = model_of([choice], {}, constants={"c": np.array(True)})
+    return model.SerializeToString()
+
+
+@pytest.mark.parametrize("place", ["raw data", "a list of floats", "a node", "a branch"])
+def test_loading_copies_no_weight(place):
+    weights = np.arange(1 << 20, dtype="float32")
+    data = holding(weights, place)
+    np.testing.assert_array_equal(tw.load(data, device="reference")(), weights)
     tracemalloc.start()
     tw.load(data, device="reference")
     peak = tracemalloc.get_traced_memory()[1]
@@ -57,7 +77,7 @@ def test_joined_and_damaged_files_read_as_protobuf_reads_them():
     rng = np.random.default_rng(0)
     one = returning(np.ones(5000, "float32"), np.ones(2, "int8")).SerializeToString()
     assert restored(one + one) == ModelProto.FromString(one + one)
-    assert sorted(without_weights(one + one)[1]) == [0, 2]
+    assert len(without_weights(one + one)[1]) == 2
     for _ in range(2000):
         data = bytearray(one)
         data[rng.integers(-120, 120)] = rng.integers(256)

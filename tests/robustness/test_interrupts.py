@@ -173,6 +173,21 @@ def a_loop(device):
     return setup
 
 
+def a_warm_start(device):
+    nodes = [helper.make_node("MatMul", ["x", "w"], ["m"]), helper.make_node("Neg", ["m"], ["y"])]
+    content = model_of(nodes, {"x": SMALL}, ["y"], {"w": W}).SerializeToString()
+
+    def later(model):
+        for each in (model, tw.load(content, device=device)):
+            np.testing.assert_allclose(each(SMALL), -SMALL @ W, atol=1e-5)
+
+    def setup():
+        model = tw.load(content, device=device)
+        return lambda: model(SMALL), lambda: later(model)
+
+    return setup
+
+
 def a_growing_cache(device):
     model = tw.compile(lambda past, new: tw.concatenate([past, new]), device=device)
 
@@ -223,6 +238,7 @@ OTHERS = {
     "compile": compiling,
     "a shape from the data": a_shape_from_the_data,
     "a loop": a_loop,
+    "a warm start": a_warm_start,
     "a growing cache": a_growing_cache,
     "widening": widening,
 }

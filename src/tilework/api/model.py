@@ -293,8 +293,9 @@ class Model(HasWeights):
     def _runner(self, quants: Quants) -> Runner:
         runner = self._runners.get(quants)
         if runner is None:
-            build, variables = self._source.build, self._source.variables()
-            runner = Runner(build, quants, self.device, self.precision, variables=variables)
+            source = self._source
+            known: dict[str, Any] = {"variables": source.variables(), "storage": source.storage()}
+            runner = Runner(source.build, quants, self.device, self.precision, **known)
             runner = self._runners.setdefault(quants, runner)
             for oldest in list(self._runners)[:-_QUANTIZATIONS]:
                 self._runners.pop(oldest, None)

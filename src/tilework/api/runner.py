@@ -18,6 +18,7 @@ from tilework.graph.state import Variable
 from tilework.graph.value import Value
 from tilework.runtime.executor import Executor
 from tilework.runtime.resident import Data, Resident, check_size
+from tilework.runtime.storage.plans import Storage
 
 Quants = tuple[Quant | None, ...]
 
@@ -46,11 +47,12 @@ class Runner:
         *,
         is_eager: bool = False,
         variables: Iterable[Variable] = (),
+        storage: Storage | None = None,
     ) -> None:
         self._variables = Variables(variables, device)
         # The trace does not refer to the runner, so dropping a runner frees its memory at once.
         trace = partial(_trace, build, quants, self._variables)
-        self._executor = Executor(trace, device, precision, is_eager=is_eager)
+        self._executor = Executor(trace, device, precision, is_eager=is_eager, storage=storage)
         self._process = os.getpid()
 
     @property

@@ -13,6 +13,7 @@ from tilework.api.capture.operands import Operand, Operands
 from tilework.api.capture.snapshot import Detached, Snapshot
 from tilework.api.inference import Trial, output_specs, trace_trials
 from tilework.api.runner import output_names
+from tilework.api.stored import OpenFile
 from tilework.api.tracing import Term, Tracer, current_tracer
 from tilework.core.errors import InputError, ModelError
 from tilework.core.spec import Spec
@@ -21,6 +22,7 @@ from tilework.graph.graph import Graph
 from tilework.graph.state import TracedState, Variable, uses
 from tilework.graph.value import apply, layer
 from tilework.importers import ModelFile
+from tilework.runtime.storage.plans import Storage
 
 Specs = dict[str, Spec]
 
@@ -43,6 +45,10 @@ class ModelSource(ABC):
         """For a copy of the model. A function's copy names the same models, with their state."""
         return self
 
+    def storage(self) -> Storage | None:
+        """A function has none, since nothing short of tracing it tells what it computes."""
+        return None
+
     @abstractmethod
     def specs(self) -> tuple[Specs, Specs] | None:
         """Those of the inputs and the outputs, or `None` if any inputs will do."""
@@ -62,28 +68,34 @@ class FileSource(ModelSource):
         """An unpickled source has the `digest` that its external data must have."""
         super().__init__()
         self._file, self._stateful, self._digest = file, stateful, digest
-        self._opened: dict[None, Blueprint] = {}
+        self._opened: dict[None, OpenFile] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        digest = self._blueprint.external_digest() if self._digest is None else self._digest
+        digest = self._digest or self._open.contents.external_digest()
         return FileSource, (self._file, self._stateful, digest)
 
     def without_state(self) -> ModelSource:
         variables = [*self._blueprint.variables, *self.variables()]
         return copy.copy(self) if any(x.owner for x in variables) else self
 
+    def storage(self) -> Storage | None:
+        return self._open.storage()
+
     @cached_property
-    def _blueprint(self) -> Blueprint:
-        # Tracing sets context variables, which an exception must not leave set in the caller.
-        blueprint = copy_context().run(self._file.blueprint, self._stateful)
-        if self._digest is not None and blueprint.external_digest() != self._digest:
+    def _open(self) -> OpenFile:
+        file = OpenFile(self._file, self._stateful)
+        if self._digest is not None and file.contents.external_digest() != self._digest:
             raise ModelError(
                 f"the external data of {self._file.name} have changed since it was loaded"
             )
         # Threads that open it together must come to share one state.
-        blueprint = self._opened.setdefault(None, blueprint)
-        self._met.update(dict.fromkeys(blueprint.variables))
-        return blueprint
+        file = self._opened.setdefault(None, file)
+        self._met.update(dict.fromkeys(file.blueprint.variables))
+        return file
+
+    @cached_property
+    def _blueprint(self) -> Blueprint:
+        return self._open.blueprint
 
     def specs(self) -> tuple[Specs, Specs]:
         return self._blueprint.inputs, self._blueprint.outputs

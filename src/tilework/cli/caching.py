@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 def describe() -> None:
     cache = open_cache()
     show(cache.path)
-    rows = [(*holding[:3], scaled(holding.nbytes, "B")) for holding in cache.holdings()]
+    rows = [(x.identity or "any", *x[1:3], scaled(x.nbytes, "B")) for x in cache.holdings()]
     if rows:
         show_table(["device", "kind", ">entries", ">size"], rows)
     else:

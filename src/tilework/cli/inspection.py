@@ -86,7 +86,7 @@ def _multiply_adds(node: Value) -> int:
     return node.size * node.inputs[0].shape[-1] if isinstance(node.op, MatMul) else 0
 
 
-def _operators(data: bytes) -> Iterator[str]:
+def _operators(data: bytes | memoryview) -> Iterator[str]:
     """The file's own names for its operators, with those inside its control flow."""
     if data[4:8] == b"TFL3":
         from tilework.importers.tflite.reader import read
@@ -94,7 +94,9 @@ def _operators(data: bytes) -> Iterator[str]:
         return (node.operator for subgraph in read(data) for node in subgraph.nodes)
     import onnx
 
-    return _onnx_operators(onnx.ModelProto.FromString(data).graph)
+    from tilework.importers.onnx.wire import without_weights
+
+    return _onnx_operators(onnx.ModelProto.FromString(without_weights(data)[0]).graph)
 
 
 def _onnx_operators(graph: "onnx.GraphProto") -> Iterator[str]:

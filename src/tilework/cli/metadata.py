@@ -5,6 +5,7 @@ end of the model. Its schema has no small reader, so the few fields needed are r
 """
 
 import io
+import re
 import struct
 import zipfile
 import zlib
@@ -65,19 +66,21 @@ class Metadata:
     external_files: frozenset[str] = frozenset()
 
 
-def read_metadata(data: bytes) -> Metadata:
+def read_metadata(data: bytes | memoryview) -> Metadata:
     """Damaged metadata is reported, and the model still runs."""
     if data[4:8] != b"TFL3":
         return _onnx_metadata(data)
     return replace(_tflite_metadata(data), detector=_detector(data))
 
 
-def _onnx_metadata(data: bytes) -> Metadata:
+def _onnx_metadata(data: bytes | memoryview) -> Metadata:
     import onnx
     from google.protobuf.message import DecodeError
 
+    from tilework.importers.onnx.wire import without_weights
+
     try:
-        model = onnx.ModelProto.FromString(data)
+        model = onnx.ModelProto.FromString(without_weights(data)[0])
     except DecodeError:
         return Metadata()  # Loading it says what is wrong.
     said = {str(entry.key).lower(): str(entry.value).lower() for entry in model.metadata_props}
@@ -98,8 +101,8 @@ def _locations(graph: Any) -> Iterator[str]:
         yield from _locations(attribute.g)
 
 
-def _detector(data: bytes) -> Detector | None:
-    if b"TFLite_Detection_PostProcess" not in data:
+def _detector(data: bytes | memoryview) -> Detector | None:
+    if not re.search(b"TFLite_Detection_PostProcess", data):
         return None
     from tilework.importers.tflite.reader import read
 
@@ -116,7 +119,7 @@ def _detector(data: bytes) -> Detector | None:
     return None
 
 
-def _tflite_metadata(data: bytes) -> Metadata:
+def _tflite_metadata(data: bytes | memoryview) -> Metadata:
     try:
         subgraph = next(_subgraphs(data), None)
         if subgraph is None:
@@ -127,7 +130,7 @@ def _tflite_metadata(data: bytes) -> Metadata:
         return Metadata()
 
 
-def _subgraphs(data: bytes) -> Iterator[Table]:
+def _subgraphs(data: bytes | memoryview) -> Iterator[Table]:
     import tflite
 
     model = tflite.Model.GetRootAs(data, 0)
@@ -135,7 +138,7 @@ def _subgraphs(data: bytes) -> Iterator[Table]:
         if entry.Name() == b"TFLITE_METADATA":
             buffer = model.Buffers(entry.Buffer())
             if buffer.Offset() > 1:
-                content = data[buffer.Offset() : buffer.Offset() + buffer.Size()]
+                content = bytes(data[buffer.Offset() : buffer.Offset() + buffer.Size()])
             else:
                 content = bytes(buffer.DataAsNumpy())
             yield from _tables(Table(content, *struct.unpack_from("<I", content)), _MODEL_SUBGRAPHS)
@@ -158,7 +161,7 @@ def _label_file(subgraph: Table) -> str | None:
     return None
 
 
-def _labels(data: bytes, name: str | None) -> list[str] | None:
+def _labels(data: bytes | memoryview, name: str | None) -> list[str] | None:
     """Where the metadata names no label file, one that is called so will do."""
     if name is None and not zipfile.is_zipfile(io.BytesIO(data)):
         return None

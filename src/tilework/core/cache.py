@@ -1,4 +1,4 @@
-"""The store of tuned choices, probed facts and compiled binaries: one checksummed SQLite file.
+"""The store of tuned choices, probed facts, plans and binaries: one checksummed SQLite file.
 
 The cache only ever saves time, so a run never fails because of it. What cannot be written lasts
 for the process, and what cannot be read is done without. Each call tries the file again, and each
@@ -23,11 +23,13 @@ from tilework.core.cache_format import (
     FACT,
     FAILURES,
     FORMAT,
+    PLAN,
     TEMPLATE,
     Key,
     NewerFormatError,
     check_format,
     checked,
+    evict_plans,
     has_only_entries,
     insert,
     salvaged_choices,
@@ -117,6 +119,18 @@ class Cache:
         keys = [Key(BINARY, identity, driver_version, _digest(source)) for source in by_source]
         self.compiled.update(keys)
         self._store({key: x for key, x in zip(keys, by_source.values(), strict=True) if x})
+
+    def plan(self, key: Key) -> bytes | None:
+        return self._value(key)
+
+    def names(self, prefix: Key) -> list[str]:
+        """Those that start with this key's, and otherwise have the same key."""
+        where = "kind = ? AND identity = ? AND driver_version = ? AND name BETWEEN ? AND ?"
+        query, bounds = f"SELECT name FROM entries WHERE {where}", (*prefix, f"{prefix.name}~")
+        return [x for (x,) in self._attempt(lambda db: db.execute(query, bounds).fetchall()) or []]
+
+    def store_plans(self, entries: Mapping[Key, bytes]) -> None:
+        self._store(entries)
 
     def template(self, name: str) -> bytes | None:
         key = Key(TEMPLATE, "", "", name)
@@ -334,10 +348,12 @@ def _write(db: sqlite3.Connection, entries: Mapping[Key, bytes]) -> None:
     drivers = {(key.identity, key.driver_version) for key in entries if key.kind != CHOICE}
     with db:
         db.executemany(
-            "DELETE FROM entries WHERE kind IN (?, ?) AND identity = ? AND driver_version != ?",
-            [(FACT, BINARY, *driver) for driver in drivers],
+            "DELETE FROM entries WHERE kind IN (?, ?, ?) AND identity = ? AND driver_version != ?",
+            [(FACT, BINARY, PLAN, *driver) for driver in drivers],
         )
         insert(db, entries)
+        if any(key.kind == PLAN for key in entries):
+            evict_plans(db)
 
 
 _caches: dict[tuple[int, Path], Cache] = {}

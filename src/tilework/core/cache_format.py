@@ -4,6 +4,7 @@ import hashlib
 import sqlite3
 from collections.abc import Mapping
 from contextlib import closing, suppress
+from itertools import accumulate
 from typing import NamedTuple
 
 #: A later format takes a number below `_FORMAT_LIMIT`. If that number is one bit away from an
@@ -11,7 +12,9 @@ from typing import NamedTuple
 FORMAT = 1
 _FORMAT_LIMIT = 1 << 16
 
-CHOICE, FACT, BINARY = "choice", "fact", "binary"
+CHOICE, FACT, BINARY, PLAN = "choice", "fact", "binary", "plan"
+#: Beyond either of these, the plans that were stored first make room.
+MAX_PLAN_BYTES, MAX_PLAN_ENTRIES = 256 << 20, 4096
 #: Python code, so it is never exported, imported or read from an export.
 TEMPLATE = "template"
 
@@ -89,6 +92,14 @@ def insert(db: sqlite3.Connection, entries: Mapping[Key, bytes]) -> None:
         "INSERT OR REPLACE INTO entries VALUES (?, ?, ?, ?, ?, ?)",
         [(*key, value, _checksum(key, value)) for key, value in entries.items()],
     )
+
+
+def evict_plans(db: sqlite3.Connection) -> None:
+    query = "SELECT rowid, coalesce(length(value), 0) FROM entries WHERE kind = ?"
+    newest_first = sorted(db.execute(query, (PLAN,)).fetchall(), reverse=True)
+    totals = accumulate(size for _, size in newest_first[:MAX_PLAN_ENTRIES])
+    kept = sum(total <= MAX_PLAN_BYTES for total in totals)
+    db.executemany("DELETE FROM entries WHERE rowid = ?", [row[:1] for row in newest_first[kept:]])
 
 
 def serialized(entries: Mapping[Key, bytes], page_size: int = 4096) -> bytes:

@@ -1,5 +1,7 @@
-"""Writing a file whole or not at all."""
+"""Reading and hashing large files quickly, and writing a file whole or not at all."""
 
+import errno
+import hashlib
 import os
 import secrets
 import shutil
@@ -7,6 +9,40 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
+
+from tilework.core.threads import mapped
+
+_CHUNK_BYTES = 4 << 20
+_THREADS = min(os.cpu_count() or 1, 8)
+
+
+def read_range(file: BinaryIO, offset: int, size: int) -> memoryview:
+    """A private copy. Most of its cost is new memory, so it asks for huge pages, as NumPy does."""
+    import numpy as np  # The command line starts without it.
+
+    data = np.empty(size, np.uint8).data
+
+    def fill(start: int) -> None:
+        end = min(start + _CHUNK_BYTES, size)
+        while start < end:
+            if hasattr(os, "preadv"):
+                count = os.preadv(file.fileno(), [data[start:end]], offset + start)
+            else:
+                file.seek(offset + start)
+                count = file.readinto(data[start:end])  # type: ignore[attr-defined]
+            if not count:
+                raise OSError(errno.EIO, "it was cut short while being read")
+            start += count
+
+    list(mapped(fill, range(0, size, _CHUNK_BYTES), _THREADS if hasattr(os, "preadv") else 1))
+    return data.toreadonly()
+
+
+def digest_of(data: memoryview) -> bytes:
+    """The SHA-256 of those of its chunks, which threads can share."""
+    chunks = [data[start : start + _CHUNK_BYTES] for start in range(0, len(data), _CHUNK_BYTES)]
+    digests = mapped(lambda chunk: hashlib.sha256(chunk).digest(), chunks, _THREADS)
+    return hashlib.sha256(b"".join(digests)).digest()
 
 
 @contextmanager

@@ -22,5 +22,3 @@ class Blueprint:
     trace: Trace
     #: The hidden inputs that a trial met. A branch that it did not take may have more.
     variables: tuple[Variable, ...] = ()
-    #: Gives a digest of the weights that were read from other files than the model's own.
-    external_digest: Callable[[], bytes] = bytes

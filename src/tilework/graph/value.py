@@ -172,11 +172,11 @@ def constant(data: Any, dtype: DTypeLike | None = None, shape: Shape | None = No
     return value
 
 
-def file_constant(array: Array) -> Value:
+def file_constant(array: Array, digest: bytes | None = None) -> Value:
     """For an array that never changes. A large one is neither copied nor compared with others."""
     if array.nbytes < LARGE_BYTES or array.dtype not in NUMBERS or not array.flags.c_contiguous:
         return constant(unnarrowed(array))
-    return _holding(array.view(element_type(array.dtype)), os.urandom(20))
+    return _holding(array.view(element_type(array.dtype)), digest or os.urandom(20))
 
 
 def _sizes(data: Any, dtype: DType, shape: Shape | None) -> Value:

@@ -5,11 +5,26 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from tilework.core.errors import InputError, ModelError
+from tilework.core.files import read_range
 from tilework.graph.blueprint import Blueprint
+from tilework.importers.contents import Contents
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview
+
+#: The importers' host steps, by the names that a stored plan may call them by.
+HOST_FUNCTIONS = frozenset(
+    f"{__name__}.{name}"
+    for name in (
+        "onnx.operators.selection:_Suppression",
+        "onnx.operators.selection:_Unique",
+        "tflite.operators.detection:_Detector",
+        "tflite.operators.detection:_soft_suppression",
+        "tflite.operators.indexing:_unique",
+    )
+)
 
 # A protocol buffer has no signature, but it starts with the tag of one of its fields. These are
 # the tags of `ModelProto`, by their first byte.
@@ -28,8 +43,11 @@ class ModelFile:
     """A model's bytes, and the path that its external data are found by."""
 
     name: str
-    data: bytes = field(repr=False)
+    data: bytes | memoryview = field(repr=False)
     path: Path | None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ModelFile, (self.name, bytes(self.data), self.path)
 
     @staticmethod
     def read(source: Source) -> ModelFile:
@@ -41,24 +59,34 @@ class ModelFile:
         try:
             if path.exists() and not path.is_file():
                 raise ModelError(f"{path} is not a file")
-            return ModelFile(str(path), path.read_bytes(), path.absolute())
+            with path.open("rb") as file:
+                data = read_range(file, 0, os.fstat(file.fileno()).st_size)
+            return ModelFile(str(path), data, path.absolute())
         except OSError as error:
             raise ModelError(f"cannot read {path}: {error.strerror}") from None
         except ValueError as error:
             raise ModelError(f"cannot read {source!r}: {error}") from None
 
-    def blueprint(self, stateful: bool | None = None) -> Blueprint:
+    def contents(self) -> Contents:
+        """So far without any external data."""
+        return Contents(self.data, self.path)
+
+    def blueprint(
+        self, stateful: bool | None = None, contents: Contents | None = None
+    ) -> Blueprint:
+        """External data are read into `contents`, unless they are there already."""
+        contents = contents or self.contents()
         if not self.data:
             raise ModelError(f"{self.name} is empty")
         if self.data[4:8] == b"TFL3":
             from tilework.importers import tflite
 
-            return tflite.load(self.data, stateful)
-        start = self.data[:1024].removeprefix(b"\xef\xbb\xbf").lstrip()
+            return tflite.load(contents, stateful)
+        start = bytes(self.data[:1024]).removeprefix(b"\xef\xbb\xbf").lstrip()
         if self.data[0] in _ONNX_TAGS:
             from tilework.importers import onnx
 
-            return onnx.load(self.data, self.path)
+            return onnx.load(contents)
         kinds = (kind for prefix, kind in _LOOK_ALIKES.items() if start.startswith(prefix))
         raise ModelError(f"{self.name} is {next(kinds, 'neither an ONNX nor a TFLite model')}")
 

@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 from collections.abc import Hashable
+from typing import NamedTuple
 
 from tilework.backends.device import Driver
 from tilework.core.cache import open_cache
@@ -13,6 +14,20 @@ from tilework.kernels.family import Choice, Family
 
 # Users' caches and exports spell these parameters by their first names.
 _RENAMED = {"team": "members", "turn": "unroll"}
+
+
+class Lookups(NamedTuple):
+    """What the cache said about tuned choices while some plans were made."""
+
+    answers: tuple[tuple[str, str | None], ...] = ()
+    #: The device had none, so open plans were not kept to the sizes that one choice serves.
+    found_none: bool = False
+
+    def still_hold(self, identity: str, is_open: bool) -> bool:
+        cache = open_cache()
+        if is_open and self.found_none and cache.has_choices(identity):
+            return False
+        return all(cache.choice(identity, key) == answer for key, answer in self.answers)
 
 
 def tuning_key(step: Fused) -> str:
@@ -39,9 +54,14 @@ def store_choice(driver: Driver, step: Fused, choice: Choice) -> None:
     open_cache().store_choice(driver.identity, tuning_key(step), spelled(choice))
 
 
-def chosen(identity: str, family: Family) -> Choice:
-    """The tuned choice, if there is one and it suits this very step; else the default."""
-    stored = open_cache().choice(identity, tuning_key(family.concrete.step))
+def chosen(identity: str, family: Family, answers: dict[str, str | None] | None = None) -> Choice:
+    """The tuned choice, if there is one and it suits this very step; else the default.
+
+    What the cache says is added to `answers`.
+    """
+    stored = open_cache().choice(identity, key := tuning_key(family.concrete.step))
+    if answers is not None:
+        answers.setdefault(key, stored)
     if stored is not None:
         example = next(family.space())
         # A parameter that is newer than the stored choice has its default.

@@ -22,6 +22,7 @@ from tilework.graph.evaluate import answering
 from tilework.graph.loops import MAX_TRIPS, Loop, MoreStateError
 from tilework.graph.value import Value
 from tilework.runtime import inspection
+from tilework.runtime.choices import Lookups
 from tilework.runtime.executable import Executable
 from tilework.runtime.growth import Feedback, trace_copy
 from tilework.runtime.loops import Trips
@@ -30,8 +31,9 @@ from tilework.runtime.reference import ReferencePlan
 from tilework.runtime.reports import MemoryUse, StepProfile, Tuning, Verification
 from tilework.runtime.resident import Data, Resident, check_inputs, check_size, form_of
 from tilework.runtime.routines import RoutineCache, programs_of, working_routines
-from tilework.runtime.stages import Call, Stages, Work
+from tilework.runtime.stages import Call, Run, Stages, Work
 from tilework.runtime.staging import StagedTrace
+from tilework.runtime.storage.plans import NoBodyError, PlanStore, Storage, StoredStages
 from tilework.runtime.tuning.search import CANDIDATES, Progress, search
 from tilework.runtime.widening import Widening
 from tilework.runtime.workspace import Workspace, common_workspace
@@ -60,6 +62,7 @@ class Executor:
         *,
         is_eager: bool = False,
         always_varies: bool = False,
+        storage: Storage | None = None,
     ) -> None:
         """If it `always_varies`, even its first plan leaves every axis open."""
         self.device = device
@@ -71,6 +74,7 @@ class Executor:
         self._feedback = None
         if isinstance(device, Driver) and not is_eager:
             self._feedback = Feedback(origin, partial(_copied, device), device)
+        self._storage = storage
         # A single operator is planned quickly, and the reference is what symbols are checked by.
         self._leaves_open = isinstance(device, Driver) and not is_eager
         #: Held for tracing and planning. A call that has its plans does not take it.
@@ -98,7 +102,8 @@ class Executor:
         call = self._find(inputs)
         run = call.run_of()
         work = run.work
-        if call.last and call.last.names and not (call.questions or work.growth or work.counters):
+        is_simple = not (call.questions or work.growth or work.counters)
+        if call.last and call.last.names and is_simple and not (self._store and self._store.steady):
             stages.repeatable = key, work.runner, run.sizes, call.last.names
         return call.named(run.results(resident))
 
@@ -106,6 +111,8 @@ class Executor:
         """Compiles the kernels that inputs of these forms need."""
         for form in forms.values():
             check_size(form, self.device)
+        if store := self._store:
+            store.lends = False
         call = self._find({name: np.zeros(*form) for name, form in forms.items()})
         # They outlast the plan, which may be forgotten before it is first used.
         for run in call.device_runs():
@@ -120,7 +127,7 @@ class Executor:
 
     def verify(self, inputs: Inputs) -> Verification:
         """The reference device has no step that could differ from the reference."""
-        runs = self._find(inputs).device_runs()
+        runs = self._traced_runs(inputs)
         return Verification(tuple(step for run in runs for step in inspection.verify(run)))
 
     def memory(self, inputs: Inputs) -> MemoryUse:
@@ -136,7 +143,7 @@ class Executor:
     ) -> Tuning:
         """`progress` hears what share of the search is done. An interrupt keeps what was found."""
         deadline = time.monotonic() + (math.inf if budget is None else budget)
-        runs = self._find(inputs).device_runs()
+        runs = self._traced_runs(inputs)
         if not runs:
             return Tuning(0, 0, 0, 0.0, 0.0)
         try:
@@ -153,18 +160,48 @@ class Executor:
     def _forget(self) -> None:
         #: Is replaced whenever the stages may have changed.
         self._revision = object()
-        self._stages = Stages()
+        self._store: PlanStore | None = None
+        if self._storage and isinstance(self.device, Driver):
+            self._store = PlanStore(self._storage, self.device, self._precision)
+        self._drop_stages()
         self._prepared: set[Program] = set()
         self._workspace: Workspace | None = None
         self._routines: RoutineCache | None = None
         #: For each kind of call: the first one's sizes, and the axes that have differed from them.
         self._seen: dict[Hashable, tuple[list[int], frozenset[int]]] = {}
 
+    def _drop_stages(self) -> None:
+        self._stages = StoredStages(self._store) if self._store else Stages()
+
+    def _traced_runs(self, inputs: Inputs) -> list[Run]:
+        """With their routines, which stored plans lack."""
+        if store := self._store:
+            store.restores = False
+            if store.has_restored:
+                self._anew(self._find(inputs))
+                store.has_restored = False
+        return self._find(inputs).device_runs()
+
+    def _anew(self, call: Call) -> Call:
+        """Starts again with no stages. The old ones keep the weights on the device meanwhile."""
+        _old = self._stages
+        self._lock.holding(self._drop_stages)
+        return self._follow(call.restarted())
+
     def _find(self, inputs: Inputs, wide: frozenset[str] | None = None) -> Call:
         """A call that has come to its last stage, after running the questions before it."""
         if wide is None:
             wide = self._widening.layers if self._widening else frozenset()
-        return self._follow(Call(inputs, wide, Trips(self.device, self._find_trip), self._feedback))
+        call = Call(inputs, wide, Trips(self.device, self._find_trip), self._feedback)
+        if (store := self._store) and store.is_steady(call):
+            store.lends = False
+            return self._anew(call)
+        try:
+            return self._follow(call)
+        except NoBodyError:
+            assert self._store
+            self._store.restores_loops = False
+        return self._anew(call)
 
     def _find_trip(self, loop: Loop, inputs: Sequence[Data], trips: Trips) -> Call:
         named = {str(i): x for i, x in enumerate(inputs)}
@@ -185,7 +222,7 @@ class Executor:
                     return True
                 (call.repeat if stage.loop else call.advance)(stage)
         except MoreStateError:
-            self._stages = Stages()
+            self._drop_stages()
         return False
 
     def _planned(self, call: Call, revision: object) -> Call:
@@ -194,14 +231,29 @@ class Executor:
         # Another thread may have made the missing plan meanwhile.
         if revision is not self._revision and self._reaches_last(call := call.restarted()):
             return call
-        if call.questions:
-            axes = call.questions[0].open_axes
-        else:
-            axes = self._varying_axes((call.loop and call.loop.layers, call.kind), call.sizes)
+        store = self._store
+        while store and (
+            stage := store.restore(call, self._axes_for(call), self._opened_workspace)
+        ):
+            self._stages.add(call.key, stage)
+            self._revision = object()
+            self._stages.trim(call)
+            if not self._stages.next_for(call):
+                break
+            if self._reaches_last(call):
+                return call
         # A trace sets context variables, which an exception must not leave set in the caller.
         # A body's trace takes none from the trace that may be running its loop.
         context = Context() if call.loop else copy_context()
-        return context.run(current_counters().during, self._traced, call, axes)
+        call = context.run(current_counters().during, self._traced, call, self._axes_for(call))
+        if store:
+            store.save(self._routines.lookups if self._routines else Lookups())
+        return call
+
+    def _axes_for(self, call: Call) -> frozenset[int] | None:
+        if call.questions:
+            return call.questions[0].open_axes
+        return self._varying_axes((call.loop and call.loop.layers, call.kind), call.sizes)
 
     def _varying_axes(self, kind: Hashable, sizes: list[int]) -> frozenset[int] | None:
         if not self._leaves_open:
@@ -225,7 +277,8 @@ class Executor:
                     outputs = self._trace(dict(zip(call.inputs, trace.inputs, strict=True)))
             trace.conclude(outputs)
         except Exception as error:
-            if not trace.is_open or isinstance(error, DeviceError) or call.trips.count > MAX_TRIPS:
+            would_recur = isinstance(error, DeviceError | NoBodyError)
+            if not trace.is_open or would_recur or call.trips.count > MAX_TRIPS:
                 raise
             failure = error
         else:
@@ -243,17 +296,22 @@ class Executor:
         driver = self.device
         if not isinstance(driver, Driver):
             return Work(traced.guards, ReferencePlan(traced.graph), [])
-        workspace = self._workspace or driver.holding(partial(self._open_workspace, driver))
-        self._workspace = workspace
         self._routines = self._routines or RoutineCache(driver.capabilities, driver.identity)
         compiled = partial(working_routines, driver)
         plan, routines = make_plan(traced, self._routines, precision, wide, compiled)
+        workspace = self._opened_workspace()
         # Packed ahead, while others have the device. The executable finds them while they are held.
         _weights = workspace.weights(plan.weights.values())
         executable = driver.holding(
             partial(Executable, workspace, plan, programs_of(routines), traced.sizes)
         )
         return Work(plan.guards, executable, routines)
+
+    def _opened_workspace(self) -> Workspace:
+        driver = self.device
+        assert isinstance(driver, Driver)
+        self._workspace = self._workspace or driver.holding(partial(self._open_workspace, driver))
+        return self._workspace
 
 
 def _description(x: Data) -> object:

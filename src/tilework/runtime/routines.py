@@ -21,7 +21,7 @@ from tilework.kernels.codegen.launch import Kernel
 from tilework.kernels.codegen.reporting import counting, watched
 from tilework.kernels.family import Choice, Family
 from tilework.ops.contraction import Contraction
-from tilework.runtime.choices import chosen
+from tilework.runtime.choices import Lookups, chosen
 from tilework.runtime.fingerprint import Fingerprint
 
 _RETRIES = 8
@@ -91,9 +91,17 @@ class RoutineCache:
         """`identity` is that of the device whose tuned choices are to be used."""
         self.capabilities, self._identity = capabilities, identity
         self._firsts: OrderedDict[Hashable, tuple[Routine, Fingerprint]] = OrderedDict()
+        self._answers: dict[str, str | None] = {}
+        self._found_none = False
+
+    @property
+    def lookups(self) -> Lookups:
+        return Lookups(tuple(self._answers.items()), self._found_none)
 
     def has_tuned_choices(self) -> bool:
-        return open_cache().has_choices(self._identity)
+        has_some = open_cache().has_choices(self._identity)
+        self._found_none |= not has_some
+        return has_some
 
     def routines(self, steps: Sequence[Value]) -> list[Routine]:
         """With the tuned choices, and the defaults where there are none."""
@@ -109,13 +117,13 @@ class RoutineCache:
             self._firsts.move_to_end(fingerprint.key)
             first, its = found
             return first.repeated(step, family, functools.partial(its.translate, other=fingerprint))
-        routine = Routine(step, family, chosen(self._identity, family))
+        routine = Routine(step, family, chosen(self._identity, family, self._answers))
         self._firsts[fingerprint.key] = routine, fingerprint
         return routine
 
 
 def compile_texts(driver: Driver, texts: Sequence[KernelText]) -> list[Program | DeviceError]:
-    return driver.compile([_source(driver.dialect, text) for text in texts])
+    return driver.compile([source_of(driver.dialect, text) for text in texts])
 
 
 def compile_routines(driver: Driver, routines: Sequence[Routine]) -> list[DeviceError | None]:
@@ -166,5 +174,5 @@ def _substitute(driver: Driver, refused: Routine, failure: DeviceError) -> Routi
 
 
 @functools.lru_cache(256)
-def _source(dialect: Dialect, text: KernelText) -> KernelSource:
+def source_of(dialect: Dialect, text: KernelText) -> KernelSource:
     return KernelSource(text.name, dialect.source(text), text.group_size)

@@ -2,12 +2,13 @@
 
 import os
 import weakref
-from collections.abc import Hashable, Iterable
+from collections import deque
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Protocol
 
 from tilework.backends.device import Buffer, Driver, Region
-from tilework.core.threads import mapped
+from tilework.core.threads import Job, in_background
 from tilework.core.types import Array
 from tilework.graph.value import Value
 from tilework.kernels.codegen.buffers import packed_bytes
@@ -15,6 +16,8 @@ from tilework.runtime.resident import Allocation, check_fits, padded
 from tilework.runtime.status import status_of
 
 _PACKING_THREADS = min(os.cpu_count() or 1, 8)
+# Packs in the making are this share of all at most, so that the host never has a second copy.
+_PACKING_SHARE, _FEW_BYTES = 0.25, 1 << 18
 
 
 class User(Protocol):
@@ -66,9 +69,11 @@ class Workspace:
         missing = [pack for digest, pack in wanted.items() if digest not in held]
         for pack in missing:
             check_fits(pack.form, device)
-        arrays = mapped(packed_bytes, missing, _PACKING_THREADS)
-        for pack, array in zip(missing, arrays, strict=True):
-            memory = self.driver.holding(partial(self._uploaded, array, padded(pack.form.nbytes)))
+        for pack, job in _packing(missing):
+            memory = self.driver.holding(
+                partial(self._uploaded, job.result(), padded(pack.form.nbytes))
+            )
+            del job
             held[pack.digest] = self._weights[pack.digest] = memory
         if missing:
             self.driver.holding(self.status.stamp)
@@ -83,6 +88,23 @@ class Workspace:
     def weight_bytes(self) -> int:
         # Another thread may be adding some.
         return sum(x.region.nbytes for held in self._weights.valuerefs() if (x := held()))
+
+
+def _packing(packs: Sequence[Value]) -> Iterator[tuple[Value, Job[Array]]]:
+    """Each with the job that packs it. Other threads have started on the next few."""
+    room = _PACKING_SHARE * sum(pack.form.nbytes for pack in packs)
+    started: deque[tuple[Value, Job[Array]]] = deque()
+    for pack in packs:
+        while started and (
+            len(started) > _PACKING_THREADS
+            or pack.form.nbytes + sum(x.form.nbytes for x, _ in started) > room
+        ):
+            yield started.popleft()
+        started.append((pack, Job(partial(packed_bytes, pack))))
+        if pack.form.nbytes > _FEW_BYTES:
+            in_background(started[-1][1].attempt)
+    while started:
+        yield started.popleft()
 
 
 _common: dict[Driver, Workspace] = {}

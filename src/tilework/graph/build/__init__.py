@@ -78,7 +78,6 @@ from tilework.graph.value import (
     as_values,
     constant,
     elementwise,
-    file_constant,
     layer,
 )
 
@@ -112,7 +111,6 @@ __all__ = [
     "elementwise",
     "equal",
     "expand_dims",
-    "file_constant",
     "floor_divide",
     "full",
     "iota",

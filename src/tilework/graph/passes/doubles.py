@@ -1,9 +1,10 @@
 """Doubles: maps and reductions on a device that has them, and host steps on one that has not."""
 
 from collections import defaultdict
+from dataclasses import dataclass
 
 from tilework.core.capabilities import Capabilities
-from tilework.core.types import BOOL, FLOAT64
+from tilework.core.types import BOOL, FLOAT64, Array
 from tilework.graph import build as g
 from tilework.graph.fused import Fused
 from tilework.graph.graph import Graph, rewrite, substitute
@@ -76,11 +77,21 @@ def _hosted(graph: Graph) -> set[Value]:
     return hosted
 
 
+@dataclass(frozen=True)
+class _InNumPy:
+    """Unlike a bound method, it is plain data, which a stored plan can hold."""
+
+    step: Fused
+
+    def __call__(self, *inputs: Array) -> Array:
+        return self.step.reference(*inputs)
+
+
 def _host_step(root: Value, body: list[Value], made: dict[Value, Value]) -> Value:
     inside = set(body)
     leaves = (x for node in body for x in node.inputs if x not in inside and not x.is_constant)
     parameters = {x: placeholder(x.form) for x in leaves}
     step = Fused(tuple(parameters.values()), substitute(root, parameters))
     with layer(*dict.fromkeys(name for node in body for name in node.layers)):
-        op = Host("doubles", step.reference, root.form)
+        op = Host("doubles", _InNumPy(step), root.form)
         return at_run_time(op, *(made.get(x, x) for x in parameters))

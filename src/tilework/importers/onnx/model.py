@@ -2,8 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cache
-from pathlib import Path
 
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, ValueInfoProto
@@ -13,9 +11,9 @@ from tilework.core.spec import Dimension, Spec
 from tilework.core.types import FLOAT32, DType
 from tilework.graph.blueprint import Blueprint
 from tilework.graph.value import Value
+from tilework.importers.contents import Contents
 from tilework.importers.limits import INCONSISTENCIES
 from tilework.importers.onnx import operators  # noqa: F401  (fills the registry)
-from tilework.importers.onnx.external import ExternalData
 from tilework.importers.onnx.functions import opset_versions
 from tilework.importers.onnx.parser import parse
 from tilework.importers.onnx.registry import NEWEST_OPSET, OLDEST_OPSET
@@ -24,13 +22,12 @@ from tilework.importers.onnx.wire import without_weights
 from tilework.importers.trial import Unsupported, checked
 
 
-def load(data: bytes, path: Path | None) -> Blueprint:
-    """External data may be read from the folder of `path`, the model's own file."""
-    structure, left_out = without_weights(data)
+def load(contents: Contents) -> Blueprint:
+    structure, left_out = without_weights(contents.data)
     model = _decode(structure)
-    unsupported, external = Unsupported(), ExternalData(path)
+    unsupported = Unsupported()
     try:
-        body = parse(model, left_out, external, unsupported)
+        body = parse(model, left_out, contents, unsupported)
         declared = {value.name: value for value in model.graph.input}
         inputs = _specs([declared[name] for name in body.inputs], unsupported)
         outputs = _specs(list(model.graph.output), unsupported)
@@ -56,10 +53,10 @@ def load(data: bytes, path: Path | None) -> Blueprint:
     blueprint, tried = checked(Blueprint(inputs, outputs, trace), unsupported)
     static = all(spec.is_static for spec in inputs.values())
     found = {name: _completed(outputs[name], value, static) for name, value in tried.items()}
-    return replace(blueprint, outputs=outputs | found, external_digest=cache(external.digest))
+    return replace(blueprint, outputs=outputs | found)
 
 
-def _decode(data: bytes) -> ModelProto:
+def _decode(data: bytes | memoryview) -> ModelProto:
     try:
         model = ModelProto.FromString(data)
     except DecodeError:

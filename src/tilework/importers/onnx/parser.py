@@ -18,15 +18,14 @@ from onnx import (
 
 from tilework.core.errors import Error, ModelError, UnsupportedError
 from tilework.core.spec import Form
-from tilework.graph import build as g
 from tilework.graph.evaluate import DependsOnDataError
 from tilework.graph.value import Value
+from tilework.importers.contents import Contents
 from tilework.importers.layers import Layer, ordered
 from tilework.importers.limits import INCONSISTENCIES, MAX_LAYERS, MAX_NESTING, check_limit
 from tilework.importers.onnx import functions
 from tilework.importers.onnx.attributes import read_attribute
 from tilework.importers.onnx.body import Body, Subgraph
-from tilework.importers.onnx.external import ExternalData
 from tilework.importers.onnx.registry import Handler, find_handler
 from tilework.importers.onnx.tensors import is_packed, read_tensor
 from tilework.importers.onnx.wire import LeftOut
@@ -55,24 +54,18 @@ class Parser:
     def __init__(
         self,
         local: functions.Functions,
-        external: ExternalData,
+        left_out: LeftOut,
+        contents: Contents,
         unsupported: Unsupported,
     ) -> None:
         self._local = local
-        self._external = external
+        self._left_out, self._contents = left_out, contents
         self._unsupported = unsupported
         self._packed: set[str] = set()
         self._nodes = 0
         self._expanded_bytes = 0
 
-    def graph(
-        self,
-        graph: GraphProto,
-        scope: Scope,
-        *,
-        nested: bool = False,
-        left_out: LeftOut | None = None,
-    ) -> Body:
+    def graph(self, graph: GraphProto, scope: Scope, *, nested: bool = False) -> Body:
         """Only a `nested` graph may read tensors that it does not define."""
         check_limit(scope.depth, MAX_NESTING, "levels of nesting")
         self._nodes += len(graph.node)
@@ -81,9 +74,9 @@ class Parser:
         layers: list[Layer] = []
         stored = [(tensor.name, tensor) for tensor in graph.initializer]
         sparse = [(tensor.values.name, tensor) for tensor in graph.sparse_initializer]
-        for number, (name, tensor) in enumerate([*stored, *sparse]):
+        for name, tensor in [*stored, *sparse]:
             try:
-                constants[name] = self._constant(name, tensor, (left_out or {}).get(number))
+                constants[name] = self._constant(name, tensor)
             except UnsupportedError as error:
                 self._unsupported.add(str(error), name)
                 layers.append(Layer(name, "initializer", (), (name,), _skipped))
@@ -100,14 +93,12 @@ class Parser:
         layers = ordered(layers, (*inputs, *constants, *captures), outputs)
         return Body(inputs, outputs, constants, layers, captures)
 
-    def _constant(
-        self, name: str, tensor: TensorProto | SparseTensorProto, raw: memoryview | None = None
-    ) -> Value:
+    def _constant(self, name: str, tensor: TensorProto | SparseTensorProto) -> Value:
         if is_packed(tensor):
             self._packed.add(name)
         if isinstance(tensor, SparseTensorProto):
             self._expand(8 * max(math.prod(tensor.dims), 0))
-        return g.file_constant(read_tensor(tensor, self._external, raw))
+        return self._contents.constant(read_tensor(tensor, self._left_out, self._contents))
 
     def _expand(self, size: int) -> None:
         self._expanded_bytes += size
@@ -201,13 +192,13 @@ class Parser:
 
 
 def parse(
-    model: ModelProto, left_out: LeftOut, external: ExternalData, unsupported: Unsupported
+    model: ModelProto, left_out: LeftOut, contents: Contents, unsupported: Unsupported
 ) -> Body:
     local = {(functions.domain_name(f.domain), f.name, f.overload): f for f in model.functions}
     if local:
         check_limit(functions.expanded_size(model.graph.node, local), MAX_LAYERS, "layers")
     scope = Scope(functions.opset_versions(model.opset_import))
-    return Parser(local, external, unsupported).graph(model.graph, scope, left_out=left_out)
+    return Parser(local, left_out, contents, unsupported).graph(model.graph, scope)
 
 
 def _with_subgraphs(layer: Layer, build: Build, keywords: dict[str, Any]) -> Layer:
@@ -233,7 +224,7 @@ def _expanding(schema: defs.OpSchema, node: NodeProto, name: str, scope: Scope) 
     def expand(*forms: Form | None) -> Build:
         unsupported = Unsupported()
         function = functions.standard_function(schema, node, forms)
-        build = Parser({}, ExternalData(None), unsupported)._call(function, node, name, scope)
+        build = Parser({}, {}, Contents(), unsupported)._call(function, node, name, scope)
         unsupported.raise_if_any()
         return build
 

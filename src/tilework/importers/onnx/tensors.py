@@ -7,8 +7,9 @@ from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
 from tilework.core.errors import ModelError, UnsupportedError
 from tilework.core.types import INT8, SUPPORTED, UINT8, Array, DType
+from tilework.importers.contents import Contents, Extent
 from tilework.importers.limits import check_shape
-from tilework.importers.onnx.external import ExternalData
+from tilework.importers.onnx.wire import LeftOut
 
 _TYPES = {helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in SUPPORTED}
 #: Weights of these types are held as bytes.
@@ -23,19 +24,14 @@ def tensor_type(code: int) -> DType:
 
 
 def read_tensor(
-    tensor: TensorProto | SparseTensorProto,
-    external: ExternalData,
-    raw: bytes | memoryview | None = None,
+    tensor: TensorProto | SparseTensorProto, left_out: LeftOut, contents: Contents
 ) -> Array:
-    """`raw` is the tensor's `raw_data`, if that was left out of it."""
     check_shape(tensor.dims)
     if isinstance(tensor, SparseTensorProto):
-        return _read_sparse(tensor, external)
+        return _read_sparse(tensor, left_out, contents)
     dtype = NIBBLES[tensor.data_type] if is_packed(tensor) else tensor_type(tensor.data_type)
-    if tensor.data_location == TensorProto.EXTERNAL:
-        size = math.prod(tensor.dims) * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
-        size = -(-size // 2) if is_packed(tensor) else size
-        raw = external.read(tensor, size, is_kept=not is_packed(tensor) and dtype.kind != "b")
+    is_external = tensor.data_location == TensorProto.EXTERNAL
+    raw = contents.external(_extent(tensor)) if is_external else left_out.get(tensor.raw_data)
     if raw is not None:
         is_plain = tensor.data_type in _TYPES and dtype.kind != "b"
         if is_plain and len(raw) == math.prod(tensor.dims) * dtype.itemsize:
@@ -54,8 +50,18 @@ def is_packed(tensor: TensorProto | SparseTensorProto) -> bool:
     return isinstance(tensor, TensorProto) and tensor.data_type in NIBBLES
 
 
-def _read_sparse(tensor: SparseTensorProto, external: ExternalData) -> Array:
-    values, indices = read_tensor(tensor.values, external), read_tensor(tensor.indices, external)
+def _extent(tensor: TensorProto) -> Extent:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    location = entries.get("location", "")
+    size = math.prod(tensor.dims) * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+    size = -(-size // 2) if is_packed(tensor) else size
+    if int(entries.get("length", size)) != size:
+        raise ModelError(f"the external data {location!r} do not fill {tensor.name!r}")
+    return Extent(location, int(entries.get("offset", 0)), size)
+
+
+def _read_sparse(tensor: SparseTensorProto, left_out: LeftOut, contents: Contents) -> Array:
+    values, indices = (read_tensor(x, left_out, contents) for x in (tensor.values, tensor.indices))
     dense = np.zeros(tuple(tensor.dims), values.dtype)
     np.put(
         dense,

@@ -1,55 +1,60 @@
 """Leaves a model's large weights where they lie in the file, which protobuf would copy twice."""
 
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Iterator
 
 from tilework.graph.value import LARGE_BYTES
 from tilework.importers.limits import MAX_LAYERS
 
-# The tags of ModelProto.graph, GraphProto.initializer and TensorProto.raw_data.
-_GRAPH, _INITIALIZER, _RAW_DATA = 7 << 3 | 2, 5 << 3 | 2, 9 << 3 | 2
 _VARINT, _DELIMITED, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}
+#: The messages that lead to tensors: what each holds under these field numbers.
+_PARTS = {
+    "model": {7: "graph", 25: "function"},
+    "graph": {1: "node", 5: "tensor"},
+    "function": {7: "node"},
+    "node": {5: "attribute"},
+    "attribute": {5: "tensor", 6: "graph"},
+    "tensor": {9: "raw_data"},
+}
+_RAW_DATA, _FLOAT_DATA, _IS_FLOAT = 9 << 3 | _DELIMITED, 4 << 3 | _DELIMITED, bytes([2 << 3, 1])
 # Beyond this many fields, Python takes longer to walk them than the copies do.
 _MOST_FIELDS = MAX_LAYERS
 
-#: The raw data that was left out, by the number of its initializer in the main graph.
-LeftOut = dict[int, memoryview]
+#: The raw data that was left out, by the token that has taken its place.
+LeftOut = dict[bytes, memoryview]
 
 
-def without_weights(data: bytes) -> tuple[bytes, LeftOut]:
+def without_weights(data: bytes | memoryview) -> tuple[bytes | memoryview, LeftOut]:
     """Whatever is out of the ordinary stays whole, for protobuf to judge."""
     left_out: LeftOut = {}
-    count, budget = 0, iter(range(_MOST_FIELDS))
+    allowance = iter(range(_MOST_FIELDS))
 
-    def initializer(tensor: memoryview) -> bytes | memoryview:
-        nonlocal count
-        count += 1
-        if len(tensor) < LARGE_BYTES:
-            return tensor
-        return _rewritten(tensor, budget, _RAW_DATA, lambda raw: left_out.update({count - 1: raw}))
-
-    def graph(message: memoryview) -> bytes:
-        return _rewritten(message, budget, _INITIALIZER, initializer)
+    def rewritten(message: memoryview, kind: str) -> bytes:
+        if kind == "raw_data":
+            left_out[token := os.urandom(16)] = message
+            return token
+        fields, parts = list(_fields(message, allowance)), list[bytes | memoryview]()
+        lists_floats = kind == "tensor" and _lists_floats(message, fields)
+        for tag, start, content, end in fields:
+            tag = _RAW_DATA if lists_floats and tag == _FLOAT_DATA else tag
+            inner = _PARTS[kind].get(tag >> 3)
+            if inner and tag & 7 == _DELIMITED and end - content >= LARGE_BYTES:
+                changed = rewritten(message[content:end], inner)
+                parts += [_encoded(tag), _encoded(len(changed)), changed]
+            else:
+                parts.append(message[start:end])
+        return b"".join(parts)
 
     try:
-        return _rewritten(memoryview(data), budget, _GRAPH, graph), left_out
-    except (IndexError, KeyError):
+        return rewritten(memoryview(data), "model"), left_out
+    except (IndexError, KeyError, RecursionError):
         return data, {}
 
 
-def _rewritten(
-    message: memoryview,
-    budget: Iterator[int],
-    wanted: int,
-    change: Callable[[memoryview], bytes | memoryview | None],
-) -> bytes:
-    """With the content of each field under one tag changed, or dropped."""
-    parts: list[bytes | memoryview] = []
-    for tag, start, content, end in _fields(message, budget):
-        if tag != wanted:
-            parts.append(message[start:end])
-        elif (changed := change(message[content:end])) is not None:
-            parts += [bytes([tag]), _encoded(len(changed)), changed]
-    return b"".join(parts)
+def _lists_floats(tensor: memoryview, fields: list[tuple[int, int, int, int]]) -> bool:
+    """Whether its data are one packed list of floats, which has the same bytes as raw data."""
+    data = [tag for tag, *_ in fields if tag >> 3 in (_RAW_DATA >> 3, _FLOAT_DATA >> 3)]
+    return data == [_FLOAT_DATA] and any(tensor[a:b] == _IS_FLOAT for _, a, _, b in fields)
 
 
 def _fields(message: memoryview, budget: Iterator[int]) -> Iterator[tuple[int, int, int, int]]:

@@ -15,6 +15,7 @@ from tilework.graph import build as g
 from tilework.graph.blueprint import Blueprint
 from tilework.graph.build import Value
 from tilework.graph.value import placeholder
+from tilework.importers.contents import Contents
 from tilework.importers.layers import Layer, ordered
 from tilework.importers.limits import INCONSISTENCIES
 from tilework.importers.tflite import operators  # noqa: F401 (fills the registry)
@@ -30,9 +31,9 @@ from tilework.importers.trial import Unsupported, checked
 _BODY_OPTION = "_subgraph_index"
 
 
-def load(data: bytes, stateful: bool | None = None) -> Blueprint:
+def load(contents: Contents, stateful: bool | None = None) -> Blueprint:
     """Raises `ModelError` for a bad file, and one `UnsupportedError` for all that it lacks."""
-    functions = _functions(with_explicit_state(read(data)), stateful)
+    functions = _functions(with_explicit_state(read(contents.data)), contents, stateful)
     main = functions[0].subgraph
     if any(map(_lacking_at_boundary, main.inputs + main.outputs)):
         _refuse_unsupported(functions)
@@ -57,13 +58,15 @@ def load(data: bytes, stateful: bool | None = None) -> Blueprint:
 class _Function:
     """A subgraph that is ready to trace, with its constants made once."""
 
-    def __init__(self, variables: VariableTensors) -> None:
+    def __init__(self, variables: VariableTensors, contents: Contents) -> None:
         self.subgraph = subgraph = variables.subgraph
         self._variables = variables
         made = {*subgraph.inputs, *(tensor for node in subgraph.nodes for tensor in node.outputs)}
         used = {*subgraph.outputs, *(x for node in subgraph.nodes for x in node.inputs if x)}
         self.constants = {
-            tensor: value for tensor in used - made if (value := _constant(tensor)) is not None
+            tensor: value
+            for tensor in used - made
+            if (value := _constant(tensor, contents)) is not None
         }
         self._layers: list[Layer] = []
         self._wanted = (*subgraph.outputs, *variables.ends.values())
@@ -92,7 +95,9 @@ class _Function:
         return results[:count]
 
 
-def _functions(subgraphs: Sequence[Subgraph], stateful: bool | None) -> dict[int, _Function]:
+def _functions(
+    subgraphs: Sequence[Subgraph], contents: Contents, stateful: bool | None
+) -> dict[int, _Function]:
     """The first subgraph and those that it reaches, by index."""
     functions: dict[int, _Function] = {}
     pending = [0]
@@ -103,7 +108,7 @@ def _functions(subgraphs: Sequence[Subgraph], stateful: bool | None) -> dict[int
             raise ModelError(f"the subgraph {index} is used but never defined")
         if index not in functions:
             functions[index] = _Function(
-                VariableTensors(subgraphs[index], stateful, is_static, index == 0)
+                VariableTensors(subgraphs[index], stateful, is_static, index == 0), contents
             )
             pending += (body for node in subgraphs[index].nodes for body in _bodies(node).values())
     return functions
@@ -114,14 +119,14 @@ def _bodies(node: Node) -> dict[str, int]:
     return {key.removesuffix(_BODY_OPTION): at for key, at in fields if key.endswith(_BODY_OPTION)}
 
 
-def _constant(tensor: Tensor) -> Value | Complex | None:
+def _constant(tensor: Tensor, contents: Contents) -> Value | Complex | None:
     content = tensor.content
     if tensor.needs:
         return None
     if content is not None:
         if tensor.type == "complex64":
             return Complex(g.constant(content.real), g.constant(content.imag))
-        return g.file_constant(content)
+        return contents.constant(content)
     if tensor.is_variable or 0 in tensor.shape:
         return g.full(tensor.shape, tensor.zero if tensor.is_quantized else 0, tensor.dtype)
     return None

@@ -29,7 +29,7 @@ _EXTERNAL_BUFFER = 10
 _LATER_VECTORS = {("FullyConnectedOptions", 5): "quant_spec"}
 
 
-def read(data: bytes) -> tuple[Subgraph, ...]:
+def read(data: bytes | memoryview) -> tuple[Subgraph, ...]:
     """The first subgraph is the model; the others are the bodies of its control flow."""
     try:
         return _Reader(data).subgraphs()
@@ -38,7 +38,7 @@ def read(data: bytes) -> tuple[Subgraph, ...]:
 
 
 class _Reader:
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: bytes | memoryview) -> None:
         self._data = data
         self._allowance = _READS_PER_BYTE * len(data)
         if not tflite.Model.ModelBufferHasIdentifier(data, 0):

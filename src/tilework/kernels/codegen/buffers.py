@@ -48,6 +48,9 @@ class Packed(Op):
 
 
 def packed_bytes(pack: Value) -> Array:
+    if [part.form.nbytes for part in pack.inputs] == [pack.form.nbytes]:
+        # A table, which may be most of a model, goes to the device from where it lies.
+        return np.ascontiguousarray(known(pack.inputs[0])).reshape(-1).view(UINT8)
     packed = np.zeros(pack.form.nbytes, UINT8)
     offset = 0
     for part in pack.inputs:

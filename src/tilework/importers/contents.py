@@ -1,0 +1,103 @@
+"""The bytes of a model's files. All are read at load and none is mapped, so none can change."""
+
+import hashlib
+import os
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from tilework.core.errors import ModelError
+from tilework.core.files import digest_of, read_range
+from tilework.core.types import UINT8, Array
+from tilework.graph.value import LARGE_BYTES, Value, file_constant
+
+
+class Extent(NamedTuple):
+    """A stretch of a file that lies beside the model."""
+
+    location: str
+    offset: int
+    size: int
+
+
+class _Block:
+    def __init__(self, data: bytes | memoryview) -> None:
+        self.bytes = np.frombuffer(data, UINT8)
+        self.address: int = self.bytes.ctypes.data
+
+    @cached_property
+    def digest(self) -> bytes:
+        return digest_of(self.bytes.data)
+
+
+class Contents:
+    """What has been read for the model whose own file, at `path`, holds `data`."""
+
+    def __init__(self, data: bytes | memoryview = b"", path: Path | None = None) -> None:
+        self.data, self._path = data, path
+        self._own = _Block(data)
+        self._external: dict[Extent, _Block] = {}
+        self._by_address: dict[int, Extent] = {}
+        #: Where the large constants lie, by their digests: in which extent, and how far in.
+        self.places: dict[bytes, tuple[Extent | None, int]] = {}
+
+    @property
+    def digest(self) -> bytes:
+        """Of the model's own file."""
+        return self._own.digest
+
+    @property
+    def extents(self) -> tuple[Extent, ...]:
+        return tuple(self._external)
+
+    def external_digest(self) -> bytes:
+        return hashlib.sha256(b"".join(x.digest for x in self._external.values())).digest()
+
+    def external(self, extent: Extent) -> memoryview:
+        """It is read only the first time."""
+        if extent not in self._external:
+            block = self._external.setdefault(extent, _Block(_read(extent, self._path)))
+            self._by_address[block.address] = extent
+        return self._external[extent].bytes.data
+
+    def constant(self, array: Array) -> Value:
+        """A large one is known by its place in these files, which is the same in every process."""
+        if array.nbytes < LARGE_BYTES or not array.flags.c_contiguous:
+            return file_constant(array)
+        extent = self._by_address.get(address := array.ctypes.data)
+        block = self._own if extent is None else self._external[extent]
+        offset = address - block.address
+        is_inside = 0 <= offset <= block.bytes.size - array.nbytes
+        origin = (block.digest, offset) if is_inside else digest_of(array.view(UINT8).ravel().data)
+        digest = hashlib.sha256(repr((origin, array.dtype.str, array.shape)).encode()).digest()
+        if is_inside:
+            self.places[digest] = extent, offset
+        return file_constant(array, digest)
+
+    def bytes_at(self, extent: Extent | None, offset: int) -> Array:
+        """All that follow one of the `places`."""
+        return (self._own if extent is None else self._external[extent]).bytes[offset:]
+
+
+def _read(extent: Extent, model: Path | None) -> memoryview:
+    location, offset, size = extent
+    if model is None:
+        raise ModelError(f"the weights are in {location!r}: load the model by its path")
+    try:
+        path = (model.parent / location).resolve()
+        # In Hugging Face's cache a model and its data are both links, into one other folder.
+        inside = (
+            path.is_relative_to(model.parent.resolve()) or path.parent == model.resolve().parent
+        )
+        if Path(location).is_absolute() or not inside:
+            raise ModelError(f"the external data {location!r} are outside the model's folder")
+        if not path.is_file():
+            raise ModelError(f"the external data {location!r} are missing")
+        with path.open("rb") as file:
+            if not 0 <= offset <= os.fstat(file.fileno()).st_size - size:
+                raise ModelError(f"the external data {location!r} do not fill their tensor")
+            return read_range(file, offset, size)
+    except (OSError, RuntimeError) as error:
+        raise ModelError(f"cannot read the external data {location!r}: {error}") from None

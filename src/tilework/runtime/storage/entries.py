@@ -1,0 +1,89 @@
+"""The cache's entries for one model: named by all that shapes them, and sealed."""
+
+import hashlib
+import hmac
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from tilework.core.cache import open_cache
+from tilework.core.cache_format import PLAN, Key
+from tilework.runtime.storage.encoding import Codec, NotStorableError
+
+_PACKAGE = Path(__file__).parents[2]
+_SEAL_BYTES = 32
+
+_log = logging.getLogger("tilework")
+
+
+def _source_files() -> Iterator[Path]:
+    for folder, folders, names in os.walk(_PACKAGE):
+        folders[:] = sorted(set(folders) - {"__pycache__"})
+        yield from (Path(folder, x) for x in sorted(names) if x.endswith((".py", ".jinja")))
+
+
+def code_digest() -> bytes | None:
+    """Of Tilework's own source, unless that is not on the disk to be read."""
+    try:
+        parts = [hashlib.sha256(x.read_bytes()).digest() + x.name.encode() for x in _source_files()]
+    except OSError:
+        return None
+    return hashlib.sha256(b"".join(parts)).digest() if parts and __file__.endswith(".py") else None
+
+
+#: Taken on import, because the files may later be those of another version than the one running.
+CODE = code_digest()
+
+
+@dataclass(frozen=True)
+class Entries:
+    """A seal is keyed by the content of the model's files, which the cache does not hold.
+
+    So whoever has only the cache can neither alter an entry nor move it to another name.
+    """
+
+    codec: Codec
+    secret: bytes
+    identity: str = ""
+    driver_version: str = ""
+
+    def under(self, *facts: Any) -> "Entries":
+        """Those that also depend on these."""
+        return replace(self, secret=self._signed(b"under", self.codec.spelled(facts)))
+
+    def name(self, *facts: Any) -> str:
+        return self._signed(b"name", self.codec.spelled(facts)).hex()[:32]
+
+    def names(self, prefix: str) -> list[str]:
+        return open_cache().names(self._key(prefix))
+
+    def get(self, name: str, kind: type) -> Any:
+        """Gives `None` for an entry that is missing or unsound. Storing it again replaces that."""
+        if (value := open_cache().plan(self._key(name))) is None:
+            return None
+        seal, data = value[:_SEAL_BYTES], value[_SEAL_BYTES:]
+        try:
+            if hmac.compare_digest(seal, self._signed(name.encode(), data)):
+                item = self.codec.decode(data)
+                return item if type(item) is kind else None
+        except Exception as error:
+            _log.debug("a stored plan cannot be read: %r", error)
+        return None
+
+    def sealed(self, items: Mapping[str, Any]) -> dict[Key, bytes]:
+        """For the cache to store: all, or none if some cannot be. They are then made each time."""
+        try:
+            encoded = {name: self.codec.encode(item) for name, item in items.items()}
+        except NotStorableError as error:
+            _log.debug("a plan is not stored: %s", error)
+            return {}
+        return {self._key(x): self._signed(x.encode(), data) + data for x, data in encoded.items()}
+
+    def _key(self, name: str) -> Key:
+        return Key(PLAN, self.identity, self.driver_version, name)
+
+    def _signed(self, purpose: bytes, data: bytes) -> bytes:
+        return hmac.digest(self.secret, purpose + b"\0" + data, "sha256")

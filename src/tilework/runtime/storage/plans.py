@@ -1,0 +1,257 @@
+"""Stages that outlast the process. A later one finds them under the keys that a call has."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import fields, replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple, NoReturn
+from weakref import WeakKeyDictionary
+
+from tilework.backends.device import Driver
+from tilework.core.cache import open_cache
+from tilework.core.cache_format import Key
+from tilework.core.errors import DeviceError
+from tilework.core.guards import Guards
+from tilework.core.kernel import KernelSource
+from tilework.core.threads import Job, in_background
+from tilework.graph.loops import Loop
+from tilework.runtime.choices import Lookups
+from tilework.runtime.executable import Executable
+from tilework.runtime.plan import Plan
+from tilework.runtime.routines import source_of
+from tilework.runtime.stages import Call, Stage, Stages, Work
+from tilework.runtime.storage.encoding import NotStorableError
+from tilework.runtime.storage.entries import Entries
+from tilework.runtime.workspace import Workspace
+
+#: After so many calls of one size and of no other, an open plan gives way to that size's own.
+STEADY_CALLS = 16
+_FEW_BYTES = 1 << 20
+_WHOLE = " whole"
+
+_log = logging.getLogger("tilework")
+
+
+class Storage(NamedTuple):
+    """Where a model's plans are kept."""
+
+    entries: Entries
+    #: A call with more inputs has met variables, whose order depends on the calls before it.
+    inputs: int
+    #: Gives the model's other entries that the cache lacks, which go along with its plans.
+    missing: Callable[[], Mapping[Key, bytes]]
+
+
+class NoBodyError(Exception):
+    """A stored loop needs a plan that was not stored, so its whole model must be traced."""
+
+
+class _Stored(NamedTuple):
+    """A stage has two: an outline with no runner, to choose it by, and then the whole."""
+
+    #: The stage's fields. Its work has a plan in the place of an executable.
+    stage: dict[str, Any]
+    lookups: Lookups = Lookups()
+    sources: tuple[KernelSource, ...] = ()
+
+
+class PlanStore:
+    """One executor's. A stage's token is its name here, so the keys after it are plain data.
+
+    The caller holds the executor's lock, except for `is_steady`.
+    """
+
+    def __init__(self, storage: Storage, driver: Driver, precision: str) -> None:
+        self._storage, self._driver, self._precision = storage, driver, precision
+        #: Whether it gives stages at all, those with loops, and open ones for a first size.
+        self.restores = self.restores_loops = self.lends = True
+        self.has_restored = False
+        self._loops: WeakKeyDictionary[Loop, object] = WeakKeyDictionary()
+        self._unsaved: dict[str, Stage] = {}
+        #: The first call's sizes, for each call that an open plan has served at just those.
+        self.steady: list[list[int]] = []
+
+    def note(self, key: Hashable, stage: Stage) -> None:
+        """Names a stage that has just been planned."""
+        if folder := self._folder(key):
+            guards = stage.work.guards
+            group = self._group(folder, None if _is_open(guards) else [x for x, _ in guards.ranges])
+            # What it carries may still change.
+            outline = _outline(stage.work)._replace(takes=(), gives=())
+            try:
+                stage.token = group + self._entries.name(outline, stage.open_axes)
+            except NotStorableError as error:
+                _log.debug("a plan is not stored: %s", error)
+        self.changed(stage)
+
+    def changed(self, stage: Stage) -> None:
+        if stage.loop:
+            self._loops[stage.loop[0]] = stage.token
+        if isinstance(stage.token, str):
+            self._unsaved[stage.token] = stage
+
+    def save(self, lookups: Lookups) -> None:
+        """Stores the stages that were planned since the last time, with these tuned choices."""
+        unsaved, self._unsaved = self._unsaved, {}
+        sealed = dict(self._storage.missing()) if unsaved else {}
+        for name, stage in unsaved.items():
+            work, sources = stage.work._replace(routines=[]), []
+            if isinstance(work.runner, Executable):
+                texts = (call.text for step in work.runner.plan.steps for call in step.calls)
+                sources = [source_of(self._driver.dialect, text) for text in texts]
+                work = work._replace(runner=work.runner.plan)  # type: ignore[arg-type]
+            whole = _Stored(_fields(stage, work), lookups, tuple(sources))
+            outline = _Stored(_fields(stage, _outline(work)))
+            sealed |= self._entries.sealed({name + _WHOLE: whole, name: outline})
+        open_cache().store_plans(sealed)
+
+    def restore(
+        self, call: Call, axes: frozenset[int] | None, workspace: Callable[[], Workspace]
+    ) -> Stage | None:
+        """The call's next stage. One that leaves just these axes open is the best."""
+        if not (self.restores and (folder := self._folder(call.key))):
+            return None
+        is_first = not (axes or call.questions or call.loop)
+        try:
+            found = self._suitable(folder, call)
+            # As among the stages in memory, one that leaves nothing open is there for a reason.
+            found.sort(key=lambda x: (x.open_axes is not None, x.open_axes != axes, _freedom(x)))
+            allowed = (x for x in found if self.lends or not (is_first and _freedom(x)))
+            stage = next(filter(None, (self._loaded(x, call, workspace) for x in allowed)), None)
+        except Exception as error:
+            # If the fault is the device's, planning anew meets it again, and raises it.
+            _log.debug("a stored plan cannot be used: %r", error)
+            return None
+        if stage:
+            self.has_restored = True
+            if is_first and _freedom(stage):
+                self.steady = [list(call.sizes)]
+            if stage.loop:
+                self._loops[stage.loop[0]] = stage.token
+            open_cache().store_plans(self._storage.missing())
+        return stage
+
+    def is_steady(self, call: Call) -> bool:
+        """Notes a new call. True if the open plan that it would get was lent for long enough."""
+        if not (steady := self.steady):
+            return False
+        if call.sizes == steady[0] and len(steady) < STEADY_CALLS:
+            steady.append(steady[0])
+            return False
+        self.steady = []
+        return call.sizes == steady[0]
+
+    @cached_property
+    def _entries(self) -> Entries:
+        driver = self._driver
+        facts = driver.identity, driver.driver_version, driver.capabilities, self._precision
+        entries = self._storage.entries.under(*facts)
+        return replace(entries, identity=driver.identity, driver_version=driver.driver_version)
+
+    def _folder(self, key: Any) -> str | None:
+        """What the names of a key's stages start with, if they can be stored."""
+        first, *others = key
+        if isinstance(first, Loop):
+            first = "body", self._loops.get(first, first)
+        elif isinstance(first, frozenset) and len(others[0][0]) != self._storage.inputs:
+            return None
+        try:
+            return self._entries.name(first, *others)
+        except NotStorableError:
+            return None
+
+    def _group(self, folder: str, sizes: Sequence[int] | None) -> str:
+        """Plans for one size can be many, so each is found by its sizes."""
+        return f"{folder} {'open' if sizes is None else self._entries.name(*sizes)} "
+
+    def _suitable(self, folder: str, call: Call) -> list[Stage]:
+        """The outlines that hold for a call."""
+        found, entries = [], self._entries
+        names = (x for y in (call.sizes, None) for x in entries.names(self._group(folder, y)))
+        for name in names:
+            if not name.endswith(_WHOLE) and (stored := entries.get(name, _Stored)):
+                stage = Stage(**stored.stage, token=name)
+                holds = stage.work.guards.hold(call.sizes) and call.suits(stage.work)
+                if holds and (self.restores_loops or not stage.loop):
+                    found.append(stage)
+        return found
+
+    def _loaded(
+        self, outline: Stage, call: Call, workspace: Callable[[], Workspace]
+    ) -> Stage | None:
+        stored = self._entries.get(f"{outline.token}{_WHOLE}", _Stored)
+        is_open = _is_open(outline.work.guards)
+        if not (stored and stored.lookups.still_hold(self._driver.identity, is_open)):
+            return None
+        stage = Stage(**stored.stage, token=outline.token)
+        runner: object = stage.work.runner
+        if isinstance(runner, Plan):
+            executable = _executable(workspace(), runner, stored.sources, call.sizes)
+            stage.work = stage.work._replace(runner=executable)
+        stage.loop = stage.loop and _with_trace(stage.loop, _no_body)
+        return stage
+
+
+class StoredStages(Stages):
+    """Tells a store of each stage that is planned."""
+
+    def __init__(self, store: PlanStore) -> None:
+        super().__init__()
+        self._store = store
+
+    def add(self, key: Hashable, stage: Stage) -> None:
+        if not isinstance(stage.token, str):
+            self._store.note(key, stage)
+        super().add(key, stage)
+
+    def replanned(self, old: Stage, work: Work) -> Stage:
+        new = super().replanned(old, work)
+        self._store.changed(new)
+        return new
+
+
+def _executable(
+    workspace: Workspace, plan: Plan, sources: Sequence[KernelSource], sizes: Sequence[int]
+) -> Executable:
+    """The weights are packed while the driver loads the binaries."""
+    driver, weights = workspace.driver, Job(partial(workspace.weights, plan.weights.values()))
+    programs = []
+    try:
+        if sum(x.form.nbytes for x in plan.weights.values()) > _FEW_BYTES:
+            in_background(weights.attempt)
+        for program in driver.compile(sources):
+            if isinstance(program, DeviceError):
+                raise program
+            programs.append(program)
+        weights.result()
+    finally:
+        weights.cancel()
+    return driver.holding(partial(Executable, workspace, plan, programs, sizes))
+
+
+def _is_open(guards: Guards) -> bool:
+    return any(lowest != highest for lowest, highest in guards.ranges)
+
+
+def _freedom(stage: Stage) -> int:
+    """How many of the inputs' axes it leaves open."""
+    return len(stage.open_axes or ()) if _is_open(stage.work.guards) else 0
+
+
+def _outline(work: Work) -> Work:
+    return work._replace(runner=None, routines=[], counters=None)  # type: ignore[arg-type]
+
+
+def _fields(stage: Stage, work: Work) -> dict[str, Any]:
+    parts = {x.name: getattr(stage, x.name) for x in fields(stage) if x.name != "token"}
+    return parts | {"work": work, "loop": stage.loop and _with_trace(stage.loop, None)}
+
+
+def _with_trace(loop: tuple[Loop, int], trace: Any) -> tuple[Loop, int]:
+    return replace(loop[0], trace=trace), *loop[1:]
+
+
+def _no_body(_: object) -> NoReturn:
+    raise NoBodyError
