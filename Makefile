@@ -7,6 +7,8 @@ TEST_MEMORY_MB ?= 8192
 CAPPED_PYTEST = ulimit -d $$(($(TEST_MEMORY_MB) * 1024)) && \
 	.venv-test/bin/pytest --dist worksteal $(PYTEST_FLAGS)
 PROFILES = gles minimum,raspberry pi 4,mali,adreno
+# The tests start hundreds of processes, and without bytecode each compiles the package anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-all lint
 
