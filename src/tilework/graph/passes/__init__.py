@@ -46,7 +46,7 @@ def lower(
         fold_into_contractions,
         merge_projections,
         partial(fuse_attention, capabilities=capabilities),
-        shape_products,
+        partial(shape_products, capabilities=capabilities),
         sink_transposes,
         partial(split_recurrences, capabilities=capabilities),
         split_wide_concats,

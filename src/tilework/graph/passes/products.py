@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from tilework.core.symbols import same
+from tilework.core.capabilities import Capabilities
+from tilework.core.symbols import is_multiple, same
 from tilework.core.types import FLOAT32, INT32
 from tilework.graph import build as g
 from tilework.graph.graph import Graph, rewrite
@@ -16,9 +17,13 @@ _BYTES_PER_WORD = 4
 _MANY_WEIGHTS, _MANY_COLUMNS = 8192, 32
 
 
-def shape_products(graph: Graph) -> Graph:
+def shape_products(graph: Graph, capabilities: Capabilities) -> Graph:
     def rule(node: Value, inputs: tuple[Value, ...]) -> Value | None:
-        return _conv(node, node.op, *inputs) if isinstance(node.op, Conv) else _matmul(*inputs)
+        if not isinstance(node.op, Conv):
+            return _matmul(*inputs)
+        if _has_one_long_filter(inputs[1], capabilities):
+            return _window_sums(node.op, *inputs, over_channels=True)
+        return _conv(node, node.op, *inputs)
 
     return rewrite(graph, rule, MatMul | Conv)
 
@@ -49,9 +54,23 @@ def _conv(node: Value, op: Conv, x: Value, weights: Value) -> Value:
         return apply(op, x, _in_words(weights, -1))
     if height * width <= _UNROLLED_TAPS:
         return apply(op, x, weights)
-    window = g.Window((height, width), op.stride, op.padding, op.dilation)
-    taps = _widened(g.transpose(g.squeeze(weights, 3), (1, 2, 0)))
-    return g.reduce("sum", _widened(g.windows(x, window, op.fill)) * taps, window.axes)
+    return _window_sums(op, x, weights, over_channels=False)
+
+
+def _has_one_long_filter(weights: Value, device: Capabilities) -> bool:
+    """A tile's vectors run across filters, so one filter fills more lanes along its channels."""
+    is_whole = weights.dtype.kind == "f" and is_multiple(weights.shape[3], device.vector_lanes)
+    return same(weights.shape[0], 1) and is_whole and not device.shares_work
+
+
+def _window_sums(op: Conv, x: Value, weights: Value, *, over_channels: bool) -> Value:
+    """As a reduction, a convolution that has one filter, or else one for each channel."""
+    window = g.Window(weights.shape[1:3], op.stride, op.padding, op.dilation)
+    taps = g.squeeze(weights, 0) if over_channels else g.move_axis(g.squeeze(weights, 3), 0, -1)
+    terms = _widened(g.windows(x, window, op.fill)) * _widened(taps)
+    if over_channels:
+        return g.expand_dims(g.reduce("sum", terms, (*window.axes, terms.ndim - 1)), -1)
+    return g.reduce("sum", terms, window.axes)
 
 
 def _is_packed(weights: Value, columns: int) -> bool:
