@@ -11,6 +11,7 @@ from tilework.core.capabilities import Capabilities
 from tilework.core.spec import Form
 from tilework.graph import build as g
 from tilework.graph.build.activation import gelu, silu
+from tilework.graph.build.convolution import conv_nd, conv_transpose
 from tilework.graph.evaluate import evaluate
 from tilework.graph.fused import Fused
 from tilework.graph.graph import Graph
@@ -19,12 +20,12 @@ from tilework.graph.passes.regions import MAX_SOURCES, sources_of
 from tilework.graph.value import placeholder
 
 
-def steps_of(function, *shapes, precision="fp32"):
+def steps_of(function, *shapes, precision="fp32", **device):
     """Also checks the answer, and that no step needs more buffers than a launch has."""
     arrays = [random_array(np.random.default_rng(0), shape, "float32") for shape in shapes]
     feeds = {placeholder(Form(x.shape, x.dtype)): x for x in arrays}
     graph = Graph(tuple(feeds), (function(*feeds),))
-    lowered = lower(graph, Capabilities(int64=True), precision).graph
+    lowered = lower(graph, Capabilities(int64=True, **device), precision).graph
     got, want = (evaluate(each.outputs, feeds)[0] for each in (lowered, graph))
     assert_close(got.astype(stored := precision.replace("fp", "float")), want, stored)
     steps = [node for node in lowered.nodes() if isinstance(node.op, Fused)]
@@ -57,6 +58,43 @@ def test_a_residual_block_is_two_convolutions_and_the_last_transpose():
     assert operators(first) == ["transpose", "conv", "add", "maximum"]
     assert operators(second) == ["conv", "add", "add", "maximum"]
     assert operators(last) == ["transpose"]
+
+
+def test_an_operand_in_another_layout_does_not_transpose_the_later_layers():
+    def block(x, condition):
+        y = nchw_conv(x) + condition
+        return nchw_conv(nchw_conv(y) + y)
+
+    *layers, last = steps_of(block, (2, 4, 6, 6), (2, 8, 6, 6))
+    assert ["conv" in operators(step) for step in layers] == [True] * 3
+    assert operators(last) == ["transpose"]
+
+
+def test_a_signal_is_padded_by_its_convolution():
+    def causal(x):
+        padded = g.channels_last(g.pad(g.channels_first(x), [(0, 0), (0, 0), (4, 0)]))
+        return conv_nd(padded, weights((8, 3, 8)), g.Window((3,), (1,), ((0, 1),), (2,)))
+
+    (step,) = steps_of(causal, (2, 9, 8))
+    assert "pad" not in operators(step)
+
+
+@pytest.mark.parametrize(("bias", "is_epilogue"), [((8,), True), ((), True), ((20, 1), False)])
+def test_a_transposed_convolution_takes_its_bias_before_its_crop(bias, is_epilogue):
+    def upsampled(x):
+        return conv_transpose(x, weights((8, 8, 4)), (4,), (1,), (2,), (20,)) + weights(bias)
+
+    first, _ = steps_of(upsampled, (2, 5, 4))
+    assert ("add" in operators(first)) == is_epilogue
+
+
+@pytest.mark.parametrize(("channels", "is_sum"), [(16, True), (24, False)])
+def test_a_cpu_sums_a_single_filter_along_its_channels(channels, is_sum):
+    def head(x):
+        return g.relu(g.conv(x, weights((1, 3, 3, channels)), window(3, 2, 1)) + 1)
+
+    (step,) = steps_of(head, (2, 7, 6, channels), serial_groups=True, vector_lanes=16)
+    assert ("conv" not in operators(step)) == is_sum
 
 
 def test_a_result_that_others_read_is_not_folded_away():

@@ -99,6 +99,37 @@ def test_an_image_may_have_any_size(traces, name):
     traces.follow(checker(traces, text, image), *IMAGES, special)
 
 
+def tensor(name, *shape):
+    numbers = np.random.default_rng(0).normal(0, 0.2, shape).round(3).ravel()
+    return f"float{list(shape)} {name} = {{{', '.join(map(str, numbers))}}}"
+
+
+VOCODER = f"""g (float[1, 4, T] x) => (float[1, 1, S] y)
+    <{tensor("w", 8, 4, 3)}, {tensor("up", 8, 16, 8)}, {tensor("b", 16)},
+     {tensor("last", 1, 16, 7)}, int64[6] past = {{0, 0, 4, 0, 0, 0}}> {{
+    padded = Pad (x, past)
+    causal = Conv <dilations = [2]> (padded, w)
+    long = ConvTranspose <strides = [4], pads = [2, 2]> (causal, up, b)
+    leaky = LeakyRelu (long)
+    wave = Conv <pads = [3, 3]> (leaky, last)
+    y = Tanh (wave) }}"""
+
+
+def frames(rng, length):
+    return {"x": rng.standard_normal((1, 4, length), np.float32)}
+
+
+def test_a_vocoder_takes_any_number_of_frames(traces):
+    traces.follow(checker(traces, VOCODER, frames), [(9,), (14,)], [(2,), (16,), (301,)], [(1,)])
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 2e-5), ("fp16", 5e-3)])
+def test_a_vocoder_at_one_length(device, precision, tolerance):
+    model, inputs = parser.parse_model(HEADER + VOCODER), frames(np.random.default_rng(0), 11)
+    got = tw.load(model.SerializeToString(), device=device, precision=precision).run(inputs)
+    assert_close(list(got.values()), session(model).run(None, inputs), tolerance)
+
+
 @pytest.mark.parametrize("mode", ["edge", "wrap", "reflect", "symmetric"])
 def test_a_border_of_copies_may_be_longer_than_its_axis(traces, mode):
     model = tw.compile(lambda x: tw.pad(x, (7, 4), mode), device=traces.device)

@@ -10,13 +10,14 @@ import numpy as np
 from tilework.core.symbols import same
 from tilework.core.types import FLOAT32, INT32
 from tilework.graph import build as g
+from tilework.graph.fused import behind_reshapes
 from tilework.graph.graph import Graph, rewrite
 from tilework.graph.passes.magnitudes import magnitudes
 from tilework.graph.passes.regions import keeps_shape
 from tilework.graph.value import Value, apply, layer
 from tilework.ops.contraction import Contraction, Conv
 from tilework.ops.elementwise import Elementwise, broadcast_shapes
-from tilework.ops.movement import Pad, Transpose
+from tilework.ops.movement import Pad, Reshape, Slice, Transpose
 
 # Regrouping a sum changes it by a few units in the last place of its largest term. That is within
 # the tolerance if no term is this many times the total, and if none is large in itself.
@@ -54,6 +55,8 @@ def fold_into_contractions(graph: Graph) -> Graph:
         x, amount = inputs[side], inputs[1 - side]
         if not (amount.is_constant and x in private and keeps_shape(node, x)):
             return None
+        if node.op.function == "add" and (cropped := _before_crop(x, amount)) is not None:
+            return cropped
         if node.op.function in ("add", "subtract"):
             shift = amount if node.op.function == "add" else -amount
             return _shifted(x, shift, partial(_is_plain_bias, node, readers))
@@ -65,9 +68,7 @@ def fold_into_contractions(graph: Graph) -> Graph:
 
 
 def _with_padding(op: Conv, x: Value, weights: Value) -> Value | None:
-    if isinstance(x.op, Transpose) and isinstance((padded := x.inputs[0]).op, Pad):
-        widths = [padded.op.widths[axis] for axis in x.op.axes]
-        x = g.pad(g.transpose(padded.inputs[0], x.op.axes), widths, padded.inputs[1])
+    x = _padded_last(x)
     if not isinstance(x.op, Pad) or x.is_constant or not x.inputs[1].is_constant:
         return None
     batch, *image, channels = x.op.widths
@@ -77,6 +78,34 @@ def _with_padding(op: Conv, x: Value, weights: Value) -> Value | None:
         return None
     padding = tuple((a + c, b + d) for (a, b), (c, d) in zip(image, op.padding, strict=True))
     return apply(replace(op, padding=padding, fill=int(fill)), x.inputs[0], weights)
+
+
+def _padded_last(x: Value) -> Value:
+    """Moves a padding past the transpose, and the new axis of a signal, that follow it."""
+    if x.is_constant or not isinstance(x.op, Transpose | Reshape):
+        return x
+    padded = _padded_last(x.inputs[0])
+    if padded.is_constant or not isinstance(padded.op, Pad):
+        return x
+    (source, fill), widths = padded.inputs, list(padded.op.widths)
+    if isinstance(x.op, Transpose):
+        return g.pad(g.transpose(source, x.op.axes), [widths[axis] for axis in x.op.axes], fill)
+    for axis in range(x.ndim):
+        if same(x.shape, (*padded.shape[:axis], 1, *padded.shape[axis:])):
+            widths.insert(axis, (0, 0))
+            return g.pad(g.expand_dims(source, axis), widths, fill)
+    return x
+
+
+def _before_crop(x: Value, bias: Value) -> Value | None:
+    """A transposed convolution takes its bias as an epilogue, and its crop is then only a view."""
+    if not isinstance(x.op, Slice) or not isinstance(behind_reshapes(x.inputs[0]).op, Conv):
+        return None
+    whole = x.inputs[0]
+    keeps_channels = same(x.op.spans[-1], (0, whole.shape[-1], 1))
+    if not (keeps_channels and math.prod(bias.shape[:-1]) == 1):
+        return None
+    return apply(x.op, whole + bias)
 
 
 def _biased(x: Value) -> tuple[Value, Value] | None:

@@ -8,23 +8,47 @@ from functools import partial
 from tilework.core.symbols import hint, same
 from tilework.core.types import Shape
 from tilework.graph import build as g
+from tilework.graph.fused import behind_reshapes
 from tilework.graph.graph import Graph, rewrite
 from tilework.graph.passes.regions import keeps_shape
 from tilework.graph.passes.sizes import from_sizes
 from tilework.graph.value import Value, apply
+from tilework.ops.contraction import Conv
 from tilework.ops.elementwise import Pointwise
 from tilework.ops.movement import Concat, Pad, Reshape, Slice, Take, Transpose
 from tilework.ops.reduction import Reduce
 
 
 def sink_transposes(graph: Graph) -> Graph:
-    return rewrite(graph, partial(_sunk, from_sizes(graph)))
+    return rewrite(graph, partial(_sunk, from_sizes(graph), _after_convolutions(graph)))
 
 
-def _sunk(tables: set[Value], node: Value, inputs: tuple[Value, ...]) -> Value | None:
-    """Like constants, the `tables` that follow from sizes take the layout of the data."""
+def _after_convolutions(graph: Graph) -> set[Value]:
+    """The operators that already work in the layout of a convolution before them."""
+    found: set[Value] = set()
+
+    def has_layout(x: Value) -> bool:
+        source = behind_reshapes(x)
+        return source in found or (isinstance(source.op, Conv) and not source.is_constant)
+
+    for node in graph.nodes():
+        if isinstance(node.op, Pointwise | Concat | Slice | Pad) and any(
+            has_layout(x) and (keeps_shape(node, x) or not isinstance(node.op, Pointwise))
+            for x in node.inputs
+        ):
+            found.add(node)
+    return found
+
+
+def _sunk(
+    tables: set[Value], settled: set[Value], node: Value, inputs: tuple[Value, ...]
+) -> Value | None:
+    """Like constants, the `tables` that follow from sizes take the layout of the data.
+
+    So do the other operands of what is `settled`, or every later layer would transpose twice.
+    """
     op = node.op
-    if node in tables:
+    if node in tables or node in settled:
         return None
     if isinstance(op, Transpose):
         return _permuted(inputs[0], op.axes)
