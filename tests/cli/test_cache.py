@@ -6,7 +6,7 @@ import numpy as np
 from support import tflite_models as tfl
 from support.commands import refusal, saved, tilework
 
-from tilework.core.cache import BINARY, CHOICE, FILE_NAME, Cache
+from tilework.core.cache import BINARY, CHOICE, FILE_NAME, PLAN, Cache
 
 
 def entries(location):
@@ -29,6 +29,7 @@ def test_a_fleet_starts_from_an_export_with_nothing_compiled(
     on(bench, "tune", classifier, "--budget", "0.5")
     on(bench, "cache", "export", export, classifier)
     assert entries(export)[CHOICE] == entries(bench)[CHOICE]
+    assert PLAN in entries(export)
     shipped = export.read_bytes()
     # A driver need not give out its binaries.
     if BINARY in entries(bench):

@@ -4,12 +4,14 @@ import pytest
 from support.commands import ROOT
 
 from tilework.backends.common import KEPT_PROGRAMS
+from tilework.core.cache_format import MAX_PLAN_BYTES, MAX_PLAN_ENTRIES
 from tilework.core.capabilities import MAX_INDEX
 from tilework.graph import loops
 from tilework.graph.build import fourier, scatter
 from tilework.importers import limits
 from tilework.importers.onnx.parser import MAX_EXPANDED_BYTES
 from tilework.importers.tflite.geometry import MAX_LISTED
+from tilework.runtime.storage.encoding import MAX_BYTES
 
 #: By the words that a row starts with.
 LIMITS = {
@@ -25,6 +27,9 @@ LIMITS = {
     "Updates": scatter.MAX_SORTED,
     "Entries": MAX_LISTED,
     "Bytes that an ONNX": MAX_EXPANDED_BYTES,
+    "Bytes of the [stored": MAX_PLAN_BYTES,
+    "Records": MAX_PLAN_ENTRIES,
+    "Bytes of one stored": MAX_BYTES,
     "Kernels": KEPT_PROGRAMS,
 }
 

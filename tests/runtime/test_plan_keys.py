@@ -10,9 +10,10 @@ import struct
 import zlib
 from contextlib import closing
 
+import numpy as np
 import onnx
 import pytest
-from support.warm import W, check_dense, dense, no_tracing
+from support.warm import W, check_dense, dense, no_tracing, onnx_model
 
 import tilework as tw
 from tilework.core import cache_format
@@ -62,6 +63,16 @@ def test_weights_that_change_in_place(device, tmp_path, is_external):
     for rows in (10, 20):
         check_dense(model, rows, other)
     assert model.stats().plans == 1
+
+
+def test_external_data_that_decide_a_shape(device, tmp_path):
+    text = "g (float[8, 600] x) => (float[A, B] y) { y = Reshape (x, shape) }"
+    for shape in ((2, 2400), (4, 1200)):
+        (tmp_path / "w").unlink(missing_ok=True)
+        model, path = onnx_model(text, shape=np.array(shape)), tmp_path / "m.onnx"
+        onnx.save(model, path, save_as_external_data=True, location="w", size_threshold=0)
+        loaded = tw.load(path, device=device)
+        assert loaded.outputs["y"].shape == loaded(W).shape == shape
 
 
 def test_missing_external_data_are_refused_on_a_warm_start_too(device, tmp_path):

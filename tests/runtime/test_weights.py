@@ -1,5 +1,7 @@
 """A model's weights are on the device once, whatever the sizes of its calls."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from onnx import numpy_helper, parser
@@ -7,6 +9,7 @@ from support.environment import open_device
 from support.onnx_models import assert_close, session
 from support.pretend import PROFILES
 from support.steps import weights
+from support.warm import onnx_model
 
 import tilework as tw
 from tilework.core.spec import Form
@@ -58,6 +61,24 @@ def test_plans_for_any_sizes_share_the_weights(device, name):
         assert_close(list(loaded.run(inputs).values()), oracle.run(None, inputs))
     stored = sum(array.nbytes for array in arrays.values())
     assert stored <= loaded.memory(inputs).weights <= 1.15 * stored
+
+
+def test_loading_and_packing_never_hold_a_second_copy_on_the_host(device, tmp_path):
+    count, rng = 16, np.random.default_rng(0)
+    arrays = {f"w{i}": rng.standard_normal((512, 512), np.float32) / 22 for i in range(count)}
+    layers = "\n".join(f"x{i + 1} = MatMul (x{i}, w{i})" for i in range(count))
+    model = onnx_model(f"g (float[1, 512] x0) => (float[1, 512] x{count}) {{{layers}}}", **arrays)
+    (path := tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+    x = arrays["w0"][:1]
+    # Otherwise the first use of a template would be counted.
+    tw.load(path, device=device, stateful=False)(x)
+    for _ in ("cold", "warm"):
+        tracemalloc.start()
+        got = tw.load(path, device=device)(x)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak < 1.7 * path.stat().st_size
+        assert_close([got], session(model).run(None, {"x0": x}))
 
 
 def large_buffers(function, rows, capabilities, choose, precision="fp32"):

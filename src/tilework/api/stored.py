@@ -14,7 +14,7 @@ from tilework.graph.blueprint import Blueprint
 from tilework.importers import HOST_FUNCTIONS, ModelFile
 from tilework.importers.contents import Contents, Extent
 from tilework.runtime.storage import entries
-from tilework.runtime.storage.encoding import Codec
+from tilework.runtime.storage.encoding import Codec, NotStorableError
 from tilework.runtime.storage.plans import Storage
 
 _ALLOWED = HOST_FUNCTIONS | {
@@ -32,6 +32,7 @@ class _Interface(NamedTuple):
     inputs: dict[str, Spec]
     outputs: dict[str, Spec]
     extents: tuple[Extent, ...]
+    external_digest: bytes
 
 
 class OpenFile:
@@ -59,15 +60,19 @@ class OpenFile:
         if entries.CODE and (found := self._entries.get(self._name, _Interface)):
             # Parsing says which tensor's data are at fault.
             with suppress(ModelError):
-                for extent in found.extents:
-                    self.contents.external(extent)
-                return Blueprint(found.inputs, found.outputs, lambda x: parse().trace(x))
+                self.contents.read(found.extents)
+                if self.contents.external_digest() == found.external_digest:
+                    return Blueprint(found.inputs, found.outputs, lambda x: parse().trace(x))
         return None
 
     def _missing(self) -> Mapping[Key, bytes]:
-        is_missing, self._is_missing = self._is_missing, False
-        interface = _Interface(self.blueprint.inputs, self.blueprint.outputs, self.contents.extents)
-        return self._entries.sealed({self._name: interface} if is_missing else {})
+        if self._is_missing:
+            self._is_missing, blueprint, contents = False, self.blueprint, self.contents
+            external = contents.extents, contents.external_digest()
+            interface = _Interface(blueprint.inputs, blueprint.outputs, *external)
+            with suppress(NotStorableError):
+                return self._entries.sealed({self._name: interface})
+        return {}
 
 
 def _parsed(

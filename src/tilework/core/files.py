@@ -13,7 +13,7 @@ from typing import BinaryIO
 from tilework.core.threads import mapped
 
 _CHUNK_BYTES = 4 << 20
-_THREADS = min(os.cpu_count() or 1, 8)
+THREADS = min(os.cpu_count() or 1, 8)
 
 
 def read_range(file: BinaryIO, offset: int, size: int) -> memoryview:
@@ -34,14 +34,14 @@ def read_range(file: BinaryIO, offset: int, size: int) -> memoryview:
                 raise OSError(errno.EIO, "it was cut short while being read")
             start += count
 
-    list(mapped(fill, range(0, size, _CHUNK_BYTES), _THREADS if hasattr(os, "preadv") else 1))
+    list(mapped(fill, range(0, size, _CHUNK_BYTES), THREADS if hasattr(os, "preadv") else 1))
     return data.toreadonly()
 
 
 def digest_of(data: memoryview) -> bytes:
     """The SHA-256 of those of its chunks, which threads can share."""
     chunks = [data[start : start + _CHUNK_BYTES] for start in range(0, len(data), _CHUNK_BYTES)]
-    digests = mapped(lambda chunk: hashlib.sha256(chunk).digest(), chunks, _THREADS)
+    digests = mapped(lambda chunk: hashlib.sha256(chunk).digest(), chunks, THREADS)
     return hashlib.sha256(b"".join(digests)).digest()
 
 

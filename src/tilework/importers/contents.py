@@ -2,14 +2,15 @@
 
 import hashlib
 import os
-from functools import cached_property
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from tilework.core.errors import ModelError
-from tilework.core.files import digest_of, read_range
+from tilework.core.files import THREADS, digest_of, read_range
+from tilework.core.threads import mapped
 from tilework.core.types import UINT8, Array
 from tilework.graph.value import LARGE_BYTES, Value, file_constant
 
@@ -26,10 +27,7 @@ class _Block:
     def __init__(self, data: bytes | memoryview) -> None:
         self.bytes = np.frombuffer(data, UINT8)
         self.address: int = self.bytes.ctypes.data
-
-    @cached_property
-    def digest(self) -> bytes:
-        return digest_of(self.bytes.data)
+        self.digest = digest_of(self.bytes.data)
 
 
 class Contents:
@@ -55,11 +53,15 @@ class Contents:
     def external_digest(self) -> bytes:
         return hashlib.sha256(b"".join(x.digest for x in self._external.values())).digest()
 
+    def read(self, extents: Sequence[Extent]) -> None:
+        """Each is read only the first time."""
+        missing = [extent for extent in extents if extent not in self._external]
+        blocks = list(mapped(lambda x: _Block(_read(x, self._path)), missing, THREADS))
+        for extent, block in zip(missing, blocks, strict=True):
+            self._by_address[self._external.setdefault(extent, block).address] = extent
+
     def external(self, extent: Extent) -> memoryview:
-        """It is read only the first time."""
-        if extent not in self._external:
-            block = self._external.setdefault(extent, _Block(_read(extent, self._path)))
-            self._by_address[block.address] = extent
+        self.read([extent])
         return self._external[extent].bytes.data
 
     def constant(self, array: Array) -> Value:

@@ -16,6 +16,7 @@ from tilework.ops.movement import Reshape
 
 # The widest vector, which is read whole even at a tensor's end: sixteen lanes of eight bytes.
 _PART_ALIGNMENT = 128
+_LONG, _COLUMNS = 1024, 16
 OUTPUT = "result"
 _CONSTANTS = "constants"
 
@@ -48,16 +49,26 @@ class Packed(Op):
 
 
 def packed_bytes(pack: Value) -> Array:
-    if [part.form.nbytes for part in pack.inputs] == [pack.form.nbytes]:
+    arrays = list(map(known, pack.inputs))
+    if [x.nbytes for x in arrays] == [pack.form.nbytes] and arrays[0].flags.c_contiguous:
         # A table, which may be most of a model, goes to the device from where it lies.
-        return np.ascontiguousarray(known(pack.inputs[0])).reshape(-1).view(UINT8)
+        return arrays[0].reshape(-1).view(UINT8)
     packed = np.zeros(pack.form.nbytes, UINT8)
     offset = 0
-    for part in pack.inputs:
-        array = known(part)
-        packed[offset : offset + array.nbytes].view(part.dtype).reshape(part.shape)[...] = array
+    for part, array in zip(pack.inputs, arrays, strict=True):
+        place = packed[offset : offset + array.nbytes].view(part.dtype).reshape(part.shape)
+        _copy(array.squeeze(), place.squeeze())
         offset += _aligned_bytes(part.form)
     return packed
+
+
+def _copy(source: Array, target: Array) -> None:
+    """A long transposition takes a few columns at a time, which then stay in the cache."""
+    if source.ndim == 2 and len(source) >= _LONG and source.strides[1] >= 4 * _LONG:
+        for start in range(0, source.shape[1], _COLUMNS):
+            target[:, start : start + _COLUMNS] = source[:, start : start + _COLUMNS]
+    else:
+        target[...] = source
 
 
 class Buffers:

@@ -11,7 +11,7 @@ from typing import Any
 
 from tilework.core.cache import open_cache
 from tilework.core.cache_format import PLAN, Key
-from tilework.runtime.storage.encoding import Codec, NotStorableError
+from tilework.runtime.storage.encoding import Codec
 
 _PACKAGE = Path(__file__).parents[2]
 _SEAL_BYTES = 32
@@ -74,12 +74,8 @@ class Entries:
         return None
 
     def sealed(self, items: Mapping[str, Any]) -> dict[Key, bytes]:
-        """For the cache to store: all, or none if some cannot be. They are then made each time."""
-        try:
-            encoded = {name: self.codec.encode(item) for name, item in items.items()}
-        except NotStorableError as error:
-            _log.debug("a plan is not stored: %s", error)
-            return {}
+        """For the cache to store."""
+        encoded = {name: self.codec.encode(item) for name, item in items.items()}
         return {self._key(x): self._signed(x.encode(), data) + data for x, data in encoded.items()}
 
     def _key(self, name: str) -> Key:

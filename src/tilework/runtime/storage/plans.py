@@ -9,13 +9,17 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple, NoReturn
 from weakref import WeakKeyDictionary
 
-from tilework.backends.device import Driver
+import numpy as np
+
+from tilework.backends.device import Driver, Program
 from tilework.core.cache import open_cache
 from tilework.core.cache_format import Key
+from tilework.core.counters import current_counters
 from tilework.core.errors import DeviceError
 from tilework.core.guards import Guards
 from tilework.core.kernel import KernelSource
 from tilework.core.threads import Job, in_background
+from tilework.core.types import UINT8, Array
 from tilework.graph.loops import Loop
 from tilework.runtime.choices import Lookups
 from tilework.runtime.executable import Executable
@@ -28,7 +32,7 @@ from tilework.runtime.workspace import Workspace
 
 #: After so many calls of one size and of no other, an open plan gives way to that size's own.
 STEADY_CALLS = 16
-_FEW_BYTES = 1 << 20
+_FEW_LAUNCHES = 8
 _WHOLE = " whole"
 
 _log = logging.getLogger("tilework")
@@ -48,13 +52,13 @@ class NoBodyError(Exception):
     """A stored loop needs a plan that was not stored, so its whole model must be traced."""
 
 
-class _Stored(NamedTuple):
-    """A stage has two: an outline with no runner, to choose it by, and then the whole."""
+class _Whole(NamedTuple):
+    """A stage has two entries. The first is just its fields with no runner, to choose it by."""
 
-    #: The stage's fields. Its work has a plan in the place of an executable.
-    stage: dict[str, Any]
-    lookups: Lookups = Lookups()
-    sources: tuple[KernelSource, ...] = ()
+    lookups: Lookups
+    sources: tuple[KernelSource, ...]
+    #: Its fields, with a plan for the executable. They are decoded while the binaries load.
+    stage: Array
 
 
 class PlanStore:
@@ -97,14 +101,11 @@ class PlanStore:
         unsaved, self._unsaved = self._unsaved, {}
         sealed = dict(self._storage.missing()) if unsaved else {}
         for name, stage in unsaved.items():
-            work, sources = stage.work._replace(routines=[]), []
-            if isinstance(work.runner, Executable):
-                texts = (call.text for step in work.runner.plan.steps for call in step.calls)
-                sources = [source_of(self._driver.dialect, text) for text in texts]
-                work = work._replace(runner=work.runner.plan)  # type: ignore[arg-type]
-            whole = _Stored(_fields(stage, work), lookups, tuple(sources))
-            outline = _Stored(_fields(stage, _outline(work)))
-            sealed |= self._entries.sealed({name + _WHOLE: whole, name: outline})
+            try:
+                both = {name + _WHOLE: self._whole(stage, lookups)}
+                sealed |= self._entries.sealed(both | {name: _fields(stage, _outline(stage.work))})
+            except NotStorableError as error:
+                _log.debug("a plan is not stored: %s", error)
         open_cache().store_plans(sealed)
 
     def restore(
@@ -171,25 +172,40 @@ class PlanStore:
         found, entries = [], self._entries
         names = (x for y in (call.sizes, None) for x in entries.names(self._group(folder, y)))
         for name in names:
-            if not name.endswith(_WHOLE) and (stored := entries.get(name, _Stored)):
-                stage = Stage(**stored.stage, token=name)
+            if not name.endswith(_WHOLE) and (stored := entries.get(name, dict)):
+                stage = Stage(**stored, token=name)
                 holds = stage.work.guards.hold(call.sizes) and call.suits(stage.work)
                 if holds and (self.restores_loops or not stage.loop):
                     found.append(stage)
         return found
 
+    def _whole(self, stage: Stage, lookups: Lookups) -> Any:
+        work, sources = stage.work._replace(routines=[]), []
+        if isinstance(work.runner, Executable):
+            texts = (call.text for step in work.runner.plan.steps for call in step.calls)
+            sources = [source_of(self._driver.dialect, text) for text in texts]
+            work = work._replace(runner=work.runner.plan)  # type: ignore[arg-type]
+        encoded = self._entries.codec.encode(_fields(stage, work))
+        return _Whole(lookups, tuple(sources), np.frombuffer(encoded, UINT8))
+
     def _loaded(
         self, outline: Stage, call: Call, workspace: Callable[[], Workspace]
     ) -> Stage | None:
-        stored = self._entries.get(f"{outline.token}{_WHOLE}", _Stored)
-        is_open = _is_open(outline.work.guards)
-        if not (stored and stored.lookups.still_hold(self._driver.identity, is_open)):
+        whole, driver = self._entries.get(f"{outline.token}{_WHOLE}", _Whole), self._driver
+        if not (whole and whole.lookups.still_hold(driver.identity, _is_open(outline.work.guards))):
             return None
-        stage = Stage(**stored.stage, token=outline.token)
-        runner: object = stage.work.runner
-        if isinstance(runner, Plan):
-            executable = _executable(workspace(), runner, stored.sources, call.sizes)
-            stage.work = stage.work._replace(runner=executable)
+        loading = Job(partial(current_counters().during, _programs, driver, whole.sources))
+        try:
+            if len(whole.sources) > _FEW_LAUNCHES:
+                in_background(loading.attempt)
+            stage = Stage(**self._entries.codec.decode(whole.stage.tobytes()), token=outline.token)
+            plan: object = stage.work.runner
+            if isinstance(plan, Plan):
+                _weights = workspace().weights(plan.weights.values())
+                bind = partial(Executable, workspace(), plan, loading.result(), call.sizes)
+                stage.work = stage.work._replace(runner=driver.holding(bind))
+        finally:
+            loading.cancel()
         stage.loop = stage.loop and _with_trace(stage.loop, _no_body)
         return stage
 
@@ -212,23 +228,13 @@ class StoredStages(Stages):
         return new
 
 
-def _executable(
-    workspace: Workspace, plan: Plan, sources: Sequence[KernelSource], sizes: Sequence[int]
-) -> Executable:
-    """The weights are packed while the driver loads the binaries."""
-    driver, weights = workspace.driver, Job(partial(workspace.weights, plan.weights.values()))
+def _programs(driver: Driver, sources: Sequence[KernelSource]) -> list[Program]:
     programs = []
-    try:
-        if sum(x.form.nbytes for x in plan.weights.values()) > _FEW_BYTES:
-            in_background(weights.attempt)
-        for program in driver.compile(sources):
-            if isinstance(program, DeviceError):
-                raise program
-            programs.append(program)
-        weights.result()
-    finally:
-        weights.cancel()
-    return driver.holding(partial(Executable, workspace, plan, programs, sizes))
+    for program in driver.compile(sources):
+        if isinstance(program, DeviceError):
+            raise program
+        programs.append(program)
+    return programs
 
 
 def _is_open(guards: Guards) -> bool:
