@@ -54,9 +54,8 @@ def _ramp(x: Value, depth: int = _MOST_DEPTH) -> _Ramp | None:
     """No part is negative, so none has wrapped if the last index is in range."""
     if not depth or x.dtype not in (INT32, INT64) or same(x.size, 0):
         return None
-    if same(x.size, 1):
-        entries = known(x) if x.is_constant else ShapeArithmetic(known).of(x)
-        found = None if entries is None else _Ramp(entries.item(), (0,) * x.ndim)
+    if same(x.size, 1) and (entries := ShapeArithmetic(known).of(x)) is not None:
+        found: _Ramp | None = _Ramp(entries.item(), (0,) * x.ndim)
     else:
         found = _of_constant(x) if x.is_constant else _of_operator(x, depth)
     if found is None or any(number < 0 for number in (found.start, *found.steps)):

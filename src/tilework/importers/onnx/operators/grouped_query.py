@@ -147,11 +147,11 @@ def rotary_embedding(
     # The layers share these, and a step that reads both needs one buffer for them.
     axis = -1 if interleaved else -2
     factors = g.stack([g.stack([cos, cos], axis), g.stack([-sin, sin], axis)], 0)
-    turning, still = pieces(g.widen(heads), 3, [2 * half, depth - 2 * half])
+    turning, *still = pieces(g.widen(heads), 3, [n for n in (2 * half, depth - 2 * half) if n])
     pairs = g.reshape(turning, (*outer, tokens, *factors.shape[-2:]))
     swapped = g.slice_axis(pairs, axis, None, None, -1)
     turned = pairs * at(factors, 0, 0) + swapped * at(factors, 0, 1)
-    y = g.convert(g.concat([g.reshape(turned, turning.shape), still], 3), x.dtype)
+    y = g.convert(g.concat([g.reshape(turned, turning.shape), *still], 3), x.dtype)
     return y if x.ndim == 4 else in_tokens(y)
 
 
