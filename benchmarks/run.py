@@ -32,6 +32,8 @@ PARTS = {
     "new-lengths": ("cpu", "new_lengths", "cpu"),
     "recurrent-start": ("recurrent", "first_call", "cpu"),
     "recurrent-lengths": ("recurrent", "new_lengths", "cpu"),
+    "text-sizes": ("sizes_text", "speed", "cpu"),
+    "text-memory": ("sizes_text", "memory", "cpu"),
     "signal-sizes": ("sizes_signals", "speed", "cpu"),
     "signal-memory": ("sizes_signals", "memory", "cpu"),
     "command-line": ("command_line", "command_line", "opencl"),
