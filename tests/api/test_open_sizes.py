@@ -51,6 +51,7 @@ def joined(x):
 FUNCTIONS = {
     "dense": lambda x: tw.gelu(tw.fully_connected(tw.rms_normalization(x, 2.0), WEIGHTS)),
     "means": lambda x: (x - tw.mean(x, 0), tw.mean(x > 0), tw.sum(x > 0, 0)),
+    "resized": lambda x: tw.resize(x[None, :, :, None], (7, 3)),
     "scans": lambda x: (tw.cumsum(x, 0), tw.cumsum(x > 0)),
     **{fn.__name__: fn for fn in (attention, padded, indexed, quantized, joined)},
 }

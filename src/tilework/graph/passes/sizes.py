@@ -8,16 +8,17 @@ from tilework.graph.evaluate import known
 from tilework.graph.graph import Graph, substitute_all
 from tilework.graph.shape_arithmetic import ShapeArithmetic
 from tilework.graph.value import Value, ancestry, layer
+from tilework.ops.elementwise import Pointwise
 from tilework.ops.sizes import Sizes
 
 
 def pass_sizes(graph: Graph) -> Graph:
     if not any(isinstance(node.op, Sizes) for node in graph.nodes()):
         return graph
-    arithmetic, replacements = ShapeArithmetic(known), {}
+    arithmetic, replacements, tables = ShapeArithmetic(known), {}, _tables(graph)
 
     def is_replaced(value: Value) -> bool:
-        entries = None if value.is_constant else arithmetic.of(value)
+        entries = None if value.is_constant or value in tables else arithmetic.of(value)
         # An argument has 32 bits, so the device works out what is larger.
         if entries is not None and (isinstance(value.op, Sizes) or all(map(_fits, entries.flat))):
             with layer(*value.layers):
@@ -34,6 +35,22 @@ def from_sizes(graph: Graph) -> set[Value]:
     for node in graph.nodes():
         sources = [x for x in node.inputs if not x.is_constant]
         if found.issuperset(sources) and (sources or has_open_sizes(node.op)):
+            found.add(node)
+    return found
+
+
+def _tables(graph: Graph) -> set[Value]:
+    """What follows from spreading a size over a vector, as a resize's coordinates do.
+
+    The device works those out: each entry would be an argument, and each comparison a guard.
+    """
+    found: set[Value] = set()
+    for node in graph.nodes():
+        sources = [x for x in node.inputs if not x.is_constant]
+        spreads = isinstance(node.op, Pointwise) and any(
+            hint(x.size) < hint(node.size) for x in sources
+        )
+        if spreads or not found.isdisjoint(sources):
             found.add(node)
     return found
 
