@@ -1,8 +1,10 @@
 """A file's warm start traces and generates nothing, and gives the bits of a cold one."""
 
 import os
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 
 import numpy as np
 import onnx
@@ -23,7 +25,6 @@ from support.warm import (
 
 import tilework as tw
 from tilework.core.cache import open_cache
-from tilework.runtime.storage import entries
 from tilework.runtime.storage.plans import STEADY_CALLS
 
 pytestmark = pytest.mark.usefixtures("own_cache")
@@ -176,27 +177,18 @@ def test_what_was_not_stored_is_traced_beside_what_was(device, name):
     assert warm.memory({"x": first}).weights < 1.15 * W.nbytes
 
 
-def test_a_loop_whose_body_was_evicted_is_traced(device, monkeypatch):
-    store, data = open_cache().store_plans, SCAN.SerializeToString()
-    dropped = []
-
-    def forgetful(sealed):
-        """A body is the first to be stored, along with the stage before its loop."""
-        names = sorted({key.name[:32] for key in sealed if " " in key.name})
-        dropped.extend(names[position : position + 1] if not dropped else [])
-        store({key: x for key, x in sealed.items() if key.name[:32] not in dropped})
-
-    for position in range(2):  # noqa: B007
-        monkeypatch.setattr(entries, "CODE", os.urandom(16))
-        dropped.clear()
-        with monkeypatch.context() as patch:
-            patch.setattr(open_cache(), "store_plans", forgetful)
-            tw.load(data, device=device)(ROWS)
+def test_any_stage_of_a_loop_may_have_been_evicted(device):
+    tw.load(data := SCAN.SerializeToString(), device=device)(ROWS)
+    names = [key.name for key in open_cache().used if key.name.endswith("whole")]
+    assert len(names) == 3, "the stage before the loop, its body, and the stage after it"
+    for name in names:
+        with closing(sqlite3.connect(open_cache().path)) as db, db:
+            db.execute("DELETE FROM entries WHERE name = ?", [name])
         model = tw.load(data, device=device)
         np.testing.assert_allclose(model(ROWS), ROWS.cumsum(0), atol=1e-5)
         assert model.stats().plans
         with no_tracing():
-            np.testing.assert_allclose(tw.load(data, device=device)(ROWS), model(ROWS))
+            assert bits(tw.load(data, device=device)(ROWS)) == bits(model(ROWS))
 
 
 def test_a_warm_model_can_be_inspected_tuned_and_joined(device):
