@@ -19,7 +19,7 @@ def warm_start(options):
     from harness import faster
 
     figures = _starts(options.device)
-    # The limit is for a GPU. A CPU takes half of it to run the network once.
+    # The limit is for a GPU. A CPU driver packs, loads and runs on the same few cores.
     target = 1.0 if options.device.kind == "gpu" else None
     extra = {"tw.load alone": figures["load"], "a second call": figures["second"]}
     seconds = figures["load"] + figures["first"]

@@ -69,6 +69,12 @@ def device(request):
     return open_device(request.param)
 
 
+@pytest.fixture(scope="session")
+def one_device():
+    """For what does not depend on the back end. This one compiles the fastest."""
+    return open_device(CHOSEN[0] if CHOSEN else "gles")
+
+
 @pytest.fixture(scope="session", params=CHOSEN or ["opencl:0", "opencl:1", "gles:0"])
 def any_device(request):
     """Both OpenCL drivers that CI installs, and GLES."""

@@ -19,7 +19,6 @@ import tilework as tw
 from tilework.core import cache_format
 from tilework.core.cache import FILE_NAME, Cache, open_cache
 from tilework.core.cache_format import PLAN, Key
-from tilework.importers.contents import Contents
 from tilework.runtime import choices
 from tilework.runtime.storage import entries
 from tilework.runtime.storage.encoding import Codec, NotStorableError
@@ -27,6 +26,11 @@ from tilework.runtime.storage.encoding import Codec, NotStorableError
 pytestmark = pytest.mark.usefixtures("own_cache")
 
 DENSE = dense().SerializeToString()
+
+
+@pytest.fixture
+def device(one_device):
+    return one_device
 
 
 def plans(device, source=DENSE, weights=W, rows=(10,), **options):
@@ -167,12 +171,12 @@ def test_altered_entries_are_made_again_even_with_right_checksums(device, tmp_pa
 def test_reading_calls_nothing_but_the_constructors_of_plain_data(row):
     table = zlib.compress(json.dumps(["0", "os:getpid", row]).encode())
     with pytest.raises(NotStorableError):
-        Codec(Contents()).decode(struct.pack("<Q", len(table)) + table)
+        Codec().decode(struct.pack("<Q", len(table)) + table)
 
 
 def test_what_is_not_plain_data_is_traced_at_each_start(device, monkeypatch):
     with pytest.raises(NotStorableError):
-        Codec(Contents()).encode((1, lambda: 2))
+        Codec().encode((1, lambda: 2))
     monkeypatch.setattr("tilework.api.stored._ALLOWED", frozenset())
     assert [plans(device), plans(device)] == [1, 1]
 

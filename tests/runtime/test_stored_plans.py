@@ -25,6 +25,7 @@ from support.warm import (
 
 import tilework as tw
 from tilework.core.cache import open_cache
+from tilework.runtime import executor
 from tilework.runtime.storage.plans import STEADY_CALLS
 
 pytestmark = pytest.mark.usefixtures("own_cache")
@@ -107,6 +108,7 @@ def test_a_cache_that_grows_in_place(device):
     )
 
     def plans():
+        executor._copier.cache_clear()
         model = tw.load(onnx_model(text).SerializeToString(), device=device)
         past = tw.tensor(ROWS[:2], device=device)
         for row in ROWS[2:9]:
@@ -125,7 +127,7 @@ def test_a_model_with_state_is_parsed_and_takes_its_stored_plans(device):
     assert warm.stats().plans == 0
 
 
-def test_another_process_imports_no_parser_and_compiles_nothing(device, tmp_path):
+def test_another_process_imports_no_parser_and_compiles_nothing(one_device, tmp_path):
     code = """if True:
         import hashlib, sys, numpy as np, tilework as tw
         model = tw.load(sys.argv[1], device=sys.argv[2])
@@ -137,7 +139,7 @@ def test_another_process_imports_no_parser_and_compiles_nothing(device, tmp_path
     onnx.save(CHOSEN_ROWS, path := tmp_path / "model.onnx")
     cold, warm = (
         subprocess.check_output(
-            [sys.executable, "-c", code, path, device.id],
+            [sys.executable, "-c", code, path, one_device.id],
             env=os.environ | {"PYTHONHASHSEED": seed},
             text=True,
         ).split()
@@ -168,8 +170,8 @@ def test_an_open_plan_serves_a_new_size_until_that_proves_steady(device):
 
 
 @pytest.mark.parametrize("name", ["open sizes", "sizes from the data", "a branch", "a loop"])
-def test_what_was_not_stored_is_traced_beside_what_was(device, name):
-    model, (first, *others) = CASES[name]
+def test_what_was_not_stored_is_traced_beside_what_was(one_device, name):
+    device, (model, (first, *others)) = one_device, CASES[name]
     tw.load(data := model.SerializeToString(), device=device)(first)
     warm = tw.load(data, device=device)
     for x in (first, -first, *others, first):

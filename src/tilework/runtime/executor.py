@@ -33,7 +33,13 @@ from tilework.runtime.resident import Data, Resident, check_inputs, check_size, 
 from tilework.runtime.routines import RoutineCache, programs_of, working_routines
 from tilework.runtime.stages import Call, Run, Stages, Work
 from tilework.runtime.staging import StagedTrace
-from tilework.runtime.storage.plans import NoBodyError, PlanStore, Storage, StoredStages
+from tilework.runtime.storage.plans import (
+    NoBodyError,
+    PlanStore,
+    Storage,
+    StoredStages,
+    own_storage,
+)
 from tilework.runtime.tuning.search import CANDIDATES, Progress, search
 from tilework.runtime.widening import Widening
 from tilework.runtime.workspace import Workspace, common_workspace
@@ -177,10 +183,10 @@ class Executor:
         """With their routines, which stored plans lack."""
         if store := self._store:
             store.restores = False
-            if store.has_restored:
-                self._anew(self._find(inputs))
-                store.has_restored = False
-        return self._find(inputs).device_runs()
+        runs = (call := self._find(inputs)).device_runs()
+        if any(step.calls for x in runs if not x.work.routines for step in x.executable.plan.steps):
+            return self._anew(call).device_runs()
+        return runs
 
     def _anew(self, call: Call) -> Call:
         """Starts again with no stages. The old ones keep the weights on the device meanwhile."""
@@ -323,7 +329,7 @@ def _description(x: Data) -> object:
 
 @cache
 def _copier(driver: Driver) -> Executor:
-    return Executor(trace_copy, driver, always_varies=True)
+    return Executor(trace_copy, driver, always_varies=True, storage=own_storage("copy"))
 
 
 def _copied(driver: Driver, inputs: Inputs) -> Resident:

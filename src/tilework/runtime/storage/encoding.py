@@ -52,7 +52,7 @@ class Weights(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class Codec:
-    weights: Weights
+    weights: Weights | None = None
     #: Further records, and the functions of host steps, as "module:name".
     allowed: frozenset[str] = frozenset()
 
@@ -76,9 +76,7 @@ class Codec:
         arrays = np.frombuffer(data, np.uint8, offset=end)
         makers: dict[str, Callable[..., Any]] = _MAKERS | {
             "array": lambda form, start: _frozen(_viewed(arrays[start:], form).copy()),
-            "weight": lambda digest, form, place: Constant(
-                digest, _frozen(_viewed(self.weights.bytes_at(*place), form))
-            ),
+            "weight": self._weight,
             "function": self._function,
         }
         made: list[Any] = []
@@ -95,7 +93,7 @@ class Codec:
         kind: Any = type(item)
         if kind in _SPLITTERS:
             return kind.__name__, _SPLITTERS[kind](item)
-        if kind is Constant and item.digest in self.weights.places:
+        if kind is Constant and self.weights and item.digest in self.weights.places:
             return "weight", (item.digest, item.infer(), self.weights.places[item.digest])
         if isinstance(item, np.dtype):
             return "dtype", (item.name if item in SUPPORTED else _refuse(item),)
@@ -117,6 +115,10 @@ class Codec:
             _refuse(name)
         kind = _named(name)
         return kind if _name(kind) == name and _fields(kind) is not None else _refuse(name)
+
+    def _weight(self, digest: bytes, form: Form, place: tuple[Any, int]) -> Constant:
+        assert self.weights
+        return Constant(digest, _frozen(_viewed(self.weights.bytes_at(*place), form)))
 
     def _function(self, name: str) -> Any:
         return _named(name) if name in self.allowed else _refuse(name)

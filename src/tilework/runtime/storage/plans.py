@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import fields, replace
 from functools import cached_property, partial
@@ -26,7 +27,8 @@ from tilework.runtime.executable import Executable
 from tilework.runtime.plan import Plan
 from tilework.runtime.routines import source_of
 from tilework.runtime.stages import Call, Stage, Stages, Work
-from tilework.runtime.storage.encoding import NotStorableError
+from tilework.runtime.storage import entries
+from tilework.runtime.storage.encoding import Codec, NotStorableError
 from tilework.runtime.storage.entries import Entries
 from tilework.runtime.workspace import Workspace
 
@@ -43,9 +45,14 @@ class Storage(NamedTuple):
 
     entries: Entries
     #: A call with more inputs has met variables, whose order depends on the calls before it.
-    inputs: int
+    inputs: float = math.inf
     #: Gives the model's other entries that the cache lacks, which go along with its plans.
-    missing: Callable[[], Mapping[Key, bytes]]
+    missing: Callable[[], Mapping[Key, bytes]] = dict
+
+
+def own_storage(name: str) -> Storage | None:
+    """For one of Tilework's own functions, which follows from its source alone."""
+    return Storage(Entries(Codec(), entries.CODE).under(name)) if entries.CODE else None
 
 
 class NoBodyError(Exception):
@@ -71,7 +78,6 @@ class PlanStore:
         self._storage, self._driver, self._precision = storage, driver, precision
         #: Whether it gives stages at all, those with loops, and open ones for a first size.
         self.restores = self.restores_loops = self.lends = True
-        self.has_restored = False
         self._loops: WeakKeyDictionary[Loop, object] = WeakKeyDictionary()
         self._unsaved: dict[str, Stage] = {}
         #: The first call's sizes, for each call that an open plan has served at just those.
@@ -126,7 +132,6 @@ class PlanStore:
             _log.debug("a stored plan cannot be used: %r", error)
             return None
         if stage:
-            self.has_restored = True
             if is_first and _freedom(stage):
                 self.steady = [list(call.sizes)]
             if stage.loop:
@@ -148,15 +153,15 @@ class PlanStore:
     def _entries(self) -> Entries:
         driver = self._driver
         facts = driver.identity, driver.driver_version, driver.capabilities, self._precision
-        entries = self._storage.entries.under(*facts)
-        return replace(entries, identity=driver.identity, driver_version=driver.driver_version)
+        ours = self._storage.entries.under(*facts)
+        return replace(ours, identity=driver.identity, driver_version=driver.driver_version)
 
     def _folder(self, key: Any) -> str | None:
         """What the names of a key's stages start with, if they can be stored."""
         first, *others = key
         if isinstance(first, Loop):
             first = "body", self._loops.get(first, first)
-        elif isinstance(first, frozenset) and len(others[0][0]) != self._storage.inputs:
+        elif isinstance(first, frozenset) and len(others[0][0]) > self._storage.inputs:
             return None
         try:
             return self._entries.name(first, *others)
@@ -169,10 +174,10 @@ class PlanStore:
 
     def _suitable(self, folder: str, call: Call) -> list[Stage]:
         """The outlines that hold for a call."""
-        found, entries = [], self._entries
-        names = (x for y in (call.sizes, None) for x in entries.names(self._group(folder, y)))
+        found, ours = [], self._entries
+        names = (x for y in (call.sizes, None) for x in ours.names(self._group(folder, y)))
         for name in names:
-            if not name.endswith(_WHOLE) and (stored := entries.get(name, dict)):
+            if not name.endswith(_WHOLE) and (stored := ours.get(name, dict)):
                 stage = Stage(**stored, token=name)
                 holds = stage.work.guards.hold(call.sizes) and call.suits(stage.work)
                 if holds and (self.restores_loops or not stage.loop):
