@@ -21,7 +21,7 @@ def warm_start(options):
     figures = _starts(options.device)
     # The limit is for a GPU. A CPU driver packs, loads and runs on the same few cores.
     target = 1.0 if options.device.kind == "gpu" else None
-    extra = {"tw.load alone": figures["load"], "a second call": figures["second"]}
+    extra = {"loading alone": figures["load"], "a second call": figures["second"]}
     seconds = figures["load"] + figures["first"]
     yield faster("ResNet-50, a warm start", seconds, "the limit", _WARM_SECONDS, target, **extra)
 

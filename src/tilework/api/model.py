@@ -325,7 +325,7 @@ class Model(HasWeights):
 
 
 def load(
-    source: Source,
+    source: Source | ModelFile,
     *,
     device: Device | str | None = None,
     precision: str = "fp32",

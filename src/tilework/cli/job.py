@@ -24,8 +24,13 @@ class Job:
     photo_options: PhotoOptions = field(default_factory=lambda: PhotoOptions(fallback=ZERO_TO_ONE))
 
     @cached_property
+    def file(self) -> ModelFile:
+        """The model and its metadata share one copy."""
+        return ModelFile.read(self.path)
+
+    @cached_property
     def model(self) -> Model:
-        return load(self.path, device=self.device, precision=str(self.precision))
+        return load(self.file, device=self.device, precision=str(self.precision))
 
     @cached_property
     def specs(self) -> dict[str, Spec]:
@@ -33,7 +38,7 @@ class Job:
 
     @cached_property
     def metadata(self) -> Metadata:
-        return read_metadata(ModelFile.read(self.path).data)
+        return read_metadata(self.file.data)
 
     @property
     def files(self) -> list[Path]:

@@ -50,7 +50,9 @@ class ModelFile:
         return ModelFile, (self.name, bytes(self.data), self.path)
 
     @staticmethod
-    def read(source: Source) -> ModelFile:
+    def read(source: Source | ModelFile) -> ModelFile:
+        if isinstance(source, ModelFile):
+            return source
         if isinstance(source, bytes | bytearray | memoryview):
             return ModelFile("the source", bytes(source), None)
         if not isinstance(source, str | os.PathLike):
