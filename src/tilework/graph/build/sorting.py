@@ -26,11 +26,13 @@ from tilework.graph.value import Value
 
 # Comparing all pairs takes two steps where a sorting network takes dozens, so it pays up to here.
 _PAIRS_IN_A_ROW = 2**22
+# A plan whose open row is that short now keeps to pairs up to here, rather than compile a network.
+_PAIRS_IN_AN_OPEN_ROW = 2**26
 _PAIRS = 2**27
 _SHORT_ROW = 64
 _CANDIDATES = 256
 # An open length and an open k are planned for as at least these, so that they have room to grow.
-_OPEN_ROW, _OPEN_K = 1024, 64
+_OPEN_ROW, _OPEN_K = 4096, 64
 
 
 def top_k(x: Value, k: int, axis: int = -1, *, largest: bool = True) -> tuple[Value, Value]:
@@ -79,7 +81,8 @@ def _best(keys: Value, k: int, usual: int) -> Value:
 def _in_order(keys: Value, positions: Value, k: int) -> Value:
     """The `positions` of the best `k` keys; they also break ties."""
     rows, length = keys.shape
-    if length**2 > _PAIRS_IN_A_ROW or rows * length**2 > _PAIRS:
+    is_long = hint(length) ** 2 > _PAIRS_IN_A_ROW
+    if is_long or length**2 > _PAIRS_IN_AN_OPEN_ROW or rows * length**2 > _PAIRS:
         return slice_axis(_bitonic(keys, positions), 1, 0, k)
     rivals = expand_dims(keys, 1), expand_dims(positions, 1)
     ranks = reduce("sum", _beats(*rivals, expand_dims(keys, 2), expand_dims(positions, 2)), 2)
