@@ -141,7 +141,11 @@ def _resample(x: Value, axis: int, indices: Value, weights: Value) -> Value:
     weights = reshape(convert(weights, x.dtype), weights.shape + (1,) * (x.ndim - 1 - axis))
     if is_open(count) or count > _UNROLLED_TAPS:
         return reduce("sum", take_clamped(x, indices, axis) * weights, axis + 1)
-    terms = (pick(x, axis, _column(indices, n)) * _column(weights, n) for n in range(count))
+    # Columns that are read as they are share their table's buffer, so one step takes them all.
+    is_checked = indices.is_constant or not x.size
+    columns = (_column(indices, n) for n in range(count))
+    taps = (pick(x, axis, at) if is_checked else take_clamped(x, at, axis) for at in columns)
+    terms = (tap * _column(weights, n) for n, tap in enumerate(taps))
     return functools.reduce(operator.add, terms)
 
 
