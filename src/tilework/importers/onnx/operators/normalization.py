@@ -4,12 +4,14 @@ import math
 from typing import Literal
 
 from tilework.core.errors import InputError, UnsupportedError
+from tilework.core.symbols import is_multiple, same
 from tilework.core.types import FLOAT32, DType
 from tilework.graph import build as g
 from tilework.graph.value import Value
 from tilework.importers.onnx.arguments import Ints, along
 from tilework.importers.onnx.operators.reductions import norm_1, norm_2
 from tilework.importers.onnx.registry import operator
+from tilework.ops.movement import Reshape
 
 
 @operator("BatchNormalization", since=7)
@@ -43,8 +45,10 @@ def batch_normalization(
 
 @operator("InstanceNormalization", since=6)
 def instance_normalization(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
-    normal = g.standardize(x, range(2, x.ndim), epsilon)
-    return affine(normal, _by_channel(scale, x), _by_channel(bias, x), x.dtype)
+    groups = _unflattened(x)
+    normal = g.standardize(groups, range(2, groups.ndim), epsilon)
+    scaled = affine(normal, _by_channel(scale, groups), _by_channel(bias, groups), x.dtype)
+    return g.reshape(scaled, x.shape)
 
 
 @operator("GroupNormalization", since=18)
@@ -65,7 +69,8 @@ def group_normalization(
     num_groups: int,
     stash_type: DType = FLOAT32,
 ) -> Value:
-    normal = g.reshape(g.standardize(_grouped(x, num_groups), -1, epsilon), x.shape)
+    groups = _unflattened(_grouped(x, num_groups))
+    normal = g.reshape(g.standardize(groups, range(2, groups.ndim), epsilon), x.shape)
     return affine(normal, _by_channel(scale, x), _by_channel(bias, x), x.dtype)
 
 
@@ -147,6 +152,16 @@ def local_response_normalization(
 def affine(normal: Value, scale: Value, bias: Value | None, dtype: DType) -> Value:
     scaled = g.elementwise("multiply", *g.as_reals(normal, scale))
     return g.convert(scaled if bias is None else scaled + g.convert(bias, scaled.dtype), dtype)
+
+
+def _unflattened(x: Value) -> Value:
+    """Flat groups of channels, with their image's axes again, so that channels may stay last."""
+    if x.ndim != 3 or not isinstance(x.op, Reshape) or x.inputs[0].ndim < 3:
+        return x
+    (batch, groups, _), (count, channels, *image) = x.shape, x.inputs[0].shape
+    if not (same(batch, count) and is_multiple(channels, groups)):
+        return x
+    return g.reshape(x, (batch, groups, channels // groups, *image))
 
 
 def _grouped(x: Value, groups: int) -> Value:
