@@ -123,6 +123,25 @@ def test_a_vocoder_takes_any_number_of_frames(traces):
     traces.follow(checker(traces, VOCODER, frames), [(9,), (14,)], [(2,), (16,), (301,)], [(1,)])
 
 
+def test_padding_to_a_multiple_serves_the_multiples_too(traces):
+    text = f"""g (float[1, 4, T] x) => (float[1, 8, S] y)
+        <{tensor("w", 8, 4, 1)}, int64[1] unit = {{8}}, int64[5] none = {{0, 0, 0, 0, 0}}> {{
+        length = Shape <start = 2> (x) rest = Mod (length, unit) gap = Sub (unit, rest)
+        missing = Mod (gap, unit) widths = Concat <axis = 0> (none, missing)
+        mixed = Conv (x, w) y = Pad (mixed, widths) }}"""
+    traces.follow(checker(traces, text, frames), [(9,), (14,)], [(16,), (8,), (3,)])
+
+
+def test_groups_of_channels_are_normalised_at_any_length(traces):
+    text = f"""g (float[1, 4, T] x) => (float[1, 4, T] y)
+        <{tensor("w", 32, 4, 3)}, {tensor("s", 2)}, {tensor("b", 2)}, {tensor("v", 4, 32, 3)},
+         int64[3] groups = {{0, 2, -1}}> {{
+        wide = Conv <pads = [1, 1]> (x, w) shape = Shape (wide) flat = Reshape (wide, groups)
+        normal = InstanceNormalization (flat, s, b) back = Reshape (normal, shape)
+        y = Conv <pads = [1, 1]> (back, v) }}"""
+    traces.follow(checker(traces, text, frames), [(9,), (14,)], [(2,), (700,)])
+
+
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 2e-5), ("fp16", 5e-3)])
 def test_a_vocoder_at_one_length(device, precision, tolerance):
     model, inputs = parser.parse_model(HEADER + VOCODER), frames(np.random.default_rng(0), 11)
@@ -247,6 +266,13 @@ def test_top_k_for_any_k(traces, length):
     lengths = itertools.cycle([50, 70, 40, 64, 2000, 41] if length == "N" else [length])
     sizes = [(next(lengths), k) for k in (5, 9, 2, 40, 16, 33, 1, 0)]
     traces.follow(checker(traces, text, ranked), sizes[:2], sizes[2:6], sizes[6:])
+
+
+def test_top_k_of_a_count_that_grows_far(traces):
+    text = """g (float[3, N] x, int64[1] k) => (float[3, K] y, int64[3, K] i) {
+        y, i = TopK (x, k) }"""
+    served = [(2, 2), (2100, 300), (9000, 300)]
+    traces.follow(checker(traces, text, ranked), [(700, 300), (105, 105)], served)
 
 
 def test_random_draws_are_the_same_for_open_and_fixed_sizes(traces):

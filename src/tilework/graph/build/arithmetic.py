@@ -89,4 +89,5 @@ def floor_divide(dividend: Operand, divisor: Operand) -> Value:
 
 
 def _rounded_up(rest: Value, divisor: Value) -> Value:
-    return ((rest < 0) & (divisor > 0)) | ((rest > 0) & (divisor < 0))
+    """It never asks whether `rest` is above 0, which for an open size would be a guard."""
+    return where(divisor < 0, 0 - rest, rest) < 0

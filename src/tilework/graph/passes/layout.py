@@ -33,7 +33,7 @@ def _after_convolutions(graph: Graph) -> set[Value]:
 
     for node in graph.nodes():
         if isinstance(node.op, Pointwise | Concat | Slice | Pad) and any(
-            has_layout(x) and (keeps_shape(node, x) or not isinstance(node.op, Pointwise))
+            has_layout(x) and (not isinstance(node.op, Pointwise) or keeps_shape(node, x))
             for x in node.inputs
         ):
             found.add(node)
