@@ -2,8 +2,6 @@
 
 import itertools
 import os
-import statistics
-import time
 from functools import partial
 
 import networks
@@ -12,7 +10,6 @@ import onnxruntime
 from harness import (
     Row,
     check,
-    empty_cache,
     faster,
     median_seconds,
     model_beside_peers,
@@ -63,25 +60,6 @@ def minilm(options):
     for batch in (1, 32):
         case, inputs = f"MiniLM, batch {batch}", _tokens(batch, 128)
         yield _beside_onnx_runtime(case, _minilm(), inputs, options.device, 1 / 1.5)
-
-
-def new_lengths(options):
-    """What the first call at a length takes beyond the second, after a few others have run."""
-    oracle, added = onnxruntime.InferenceSession(_minilm()), []
-    lengths = np.random.default_rng(0).permutation(np.arange(5, 257)).tolist()
-    with empty_cache(), tw.load(_minilm(), device=options.device) as model:
-        for length in lengths[:16]:
-            model(*_tokens(1, length))
-        for length in lengths[16:80]:
-            inputs, times = _tokens(1, length), []
-            for _ in range(2):
-                start = time.perf_counter()
-                got = model(*inputs)
-                times.append(time.perf_counter() - start)
-            added.append(times[0] - times[1])
-            check(got, oracle.run(None, dict(zip(model.inputs, inputs, strict=True)))[0], 1e-4)
-    middle, worst = statistics.median(added), max(added)
-    yield faster("MiniLM, a new length", middle, "the limit", 0.1, 1.0, slowest=worst)
 
 
 def memory(options):

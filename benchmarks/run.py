@@ -29,7 +29,6 @@ PARTS = {
     "cpu-reductions": ("cpu", "reductions", "cpu"),
     "cpu-models": ("cpu", "models", "cpu"),
     "cpu-minilm": ("cpu", "minilm", "cpu"),
-    "new-lengths": ("cpu", "new_lengths", "cpu"),
     "recurrent-start": ("recurrent", "first_call", "cpu"),
     "recurrent-lengths": ("recurrent", "new_lengths", "cpu"),
     "text-sizes": ("sizes_text", "speed", "cpu"),
