@@ -5,6 +5,7 @@
 
 import logging
 import os
+import zlib
 from pathlib import Path
 
 import pytest
@@ -25,6 +26,21 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+# Vulkan runs the kernels that GLES does, so the quick tests take one in so many of those that are
+# given it as their device, by folder or file. The rest are slow.
+VULKAN_SAMPLES = {"backends": 1, "test_status.py": 1, "operators": 16}
+VULKAN_SAMPLE = 24
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in () if CHOSEN else items:
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        if str(given.get("device", given.get("any_device"))).startswith("vulkan"):
+            place = item.path.name if item.path.name in VULKAN_SAMPLES else item.path.parent.name
+            if zlib.crc32(item.name.encode()) % VULKAN_SAMPLES.get(place, VULKAN_SAMPLE):
+                item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -63,7 +79,7 @@ def open_sizes_work(caplog):
             raise record.exc_info[1]
 
 
-@pytest.fixture(scope="session", params=CHOSEN or ["opencl", "gles"])
+@pytest.fixture(scope="session", params=CHOSEN or ["opencl", "gles", "vulkan"])
 def device(request):
     """The best device of each back end."""
     return open_device(request.param)
@@ -75,9 +91,9 @@ def one_device():
     return open_device(CHOSEN[0] if CHOSEN else "gles")
 
 
-@pytest.fixture(scope="session", params=CHOSEN or ["opencl:0", "opencl:1", "gles:0"])
+@pytest.fixture(scope="session", params=CHOSEN or ["opencl:0", "opencl:1", "gles:0", "vulkan:0"])
 def any_device(request):
-    """Both OpenCL drivers that CI installs, and GLES."""
+    """Both OpenCL drivers that CI installs, GLES and Vulkan."""
     return open_device(request.param)
 
 

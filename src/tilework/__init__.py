@@ -1,4 +1,4 @@
-"""Neural networks and tensor operators on any OpenCL or OpenGL ES GPU."""
+"""Neural networks and tensor operators on any OpenCL, OpenGL ES or Vulkan GPU."""
 
 # ruff: noqa: F403, F405
 import importlib

@@ -115,7 +115,7 @@ def test_arrays_alone_go_to_the_default_device(monkeypatch):
 def test_the_listed_devices(device):
     listed = tw.devices()
     assert "reference" not in [other.id for other in listed]
-    assert device in listed or device.id == "reference"
+    assert device in listed or device.id in ("reference", "vulkan card")
 
 
 def test_python_protocols():

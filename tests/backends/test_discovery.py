@@ -80,6 +80,20 @@ def test_a_gles_gpu_is_better_than_an_opencl_cpu(machine):
     assert find_device(None).id == "gles:0"
 
 
+@pytest.mark.parametrize("wanted", [None, "gpu", "cpu", "small"])
+def test_vulkan_comes_last_and_is_not_opened_if_another_device_will_do(machine, wanted):
+    opened = machine(opencl=["Host CPU"], gles=["Small GPU"], vulkan=["Soft CPU", "Small GPU"])
+    assert "vulkan" not in [find_device(wanted).id.split(":")[0], *opened]
+    assert [device.id for device in devices()] == ["gles:0", "opencl:0", "vulkan:0", "vulkan:1"]
+
+
+def test_vulkan_is_the_default_only_where_nothing_else_works(machine):
+    machine(opencl=["Host CPU"], gles=[], vulkan=["Big GPU"])
+    assert (find_device(None).id, find_device("gpu").id) == ("opencl:0", "vulkan:0")
+    machine(opencl=[], gles=[], vulkan=["Big GPU"])
+    assert find_device(None).id == "vulkan:0"
+
+
 @pytest.mark.parametrize("wanted", ["opencl:7", "gpu", "cuda"])
 def test_no_match_lists_the_ids(machine, wanted):
     machine(opencl=["Host CPU"], gles=["Soft CPU"])
@@ -112,10 +126,11 @@ def test_the_embedded_runtime_needs_no_icd_file_no_egl_and_no_writable_home(tmp_
         code,
         OCL_ICD_VENDORS=str(tmp_path),
         __EGL_VENDOR_LIBRARY_DIRS=str(tmp_path),
+        VK_ICD_FILENAMES=str(tmp_path),
         HOME=os.devnull,
         XDG_CACHE_HOME="",
     )
-    assert output == "opencl:0 [7] ['gles'] set()"
+    assert output == "opencl:0 [7] ['gles', 'vulkan'] set()"
 
 
 def test_pocl_starts_without_a_writable_home():

@@ -90,7 +90,7 @@ def test_a_recording_follows_new_sizes_and_queued_replays_keep_theirs(driver, co
     x, between = upload(driver, values), new_region(driver, values.nbytes)
     first, second = (affine_launch(driver, y, between, 1, 0, 0) for y in (x, x))
     second.bind(0, between)
-    recording, results = driver.record([first, second]), []
+    recording, results = driver.record([first, second], {0, 1}), []
     for number, count in enumerate(counts):
         results.append(upload(driver, np.full_like(values, -1)))
         second.bind(1, results[-1])
@@ -169,7 +169,7 @@ def test_a_program_lives_while_it_is_used_or_recent(driver, monkeypatch):
 
 def test_a_cached_binary_is_what_runs(driver, own_cache):
     driver._programs.clear()
-    cache, version = open_cache(), (driver.identity, driver.driver_version)
+    cache, version = open_cache(), driver.binary_key
     driver.compile([affine_source(driver)])
     binary = cache.binary(*version, affine_source(driver).text)
     if binary is None and driver.backend == "gles":
@@ -181,7 +181,7 @@ def test_a_cached_binary_is_what_runs(driver, own_cache):
 
 def test_a_binary_that_the_driver_refuses_is_rebuilt(driver, own_cache):
     driver._programs.clear()
-    cache, version = open_cache(), (driver.identity, driver.driver_version)
+    cache, version = open_cache(), driver.binary_key
     text, foreign = affine_source(driver).text, b"from another driver" * 10
     cache.store_binaries(*version, {text: foreign})
     assert run_affine(driver, [1, 2], 3, 1) == [4, 7]

@@ -71,6 +71,6 @@ def test_a_refused_call_is_reported_by_its_launch(gles):
     ],
 )
 def test_renderer_families(gles, renderer, kind, fast_local_memory):
-    from tilework.backends.gles.limits import family_of
+    from tilework.backends.families import family_of
 
     assert family_of(renderer)[:2] == (kind, fast_local_memory)

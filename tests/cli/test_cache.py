@@ -36,7 +36,7 @@ def test_a_fleet_starts_from_an_export_with_nothing_compiled(
         assert compiled(export, classifier) == 0
     assert compiled(export, other), "the export holds only what its models need"
     assert export.read_bytes() == shipped
-    if "llvmpipe" in device.name:
+    if device.backend == "gles" and "llvmpipe" in device.name:
         monkeypatch.setenv("MESA_SHADER_CACHE_DISABLE", "true")
         assert compiled(export, classifier), "Mesa then refuses binaries, and bench says so"
 

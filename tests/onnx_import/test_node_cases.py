@@ -21,7 +21,7 @@ DIFFERENT_ON_DEVICES = {
 }
 
 REFUSED = "bernoulli|dequantizepacked|image_decoder|not_.d|tfidfvectorizer|training_dropout"
-SHARE_PASSED = {"opencl": 0.85, "gles": 0.83}
+SHARE_PASSED = {"opencl": 0.85, "gles": 0.83, "vulkan": 0.83}
 
 
 def check(cases, device):

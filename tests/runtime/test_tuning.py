@@ -9,6 +9,7 @@ from support.drivers import held
 from support.operators import random_array
 
 import tilework as tw
+from tilework.backends.device import Region
 from tilework.core.errors import DeviceError
 from tilework.graph import build as g
 from tilework.graph.value import at_run_time
@@ -119,6 +120,8 @@ def test_a_candidate_that_the_driver_refuses_to_queue_is_discarded(device, plant
         launch = prepare(driver, program, abs(groups), *others)
         if groups < 0 and driver.backend == "gles":
             launch.grid = (1, 1, 2**32 - 1)
+        elif groups < 0 and driver.backend == "vulkan":
+            launch.bind(9, Region(driver.allocate(256), 0, 256))  # One that no layout has.
         elif groups < 0:
             launch.call = (*launch.call[:2], 0, *launch.call[3:])  # A grid of no dimensions.
         return launch

@@ -1,5 +1,6 @@
 """While one thread traces, compiles or packs, the calls of others go on."""
 
+import importlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -33,9 +34,7 @@ def place_of(step, device):
         from tilework.backends.gles import driver
 
         return driver, "build_programs"
-    from tilework.backends.opencl import driver
-
-    return driver, "build_program"
+    return importlib.import_module(f"tilework.backends.{device.backend}.driver"), "build_program"
 
 
 @pytest.mark.parametrize("step", ["planning", "compiling", "packing"])

@@ -29,6 +29,13 @@ void main() {
     if (i < count) y[i] = EXPRESSION;
 }
 """
+_VULKAN = (
+    _GLES.replace("310 es", "450")
+    .replace("binding = 1", "binding = 3")
+    .replace("binding = 0", "binding = 2")
+    .replace("location = 0", "binding = 0")
+    .replace("ivec4 arguments[2];", "Arguments { ivec4 arguments[2]; };")
+)
 
 
 @contextmanager
@@ -51,7 +58,7 @@ def held(device):
 
 
 def affine_source(device, expression="x[x_at + i] * scale + shift", group_size=4):
-    text = _OPENCL if device.backend == "opencl" else _GLES
+    text = {"opencl": _OPENCL, "gles": _GLES, "vulkan": _VULKAN}[device.backend]
     text = text.replace("GROUP", str(group_size)).replace("EXPRESSION", expression)
     return KernelSource("affine", text, group_size)
 

@@ -1,5 +1,6 @@
 """What the tests need from the machine, and what happens when it is missing."""
 
+import copy
 import functools
 import os
 import shutil
@@ -32,16 +33,31 @@ def _pretender(profile):
     return Pretender(real, profile)
 
 
+def vulkan_card():
+    """The first Vulkan device, opened once more, as one whose memory the host cannot reach."""
+    real = open_device("vulkan")
+    physical = copy.copy(real._physical)
+    physical.shares_memory = False
+    card = type(real)(physical, real.guard)
+    card.id = "vulkan card"
+    return card
+
+
+_vulkan_card = functools.cache(vulkan_card)
+
+
 def program(name):
     return shutil.which(name) or missing(f"{name} is not installed")
 
 
 def open_device(wanted):
-    """A real device, or one of `PROFILES`."""
+    """A real device, one of `PROFILES`, or "vulkan card"."""
     from tilework.runtime.devices import select_device
 
     if wanted in PROFILES:
         return _pretender(wanted)
+    if wanted == "vulkan card":
+        return _vulkan_card()
     try:
         return select_device(wanted)
     except tw.DeviceError as error:

@@ -174,8 +174,8 @@ class Pretender(Driver):
     def prepare(self, program, groups, arguments, status=None):
         return self._real.prepare(program, groups, arguments, status)
 
-    def record(self, launches):
-        return self._real.record(launches)
+    def record(self, launches, open_grids=()):
+        return self._real.record(launches, open_grids)
 
     def launch(self, launches):
         self._real.launch(launches)

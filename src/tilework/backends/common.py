@@ -60,6 +60,8 @@ class CachingDriver(Driver):
     #: The least kernel that a working compiler builds.
     trial: KernelSource
     guard: ForkGuard
+    #: Whether `build` itself uses all cores. If not, large batches go to `Builders`.
+    builds_side_by_side = False
 
     def __init__(self) -> None:
         self._programs: WeakValueDictionary[KernelSource, Program] = WeakValueDictionary()
@@ -78,6 +80,11 @@ class CachingDriver(Driver):
 
         Several threads may be here at once, and need not hold the device.
         """
+
+    @property
+    def binary_key(self) -> tuple[str, str]:
+        """The identity and the version under which the cache holds its binaries."""
+        return self.identity, self.driver_version
 
     @property
     def capabilities(self) -> Capabilities:
@@ -127,7 +134,7 @@ class CachingDriver(Driver):
     def _build_through_cache(
         self, sources: Sequence[KernelSource]
     ) -> dict[KernelSource, Program | DeviceError]:
-        cache, driver = open_cache(), (self.identity, self.driver_version)
+        cache, driver = open_cache(), self.binary_key
         binaries = {source: cache.binary(*driver, source.text) for source in sources}
         built: dict[KernelSource, Built] = {}
 
@@ -135,7 +142,7 @@ class CachingDriver(Driver):
             (built[source],) = self.build([(source, None)])
 
         uncached = [source for source, binary in binaries.items() if binary is None]
-        count = builder_count(self.limits.max_buffer_bytes)
+        count = 0 if self.builds_side_by_side else builder_count(self.limits.max_buffer_bytes)
         fresh = self._builders.binaries(uncached, count, build_here)
         jobs = [(x, binaries[x] or fresh.get(x)) for x in sources if x not in built]
         built.update(zip((source for source, _ in jobs), self.build(jobs), strict=True))

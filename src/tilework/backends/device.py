@@ -1,7 +1,7 @@
 """The narrow interface that every back end implements."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple, TypeVar
 
 from tilework.core.capabilities import Capabilities
@@ -137,8 +137,11 @@ class Driver(Device):
         """`status` is for a kernel that counts or watches. A device has only one."""
 
     @abstractmethod
-    def record(self, launches: Sequence[Launch]) -> Recording:
-        """A launch is in at most one recording, and can still be queued without the others."""
+    def record(self, launches: Sequence[Launch], open_grids: Collection[int] = ()) -> Recording:
+        """A launch is in at most one recording, and can still be queued without the others.
+
+        `resize` may change the groups only of the launches whose positions are in `open_grids`.
+        """
 
     @abstractmethod
     def launch(self, launches: Sequence[Launch]) -> None:

@@ -1,6 +1,7 @@
 """Finding the devices that work, best first, while opening no more drivers than it takes."""
 
 import importlib
+import itertools
 import re
 from collections.abc import Iterator
 
@@ -16,7 +17,11 @@ _ADVICE = {
     "x86-64, or apt install pocl-opencl-icd",
     "gles": "install your GPU's EGL and OpenGL ES 3.1 driver; Mesa's is "
     "apt install libegl1 libgles2 libgl1-mesa-dri",
+    "vulkan": "install your GPU's Vulkan 1.1 driver (Mesa's is apt install mesa-vulkan-drivers), "
+    "and pip install 'tilework[vulkan]' or apt install glslang-tools",
 }
+#: Its devices come after all others, so that installing it changes nobody's default.
+_LAST = "vulkan"
 
 
 class Backend:
@@ -78,7 +83,7 @@ _BACKENDS = {name: Backend(name) for name in _ADVICE}
 
 
 def devices() -> list[Driver]:
-    """Usable devices: GPUs before CPUs, and OpenCL before GLES."""
+    """Usable devices: GPUs before CPUs, and OpenCL before GLES. Vulkan's follow all of those."""
     return list(_search(*_BACKENDS))
 
 
@@ -115,9 +120,10 @@ def problems() -> dict[str, str]:
 
 
 def _search(*backends: str) -> Iterator[Driver]:
-    for kind in KINDS:
-        for name in backends:
-            yield from _BACKENDS[name].devices(kind)
+    for is_last in (False, True):
+        for kind, name in itertools.product(KINDS, backends):
+            if (name == _LAST) == is_last:
+                yield from _BACKENDS[name].devices(kind)
 
 
 def _one_line(error: Exception) -> str:

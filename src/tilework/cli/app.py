@@ -26,7 +26,7 @@ AsJson = Annotated[bool, Option("--json", help="Print JSON, one line for each re
 Force = Annotated[bool, Option("--force", help="Replace a file that Tilework did not write.")]
 
 app = Typer(
-    help="Run neural networks on any OpenCL or OpenGL ES GPU.",
+    help="Run neural networks on any OpenCL, OpenGL ES or Vulkan GPU.",
     add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,

@@ -150,8 +150,10 @@ class Executable:
 
     def _recorded(self, steps: Sequence[tuple[Step, Launches]]) -> Launches:
         joined = Launches.joined([launches for _, launches in steps])
-        recording = self.driver.record(joined.launches)
-        if integers := integers_of([call for step, _ in steps for call in step.calls]):
+        calls = [call for step, _ in steps for call in step.calls]
+        open_grids = {i for i, call in enumerate(calls) if not isinstance(call.groups, int)}
+        recording = self.driver.record(joined.launches, open_grids)
+        if integers := integers_of(calls):
             self._open.append((recording, integers))
         return joined._replace(launches=recording)
 

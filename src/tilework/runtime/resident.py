@@ -97,7 +97,7 @@ class Pool:
             excess -= spare.pop(0).nbytes
         allocations = []
         for size, capacity, buffer in zip(sizes, capacities, found, strict=True):
-            region = Region(buffer or self._new_buffer(capacity), 0, padded(size))
+            region = Region(buffer or self._new_buffer(capacity), 0, capacity)
             is_kept = size <= self._limit
             allocations.append(_Pooled(region, self._returned) if is_kept else Allocation(region))
         return allocations

@@ -1,17 +1,17 @@
 """An OpenGL ES 3.1 device as a `Driver`."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property, partial
 from typing import cast
 
 from tilework.backends.common import Built, CachingDriver, bytes_of, without_versions
 from tilework.backends.device import Buffer, Launch, Program, R, Recording, Region
+from tilework.backends.families import family_of
 from tilework.backends.gles.buffers import GLESBuffer, Readback
 from tilework.backends.gles.calls import GLES3, RESET, check_errors, discard_errors, gl, text
 from tilework.backends.gles.context import Context
-from tilework.backends.gles.dialect import GLESDialect
-from tilework.backends.gles.limits import family_of, query_limits
+from tilework.backends.gles.limits import query_limits
 from tilework.backends.gles.programs import (
     GLESLaunch,
     GLESProgram,
@@ -21,6 +21,7 @@ from tilework.backends.gles.programs import (
     rehearse,
 )
 from tilework.backends.gles.timing import abandon_query, has_timer, time_by_queries, time_by_waiting
+from tilework.backends.glsl.dialect import GLSLDialect
 from tilework.backends.process import ForkGuard
 from tilework.core.capabilities import Capabilities
 from tilework.core.errors import DeviceError
@@ -65,7 +66,7 @@ class GLESDriver(CachingDriver):
 
     @cached_property
     def dialect(self) -> Dialect:
-        return GLESDialect()
+        return GLSLDialect()
 
     @cached_property
     def _readback(self) -> Readback:
@@ -132,7 +133,7 @@ class GLESDriver(CachingDriver):
         counters = cast("GLESBuffer | None", status)
         return GLESLaunch(cast("GLESProgram", program), groups, arguments, counters)
 
-    def record(self, launches: Sequence[Launch]) -> Recording:
+    def record(self, launches: Sequence[Launch], open_grids: Collection[int] = ()) -> Recording:
         return GLESRecording(cast("Sequence[GLESLaunch]", launches))
 
     def launch(self, launches: Sequence[Launch]) -> None:

@@ -1,37 +1,13 @@
 """What a GLES device can do: from queries where GLES has them, else from the renderer's name."""
 
 import ctypes
-import os
-import re
-from typing import NamedTuple
 
 from tilework.backends.common import MAX_GROUP_SIZE
+from tilework.backends.families import Family
 from tilework.backends.gles.calls import GLES3, discard_errors, gl, integer
 from tilework.core.capabilities import ALIGNMENT, Capabilities
 
 _SM_COUNT_NV = 0x933B
-
-
-class Family(NamedTuple):
-    kind: str
-    fast_local_memory: bool
-    compute_units: int
-
-
-_FAMILIES = {
-    "llvmpipe|softpipe|swiftshader|software": Family("cpu", False, os.cpu_count() or 1),
-    "mali|immortalis": Family("gpu", False, 4),
-    r"adreno|\bFD\d": Family("gpu", False, 2),
-    "v3d|videocore|powervr|vivante": Family("gpu", False, 1),
-    "nvidia|geforce|radeon|amd": Family("gpu", True, 32),
-    "intel|apple": Family("gpu", True, 8),
-}
-_UNKNOWN = Family("gpu", False, 4)
-
-
-def family_of(renderer: str) -> Family:
-    matches = (family for name, family in _FAMILIES.items() if re.search(name, renderer, re.I))
-    return next(matches, _UNKNOWN)
 
 
 def query_limits(family: Family) -> Capabilities:

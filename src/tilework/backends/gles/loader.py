@@ -5,6 +5,7 @@ import os
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from tilework.backends.families import SOFTWARE_SETTINGS
 from tilework.backends.gles.calls import egl, egl_extensions
 from tilework.backends.gles.context import Context
 from tilework.backends.gles.driver import GLESDriver
@@ -14,12 +15,8 @@ from tilework.core.errors import DeviceError
 _PLATFORM_DEVICE, _PLATFORM_GBM, _PLATFORM_SURFACELESS = 0x313F, 0x31D7, 0x31DD
 _MAX_DEVICES = 64
 _CARDS = Path("/dev/dri")
-_MESA_SETTINGS = {
-    # Mesa would warn about every card that belongs to another vendor's driver.
-    "EGL_LOG_LEVEL": "fatal",
-    # All but AVX-512, for which llvmpipe with LLVM 15 miscompiles some chains of bit operations.
-    "GALLIUM_OVERRIDE_CPU_CAPS": "avx",
-}
+# Mesa would warn about every card that belongs to another vendor's driver.
+_MESA_SETTINGS = SOFTWARE_SETTINGS | {"EGL_LOG_LEVEL": "fatal"}
 
 
 def list_drivers(guard: ForkGuard) -> list[GLESDriver | DeviceError]:

@@ -1,7 +1,7 @@
 """An OpenCL device as a `Driver`."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property, partial
 from typing import cast
 
@@ -195,7 +195,7 @@ class OpenCLDriver(CachingDriver, Handles):
         except cl.Error as error:
             raise self._failure("preparing a launch", error) from None
 
-    def record(self, launches: Sequence[Launch]) -> Recording:
+    def record(self, launches: Sequence[Launch], open_grids: Collection[int] = ()) -> Recording:
         return OpenCLRecording(cast("Sequence[OpenCLLaunch]", launches))
 
     def launch(self, launches: Sequence[Launch]) -> None:

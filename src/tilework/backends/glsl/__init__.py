@@ -1,0 +1,1 @@
+"""The dialect that GLES and Vulkan share."""

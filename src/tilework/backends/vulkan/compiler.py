@@ -1,0 +1,49 @@
+"""GLSL to SPIR-V, by Khronos's glslang. Each kernel has a process, so they compile side by side."""
+
+import os
+import shutil
+import subprocess
+import sysconfig
+import tempfile
+from pathlib import Path
+
+from tilework.core.errors import DeviceError
+from tilework.core.kernel import KernelSource
+
+# It was renamed in version 12.3.
+_NAMES = ("glslang", "glslangValidator")
+_OPTIONS = ("--target-env", "vulkan1.1", "--stdin", "-S", "comp")
+_MAGIC, _HEADER_BYTES = (0x07230203).to_bytes(4, "little"), 20
+_MISSING = (
+    "glslang, the GLSL compiler, is not installed: "
+    "pip install 'tilework[vulkan]', or apt install glslang-tools"
+)
+
+
+def is_spirv(binary: bytes) -> bool:
+    """A driver may crash on anything else."""
+    return binary.startswith(_MAGIC) and len(binary) > _HEADER_BYTES and len(binary) % 4 == 0
+
+
+def find_compiler() -> str:
+    """The system's, else that of the `vulkan` extra, whose environment need not be activated."""
+    folders = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
+    for name in _NAMES:
+        if found := shutil.which(name, path=folders):
+            return found
+    raise DeviceError(_MISSING)
+
+
+def to_spirv(source: KernelSource) -> bytes:
+    """It is not optimised: drivers do that themselves."""
+    compiler = find_compiler()
+    try:
+        with tempfile.TemporaryDirectory(prefix="tilework-") as folder:
+            output = Path(folder, "kernel.spv")
+            command = [compiler, *_OPTIONS, "-o", str(output)]
+            run = subprocess.run(command, input=source.text.encode(), capture_output=True)
+            if run.returncode == 0:
+                return output.read_bytes()
+    except OSError as error:
+        raise DeviceError(f"{compiler} cannot be run: {error}") from None
+    raise DeviceError((run.stdout + run.stderr).decode(errors="replace"))

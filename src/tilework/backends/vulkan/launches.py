@@ -1,0 +1,149 @@
+"""Launches, and recordings that keep their command buffers for as long as they serve."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from tilework.backends.device import Launch, Recording, Region
+from tilework.backends.tables import Table
+from tilework.backends.vulkan.barriers import Span
+from tilework.backends.vulkan.commands import Commands, Dispatch
+from tilework.backends.vulkan.memory import Memory, VulkanBuffer, span_of
+from tilework.backends.vulkan.programs import Layout, VulkanProgram
+from tilework.backends.vulkan.queue import Queue
+from tilework.backends.vulkan.transfer import Transfer
+from tilework.core.capabilities import ALIGNMENT
+from tilework.core.errors import DeviceError
+from tilework.core.types import UINT8, Array
+
+# A command buffer cannot be bound to other buffers. A call on other tensors changes only a few
+# launches, so a recording is cut into sections, and only theirs are recorded again.
+SECTION_LAUNCHES = 64
+# Results come from a pool, so the calls of a loop go through the same few buffers.
+_KEPT_VERSIONS = 4
+_GRID_BYTES = 12
+
+
+class Context(NamedTuple):
+    """An open device."""
+
+    queue: Queue
+    memory: Memory
+    transfer: Transfer
+    layout: Layout
+    #: A launch's arguments start at a multiple of so many words.
+    unit: int
+
+
+class _Integers:
+    """The grids and arguments of some launches, in one buffer."""
+
+    def __init__(self, context: Context, launches: Sequence[Launch]) -> None:
+        self._transfer, self.table = context.transfer, Table(launches, context.unit)
+        self._bytes = self.table.words.view(UINT8)
+        self._region = Region(context.memory.allocate(self._bytes.size), 0, self._bytes.size)
+        self.send()
+        self._span = span_of(self._region)
+
+    def send(self) -> None:
+        """It takes its place in the queue, so launches before it keep what they had."""
+        self._transfer.write(self._region, self._bytes)
+
+    def arguments(self, index: int) -> Span:
+        start, stop = self.table.starts[index : index + 2]
+        # A descriptor cannot be empty.
+        return self._span.part(4 * start, 4 * (stop - start) or 4)
+
+    def grid(self, index: int) -> Span:
+        return self._span.part(self.table.integers.nbytes + _GRID_BYTES * index, _GRID_BYTES)
+
+
+class _Section:
+    def __init__(self) -> None:
+        #: For the launches as they are bound now, if that is known.
+        self.commands: Commands | None = None
+        #: By the spans that they are bound to, from the oldest on.
+        self.versions: dict[object, Commands] = {}
+
+
+class VulkanLaunch(Launch):
+    def __init__(
+        self,
+        context: Context,
+        program: VulkanProgram,
+        groups: int,
+        arguments: Sequence[int],
+        status: VulkanBuffer | None,
+    ) -> None:
+        self.groups, self.arguments = groups, arguments
+        self._context, self._program, self._status = context, program, status
+        self.section = _Section()
+        #: All but the buffers, once its integers have a place.
+        self._unbound: Dispatch | None = None
+        #: Each buffer's region, which keeps it alive, and the spans of them all, if they are known.
+        self._regions: dict[int, Region | None] = {}
+        self._spans: tuple[Span, ...] | None = None
+
+    def bind(self, index: int, region: Region | None) -> None:
+        if region != self._regions.get(index):
+            self.section.commands = self._spans = None
+            self._regions[index] = region
+
+    def place(self, integers: _Integers, index: int, is_open: bool) -> None:
+        """The device reads an open grid from the integers too."""
+        self._integers = integers
+        grid = integers.grid(index) if is_open else integers.table.grids[index].tolist()
+        status = span_of(Region(self._status, 0, ALIGNMENT)) if self._status else None
+        self._unbound = Dispatch(self._program.pipeline, grid, integers.arguments(index), status)
+
+    def spans(self) -> tuple[Span, ...]:
+        if self._spans is None:
+            count = len(self._regions)
+            spans = tuple([span_of(x) for x in map(self._regions.get, range(count)) if x])
+            if not 0 < len(spans) == count <= self._context.layout.buffers:
+                raise DeviceError(f"launching {self._program.name} failed: a buffer is not bound")
+            self._spans = spans
+        return self._spans
+
+    def dispatch(self) -> Dispatch:
+        if self._unbound is None:
+            self.place(_Integers(self._context, [self]), 0, is_open=False)
+        assert self._unbound
+        return Dispatch(*self._unbound[:-1], self.spans())
+
+
+class VulkanRecording(Recording):
+    def __init__(
+        self, context: Context, launches: Sequence[VulkanLaunch], open_grids: Collection[int]
+    ) -> None:
+        super().__init__(launches)
+        self._context, self._integers = context, _Integers(context, launches)
+        self._sections: list[tuple[_Section, list[VulkanLaunch]]] = []
+        for index, launch in enumerate(launches):
+            if index % SECTION_LAUNCHES == 0:
+                self._sections.append((_Section(), []))
+            launch.section, members = self._sections[-1]
+            launch.place(self._integers, index, index in open_grids)
+            members.append(launch)
+
+    def resize(self, groups: Array, arguments: Array) -> None:
+        self._integers.table.fill(groups, arguments)
+        self._integers.send()
+
+    def command_buffers(self) -> list[int]:
+        return [(x.commands or self._found(x, launches)).handle for x, launches in self._sections]
+
+    def _found(self, section: _Section, launches: Sequence[VulkanLaunch]) -> Commands:
+        versions, key = section.versions, tuple([launch.spans() for launch in launches])
+        commands = versions.pop(key, None) or recorded(self._context, launches)
+        versions[key] = section.commands = commands
+        while len(versions) > _KEPT_VERSIONS:
+            del versions[next(iter(versions))]
+        return commands
+
+
+def recorded(
+    context: Context, launches: Sequence[VulkanLaunch], clock: int | None = None
+) -> Commands:
+    return Commands(context.queue, context.layout, [x.dispatch() for x in launches], clock)

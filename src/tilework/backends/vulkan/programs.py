@@ -1,0 +1,66 @@
+"""Compute pipelines, and the one layout that they all have."""
+
+import ctypes
+from contextlib import suppress
+from functools import partial
+
+from tilework.backends.common import Built
+from tilework.backends.device import Program
+from tilework.backends.vulkan import structures as s
+from tilework.backends.vulkan.calls import create, vk
+from tilework.backends.vulkan.compiler import is_spirv, to_spirv
+from tilework.backends.vulkan.queue import Queue
+from tilework.core.capabilities import Capabilities
+from tilework.core.errors import DeviceError
+from tilework.core.kernel import KernelSource
+
+UNIFORM, STORAGE = 6, 7
+_COMPUTE_STAGE = 0x20
+
+
+class Layout:
+    """Binding 0 has the integer arguments and 1 the status. The kernel's buffers follow."""
+
+    def __init__(self, device: int, buffers: int) -> None:
+        self.buffers = buffers
+        kinds = [UNIFORM, *[STORAGE] * (1 + buffers)]
+        bindings = (s.SetLayoutBinding * len(kinds))()
+        for number, (binding, kind) in enumerate(zip(bindings, kinds, strict=True)):
+            binding.binding, binding.descriptorType = number, kind
+            binding.descriptorCount, binding.stageFlags = 1, _COMPUTE_STAGE
+        info = s.SetLayoutCreateInfo(bindingCount=len(kinds), pBindings=bindings)
+        self.of_sets = create(vk.CreateDescriptorSetLayout, device, info)
+        info = s.PipelineLayoutCreateInfo(setLayoutCount=1, pSetLayouts=s.array("h", self.of_sets))
+        self.of_pipelines = create(vk.CreatePipelineLayout, device, info)
+
+
+class VulkanProgram(Program):
+    def __init__(self, queue: Queue, layout: Layout, name: str, spirv: bytes) -> None:
+        device, code = queue.device, ctypes.create_string_buffer(spirv)
+        info = s.ShaderModuleCreateInfo(codeSize=len(spirv), pCode=code)
+        module, handles = create(vk.CreateShaderModule, device, info), s.array("h", 0)
+        try:
+            stage = s.ShaderStageCreateInfo(stage=_COMPUTE_STAGE, module=module, pName=b"main")
+            info = s.ComputePipelineCreateInfo(stage=stage, layout=layout.of_pipelines)
+            vk.CreateComputePipelines(device, 0, 1, ctypes.byref(info), None, handles)
+        finally:
+            vk.DestroyShaderModule(device, module, None)
+        self.name, self.pipeline = name, handles[0]
+        queue.dispose_of(self, partial(vk.DestroyPipeline, device, self.pipeline, None))
+
+
+def build_program(
+    queue: Queue, layout: Layout, limits: Capabilities, source: KernelSource, binary: bytes | None
+) -> Built:
+    """Any thread may call it, without holding the device."""
+    try:
+        # A driver does not check its limits, and what it then does is undefined.
+        if source.group_size > limits.max_group_size:
+            raise DeviceError(f"a group has at most {limits.max_group_size} work-items")
+        if binary is not None and is_spirv(binary):
+            with suppress(DeviceError):
+                return Built(VulkanProgram(queue, layout, source.name, binary))
+        binary = to_spirv(source)
+        return Built(VulkanProgram(queue, layout, source.name, binary), binary)
+    except DeviceError as error:
+        return Built(DeviceError(f"kernel {source.name} does not build: {error}"))
