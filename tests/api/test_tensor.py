@@ -1,3 +1,4 @@
+import gc
 import pickle
 
 import numpy as np
@@ -156,3 +157,12 @@ def test_what_cannot_be_a_tensor(array, quant):
 def test_every_public_name_exists_and_is_documented():
     assert all(getattr(tw, name).__doc__ for name in tw.__all__)
     assert not hasattr(tw, "numpy")
+
+
+def test_memory_of_a_tensor_that_dies_in_a_cycle_is_used_again(device):
+    for number in range(3):
+        cycle = [tw.tensor(np.full(777, number, "float32"), device=device)]
+        cycle.append(cycle)
+        assert (cycle[0].numpy() == number).all()
+        del cycle
+        gc.collect()

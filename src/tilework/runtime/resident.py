@@ -76,6 +76,8 @@ class Pool:
         # Finalizers run in any thread and at any moment, so they only append here.
         self._returned: deque[Buffer] = deque()
         self._spare: list[Buffer] = []
+        # A tensor that dies in a cycle would take its buffer along, and return it already freed.
+        self._lent: set[Buffer] = set()
         self._limit = min(_SPARE_BYTES, driver.capabilities.max_buffer_bytes // 2)
 
     def allocate(self, nbytes: int) -> Allocation:
@@ -86,7 +88,9 @@ class Pool:
         """A call's results: there is room for as many spares as the next such call needs."""
         spare = self._spare
         while self._returned:
-            spare.append(self._returned.popleft())
+            returned = self._returned.popleft()
+            self._lent.discard(returned)
+            spare.append(returned)
         capacities = list(map(_capacity, sizes))
         found = list(map(self._take, capacities))
         del spare[: -max(_SPARE_BUFFERS, len(sizes))]
@@ -95,11 +99,14 @@ class Pool:
         excess = sum(map(_NBYTES, spare)) - limit
         while excess > 0:
             excess -= spare.pop(0).nbytes
-        allocations = []
+        allocations: list[Allocation] = []
         for size, capacity, buffer in zip(sizes, capacities, found, strict=True):
             region = Region(buffer or self._new_buffer(capacity), 0, capacity)
-            is_kept = size <= self._limit
-            allocations.append(_Pooled(region, self._returned) if is_kept else Allocation(region))
+            if size <= self._limit:
+                allocations.append(_Pooled(region, self._returned))
+                self._lent.add(region.buffer)
+            else:
+                allocations.append(Allocation(region))
         return allocations
 
     def _take(self, capacity: int) -> Buffer | None:
