@@ -6,6 +6,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
 from contextvars import Context, copy_context
 from dataclasses import astuple, replace
 from functools import cache, partial
@@ -23,7 +24,7 @@ from tilework.graph.loops import MAX_TRIPS, Loop, MoreStateError
 from tilework.graph.value import Value
 from tilework.runtime import inspection
 from tilework.runtime.choices import Lookups
-from tilework.runtime.executable import Executable
+from tilework.runtime.executable import Executable, NotFiniteError
 from tilework.runtime.growth import Feedback, trace_copy
 from tilework.runtime.loops import Trips
 from tilework.runtime.planning import Traced, make_plan
@@ -97,21 +98,18 @@ class Executor:
         A run that `waits` gives no tensor that a half's overflow could still prove wrong.
         """
         check_inputs(inputs.values())
-        if self._widening is not None:
-            return self._widening.run(self._find, inputs, resident, waits)
-        stages, workspace, data = self._stages, self._workspace, list(inputs.values())
-        key = [*inputs, *map(_description, data)]
-        latest = stages.repeatable
-        if latest and latest[0] == key and (workspace is None or workspace.is_intact):
+        widening, workspace, data = self._widening, self._workspace, list(inputs.values())
+        key = [widening and widening.layers, *inputs, *map(_description, data)]
+        latest = self._stages.repeatable
+        is_plain = widening is None or (widening.is_calibrated and not resident)
+        if is_plain and latest and latest[0] == key and (workspace is None or workspace.is_intact):
             _, runner, sizes, names = latest
-            return dict(zip(names, runner.run(data, sizes, resident), strict=True))
+            with suppress(NotFiniteError):
+                return dict(zip(names, runner.run(data, sizes, resident), strict=True))
+        if widening is not None:
+            return widening.run(self._find, inputs, resident, waits)
         call = self._find(inputs)
-        run = call.run_of()
-        work = run.work
-        is_simple = not (call.questions or work.growth or work.counters)
-        if call.last and call.last.names and is_simple and not (self._store and self._store.steady):
-            stages.repeatable = key, work.runner, run.sizes, call.last.names
-        return call.named(run.results(resident))
+        return call.named(call.run_of().results(resident))
 
     def prepare(self, forms: Mapping[str, Form]) -> None:
         """Compiles the kernels that inputs of these forms need."""
@@ -202,12 +200,18 @@ class Executor:
         if (store := self._store) and store.is_steady(call):
             store.lends = False
             return self._anew(call)
+        stages = self._stages
         try:
-            return self._follow(call)
+            call = self._follow(call)
         except NoBodyError:
             assert self._store
             self._store.restores_loops = False
-        return self._anew(call)
+            return self._anew(call)
+        last, is_lent = call.last, store and store.steady
+        if last and last.names and not (call.questions or last.work.growth or is_lent):
+            key = [self._widening and wide, *inputs, *map(_description, call.data)]
+            stages.repeatable = key, last.work.runner, call.sizes, last.names
+        return call
 
     def _find_trip(self, loop: Loop, inputs: Sequence[Data], trips: Trips) -> Call:
         named = {str(i): x for i, x in enumerate(inputs)}

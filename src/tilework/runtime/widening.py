@@ -48,6 +48,10 @@ class Widening:
         # Zeros, as a warm-up may pass, show nothing, so a few first calls may be looked at.
         self._calibrations = _CALIBRATIONS
 
+    @property
+    def is_calibrated(self) -> bool:
+        return not self._calibrations
+
     def run(self, find: Find, inputs: Inputs, resident: bool, waits: bool) -> Results:
         """Unless it waits for the device, its results raise when read if they prove wrong."""
         if self._calibrations:
