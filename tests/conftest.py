@@ -106,6 +106,12 @@ def shared():
 
 
 @pytest.fixture
+def whole_ranges(monkeypatch):
+    """For counting plans. On a wide GPU, each would serve only sizes near its first."""
+    monkeypatch.setattr("tilework.runtime.planning._WIDE_SPREAD", 1 << 31)
+
+
+@pytest.fixture
 def sources(device, monkeypatch):
     """Grows by the text of every kernel that a plan asks the device for."""
     texts, original, _ = [], device.compile, device.capabilities

@@ -16,6 +16,8 @@ from tilework.api.shapes import TracedShape
 from tilework.core.guards import LARGEST, Scope
 from tilework.core.symbols import new_size
 
+pytestmark = pytest.mark.usefixtures("whole_ranges")
+
 WIDTH = 8
 WEIGHTS = np.random.default_rng(0).standard_normal((12, WIDTH), np.float32)
 CODES = tw.Quant(0.1, 3)

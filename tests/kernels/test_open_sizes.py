@@ -14,6 +14,8 @@ from tilework.graph import build as g
 from tilework.runtime import executor
 from tilework.runtime.executor import Executor
 
+pytestmark = pytest.mark.usefixtures("whole_ranges")
+
 F32, F16, U8, I64 = "float32", "float16", "uint8", "int64"
 N = None
 

@@ -9,6 +9,8 @@ import tilework as tw
 from tilework.graph.passes import recurrences
 from tilework.runtime import executor
 
+pytestmark = pytest.mark.usefixtures("whole_ranges")
+
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 RNG = np.random.default_rng(0)
 

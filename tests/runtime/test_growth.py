@@ -10,18 +10,14 @@ from support.onnx_models import assert_close, session
 
 import tilework as tw
 from tilework.runtime import executor
-from tilework.runtime.routines import RoutineCache
+
+pytestmark = pytest.mark.usefixtures("whole_ranges")
 
 RNG = np.random.default_rng(0)
 
 
 def floats(*shape):
     return RNG.uniform(-1, 1, shape).astype(np.float32)
-
-
-@pytest.fixture(autouse=True)
-def untuned(monkeypatch):
-    monkeypatch.setattr(RoutineCache, "has_tuned_choices", lambda _: False)
 
 
 @pytest.fixture

@@ -10,6 +10,8 @@ from tilework.graph import loops
 from tilework.runtime import executor
 from tilework.runtime import loops as running
 
+pytestmark = pytest.mark.usefixtures("whole_ranges")
+
 RNG = np.random.default_rng(0)
 
 

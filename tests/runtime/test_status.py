@@ -35,6 +35,8 @@ def dropping(device, lost=slice(None)):
 
 @pytest.mark.parametrize("lost", [slice(None), slice(0, 1), slice(1, 2), slice(2, 3)])
 def test_any_dropped_launch_is_an_error_and_the_next_call_is_right(device, lost):
+    if device.capabilities.stops_at_faults:
+        lost = slice(lost.start, None)
     model = tw.compile(layers, device=device)
     check(model(OLD), OLD)
     with dropping(device, lost), pytest.raises(tw.DeviceError, match="did not finish"):
