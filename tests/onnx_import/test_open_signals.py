@@ -123,13 +123,16 @@ def test_a_vocoder_takes_any_number_of_frames(traces):
     traces.follow(checker(traces, VOCODER, frames), [(9,), (14,)], [(2,), (16,), (301,)], [(1,)])
 
 
-def test_padding_to_a_multiple_serves_the_multiples_too(traces):
+@pytest.mark.parametrize("second", [14, 24])
+def test_padding_to_a_multiple_and_cutting_back_serves_every_length(traces, second):
     text = f"""g (float[1, 4, T] x) => (float[1, 8, S] y)
-        <{tensor("w", 8, 4, 1)}, int64[1] unit = {{8}}, int64[5] none = {{0, 0, 0, 0, 0}}> {{
+        <{tensor("w", 8, 4, 1)}, int64[1] unit = {{8}}, int64[5] none = {{0, 0, 0, 0, 0}},
+         int64[1] start = {{0}}, int64[1] axis = {{2}}> {{
         length = Shape <start = 2> (x) rest = Mod (length, unit) gap = Sub (unit, rest)
         missing = Mod (gap, unit) widths = Concat <axis = 0> (none, missing)
-        mixed = Conv (x, w) y = Pad (mixed, widths) }}"""
-    traces.follow(checker(traces, text, frames), [(9,), (14,)], [(16,), (8,), (3,)])
+        mixed = Conv (x, w) padded = Pad (mixed, widths)
+        y = Slice (padded, start, length, axis) }}"""
+    traces.follow(checker(traces, text, frames), [(9,), (second,)], [(16,), (8,), (3,), (21,)])
 
 
 def test_groups_of_channels_are_normalised_at_any_length(traces):

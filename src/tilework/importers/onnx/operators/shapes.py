@@ -5,7 +5,8 @@ import math
 from typing import Any, Literal
 
 from tilework.core.errors import InputError
-from tilework.core.symbols import hint, is_open, maximum, minimum
+from tilework.core.expressions import symbols_in
+from tilework.core.symbols import expression_of, hint, is_open, maximum, minimum
 from tilework.core.types import INT64
 from tilework.graph import build as g
 from tilework.graph.build.borders import extend
@@ -149,11 +150,17 @@ def _slice(data: Value, starts: Ints, ends: Ints, axes: Ints, steps: Ints) -> Va
     ):
         size = data.shape[axis]
         # Exporters cut a mask to each layer's keys. Knowing those equal lets the layers share it.
-        if is_open(end) and is_open(size) and hint(end) == hint(size) and end == size:
+        if _may_be_tied(end, size) and end == size:
             end = size
         # Unlike Python, ONNX clamps a backward slice's start to the first element.
         slices[axis] = slice(max(start, -size), end, step)
     return g.strided_slice(data, slices)
+
+
+def _may_be_tied(a: int, b: int) -> bool:
+    """Sizes of the same symbols, such as a length and its padded one, meet only by chance."""
+    differ = symbols_in(expression_of(a)) != symbols_in(expression_of(b))
+    return is_open(a) and is_open(b) and hint(a) == hint(b) and differ
 
 
 @operator("Pad", since=2)
