@@ -118,6 +118,30 @@ def test_barriers_stand_only_between_launches_that_depend_on_each_other(vulkan, 
     np.testing.assert_array_equal(got, memory)
 
 
+@pytest.mark.parametrize("count", [7, 8, 20])
+def test_a_launch_binds_as_many_buffers_as_the_device_allows(count):
+    def total(*xs):
+        return sum(x * (i + 1) for i, x in enumerate(xs))
+
+    device, arrays = open_device("vulkan"), RNG.integers(0, 99, (count, 5, 3), np.int32)
+    model = tw.compile(total, device=device)
+    np.testing.assert_array_equal(model(*arrays), total(*arrays))
+    assert model.stats().launches == -(-(count - 1) // (device.capabilities.max_buffers - 2))
+
+
+@pytest.mark.parametrize("types", list(itertools.product(["int8", "uint8"], repeat=2)), ids=str)
+def test_bytes_are_multiplied_four_at_a_time(types, monkeypatch):
+    card, texts = open_device("vulkan card"), []
+    if not card._physical.has_fast_dots:
+        missing("this Vulkan driver has no dot products")
+    assert "dot" in card.capabilities.features
+    monkeypatch.setattr(card, "compile", lambda x, f=card.compile: texts.extend(x) or f(x))
+    a, b = (RNG.integers(0, 256, (36, 36), np.uint8).view(dtype) for dtype in types)
+    got = tw.compile(lambda a: a @ b, device=card)(a)
+    np.testing.assert_array_equal(got, a.astype(np.int32) @ b)
+    assert any("spirv_instruction" in source.text for source in texts)
+
+
 def test_memory_that_the_host_shares_is_not_staged(calls):
     device = open_device("vulkan")
     if device.kind != "cpu":
@@ -201,7 +225,7 @@ def test_an_export_serves_where_there_is_no_compiler(vk, own_cache, tmp_path):
             print(error)
     """
     export, bare = str(tmp_path / "export.sqlite"), {"PATH": str(tmp_path)}
-    assert "pip install 'tilework[vulkan]', or apt install glslang-tools" in python(code, **bare)
+    assert "not installed: apt install glslang-tools" in python(code, **bare)
     assert python(["-c", code, export]) == "[7]\n"
     assert python(code, TILEWORK_CACHE_DIR=export, **bare) == "[7]\n"
     assert "SPIR-V" in str(open_cache().holdings())
@@ -223,7 +247,7 @@ def validated(vk):
 
 QUICK = {
     "backends/test_drivers.py": "order or recording or chain or copies or holds",
-    "backends/test_vulkan.py": "card and (records or barriers)",
+    "backends/test_vulkan.py": "(card and (records or barriers)) or (four and uint8)",
 }
 THOROUGH = {
     "backends/test_drivers.py": "",

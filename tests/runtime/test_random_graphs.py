@@ -20,7 +20,12 @@ from tilework.runtime.workspace import Workspace
 
 slow = pytest.mark.slow
 # Compiling takes the time, so devices share out the seeds. PoCL, which plays Mali, is slowest.
-CPU_SHARES = {"opencl:0": slice(6), "opencl:1": slice(6, 10), "gles:0": slice(10, None)}
+CPU_SHARES = {
+    "opencl:0": slice(6),
+    "opencl:1": slice(6, 10),
+    "gles:0": slice(10, 20),
+    "vulkan:0": slice(20, None),
+}
 PROFILE_SHARES = {"mali": slice(8), "gles minimum": slice(8, 34), "adreno": slice(34, None)}
 
 
@@ -42,13 +47,13 @@ def steps_of(lowered):
 
 
 def check_lowering(seed):
-    case = RandomGraph(seed)
-    lowered = lower(case.graph, Capabilities(int64=True), case.precision)
+    case, device = RandomGraph(seed), Capabilities(int64=True, max_buffers=4 if seed % 4 else 8)
+    lowered = lower(case.graph, device, case.precision)
     check_answers(case, evaluate(lowered.graph.outputs, case.feeds))
     for step in steps_of(lowered):
         leaves = (x for node in step.op.nodes for x in node.inputs if not x.inputs or x.is_constant)
         if len(sources_of(leaves)) > MAX_SOURCES:
-            family = family_of(step.op, Capabilities(int64=True))
+            family = family_of(step.op, device)
             check_limits(Routine(step, family, family.default()))
 
 

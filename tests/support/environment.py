@@ -34,10 +34,11 @@ def _pretender(profile):
 
 
 def vulkan_card():
-    """The first Vulkan device, opened once more, as one whose memory the host cannot reach."""
+    """The first Vulkan device, opened once more, as a card with fast dot products."""
     real = open_device("vulkan")
     physical = copy.copy(real._physical)
     physical.shares_memory = False
+    physical.has_fast_dots = "VK_KHR_shader_integer_dot_product" in physical.extensions
     card = type(real)(physical, real.guard)
     card.id = "vulkan card"
     return card

@@ -6,7 +6,7 @@ import math
 from support.interpreter import Stored, WorkItem
 from support.pretend import PROFILES, local_bytes
 from tilework.backends.common import fold_grid
-from tilework.core.capabilities import MAX_BUFFERS, MAX_GRID_GROUPS, MAX_LOOP_ITERATIONS
+from tilework.core.capabilities import MAX_GRID_GROUPS, MAX_LOOP_ITERATIONS
 from tilework.graph.fused import Fused
 from tilework.graph.passes import lower
 from tilework.kernels.catalogue import family_of
@@ -37,7 +37,7 @@ def check_limits(routine):
     limits = routine.family.capabilities
     for call in routine.calls:
         text = call.kernel.text
-        assert len(text.buffers) <= MAX_BUFFERS, text.name
+        assert len(text.buffers) <= routine.family.capabilities.max_buffers, text.name
         assert len(text.arguments) <= _MOST_ARGUMENTS, text.name
         assert local_bytes(text) <= limits.local_memory_bytes, text.name
         assert text.group_size <= limits.max_group_size, text.name

@@ -18,7 +18,7 @@ _ADVICE = {
     "gles": "install your GPU's EGL and OpenGL ES 3.1 driver; Mesa's is "
     "apt install libegl1 libgles2 libgl1-mesa-dri",
     "vulkan": "install your GPU's Vulkan 1.1 driver (Mesa's is apt install mesa-vulkan-drivers), "
-    "and pip install 'tilework[vulkan]' or apt install glslang-tools",
+    "and a GLSL compiler (apt install glslang-tools)",
 }
 #: Its devices come after all others, so that installing it changes nobody's default.
 _LAST = "vulkan"

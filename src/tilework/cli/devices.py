@@ -26,5 +26,6 @@ def facts_of(driver: Driver) -> dict[str, object]:
         "largest group": f"{can.max_group_size} work-items",
         "local memory": f"{can.local_memory_bytes >> 10} KiB, {speed}",
         "largest buffer": f"{can.max_buffer_bytes >> 20} MiB",
+        "buffers in a launch": can.max_buffers,
         "features": ", ".join(sorted({*can.features, *["int64"] * can.int64})) or "none",
     }

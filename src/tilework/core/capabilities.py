@@ -37,6 +37,8 @@ class Capabilities:
     stops_at_faults: bool = False
     #: The dialect's optional words that this device compiles and computes correctly.
     features: frozenset[str] = frozenset()
+    #: Buffers of tensors in one launch. With more, fewer values are stored between steps.
+    max_buffers: int = MAX_BUFFERS
 
     def group_sizes(self, least: int, serial: Sequence[int]) -> list[int]:
         """The work-groups worth trying: from `least` up, or `serial` where they only batch work."""

@@ -7,7 +7,7 @@ routine is built here, so a step that turns out too large is computed in parts.
 from functools import partial
 from typing import NamedTuple
 
-from tilework.core.capabilities import MAX_BUFFERS, MAX_INDEX, Capabilities
+from tilework.core.capabilities import MAX_INDEX, Capabilities
 from tilework.core.errors import DeviceError
 from tilework.core.kernel import KernelText
 from tilework.graph.fused import Fused
@@ -82,9 +82,9 @@ def _lacks_scratch(launches: Value, device: Capabilities) -> bool:
 def _with_fewer_bindings(family: Family, launches: Value) -> Value | None:
     """The step in parts, if a launch binds too many buffers, or too many constants in one."""
     most_bytes = min(family.capabilities.max_buffer_bytes, MAX_INDEX)
-    buffers = max(len(text.buffers) for text in _texts(launches))
-    if buffers > MAX_BUFFERS:
-        parts = splitting.with_fewer_buffers(family.step, buffers - MAX_BUFFERS, most_bytes)
+    excess = max(len(text.buffers) for text in _texts(launches)) - family.capabilities.max_buffers
+    if excess > 0:
+        parts = splitting.with_fewer_buffers(family.step, excess, most_bytes)
         if parts is None:
             raise DeviceError(
                 f"the operands of {family.step.root.op.name} exceed the device's buffers"

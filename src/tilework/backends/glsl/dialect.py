@@ -10,7 +10,9 @@ class GLSLDialect:
     def __init__(self, *, for_vulkan: bool = False, optional: tuple[str, ...] = ()) -> None:
         self.optional = optional
         self._for_vulkan = for_vulkan
-        self._words = Vocabulary("backends/glsl/words.glsl.jinja")
+        self._words = Vocabulary(
+            "backends/glsl/words.glsl.jinja", "backends/glsl/instructions.glsl.jinja"
+        )
 
     def source(self, kernel: KernelText) -> str:
         words = self._words.definitions(kernel.code)

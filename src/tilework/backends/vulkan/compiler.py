@@ -16,7 +16,7 @@ _OPTIONS = ("--target-env", "vulkan1.1", "--stdin", "-S", "comp")
 _MAGIC, _HEADER_BYTES = (0x07230203).to_bytes(4, "little"), 20
 _MISSING = (
     "glslang, the GLSL compiler, is not installed: "
-    "pip install 'tilework[vulkan]', or apt install glslang-tools"
+    "apt install glslang-tools, or conda install -c conda-forge glslang"
 )
 
 
@@ -26,7 +26,7 @@ def is_spirv(binary: bytes) -> bool:
 
 
 def find_compiler() -> str:
-    """The system's, else that of the `vulkan` extra, whose environment need not be activated."""
+    """The one on the path, else that of Python's own environment, which need not be activated."""
     folders = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
     for name in _NAMES:
         if found := shutil.which(name, path=folders):

@@ -19,7 +19,7 @@ from tilework.backends.vulkan.queue import Queue
 from tilework.backends.vulkan.timing import time_by_timestamps, time_by_waiting
 from tilework.backends.vulkan.transfer import Transfer
 from tilework.core.cache import open_cache
-from tilework.core.capabilities import MAX_BUFFERS, Capabilities
+from tilework.core.capabilities import Capabilities
 from tilework.core.errors import DeviceError
 from tilework.core.kernel import Dialect, KernelSource
 from tilework.core.threads import Lock, mapped
@@ -57,7 +57,7 @@ class VulkanDriver(CachingDriver):
 
     @cached_property
     def dialect(self) -> Dialect:
-        return GLSLDialect(for_vulkan=True)
+        return GLSLDialect(for_vulkan=True, optional=("dot",) * self._physical.has_fast_dots)
 
     def check_compiler(self) -> None:
         """The trial goes through the cache, so that an export serves where there is no compiler."""
@@ -128,7 +128,7 @@ class VulkanDriver(CachingDriver):
         if self._opened is None:
             physical = self._physical
             queue = Queue(physical.open(), physical.queue_family)
-            memory, layout = Memory(queue, physical), Layout(queue.device, MAX_BUFFERS)
+            memory, layout = Memory(queue, physical), Layout(queue.device, self.limits.max_buffers)
             unit = max(physical.limits.minUniformBufferOffsetAlignment // 4, 4)
             atexit.register(self._before_exit)
             self._opened = Context(queue, memory, Transfer(queue, memory), layout, unit)

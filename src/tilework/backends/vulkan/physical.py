@@ -12,6 +12,9 @@ from tilework.core.errors import DeviceError
 
 _INTEGRATED, _CPU = 1, 4
 _COMPUTE_QUEUE = 2
+# Every launch has descriptors for this many, and few steps could use more.
+_MOST_BUFFERS = 8
+_DOTS = "VK_KHR_shader_integer_dot_product"
 # As on GLES: a shader computes the offsets of its bytes in signed 32-bit integers.
 _ADDRESSABLE_BYTES = 2**31 - 1
 
@@ -32,7 +35,7 @@ class PhysicalDevice:
         self.queue_family, self.timestamp_bits = self._compute_queues()
         function = vk.EnumerateDeviceExtensionProperties
         extensions = listed(function, s.ExtensionProperties, handle, None)
-        self._extensions = {x.extensionName.decode() for x in extensions}
+        self.extensions = {x.extensionName.decode() for x in extensions}
         ids = self._properties(s.IDProperties)
         driver = self._properties(s.DriverProperties, "VK_KHR_driver_properties")
         #: Equal for the entries of one device with one driver.
@@ -41,6 +44,9 @@ class PhysicalDevice:
         version = f"Vulkan {properties.apiVersion >> 22}.{properties.apiVersion >> 12 & 1023}"
         details = driver.driverInfo.decode(errors="replace") or hex(properties.driverVersion)
         self.driver_version = f"{version} | {self.driver_name} {details}"
+        dots = self._properties(s.DotProductProperties, _DOTS)
+        #: A driver that only emulates them would unpack the bytes again for every product.
+        self.has_fast_dots = bool(dots.integerDotProduct4x8BitPackedSignedAccelerated)
         self.memory = s.MemoryProperties()
         vk.GetPhysicalDeviceMemoryProperties(handle, ctypes.byref(self.memory))
 
@@ -60,6 +66,7 @@ class PhysicalDevice:
             fast_local_memory=family.fast_local_memory,
             # A card's reset loses the device. An integrated GPU's driver may kill just one job.
             stops_at_faults=not self.shares_memory,
+            max_buffers=min(limits.maxPerStageDescriptorStorageBuffers - 1, _MOST_BUFFERS),
         )
 
     def open(self) -> int:
@@ -67,7 +74,15 @@ class PhysicalDevice:
         queues = s.DeviceQueueCreateInfo(
             queueFamilyIndex=self.queue_family, queueCount=1, pQueuePriorities=s.array("f", 1)
         )
-        info = s.DeviceCreateInfo(queueCreateInfoCount=1, pQueueCreateInfos=queues)
+        extras = {}
+        if self.has_fast_dots:
+            # Whatever has the extension has its feature.
+            extras = {
+                "pNext": s.DotProductFeatures(shaderIntegerDotProduct=1),
+                "enabledExtensionCount": 1,
+                "ppEnabledExtensionNames": s.array("s", _DOTS.encode()),
+            }
+        info = s.DeviceCreateInfo(queueCreateInfoCount=1, pQueueCreateInfos=queues, **extras)
         return create(vk.CreateDevice, self.handle, info)
 
     def _compute_queues(self) -> tuple[int, int]:
@@ -88,7 +103,7 @@ class PhysicalDevice:
     def _properties(self, structure: Any, extension: str | None = None) -> Any:
         """They are zeros if the device lacks the extension."""
         properties = structure()
-        if extension is None or extension in self._extensions:
+        if extension is None or extension in self.extensions:
             vk.GetPhysicalDeviceProperties2(
                 self.handle, ctypes.byref(s.Properties2(pNext=properties))
             )

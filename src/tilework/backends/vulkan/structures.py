@@ -75,6 +75,10 @@ SMBuiltinsPropertiesNV = _structure(1000154001, "shaderSMCount _")
 ShaderCorePropertiesAMD = _structure(
     1000185000, "shaderEngineCount shaderArraysPerEngineCount computeUnitsPerShaderArray _:u*11"
 )
+DotProductFeatures = _structure(1000280000, "shaderIntegerDotProduct")
+DotProductProperties = _structure(
+    1000280001, "_:u*4 integerDotProduct4x8BitPackedSignedAccelerated _:u*25"
+)
 ExtensionProperties = _structure(None, "extensionName:c*256 _")
 QueueFamilyProperties = _structure(None, "queueFlags _ timestampValidBits _:u*3")
 MemoryProperties = _structure(

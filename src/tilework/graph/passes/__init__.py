@@ -49,8 +49,8 @@ def lower(
         partial(shape_products, capabilities=capabilities),
         sink_transposes,
         partial(split_recurrences, capabilities=capabilities),
-        split_wide_concats,
-        fuse,
+        partial(split_wide_concats, most_sources=capabilities.max_buffers - 1),
+        partial(fuse, most_sources=capabilities.max_buffers - 1),
         partial(keep_roundings, capabilities=capabilities),
     ):
         graph = transform(graph)

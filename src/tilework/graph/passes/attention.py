@@ -12,7 +12,7 @@ from tilework.graph import build as g
 from tilework.graph.graph import Graph, rewrite
 from tilework.graph.passes.folding import cancel
 from tilework.graph.passes.projections import layers_of
-from tilework.graph.passes.regions import MAX_SOURCES, sources_of
+from tilework.graph.passes.regions import sources_of
 from tilework.graph.value import Value, apply
 from tilework.ops.contraction import Attention, MatMul
 from tilework.ops.elementwise import Where
@@ -58,7 +58,7 @@ def fuse_attention(graph: Graph, capabilities: Capabilities) -> Graph:
             return None
         with layers_of(found.product, *scores.inputs, scores, shares, inputs[0], node):
             mask = masks.setdefault(tuple(x.key for x in found.edits), _mask(found.edits))
-            mixed = _attention(node, found, inputs[1], mask, capabilities.max_buffer_bytes)
+            mixed = _attention(node, found, inputs[1], mask, capabilities)
             if mixed is None or not _is_better_fused(mixed, capabilities):
                 return None
             if silenced is not None and _finds_nans(silenced, shares):
@@ -148,8 +148,9 @@ def _mask(edits: tuple[_Edit, ...]) -> list[Value]:
 
 
 def _attention(
-    result: Value, scores: _Scores, values: Value, mask: list[Value], most_bytes: int
+    result: Value, scores: _Scores, values: Value, mask: list[Value], device: Capabilities
 ) -> Value | None:
+    most_sources, most_bytes = device.max_buffers - 1, device.max_buffer_bytes
     (queries, first), (keys, second) = map(_unscaled, scores.product.inputs)
     keys = g.move_axis(keys, -1, -2)
     if not 2 <= result.ndim <= 4 or values.dtype.kind != "f":
@@ -158,12 +159,12 @@ def _attention(
         return None
 
     def joins(parts: list[Value]) -> bool:
-        is_crowded = len(sources_of([queries, keys, values, *mask])) > MAX_SOURCES
+        is_crowded = len(sources_of([queries, keys, values, *mask])) > most_sources
         return is_crowded and sum(hint(x.form.nbytes) for x in parts) <= most_bytes
 
     # The operands that have no buffer of their own must fit in one.
     sizes = sorted((hint(x.size) for x in (queries, keys, values, *mask)), reverse=True)
-    if mask and FLOAT32.itemsize * sum(sizes[MAX_SOURCES - 1 :]) > most_bytes:
+    if mask and FLOAT32.itemsize * sum(sizes[most_sources - 1 :]) > most_bytes:
         return None
     # A decoder's one query, with its mask, is far less to copy than its cache.
     is_decoding = same(queries.shape[-2], 1)

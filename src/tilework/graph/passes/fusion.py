@@ -52,13 +52,13 @@ class _Use(NamedTuple):
     moves: int = 0
 
 
-def split_wide_concats(graph: Graph) -> Graph:
+def split_wide_concats(graph: Graph, most_sources: int) -> Graph:
     """Joins no more parts at once than a launch has buffers for."""
 
     def joined(parts: list[Value], axis: int) -> Value:
-        if len(sources_of(parts)) <= MAX_SOURCES and len(parts) <= 2 * MAX_SOURCES:
+        if len(sources_of(parts)) <= most_sources and len(parts) <= 2 * most_sources:
             return g.concat(parts, axis)
-        share = -(-len(parts) // MAX_SOURCES)
+        share = -(-len(parts) // most_sources)
         return g.concat(
             [joined(parts[i : i + share], axis) for i in range(0, len(parts), share)], axis
         )
@@ -70,19 +70,20 @@ def split_wide_concats(graph: Graph) -> Graph:
     return rewrite(graph, rule, Concat)
 
 
-def fuse(graph: Graph) -> Graph:
+def fuse(graph: Graph, most_sources: int = MAX_SOURCES) -> Graph:
     nodes = graph.nodes()
     hosts = [node for node in nodes if isinstance(node.op, Host)]
     seen_by_host = [*graph.outputs, *hosts, *(x for node in hosts for x in node.inputs)]
     kept = set(map(behind_reshapes, seen_by_host))
     kept |= {node for node in nodes if isinstance(node.op, Recurrence)}
-    regions = find_regions(graph, kept)
+    regions = find_regions(graph, kept, most_sources)
     kept |= {region[-1] for region in regions}
     bound = {node: region[-1] for region in regions for node in region}
     shared = {value for value, readers in graph.readers().items() if len(readers) > 1}
     while True:
         stored = _stored(nodes, kept, bound, shared) | set(graph.inputs)
-        cuts = {cut for root in nodes if root in stored for cut in _cuts(root, stored, bound)}
+        roots = (root for root in nodes if root in stored)
+        cuts = {cut for root in roots for cut in _cuts(root, stored, bound, most_sources)}
         if not cuts:
             return _steps(graph, stored)
         kept |= cuts
@@ -153,7 +154,7 @@ def _body(root: Value, stored: set[Value]) -> tuple[list[Value], list[Value]]:
     return [value for value in order if not is_leaf(value)], leaves
 
 
-def _cuts(root: Value, stored: set[Value], bound: Regions) -> set[Value]:
+def _cuts(root: Value, stored: set[Value], bound: Regions, most_sources: int) -> set[Value]:
     """Further values to store, so that a step keeps within its buffers and its length.
 
     What a family binds besides is not known here: `kernels/bound.py` splits what still exceeds.
@@ -175,7 +176,7 @@ def _cuts(root: Value, stored: set[Value], bound: Regions) -> set[Value]:
         needs[node] = sources, operators
 
     def fits(node: Value) -> bool:
-        return len(needs[node][0]) <= MAX_SOURCES and len(needs[node][1]) <= MAX_OPERATORS
+        return len(needs[node][0]) <= most_sources and len(needs[node][1]) <= MAX_OPERATORS
 
     def worth_storing(node: Value) -> tuple[bool, int, int]:
         return len(needs[node][0]) > 1, -hint(node.size), len(needs[node][1])

@@ -16,7 +16,7 @@ from tilework.ops.movement import Broadcast, Pad, Reshape, Slice, Take, Transpos
 from tilework.ops.reduction import Reduce
 from tilework.ops.sizes import Iota
 
-#: The most buffers that a step reads. All its constants share one, which `None` stands for.
+#: The buffers that a step may read on any device. Its constants share one, which `None` stands for.
 MAX_SOURCES = MAX_BUFFERS - 1
 #: The most operators in a step: longer kernels compile slowly and run out of registers.
 MAX_OPERATORS = 100
@@ -61,12 +61,12 @@ def sources_of(values: Iterable[Value]) -> Sources:
     return frozenset(None if x.is_constant else x for x in found if not x.is_constant or x.size > 1)
 
 
-def find_regions(graph: Graph, kept: set[Value]) -> list[list[Value]]:
+def find_regions(graph: Graph, kept: set[Value], most_sources: int) -> list[list[Value]]:
     """Each region starts with an anchor, and only its last value is read outside it.
 
     `kept` are the values that must be in memory.
     """
-    finder = _Finder(graph, kept)
+    finder = _Finder(graph, kept, most_sources)
     anchors = [node for node in finder.order if is_anchor(node)]
     rows = [finder.claim(anchor, whole_rows=True) for anchor in anchors if _reduces_rows(anchor)]
     # Where two anchors meet, the later takes the sum: the other's result is ready by then.
@@ -87,11 +87,11 @@ def _terms(reduction: Value) -> int:
 
 
 class _Finder:
-    def __init__(self, graph: Graph, kept: set[Value]) -> None:
+    def __init__(self, graph: Graph, kept: set[Value], most_sources: int) -> None:
         self.order = graph.nodes()
         self._rank = {node: rank for rank, node in enumerate(self.order)}
         self._readers = graph.readers()
-        self._kept = kept
+        self._kept, self._most_sources = kept, most_sources
         self._claimed: set[Value] = set()
 
     def claim(self, anchor: Value, *, whole_rows: bool) -> list[Value]:
@@ -118,7 +118,7 @@ class _Finder:
             if node is not anchor:
                 sources |= sources_of(x for x in node.inputs if x not in members)
                 fits = _stays_in_rows(node, anchor, inner) if whole_rows else _follows(node, inner)
-                if node in self._claimed or len(sources) > MAX_SOURCES or not fits:
+                if node in self._claimed or len(sources) > self._most_sources or not fits:
                     break
             unread -= Counter(inner)
             members[node] = None

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 
-from tilework.core.capabilities import MAX_BUFFERS
 from tilework.core.spec import Form
 from tilework.core.symbols import gcd
 from tilework.core.types import Shape
@@ -65,7 +64,7 @@ class Epilogue:
         vectors = [x for x in constants if x.size in x.shape]
         signature = Signature(device, [weights, *vectors])
         others = [x for x in constants if x not in vectors]
-        if len(step.parameters) + len(others) <= MAX_BUFFERS - 2:
+        if len(step.parameters) + len(others) <= device.max_buffers - 2:
             for constant in others:
                 signature.set_apart(constant)
         return signature
