@@ -23,11 +23,13 @@ class ReferencePlan:
         self._is_open = any(has_open_sizes(node.op) for node in graph.nodes())
         needed = set(ancestry(graph.outputs, lambda value: value.is_constant))
         self._read = [index for index, value in enumerate(graph.inputs) if value in needed]
+        # A decoder has dozens of inputs, and a question reads one.
+        self._needed = Graph(tuple(graph.inputs[index] for index in self._read), graph.outputs)
 
     def run(
         self, inputs: Sequence[Data], sizes: Sequence[int], resident: bool, **_: object
     ) -> list[Data]:
-        graph = specialized(self.graph, at_sizes(sizes)) if self._is_open else self.graph
+        graph = specialized(self._needed, at_sizes(sizes)) if self._is_open else self._needed
         feeds = self._feeds(graph, inputs)
         try:
             results = [np.array(x, order="C") for x in evaluate(graph.outputs, feeds)]
@@ -38,7 +40,7 @@ class ReferencePlan:
         return [Resident(REFERENCE, form_of(result), result) for result in results]
 
     def profile(self, inputs: Sequence[Data]) -> list[StepProfile]:
-        feeds = self._feeds(self.graph, inputs)
+        feeds = self._feeds(self._needed, inputs)
         rows = []
         for node in self.graph.nodes():
             start = time.perf_counter()
@@ -49,4 +51,6 @@ class ReferencePlan:
         return rows
 
     def _feeds(self, graph: Graph, inputs: Sequence[Data]) -> dict[Value, Array]:
-        return {graph.inputs[index]: on_host(inputs[index]) for index in self._read}
+        return {
+            x: on_host(inputs[index]) for x, index in zip(graph.inputs, self._read, strict=True)
+        }
