@@ -23,8 +23,9 @@ def first_call(options):
         path.write_bytes(_lstm())
         command = [sys.executable, __file__, path, options.device.id]
         starts = [subprocess.check_output(command).split() for _ in range(4)]
-    first, second = np.median(np.array(starts[1:], float), axis=0)
-    yield faster(f"LSTM, first call over {STEPS} steps", first, "its second call", second, 0.5)
+    loading, first, second = np.median(np.array(starts[1:], float), axis=0)
+    case = f"LSTM, first call over {STEPS} steps"
+    yield faster(case, first, "its second call", second, 0.5, **{"loading before it": loading})
 
 
 def new_lengths(options):
@@ -71,10 +72,10 @@ def _timed(function, *arguments):
 
 
 def _start(path, device):
-    model, x = tw.load(path, device=device), _sequence(STEPS)
+    (loading, model), x = _timed(lambda: tw.load(path, device=device)), _sequence(STEPS)
     (first, got), (second, _) = _timed(model, x), _timed(model, x)
     check(got, onnxruntime.InferenceSession(path).run(None, {"x": x})[0], 1e-4)
-    print(first, second)
+    print(loading, first, second)
 
 
 if __name__ == "__main__":

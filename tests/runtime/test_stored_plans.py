@@ -1,9 +1,11 @@
 """A file's warm start traces and generates nothing, and gives the bits of a cold one."""
 
+import gc
 import os
 import sqlite3
 import subprocess
 import sys
+import weakref
 from contextlib import closing
 
 import numpy as np
@@ -212,3 +214,33 @@ def test_a_warm_model_can_be_inspected_tuned_and_joined(device):
     tuned = check_dense(untouched, 10)
     with no_tracing():
         assert bits(check_dense(tw.load(DENSE, device=device), 10)) == bits(tuned)
+
+
+def test_loading_binds_the_plan_of_the_latest_first_call(device, monkeypatch):
+    for rows in (5, 7):
+        check_dense(tw.load(DENSE, device=device), rows)
+    bound, bind = [], executor.Executable.__init__
+    monkeypatch.setattr(executor.Executable, "__init__", lambda *x: bound.append(x[4]) or bind(*x))
+    model = tw.load(DENSE, device=device)
+    assert bound == [(7, 8)]
+    check_dense(model, 7)
+    assert len(bound) == 1 and model.stats().plans == 0
+    check_dense(tw.load(DENSE, device=device), 5)
+    tw.load(DENSE, device=device)
+    assert [sizes[0] for sizes in bound] == [7, 7, 5, 5]
+
+
+@pytest.mark.parametrize("use", ["another size", "a compiled function", "closing"])
+def test_a_plan_that_was_bound_in_vain_is_freed(one_device, monkeypatch, use):
+    check_dense(tw.load(DENSE, device=one_device), 5)
+    bound, bind = weakref.WeakSet(), executor.Executable.__init__
+    with monkeypatch.context() as patch:
+        patch.setattr(executor.Executable, "__init__", lambda *x: bound.add(x[0]) or bind(*x))
+        model = tw.load(DENSE, device=one_device)
+    assert len(bound) == 1
+    if use == "closing":
+        model.close()
+    else:
+        check_dense(model if use == "another size" else tw.compile(model, device=one_device), 9)
+    gc.collect()
+    assert not bound

@@ -201,6 +201,10 @@ class Model(HasWeights):
         )
         return f"<Model ({inputs}) -> ({outputs})>"
 
+    def _preload(self) -> None:
+        quants = tuple(spec.quant for spec in self.inputs.values())
+        self._counters.during(self._runner(quants).executor.preload)
+
     def _ordered(self, inputs: Inputs) -> dict[str, TensorLike]:
         if not isinstance(inputs, Mapping):
             raise InputError(f"expected a dict of inputs by name, not {type(inputs).__name__}")
@@ -247,6 +251,9 @@ class Model(HasWeights):
 
     def _join(self, tracer: Tracer, inputs: dict[str, TensorLike]) -> list[Tensor]:
         """Adds the model to the graph of the function that calls it."""
+        # That function's plans have their own copy of the weights.
+        for runner in list(self._runners.values()):
+            runner.executor.unload()
         terms = [tracer.term(item, f"input {name!r}") for name, item in self._typed(inputs).items()]
         values = [term.value for term in terms]
         quants = self._check([value.form for value in values], tuple(term.quant for term in terms))
@@ -340,7 +347,9 @@ def load(
     if not isinstance(stateful, bool | None):
         raise InputError(f"stateful must be True, False or None, not {stateful!r}")
     with warming_up(device):
-        return _opened(FileSource(ModelFile.read(source), stateful), device, precision)
+        model = _opened(FileSource(ModelFile.read(source), stateful), device, precision)
+    model._preload()
+    return model
 
 
 def compile(

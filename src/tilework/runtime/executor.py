@@ -111,6 +111,16 @@ class Executor:
         call = self._find(inputs)
         return call.named(call.run_of().results(resident))
 
+    def preload(self) -> None:
+        """Does ahead what the first call is likely to need of the cache."""
+        if store := self._store:
+            self._lock.holding(partial(store.preload, self._opened_workspace))
+
+    def unload(self) -> None:
+        """Frees what `preload` has bound, if no call has taken it."""
+        if store := self._store:
+            store.preloaded = {}
+
     def prepare(self, forms: Mapping[str, Form]) -> None:
         """Compiles the kernels that inputs of these forms need."""
         for form in forms.values():

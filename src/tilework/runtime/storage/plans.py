@@ -68,6 +68,13 @@ class _Whole(NamedTuple):
     stage: Array
 
 
+class _Start(NamedTuple):
+    """The first stage of the model's latest start, and the sizes that it ran at."""
+
+    token: str
+    sizes: tuple[int, ...]
+
+
 class PlanStore:
     """One executor's. A stage's token is its name here, so the keys after it are plain data.
 
@@ -82,6 +89,21 @@ class PlanStore:
         self._unsaved: dict[str, Stage] = {}
         #: The first call's sizes, for each call that an open plan has served at just those.
         self.steady: list[list[int]] = []
+        #: A stage that was bound ahead, by its token. It is kept until the first call has a plan.
+        self.preloaded: dict[Hashable, tuple[_Whole, Stage]] = {}
+        self._first_sizes: tuple[int, ...] | None = None
+        self._has_started = False
+
+    def preload(self, workspace: Callable[[], Workspace]) -> None:
+        """Binds the stage that the model last started with, since it is likely to do so again."""
+        try:
+            if start := self._starts.get(self._starts.name("start"), _Start):
+                outline = Stage(**self._entries.get(start.token, dict), token=start.token)
+                if whole := self._whole_of(outline):
+                    stage = self._bound(whole, start.token, start.sizes, workspace)
+                    self.preloaded = {start.token: (whole, stage)}
+        except Exception as error:
+            _log.debug("a stored plan cannot be used: %r", error)
 
     def note(self, key: Hashable, stage: Stage) -> None:
         """Names a stage that has just been planned."""
@@ -103,9 +125,9 @@ class PlanStore:
             self._unsaved[stage.token] = stage
 
     def save(self, lookups: Lookups) -> None:
-        """Stores the stages that were planned since the last time, with these tuned choices."""
+        """Stores the stages that were planned for a call, with these tuned choices."""
         unsaved, self._unsaved = self._unsaved, {}
-        sealed = dict(self._storage.missing()) if unsaved else {}
+        sealed = self._accompanying(next(iter(unsaved), None))
         for name, stage in unsaved.items():
             try:
                 both = {name + _WHOLE: self._whole(stage, lookups)}
@@ -118,6 +140,8 @@ class PlanStore:
         self, call: Call, axes: frozenset[int] | None, workspace: Callable[[], Workspace]
     ) -> Stage | None:
         """The call's next stage. One that leaves just these axes open is the best."""
+        if self._first_sizes is None:
+            self._first_sizes = tuple(call.sizes)
         if not (self.restores and (folder := self._folder(call.key))):
             return None
         is_first = not (axes or call.questions or call.loop)
@@ -136,7 +160,7 @@ class PlanStore:
                 self.steady = [list(call.sizes)]
             if stage.loop:
                 self._loops[stage.loop[0]] = stage.token
-            open_cache().store_plans(self._storage.missing())
+            open_cache().store_plans(self._accompanying(stage.token))
         return stage
 
     def is_steady(self, call: Call) -> bool:
@@ -150,11 +174,27 @@ class PlanStore:
         return call.sizes == steady[0]
 
     @cached_property
-    def _entries(self) -> Entries:
+    def _starts(self) -> Entries:
+        """These are found without opening the device."""
         driver = self._driver
-        facts = driver.identity, driver.driver_version, driver.capabilities, self._precision
-        ours = self._storage.entries.under(*facts)
+        ours = self._storage.entries.under(driver.identity, driver.driver_version, self._precision)
         return replace(ours, identity=driver.identity, driver_version=driver.driver_version)
+
+    @cached_property
+    def _entries(self) -> Entries:
+        return self._starts.under(self._driver.capabilities)
+
+    def _accompanying(self, token: Hashable) -> dict[Key, bytes]:
+        """The entries to store now that a call has got a stage."""
+        self.preloaded = {}
+        if not isinstance(token, str):
+            return {}
+        sealed, name = dict(self._storage.missing()), self._starts.name("start")
+        start = _Start(token, self._first_sizes or ())
+        if not self._has_started and self._starts.get(name, _Start) != start:
+            sealed |= self._starts.sealed({name: start})
+        self._has_started = True
+        return sealed
 
     def _folder(self, key: Any) -> str | None:
         """What the names of a key's stages start with, if they can be stored."""
@@ -196,18 +236,36 @@ class PlanStore:
     def _loaded(
         self, outline: Stage, call: Call, workspace: Callable[[], Workspace]
     ) -> Stage | None:
-        whole, driver = self._entries.get(f"{outline.token}{_WHOLE}", _Whole), self._driver
-        if not (whole and whole.lookups.still_hold(driver.identity, _is_open(outline.work.guards))):
+        if not (whole := self._whole_of(outline)):
             return None
+        if outline.token in self.preloaded:
+            return self.preloaded[outline.token][1]
+        return self._bound(whole, outline.token, call.sizes, workspace)
+
+    def _whole_of(self, outline: Stage) -> _Whole | None:
+        """Unless a choice that it was made with has been tuned since."""
+        ahead = self.preloaded.get(outline.token)
+        whole = ahead[0] if ahead else self._entries.get(f"{outline.token}{_WHOLE}", _Whole)
+        is_open = _is_open(outline.work.guards)
+        return whole if whole and whole.lookups.still_hold(self._driver.identity, is_open) else None
+
+    def _bound(
+        self,
+        whole: _Whole,
+        token: Hashable,
+        sizes: Sequence[int],
+        workspace: Callable[[], Workspace],
+    ) -> Stage:
+        driver = self._driver
         loading = Job(partial(current_counters().during, _programs, driver, whole.sources))
         try:
             if len(whole.sources) > _FEW_LAUNCHES:
                 in_background(loading.attempt)
-            stage = Stage(**self._entries.codec.decode(whole.stage.tobytes()), token=outline.token)
+            stage = Stage(**self._entries.codec.decode(whole.stage.tobytes()), token=token)
             plan: object = stage.work.runner
             if isinstance(plan, Plan):
                 _weights = workspace().weights(plan.weights.values())
-                bind = partial(Executable, workspace(), plan, loading.result(), call.sizes)
+                bind = partial(Executable, workspace(), plan, loading.result(), sizes)
                 stage.work = stage.work._replace(runner=driver.holding(bind))
         finally:
             loading.cancel()
