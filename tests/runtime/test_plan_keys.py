@@ -145,12 +145,13 @@ def test_altered_entries_are_made_again_even_with_right_checksums(device, tmp_pa
     open_cache().clear()
     plans(device)
     sound = stored(tmp_path / FILE_NAME)
-    assert len(sound) == 3
+    assert len(sound) == 4
     for key, value in sound.items():
         flipped = value[:-1] + bytes([value[-1] ^ 1])
         for altered in (value[: len(value) // 2], b"", flipped, foreign, pickle.dumps(print)):
             open_cache().store_plans({key: altered})
-            assert plans(device) == bool(key.identity)
+            # The file's interface and the note of its latest start are no plans.
+            assert plans(device) == (" " in key.name)
             with no_tracing():
                 assert plans(device) == 0
 

@@ -29,15 +29,17 @@ class Layout(NamedTuple):
     shape: Shape
     strides: tuple[int, ...]
     dtype: DType
+    #: An array's class says whether its doubles are narrowed.
+    kind: type[Array] = np.ndarray
 
     @staticmethod
     def of(array: Array) -> Layout:
-        return Layout(array.ctypes.data, array.shape, array.strides, array.dtype)
+        return Layout(array.ctypes.data, array.shape, array.strides, array.dtype, type(array))
 
     def array(self) -> Array:
         interface = {"data": (self.address, True), "shape": self.shape, "strides": self.strides}
         interface |= {"typestr": self.dtype.str, "version": 3}  # type: ignore[dict-item]
-        return np.asarray(SimpleNamespace(__array_interface__=interface))
+        return np.asarray(SimpleNamespace(__array_interface__=interface)).view(self.kind)
 
 
 def owner_of(array: Array) -> Array:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from tilework.api.capture.arrays import Layout, copied, is_mapped, owner_of
+from tilework.core.types import Doubles
 from tilework.graph.value import Value
 
 T = TypeVar("T")
@@ -75,7 +76,7 @@ def constant_of(source: Any, argument: str) -> Value:
     operands = _current.get()
     if operands is None or not isinstance(source, np.ndarray) or np.ma.is_masked(source):
         return copied(source, argument)
-    return operands.value(np.asarray(source), argument)
+    return operands.value(source if isinstance(source, Doubles) else np.asarray(source), argument)
 
 
 def _same(a: Value | None, b: Value) -> bool:
