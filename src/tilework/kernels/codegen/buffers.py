@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tilework.core.files import THREADS
 from tilework.core.spec import Form
+from tilework.core.threads import mapped
 from tilework.core.types import INT64, UINT8, Array, DType
 from tilework.graph.evaluate import known
 from tilework.graph.fused import widens_halves
@@ -16,7 +18,8 @@ from tilework.ops.movement import Reshape
 
 # The widest vector, which is read whole even at a tensor's end: sixteen lanes of eight bytes.
 _PART_ALIGNMENT = 128
-_LONG, _COLUMNS = 1024, 16
+_LONG, _COLUMNS = 256, 16
+_SHARE_BYTES = 2 << 20
 OUTPUT = "result"
 _CONSTANTS = "constants"
 
@@ -63,6 +66,15 @@ def packed_bytes(pack: Value) -> Array:
 
 
 def _copy(source: Array, target: Array) -> None:
+    """A model's largest weights would hold up its start, so threads share each of them."""
+    count = min(source.nbytes // _SHARE_BYTES, THREADS, *source.shape[:1])
+    if count < 2:
+        return _copy_part(source, target)
+    shares = zip(np.array_split(source, count), np.array_split(target, count), strict=True)
+    list(mapped(lambda share: _copy_part(*share), shares, count))
+
+
+def _copy_part(source: Array, target: Array) -> None:
     """A long transposition takes a few columns at a time, which then stay in the cache."""
     if source.ndim == 2 and len(source) >= _LONG and source.strides[1] >= 4 * _LONG:
         for start in range(0, source.shape[1], _COLUMNS):
