@@ -148,9 +148,9 @@ def test_a_stored_choice_beyond_the_bound_is_not_used(own_cache):
 
 
 def test_the_tuner_compiles_nothing_beyond_the_bound(device, own_cache, monkeypatch):
-    sizes, source = [], routines._source
+    sizes, source = [], routines.source_of
     monkeypatch.setattr(
-        routines, "_source", lambda x, y: sizes.append(code_size(y)) or source(x, y)
+        routines, "source_of", lambda x, y: sizes.append(code_size(y)) or source(x, y)
     )
     x = np.random.default_rng(0).normal(size=4096).astype(F32)
     family = Case(device, repeated("tanh", 2), (x.shape, F32)).family

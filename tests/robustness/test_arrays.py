@@ -172,7 +172,7 @@ def test_a_product_deeper_than_a_shader_may_loop(device, dtype):
     a, b = (random_array(rng, shape, dtype) for shape in ((5, 300_007), (300_007, 6)))
     wide = np.float64 if dtype == "float32" else np.int64
     got = tw.compile(lambda a: a @ b, device=device)(a)
-    assert_matches(got, a.astype(wide) @ b, dtype if dtype == "float32" else "int32")
+    assert_matches(got, a.astype(wide) @ b, dtype if dtype == "float32" else "int64")
 
 
 @pytest.mark.parametrize("side", [2**16, 2**20])

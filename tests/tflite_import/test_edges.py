@@ -9,7 +9,7 @@ from support.tflite_oracle import litert, run
 import tilework as tw
 from tilework.core.spec import Form
 from tilework.graph.value import ancestry, placeholder
-from tilework.importers.tflite import importer
+from tilework.importers import read_model
 
 INF, NAN = np.inf, np.nan
 FAR = np.float32([INF, -INF, NAN, 3e9, -3e9, 1e20, 70_000, 300.7, -300.7, 255.9, -1.5, -0.5])
@@ -109,7 +109,7 @@ def test_a_quotient_in_a_body_is_exact_if_it_is_quantized_outside(operator):
     """A driver whose own division happens to be exact would hide this from a comparison."""
     (case,) = (case for case in CASES if (case.op, case.dtype) == (operator, "int8"))
     data, (codes,) = case.model(0)
-    blueprint = importer.load(data)
+    blueprint = read_model(data)
     outputs = blueprint.trace(
         dict.fromkeys(blueprint.inputs, placeholder(Form(codes.shape, codes.dtype)))
     )
