@@ -1,5 +1,6 @@
 """`Model.submit`: calls in the background, in order."""
 
+import concurrent.futures
 import gc
 import subprocess
 import sys
@@ -181,3 +182,37 @@ def test_a_fork_and_an_exit_with_calls_pending(device):
     command = [sys.executable, "-c", _LEAVING, device.id]
     done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, check=False)
     assert (done.returncode, done.stdout) == (0, "[2.]\n"), done.stderr
+
+
+_INTERRUPTED_WAITS = """
+import faulthandler, random, signal, numpy as np, tilework as tw
+def interrupt(*_):
+    raise KeyboardInterrupt
+signal.signal(signal.SIGALRM, interrupt)
+faulthandler.dump_traceback_later(100, exit=True)
+model, x, interrupts = tw.compile(lambda x: x + 1, device="reference"), np.ones(4, "float32"), 0
+random.seed(0)
+while interrupts < 3000:
+    future = model.submit({"x": x})
+    try:
+        signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-6, 3e-5))
+        while True:
+            future.done(), future.running(), future.exception(), future.result()
+    except KeyboardInterrupt:
+        interrupts += 1
+    assert model(x).tolist() == future.result()["output_0"].tolist() == [2] * 4
+"""
+
+
+def test_ctrl_c_inside_a_future_stops_no_later_call():
+    subprocess.run([sys.executable, "-c", _INTERRUPTED_WAITS], check=True)
+
+
+@pytest.mark.parametrize("timeout", [-1, 0, 0.01])
+def test_a_wait_for_a_future_can_time_out(model, device, timeout):
+    with first_read_blocked(device):
+        future = model.submit({"x": X})
+        for ask in (future.result, future.exception):
+            with pytest.raises(concurrent.futures.TimeoutError):
+                ask(timeout)
+    np.testing.assert_array_equal(only(future), affine(X))

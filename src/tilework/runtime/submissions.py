@@ -21,6 +21,7 @@ from typing import Any
 
 from tilework.backends.device import Buffer, Device, Driver, Region
 from tilework.core.errors import DeviceError
+from tilework.core.futures import InterruptibleFuture
 from tilework.core.threads import Job, in_background
 from tilework.core.types import Array
 from tilework.runtime.resident import Allocation, Data, Resident, form_of, padded
@@ -36,7 +37,7 @@ Call = Callable[[dict[str, Data]], Any]
 
 class _Submission:
     def __init__(self, call: Callable[[], Any], nbytes: int) -> None:
-        self.future: Future[Any] = Future()
+        self.future: Future[Any] = InterruptibleFuture()
         self.nbytes = nbytes
         #: What concludes the future, once the call has ended.
         self._outcome: list[Callable[[], object]] = []
@@ -50,7 +51,7 @@ class _Submission:
 
     def abandon(self) -> None:
         """A forked child has none of the threads, and must not repeat the callbacks."""
-        Future.__init__(self.future)
+        InterruptibleFuture.__init__(self.future)
         error = DeviceError("this call was submitted before a fork, and stayed in the parent")
         self._outcome.append(partial(self.future.set_exception, error))
         self._outcome[0]()
