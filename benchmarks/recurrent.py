@@ -9,6 +9,7 @@ import numpy as np
 import onnxruntime
 from harness import check, empty_cache, faster
 from onnx import TensorProto, helper, numpy_helper
+from varying import MANY_SIZES, memory_growth, shuffled
 
 import tilework as tw
 
@@ -42,6 +43,14 @@ def new_lengths(options):
             totals += new, seen, theirs
     new, seen, theirs = totals.tolist()
     yield faster(f"LSTM, {_LENGTHS} new lengths", new, "seen before", seen, 0.8, onnxruntime=theirs)
+
+
+def memory(options):
+    lengths = shuffled(range(10, STEPS), MANY_SIZES)
+    first, feeds = (
+        ({"x": _sequence(n)} for n in x) for x in ([*lengths[:_WARM_UPS], STEPS], lengths)
+    )
+    yield memory_growth("LSTM", _lstm(), first, feeds, options.device)
 
 
 def _lstm():

@@ -1,4 +1,4 @@
-"""Writes the results into docs/performance.md, as tables between its markers and as a chart."""
+"""Writes the results into the docs, as tables between their markers and as a chart."""
 
 import json
 import re
@@ -8,6 +8,7 @@ from pathlib import Path
 
 RESULTS = Path(__file__).with_name("results.json")
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
+PAGES = (PAGE, PAGE.with_name("memory.md"), PAGE.with_name("vulkan.md"))
 CHARTED = ("fp32", "fp16", "int8", "encoder", "gemm", "gles", "cpu-models", "cpu-minilm")
 #: The headings of parts whose cases read "operator, shape", and are too many for a row each.
 RANGED = {"reductions": "GPU, OpenCL", "gles-reductions": "GPU, GLES", "cpu-reductions": "CPU"}
@@ -35,18 +36,25 @@ def page(text, results):
 
 def _table(rows, holds_defaults):
     extras = list(dict.fromkeys(name for row in rows for name in row["extra"] or {}))
-    lines = [
-        ["Case", "Tilework", "Peer", "Ratio", "Target", *(x[0].upper() + x[1:] for x in extras)]
-    ]
+    # What all the rows share stands once, in a heading.
+    peers, units = ({row[key] for row in rows} for key in ("peer", "unit"))
+    ours = "Tilework" if len(units) > 1 else f"Tilework, {min(units)}"
+    headings = [ours, "Peer" if len(peers) > 1 else min(peers), "Ratio", "Target", *extras]
+    lines = [["Case", *map(_heading, headings)]]
     for row in rows:
         target, extra = row["target"], row["extra"] or {}
-        figures = (f"{row['ours']:.4g} {row['unit']}", f"{row['peer']}: {row['theirs']:.4g}")
+        unit, peer = f" {row['unit']}" * (len(units) > 1), f"{row['peer']}: " * (len(peers) > 1)
+        figures = (f"{row['ours']:.4g}{unit}", f"{peer}{row['theirs']:.4g}")
         verdict = (f"{row['ratio']:.2f}", f"{target:.2g}{_missed(row)}" if target else "")
         cells = {name: f"{value:.4g}" for name, value in extra.items()}
         if holds_defaults and "untuned" in extra and _untuned_share(row) < _UNTUNED_TARGET:
             cells["untuned"] += ", **missed**"
         lines.append([row["case"], *figures, *verdict, *(cells.get(x, "") for x in extras)])
     return _markdown(lines)
+
+
+def _heading(text):
+    return text.capitalize() if text.islower() else text
 
 
 def _ranges(parts):
@@ -124,5 +132,6 @@ def chart(results):
 
 if __name__ == "__main__":
     found = json.loads(RESULTS.read_text())
-    PAGE.write_text(page(PAGE.read_text(), found))
+    for path in PAGES:
+        path.write_text(page(path.read_text(), found))
     PAGE.with_suffix(".svg").write_text(chart(found))

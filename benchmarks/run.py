@@ -31,6 +31,7 @@ PARTS = {
     "cpu-minilm": ("cpu", "minilm", "cpu"),
     "recurrent-start": ("recurrent", "first_call", "cpu"),
     "recurrent-lengths": ("recurrent", "new_lengths", "cpu"),
+    "recurrent-memory": ("recurrent", "memory", "cpu"),
     "text-sizes": ("sizes_text", "speed", "cpu"),
     "text-memory": ("sizes_text", "memory", "cpu"),
     "signal-sizes": ("sizes_signals", "speed", "cpu"),

@@ -1,6 +1,7 @@
 """Text at changing sizes: MiniLM's sentences, and one token of a decoder after a growing cache."""
 
 import itertools
+from functools import partial
 
 import decoders
 import numpy as np
@@ -31,6 +32,12 @@ def memory(options):
     first = itertools.starmap(sentences, [*sizes[:WARM_UPS], (9, 128)])
     feeds = itertools.starmap(sentences, sizes)
     yield memory_growth("MiniLM", minilm(), first, feeds, options.device)
+    size = decoders.Dimensions()
+    model = decoders.grouped_query(size)
+    step = partial(decoders.feeds, [x.name for x in model.graph.input], size, 1, 1)
+    pasts = shuffled(range(MANY_SIZES), MANY_SIZES)
+    first, feeds = map(step, [*pasts[:WARM_UPS], MANY_SIZES]), map(step, pasts)
+    yield memory_growth("SmolLM2-135M", model.SerializeToString(), first, feeds, options.device)
 
 
 def minilm():

@@ -48,7 +48,7 @@ def memory_growth(name, source, first, feeds, device):
             model.run(inputs)
             count += 1
         growth = _resident_megabytes() - before
-    case, ratio = f"{name}, growth of memory over {count} sizes", _MOST_GROWTH / max(growth, 1)
+    case, ratio = f"{name}, {count} sizes", _MOST_GROWTH / max(growth, 1)
     return Row(case, "MB", growth, "the limit", _MOST_GROWTH, ratio, 1.0)
 
 

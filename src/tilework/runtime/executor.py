@@ -319,6 +319,7 @@ class Executor:
         self._routines = self._routines or RoutineCache(driver.capabilities, driver.identity)
         compiled = partial(working_routines, driver)
         plan, routines = make_plan(traced, self._routines, precision, wide, compiled)
+        _log.debug("planned:\n%s", plan)
         workspace = self._opened_workspace()
         # Packed ahead, while others have the device. The executable finds them while they are held.
         _weights = workspace.weights(plan.weights.values())

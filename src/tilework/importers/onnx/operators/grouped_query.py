@@ -185,7 +185,7 @@ def _repeated(x: Value, heads: int) -> Value:
 
 def _outside_cache(tokens: int, most: int) -> str:
     if is_open(tokens) or is_open(most):
-        return "seqlens_k is not from the last new token's place to the end of the cache"
+        return "seqlens_k + 1 is not from the number of new tokens to the length of the cache"
     return f"seqlens_k is not from {tokens - 1} to {most - 1}"
 
 
