@@ -37,7 +37,7 @@ Call = Callable[[dict[str, Data]], Any]
 
 class _Submission:
     def __init__(self, call: Callable[[], Any], nbytes: int) -> None:
-        self.future: Future[Any] = InterruptibleFuture()
+        self.future: InterruptibleFuture[Any] = InterruptibleFuture()
         self.nbytes = nbytes
         #: What concludes the future, once the call has ended.
         self._outcome: list[Callable[[], object]] = []
