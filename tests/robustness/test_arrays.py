@@ -163,7 +163,7 @@ def test_a_tensor_beyond_32_bit_indices_is_refused(device, fn):
 def test_a_larger_value_is_right_if_it_is_never_stored(device):
     x = (np.arange(50_000) % 97).astype("uint8")
     got = tw.compile(lambda x: tw.sum(x[:, None] ^ x, 1), device=device)(x)
-    assert_equal(got, (x[:97, None] ^ x).sum(1)[x], "int32")
+    assert_equal(got, (x[:97, None] ^ x).sum(1)[x], "int64")
 
 
 @pytest.mark.parametrize("dtype", ["float32", "uint8"])
