@@ -82,6 +82,26 @@ def test_the_gpu_schedules_with_emulated_instructions(name, count):
         case.check(small[:count])
 
 
+@pytest.mark.parametrize("count", [1, pytest.param(6, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", [x for x in PRODUCTS if x.endswith(("halves", "bytes"))])
+def test_emulated_cooperative_matrices(name, count):
+    case = Case(open_device("cooperative"), *STEPS[name])
+    small = [x for x in sample(case, name, 24, "cooperative") if x.rows * x.vectors <= 16]
+    case.check(small[:count])
+
+
+def test_signs_that_no_cooperative_matrix_has_go_to_other_schedules():
+    case = Case(open_device("cooperative"), g.matmul, ((67, 528), "int8"), ((528, 36), "uint8"))
+    assert {choice.schedule for choice in case.family.choices()} == {"registers", "staged"}
+
+
+@pytest.mark.parametrize("count", [2, pytest.param(12, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", [x for x in STEPS if x.startswith(("sum", "arg", "soft", "att"))])
+def test_emulated_shuffles(name, count):
+    case = Case(open_device("cooperative"), *STEPS[name])
+    case.check(sample(case, name, count))
+
+
 @pytest.mark.parametrize(("precision", "may_round"), [("fp32", False), ("fp16", True)])
 def test_a_photo_is_rounded_for_the_matrix_units_only_in_fp16(precision, may_round):
     def first_layer(x):

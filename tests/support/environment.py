@@ -38,7 +38,8 @@ def vulkan_card():
     real = open_device("vulkan")
     physical = copy.copy(real._physical)
     physical.shares_memory = False
-    physical.has_fast_dots = "VK_KHR_shader_integer_dot_product" in physical.extensions
+    physical.extensions = has = copy.copy(physical.extensions)
+    has.has_fast_dots = "VK_KHR_shader_integer_dot_product" in has.names
     card = type(real)(physical, real.guard)
     card.id = "vulkan card"
     return card

@@ -10,7 +10,7 @@ import re
 from typing import NamedTuple
 
 _TOKEN = re.compile(r"0x[\da-f]+u?|\d+\.\d*(?:e[-+]?\d+)?f?|\w+|<<|>>|&&|\|\||\+\+|[-+*<>=!]=|\S")
-_TYPE = re.compile(r"(?:bool|u?int|float|u?long|wide|double)\d*$")
+_TYPE = re.compile(r"(?:bool|u?int|float|u?long|wide|double)\d*$|matrix_")
 _WORD = re.compile(r"(.*?)(\d*)$")
 _LEVELS = ["||", "&&", "|", "^", "&", "== !=", "< > <= >=", "<< >>", "+ -", "* / %"]
 _PRECEDENCE = {sign: level for level, signs in enumerate(_LEVELS, 1) for sign in signs.split()}
@@ -45,9 +45,10 @@ class Stored(NamedTuple):
 class WorkItem:
     """Runs at once. A vector is a list, and `content` gives a `Stored` integer's value."""
 
-    def __init__(self, kernel, sizes, group, item, content=lambda stored: 2**31 - 1):
+    def __init__(self, kernel, sizes, group, item, content=lambda stored: 2**31 - 1, subgroup_size=0):
         """`sizes` has the bytes of each buffer, by name."""
         self._sizes, self._place, self._content = sizes, (group, item), content
+        self._subgroup_size = subgroup_size
         arrays = re.findall(r"(\w+)\[(\d+)\]", kernel.text.local_memory)
         self._lengths = {name: int(length) for name, length in arrays}
         self._names = dict(zip(kernel.text.arguments, kernel.arguments, strict=True))
@@ -159,6 +160,8 @@ class WorkItem:
             self._access(arguments[2], arguments[3], 16)
         if word in ("group_index", "item_index"):
             return _signed(self._place[word == "item_index"])
+        if word == "subgroup_index":
+            return self._place[1] // self._subgroup_size
         if word.startswith("make_"):
             lanes = [lane for x in arguments for lane in _lanes(x)]
             return _vector(lanes * count if len(lanes) == 1 else lanes)

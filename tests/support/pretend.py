@@ -3,8 +3,9 @@
 import dataclasses
 import re
 
+from support import subgroups
 from tilework.backends.device import Driver
-from tilework.core.capabilities import MAX_BUFFERS, Capabilities
+from tilework.core.capabilities import MAX_BUFFERS, Capabilities, MatrixShape
 
 _KIB, _MIB = 1 << 10, 1 << 20
 _OPTIONAL_FEATURES = frozenset({"dot", "matrix", "warpgroup"})
@@ -18,6 +19,18 @@ PROFILES = {
     "processor": Capabilities(1024, 32 * _KIB, 256 * _MIB, 2, True, vector_lanes=16),
     "desktop": Capabilities(
         1024, 224 * _KIB, 1024 * _MIB, 16, False, True, features=_OPTIONAL_FEATURES
+    ),
+    # Its shapes are those of several makers, and like most it lacks one pair of signs.
+    "cooperative": Capabilities(
+        *(1024, 48 * _KIB, 1024 * _MIB, 16, False, True),
+        features=frozenset({"dot", "shuffle"}),
+        subgroup_size=16,
+        matrix_shapes=(
+            MatrixShape("half", 8, 16, 16),
+            MatrixShape("ss", 16, 16, 16),
+            MatrixShape("us", 4, 16, 16),
+            MatrixShape("uu", 16, 8, 32),
+        ),
     ),
 }
 
@@ -104,6 +117,8 @@ class _Dialect:
         assert kernel.group_size <= self._limits.max_group_size, kernel.name
         assert len(kernel.buffers) <= MAX_BUFFERS, kernel.name
         assert local_bytes(kernel) <= self._limits.local_memory_bytes, kernel.name
+        if subgroups.USED.search(kernel.body):
+            return self._preamble + subgroups.emulated(self._real, kernel, self._limits)
         if not _OPTIONAL.search(kernel.body):
             return self._preamble + self._real.source(kernel)
         # The prefix hides the words from the dialect, which would define them its own way.

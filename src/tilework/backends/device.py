@@ -89,6 +89,11 @@ class Driver(Device):
     driver_version: str
 
     @property
+    def compiler_version(self) -> str:
+        """Of a compiler that is no part of the driver. A newer one may have more features."""
+        return ""
+
+    @property
     @abstractmethod
     def capabilities(self) -> Capabilities: ...
 

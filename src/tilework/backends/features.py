@@ -9,7 +9,7 @@ import numpy as np
 
 from tilework.backends.device import Driver, Region
 from tilework.core.cache import open_cache
-from tilework.core.capabilities import Capabilities
+from tilework.core.capabilities import Capabilities, MatrixShape
 from tilework.core.errors import DeviceError
 from tilework.core.kernel import KernelSource, KernelText
 from tilework.core.types import Array
@@ -105,9 +105,8 @@ _TRIALS = {
 def probe(driver: Driver, limits: Capabilities) -> Capabilities:
     """`limits` with the dialect's features that the device has. The caller holds its lock."""
     dialect = driver.dialect
-    found = dialect.guaranteed | {
-        name for name in dialect.optional if _works(driver, name, _TRIALS[name])
-    }
+    trials = _TRIALS | {"shuffle": _shuffle(limits.subgroup_size or _ITEMS)}
+    found = dialect.guaranteed | {x for x in dialect.optional if _works(driver, x, trials[x])}
     local_bytes = limits.local_memory_bytes
     if "matrix" in found:
         # Such devices report far less local memory than they have, and their tiles need it.
@@ -115,7 +114,59 @@ def probe(driver: Driver, limits: Capabilities) -> Capabilities:
         local_bytes = next(
             (n for n in larger if _works(driver, "local", _reversal(n))), local_bytes
         )
-    return dataclasses.replace(limits, features=found, local_memory_bytes=local_bytes)
+    shapes = (x for x in limits.matrix_shapes if _works(driver, "shape", _cooperation(x, limits)))
+    return dataclasses.replace(
+        limits, features=found, local_memory_bytes=local_bytes, matrix_shapes=tuple(shapes)
+    )
+
+
+def _shuffle(size: int) -> _Trial:
+    """Only a work-item whose partner is in its own sub-group counts on the answer."""
+    has_partner = (np.arange(_ITEMS) % size < min(size, _ITEMS) - 3)[:, None]
+    return _Trial(
+        f"""uint4 words = from_item4(x_read4(item_index() & 31), item_index() + 3);
+        bool has_partner = (item_index() & {size - 1}) < {min(size, _ITEMS) - 3};
+        if (item_index() < 32) y_write4(item_index(), has_partner ? words : make_uint4(0));""",
+        lambda x: np.roll(x.view(np.int32).reshape(_ITEMS, 4), -3, 0) * has_partner,
+        group_size=max(size, _ITEMS),
+    )
+
+
+def _cooperation(shape: MatrixShape, limits: Capabilities) -> _Trial:
+    """Rows of 32 bytes by themselves. The answer is the first 8 rows of 16 sums."""
+    kind, rows, columns, depth = shape
+    # These halves lie between 1 and 2, in quarters, so their sums are exact.
+    mask, ones = (0x83008300, 0x3C003C00) if kind == "half" else (0xFFFFFFFF, 0)
+    sums = "to_uint4(to_int4(from_bits4(%s) * 16.0f))" if kind == "half" else "%s"
+
+    def expected(x: Array) -> Array:
+        words, product = (x.view(np.uint32) & mask | ones).reshape(16, 8), np.zeros((16, 16))
+        types = ["f2"] * 2 if kind == "half" else ["i1" if sign == "s" else "u1" for sign in kind]
+        a, b = (words.view(dtype)[:, :depth].astype(float) for dtype in types)
+        product[:rows, :columns] = a[:rows] @ b[:columns].T * (16 if kind == "half" else 1)
+        return product[:8].reshape(_ITEMS, 4)
+
+    return _Trial(
+        f"""int item = item_index() & 31;
+        if (item_index() < 32) {{
+            tile[item] = (x_read4(item) & {mask}u) | {ones}u;
+            tile[32 + item] = make_uint4(0);
+        }}
+        group_barrier();
+        if (subgroup_index() == 0) {{
+            matrix_a_{kind} a;
+            matrix_b_{kind} b;
+            load_by_rows(a, tile, 0, 2);
+            load_by_columns(b, tile, 0, 2);
+            matrix_sums_{kind} sums = multiply_matrices(a, b, zero_sums(matrix_sums_{kind}));
+            store_by_rows(sums, tile, 32, 4);
+        }}
+        group_barrier();
+        if (item_index() < 32) y_write4(item, {sums % "tile[32 + item]"});""",
+        expected,
+        "GROUP_SHARED uint4 tile[96];",
+        max(limits.subgroup_size, _ITEMS),
+    )
 
 
 def _reversal(nbytes: int) -> _Trial:
@@ -137,8 +188,8 @@ def _works(driver: Driver, feature: str, trial: _Trial) -> bool:
     fact = f"{feature}:{hashlib.sha256(source.text.encode()).hexdigest()[:16]}"
     cache = open_cache()
     answer = cache.fact(driver.identity, driver.driver_version, fact)
-    if answer is None:
-        answer = "yes" if _passes(driver, source, trial) else "no"
+    if answer != "yes" and answer != (refusal := f"no {driver.compiler_version}".strip()):
+        answer = "yes" if _passes(driver, source, trial) else refusal
         cache.store_fact(driver.identity, driver.driver_version, fact, answer)
     return answer == "yes"
 

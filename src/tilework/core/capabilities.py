@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 # The portable rules, which hold on every device so that one schedule fits all.
 MAX_BUFFERS = 4
@@ -13,6 +14,22 @@ MAX_INDEX = 2**31 - 2**20
 # Every tensor's memory starts at, and is padded to, a multiple of this many bytes. GLES may need
 # that of a block's offset, and it lets the last vector of a tensor be read and written whole.
 ALIGNMENT = 256
+
+
+class MatrixShape(NamedTuple):
+    """A cooperative product of `[rows, depth]` by `[depth, columns]`."""
+
+    #: "half", or the signs of the two operands' bytes: "ss", "su", "us" or "uu".
+    operands: str
+    rows: int
+    columns: int
+    depth: int
+
+    @property
+    def divides_tiles(self) -> bool:
+        """Tiles are made of 16 by 16 sums over 32 bytes, and local memory of 16-byte vectors."""
+        nbytes = self.depth * (2 if self.operands == "half" else 1)
+        return 16 % self.rows == 0 and self.columns in (8, 16) and nbytes in (16, 32)
 
 
 @dataclass(frozen=True)
@@ -39,12 +56,20 @@ class Capabilities:
     features: frozenset[str] = frozenset()
     #: Buffers of tensors in one launch. With more, fewer values are stored between steps.
     max_buffers: int = MAX_BUFFERS
+    #: So many neighbouring work-items share a sub-group, in a kernel that uses sub-groups.
+    subgroup_size: int = 0
+    #: One for each kind of operands that cooperative matrices multiply correctly.
+    matrix_shapes: tuple[MatrixShape, ...] = ()
 
     def group_sizes(self, least: int, serial: Sequence[int]) -> list[int]:
         """The work-groups worth trying: from `least` up, or `serial` where they only batch work."""
         if self.serial_groups:
             return list(serial)
         return [n for n in (8, 16, 32, 64, 128, 256) if least <= n <= self.max_group_size]
+
+    @property
+    def has_matrix_units(self) -> bool:
+        return "matrix" in self.features or bool(self.matrix_shapes)
 
     @property
     def shares_work(self) -> bool:

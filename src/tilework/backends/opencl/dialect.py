@@ -1,5 +1,7 @@
 """The shared kernel language in OpenCL C 1.2."""
 
+from collections.abc import Collection
+
 from tilework.core.capabilities import Capabilities
 from tilework.core.kernel import KernelText
 from tilework.core.templates import Vocabulary, template, tidy
@@ -13,6 +15,12 @@ NVIDIA = "cl_nv_device_attribute_query"
 #: Appears in a source whose built-in functions may be declared only from OpenCL C 2.0 on.
 NEWER_LANGUAGE = "__opencl_c_"
 _DOT_EXTENSIONS = ("cl_khr_integer_dot_product", "cl_arm_integer_dot_product_int8")
+_SHUFFLES = "cl_khr_subgroup_shuffle"
+
+
+def subgroup_size(extensions: Collection[str]) -> int:
+    """Of a GPU. Most compilers choose one for each kernel, but none that shuffles has under 8."""
+    return 32 if NVIDIA in extensions else 8 if _SHUFFLES in extensions else 0
 
 
 class OpenCLDialect:
@@ -40,11 +48,13 @@ class OpenCLDialect:
         self.optional: tuple[str, ...] = ()
         if NVIDIA in extensions:
             self.optional = ("dot", "matrix", "warpgroup")
-            extensions -= set(_DOT_EXTENSIONS)
+            extensions -= {*_DOT_EXTENSIONS, _SHUFFLES}
         elif capabilities.has_simd_compiler:
             self.optional = ("mixed_dot",) if "avx512_vnni" in instructions else ()
         elif not extensions.isdisjoint(_DOT_EXTENSIONS):
             self.optional = ("dot",)
+        if capabilities.subgroup_size:
+            self.optional += ("shuffle",)
         if "cl_khr_fp64" in extensions and capabilities.int64:
             self.optional += ("double",)
         self._words = Vocabulary(

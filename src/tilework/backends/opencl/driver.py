@@ -17,7 +17,7 @@ from tilework.backends.common import (
 )
 from tilework.backends.device import Buffer, Launch, Program, R, Recording, Region
 from tilework.backends.opencl.calls import create_context
-from tilework.backends.opencl.dialect import OpenCLDialect
+from tilework.backends.opencl.dialect import OpenCLDialect, subgroup_size
 from tilework.backends.opencl.launches import OpenCLLaunch, OpenCLRecording, enqueue
 from tilework.backends.opencl.programs import OpenCLBuffer, OpenCLProgram, build_program
 from tilework.backends.opencl.runtimes import INTEL_TARGET, POCL, usable_instructions
@@ -73,6 +73,7 @@ class OpenCLDriver(CachingDriver, Handles):
             # A card's reset ends its contexts. An integrated GPU's driver may kill just one job.
             stops_at_faults=not (on_cpu or device.host_unified_memory),
             int64=device.profile == "FULL_PROFILE" or "cles_khr_int64" in device.extensions,
+            subgroup_size=0 if on_cpu else subgroup_size(device.extensions.split()),
         )
 
     @cached_property

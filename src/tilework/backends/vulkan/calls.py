@@ -14,7 +14,7 @@ LOST = "the GPU was reset, as after a kernel that ran too long; start the proces
 _LIBRARIES = {"win32": "vulkan-1.dll", "darwin": "libvulkan.1.dylib"}
 _OUT_OF_MEMORY, _DEVICE_LOST = (-1, -2, -10), -4
 _CAUSES = {-3: "it cannot be initialised", -9: "no Vulkan 1.1 driver is installed"}
-# Whether it gives a `VkResult` or is void, then the arguments' types.
+# Whether it gives a `VkResult`, a pointer or nothing, then the arguments' types.
 _SIGNATURES = {
     "AllocateCommandBuffers": "r ppp",
     "AllocateDescriptorSets": "r ppp",
@@ -54,6 +54,8 @@ _SIGNATURES = {
     "GetBufferMemoryRequirements": "v php",
     "GetDeviceQueue": "v puup",
     "GetFenceStatus": "r ph",
+    "GetInstanceProcAddr": "p ps",
+    "GetPhysicalDeviceFeatures2": "v pp",
     "GetPhysicalDeviceMemoryProperties": "v pp",
     "GetPhysicalDeviceProperties": "v pp",
     "GetPhysicalDeviceProperties2": "v pp",
@@ -107,7 +109,7 @@ class _Functions:
         result, arguments = _SIGNATURES[name].split()
         function = (self._slow if name.endswith(_SLOW) else self._brief)[f"vk{name}"]
         function.argtypes = [TYPES[letter] for letter in arguments]
-        function.restype = ctypes.c_int if result == "r" else None
+        function.restype = {"r": ctypes.c_int, "p": ctypes.c_void_p, "v": None}[result]
         if result == "r":
             function.errcheck = checked  # type: ignore[assignment]
         setattr(self, name, function)
@@ -124,10 +126,23 @@ def create(function: Callable[..., Any], parent: int, info: Structure) -> int:
     return handle.value
 
 
+def of_instance(instance: int, name: str) -> Callable[..., Any]:
+    """An extension's function that lists something of a device. The loader does not export it."""
+    address = vk.GetInstanceProcAddr(instance, f"vk{name}".encode())
+    if not address:
+        raise DeviceError(f"the Vulkan loader does not find vk{name}")
+    function: Any = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3)(address)
+    function.__name__, function.errcheck = f"vk{name}", checked
+    return function
+
+
 def listed(function: Callable[..., Any], element: Any, *owner: int | None) -> list[Any]:
     """What a function gives that is asked first for a count, and then for that many."""
     count = ctypes.c_uint32()
     function(*owner, ctypes.byref(count), None)
     elements = (element * count.value)()
+    if issubclass(element, Structure):
+        # One that can be extended must say what it is.
+        elements[:] = [element() for _ in elements]
     function(*owner, ctypes.byref(count), elements)
     return list(elements[: count.value])

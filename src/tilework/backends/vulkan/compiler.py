@@ -34,6 +34,15 @@ def find_compiler() -> str:
     raise DeviceError(_MISSING)
 
 
+def compiler_version() -> str:
+    """It changes when glslang does, and is found without running it."""
+    try:
+        facts = Path(find_compiler()).stat()
+    except (DeviceError, OSError):
+        return ""
+    return f"{facts.st_size} {facts.st_mtime_ns}"
+
+
 def to_spirv(source: KernelSource) -> bytes:
     """It is not optimised: drivers do that themselves."""
     compiler = find_compiler()

@@ -11,6 +11,7 @@ from tilework.backends.common import Built, CachingDriver, bytes_of, without_ver
 from tilework.backends.device import Buffer, Launch, Program, R, Recording, Region
 from tilework.backends.glsl.dialect import GLSLDialect
 from tilework.backends.process import ForkGuard
+from tilework.backends.vulkan.compiler import compiler_version
 from tilework.backends.vulkan.launches import Context, VulkanLaunch, VulkanRecording, recorded
 from tilework.backends.vulkan.memory import Memory, VulkanBuffer
 from tilework.backends.vulkan.physical import PhysicalDevice
@@ -57,7 +58,13 @@ class VulkanDriver(CachingDriver):
 
     @cached_property
     def dialect(self) -> Dialect:
-        return GLSLDialect(for_vulkan=True, optional=("dot",) * self._physical.has_fast_dots)
+        has = self._physical.extensions
+        optional = ("dot",) * has.has_fast_dots + ("shuffle",) * has.has_shuffles
+        return GLSLDialect(self.limits, optional)
+
+    @property
+    def compiler_version(self) -> str:
+        return compiler_version()
 
     def check_compiler(self) -> None:
         """The trial goes through the cache, so that an export serves where there is no compiler."""
@@ -94,7 +101,7 @@ class VulkanDriver(CachingDriver):
 
     def build(self, jobs: Sequence[tuple[KernelSource, bytes | None]]) -> list[Built]:
         context = self._context
-        build = partial(build_program, context.queue, context.layout, self.limits)
+        build = partial(build_program, context.queue, context.layout, self._physical, self.limits)
         return list(mapped(lambda job: build(*job), jobs, os.cpu_count() or 1))
 
     def prepare(

@@ -24,7 +24,7 @@ def list_drivers(guard: ForkGuard) -> list[VulkanDriver | DeviceError]:
         vk.CreateInstance(ctypes.byref(info), None, ctypes.byref(instance))
         for handle in listed(vk.EnumeratePhysicalDevices, ctypes.c_void_p, instance.value):
             try:
-                device = PhysicalDevice(handle)
+                device = PhysicalDevice(instance.value or 0, handle)
             except DeviceError as error:
                 faults.append(error)
             else:

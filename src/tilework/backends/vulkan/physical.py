@@ -1,12 +1,12 @@
 """What a Vulkan device tells about itself without being opened, and opening it."""
 
 import ctypes
-from typing import Any
 
 from tilework.backends.common import MAX_GROUP_SIZE
 from tilework.backends.families import family_of
 from tilework.backends.vulkan import structures as s
 from tilework.backends.vulkan.calls import VERSION_1_1, create, listed, vk
+from tilework.backends.vulkan.extensions import Extensions
 from tilework.core.capabilities import ALIGNMENT, MAX_BUFFERS, Capabilities
 from tilework.core.errors import DeviceError
 
@@ -14,13 +14,12 @@ _INTEGRATED, _CPU = 1, 4
 _COMPUTE_QUEUE = 2
 # Every launch has descriptors for this many, and few steps could use more.
 _MOST_BUFFERS = 8
-_DOTS = "VK_KHR_shader_integer_dot_product"
 # As on GLES: a shader computes the offsets of its bytes in signed 32-bit integers.
 _ADDRESSABLE_BYTES = 2**31 - 1
 
 
 class PhysicalDevice:
-    def __init__(self, handle: int) -> None:
+    def __init__(self, instance: int, handle: int) -> None:
         self.handle, properties = handle, s.Properties()
         vk.GetPhysicalDeviceProperties(handle, ctypes.byref(properties))
         self.name: str = properties.deviceName.decode(errors="replace")
@@ -33,26 +32,21 @@ class PhysicalDevice:
         if self.limits.maxPerStageDescriptorStorageBuffers <= MAX_BUFFERS:
             raise DeviceError(f"{self.name} cannot be used: its shaders bind too few buffers")
         self.queue_family, self.timestamp_bits = self._compute_queues()
-        function = vk.EnumerateDeviceExtensionProperties
-        extensions = listed(function, s.ExtensionProperties, handle, None)
-        self.extensions = {x.extensionName.decode() for x in extensions}
-        ids = self._properties(s.IDProperties)
-        driver = self._properties(s.DriverProperties, "VK_KHR_driver_properties")
+        self.extensions = Extensions(instance, handle)
+        ids = self.extensions.properties(s.IDProperties)
+        driver = self.extensions.properties(s.DriverProperties, "VK_KHR_driver_properties")
         #: Equal for the entries of one device with one driver.
         self.key = bytes(ids.deviceUUID), bytes(ids.driverUUID), self.name
         self.driver_name = driver.driverName.decode(errors="replace") or hex(properties.vendorID)
         version = f"Vulkan {properties.apiVersion >> 22}.{properties.apiVersion >> 12 & 1023}"
         details = driver.driverInfo.decode(errors="replace") or hex(properties.driverVersion)
         self.driver_version = f"{version} | {self.driver_name} {details}"
-        dots = self._properties(s.DotProductProperties, _DOTS)
-        #: A driver that only emulates them would unpack the bytes again for every product.
-        self.has_fast_dots = bool(dots.integerDotProduct4x8BitPackedSignedAccelerated)
         self.memory = s.MemoryProperties()
         vk.GetPhysicalDeviceMemoryProperties(handle, ctypes.byref(self.memory))
 
     def capabilities(self) -> Capabilities:
         limits, family = self.limits, family_of(self.name)
-        allocation = self._properties(s.Maintenance3Properties).maxMemoryAllocationSize
+        allocation = self.extensions.properties(s.Maintenance3Properties).maxMemoryAllocationSize
         largest = min(limits.maxStorageBufferRange, allocation, _ADDRESSABLE_BYTES)
         return Capabilities(
             max_group_size=min(
@@ -67,6 +61,8 @@ class PhysicalDevice:
             # A card's reset loses the device. An integrated GPU's driver may kill just one job.
             stops_at_faults=not self.shares_memory,
             max_buffers=min(limits.maxPerStageDescriptorStorageBuffers - 1, _MOST_BUFFERS),
+            subgroup_size=self.extensions.subgroup_size,
+            matrix_shapes=self.extensions.matrix_shapes,
         )
 
     def open(self) -> int:
@@ -74,14 +70,7 @@ class PhysicalDevice:
         queues = s.DeviceQueueCreateInfo(
             queueFamilyIndex=self.queue_family, queueCount=1, pQueuePriorities=s.array("f", 1)
         )
-        extras = {}
-        if self.has_fast_dots:
-            # Whatever has the extension has its feature.
-            extras = {
-                "pNext": s.DotProductFeatures(shaderIntegerDotProduct=1),
-                "enabledExtensionCount": 1,
-                "ppEnabledExtensionNames": s.array("s", _DOTS.encode()),
-            }
+        extras = self.extensions.requests()
         info = s.DeviceCreateInfo(queueCreateInfoCount=1, pQueueCreateInfos=queues, **extras)
         return create(vk.CreateDevice, self.handle, info)
 
@@ -95,16 +84,7 @@ class PhysicalDevice:
 
     def _compute_units(self) -> int:
         """0 unless an extension tells."""
-        nvidia = self._properties(s.SMBuiltinsPropertiesNV, "VK_NV_shader_sm_builtins")
-        amd = self._properties(s.ShaderCorePropertiesAMD, "VK_AMD_shader_core_properties")
+        nvidia = self.extensions.properties(s.SMBuiltinsPropertiesNV, "VK_NV_shader_sm_builtins")
+        amd = self.extensions.properties(s.ShaderCorePropertiesAMD, "VK_AMD_shader_core_properties")
         arrays = amd.shaderEngineCount * amd.shaderArraysPerEngineCount
         return int(nvidia.shaderSMCount or arrays * amd.computeUnitsPerShaderArray)
-
-    def _properties(self, structure: Any, extension: str | None = None) -> Any:
-        """They are zeros if the device lacks the extension."""
-        properties = structure()
-        if extension is None or extension in self.extensions:
-            vk.GetPhysicalDeviceProperties2(
-                self.handle, ctypes.byref(s.Properties2(pNext=properties))
-            )
-        return properties

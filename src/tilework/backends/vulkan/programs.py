@@ -6,16 +6,18 @@ from functools import partial
 
 from tilework.backends.common import Built
 from tilework.backends.device import Program
+from tilework.backends.glsl.dialect import SUBGROUPS
 from tilework.backends.vulkan import structures as s
 from tilework.backends.vulkan.calls import create, vk
 from tilework.backends.vulkan.compiler import is_spirv, to_spirv
+from tilework.backends.vulkan.physical import PhysicalDevice
 from tilework.backends.vulkan.queue import Queue
 from tilework.core.capabilities import Capabilities
 from tilework.core.errors import DeviceError
 from tilework.core.kernel import KernelSource
 
 UNIFORM, STORAGE = 6, 7
-_COMPUTE_STAGE = 0x20
+_COMPUTE_STAGE, _FULL_SUBGROUPS = 0x20, 0x2
 
 
 class Layout:
@@ -35,12 +37,15 @@ class Layout:
 
 
 class VulkanProgram(Program):
-    def __init__(self, queue: Queue, layout: Layout, name: str, spirv: bytes) -> None:
+    def __init__(self, queue: Queue, layout: Layout, name: str, spirv: bytes, subgroup_size: int) -> None:
+        """A `subgroup_size` of 0 leaves that to the driver."""
         device, code = queue.device, ctypes.create_string_buffer(spirv)
         info = s.ShaderModuleCreateInfo(codeSize=len(spirv), pCode=code)
         module, handles = create(vk.CreateShaderModule, device, info), s.array("h", 0)
         try:
-            stage = s.ShaderStageCreateInfo(stage=_COMPUTE_STAGE, module=module, pName=b"main")
+            size = s.RequiredSubgroupSize(requiredSubgroupSize=subgroup_size)
+            full = {"pNext": size, "flags": _FULL_SUBGROUPS} if subgroup_size else {}
+            stage = s.ShaderStageCreateInfo(stage=_COMPUTE_STAGE, module=module, pName=b"main", **full)
             info = s.ComputePipelineCreateInfo(stage=stage, layout=layout.of_pipelines)
             vk.CreateComputePipelines(device, 0, 1, ctypes.byref(info), None, handles)
         finally:
@@ -50,17 +55,19 @@ class VulkanProgram(Program):
 
 
 def build_program(
-    queue: Queue, layout: Layout, limits: Capabilities, source: KernelSource, binary: bytes | None
+    queue: Queue, layout: Layout, physical: PhysicalDevice, limits: Capabilities, source: KernelSource, binary: bytes | None
 ) -> Built:
     """Any thread may call it, without holding the device."""
     try:
         # A driver does not check its limits, and what it then does is undefined.
-        if source.group_size > limits.max_group_size:
-            raise DeviceError(f"a group has at most {limits.max_group_size} work-items")
+        size, most = limits.subgroup_size * (SUBGROUPS in source.text), limits.max_group_size
+        most = min(most, size * physical.extensions.most_subgroups or most)
+        if source.group_size > most:
+            raise DeviceError(f"a group has at most {most} work-items")
         if binary is not None and is_spirv(binary):
             with suppress(DeviceError):
-                return Built(VulkanProgram(queue, layout, source.name, binary))
+                return Built(VulkanProgram(queue, layout, source.name, binary, size))
         binary = to_spirv(source)
-        return Built(VulkanProgram(queue, layout, source.name, binary), binary)
+        return Built(VulkanProgram(queue, layout, source.name, binary, size), binary)
     except DeviceError as error:
         return Built(DeviceError(f"kernel {source.name} does not build: {error}"))

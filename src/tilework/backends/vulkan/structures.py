@@ -79,6 +79,19 @@ DotProductFeatures = _structure(1000280000, "shaderIntegerDotProduct")
 DotProductProperties = _structure(
     1000280001, "_:u*4 integerDotProduct4x8BitPackedSignedAccelerated _:u*25"
 )
+Features2 = _structure(1000059000, "_:u*55")
+Float16Int8Features = _structure(1000082000, "shaderFloat16 shaderInt8")
+MemoryModelFeatures = _structure(1000211000, "vulkanMemoryModel _ _")
+SubgroupProperties = _structure(1000094000, "_ _ supportedOperations _")
+SubgroupSizeControlFeatures = _structure(1000225002, "subgroupSizeControl computeFullSubgroups")
+SubgroupSizeControlProperties = _structure(
+    1000225000,
+    "minSubgroupSize maxSubgroupSize maxComputeWorkgroupSubgroups requiredSubgroupSizeStages",
+)
+CooperativeMatrixFeatures = _structure(1000506000, "cooperativeMatrix _")
+CooperativeMatrixProperties = _structure(
+    1000506001, "MSize NSize KSize AType BType CType ResultType saturatingAccumulation scope"
+)
 ExtensionProperties = _structure(None, "extensionName:c*256 _")
 QueueFamilyProperties = _structure(None, "queueFlags _ timestampValidBits _:u*3")
 MemoryProperties = _structure(
@@ -100,7 +113,8 @@ MemoryAllocateInfo = _structure(5, "allocationSize:q memoryTypeIndex")
 MappedMemoryRange = _structure(6, "memory:h offset:q size:q")
 
 ShaderModuleCreateInfo = _structure(16, "_ codeSize:z pCode:p")
-ShaderStageCreateInfo = _structure(18, "_ stage module:h pName:s _:p")
+RequiredSubgroupSize = _structure(1000225001, "requiredSubgroupSize")
+ShaderStageCreateInfo = _structure(18, "flags stage module:h pName:s _:p")
 ComputePipelineCreateInfo = _structure(
     29, "_ stage:Stage layout:h _:h _", Stage=ShaderStageCreateInfo
 )

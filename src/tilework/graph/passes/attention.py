@@ -82,7 +82,7 @@ def _is_better_fused(attention: Value, device: Capabilities) -> bool:
     gathers = device.gathers_slowly and any(hint(x.shape[2]) > 1 for x in attention.inputs[4:])
     idles = device.shares_work and hint(queries) < _FEW_QUERIES
     has_many_keys = not is_open(keys) and keys > _FEW_KEYS
-    prefers_apart = has_many_keys and ("matrix" in device.features or idles or gathers)
+    prefers_apart = has_many_keys and (device.has_matrix_units or idles or gathers)
     return (not prefers_apart or 4 * scores > device.max_buffer_bytes // 8) and keys <= MAX_KEYS
 
 

@@ -9,7 +9,7 @@ from tilework.kernels.contract.problem import Product, Workload
 from tilework.kernels.contract.tiles import Tiling
 from tilework.kernels.family import ceil_div
 
-_ON_UNITS = ("matrix", "warpgroup")
+_ON_UNITS = ("matrix", "warpgroup", "cooperative")
 _CACHED_BYTES = 512 << 10
 
 
@@ -47,7 +47,7 @@ class Traits(NamedTuple):
 
 def traits_of(tiling: Tiling, *, device: Capabilities, gathers: bool, has_units: bool) -> Traits:
     """`gathers`: the channels are not whole vectors. `has_units`: matrix units could serve."""
-    sums, on_units = tiling.rows * tiling.vectors * 4, tiling.schedule in _ON_UNITS
+    sums, on_units = _sums(tiling), tiling.schedule in _ON_UNITS
     per_iteration, latency, registers = _iteration(tiling, device, 6 if gathers else 1)
     local = max(device.local_memory_bytes, min(2 * device.local_memory_bytes, 96 << 10))
     by_memory = local // max(16 * tiling.local_vectors, 1)
@@ -90,9 +90,14 @@ def parallel_cost(
     return tiling.handicap * (longest + merging * (splits > 1) + 15000)
 
 
+def _sums(tiling: Tiling) -> int:
+    """Those that a work-item holds."""
+    return tiling.height * tiling.width * tiling.slices // tiling.group_size
+
+
 def _iteration(tiling: Tiling, device: Capabilities, gathering: int) -> tuple[float, int, int]:
     """A work-item's cycles and wait for memory in one iteration, and its operands' registers."""
-    sums = tiling.rows * tiling.vectors * 4
+    sums = _sums(tiling)
     copies = (
         gathering
         * (tiling.height + tiling.width)
@@ -103,6 +108,10 @@ def _iteration(tiling: Tiling, device: Capabilities, gathering: int) -> tuple[fl
         steps, loads = tiling.unroll // (2 * tiling.lanes), tiling.rows + tiling.vectors // 2
         if tiling.schedule == "warpgroup":
             return max(steps * sums, 40 * copies) + 65, 550, 8
+        if tiling.schedule == "cooperative":
+            cycles = steps * (0.3 * sums + 12 * loads) + 42 * copies
+            in_flight = int(4 * copies / gathering)
+            return cycles + (90 if tiling.stages == 1 else 50), 370, 4 * loads + in_flight
         return steps * (0.3 * sums + 12 * loads) + 38 * copies + 65, 370, 8 * loads
     loads, registers = ceil_div(tiling.rows, 4) + tiling.vectors, 4 * tiling.rows
     if tiling.stages:

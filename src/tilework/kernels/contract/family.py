@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from tilework.graph.value import Value
+from tilework.kernels.contract.cooperative import CooperativeTiles, CooperativeTiling
 from tilework.kernels.contract.matrix import MatrixTiles, MatrixTiling
 from tilework.kernels.contract.problem import Product
 from tilework.kernels.contract.spaces import ParallelSpace, SerialSpace
@@ -42,6 +43,8 @@ class ContractFamily(Family):
         return rows * choice.vectors, choice.lanes
 
     def build(self, choice: Tiling) -> Value:
+        if isinstance(choice, CooperativeTiling):
+            return CooperativeTiles(self, self.product, choice).launch()
         if isinstance(choice, MatrixTiling):
             return MatrixTiles(self, self.product, choice).launch()
         return Tiles(self, self.product, choice, self._space.panel(choice)).launch()

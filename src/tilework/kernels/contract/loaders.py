@@ -9,6 +9,7 @@ from tilework.graph import build as g
 from tilework.graph.value import Value
 from tilework.kernels.codegen.block import Block
 from tilework.kernels.codegen.index import ZERO, Index, broadcast_from, unflatten, variable
+from tilework.kernels.codegen.packing import pack
 from tilework.kernels.codegen.ranges import held, wrapped
 from tilework.kernels.codegen.vector import Vector, join, zero
 from tilework.kernels.codegen.views import View, view_of
@@ -157,14 +158,28 @@ class RowLoader:
 
     def copy(self, code: Block, row: Spot, cell: Index, slot: str) -> str:
         """Statements that start such a chunk on its way to `tile[slot]`."""
+        buffer, position, guard = self._whole_chunk(code, row, cell)
+        copy = f"copy_async(tile, {slot}, {buffer}, {position}, {guard});"
+        if not (self.is_padded and self._conv and self._conv.fill):
+            return copy
+        return f"if ({guard}) {{\n{copy}\n}}\nelse tile[{slot}] = {self.border(code).spread(4)};"
+
+    def words(self, code: Block, row: Spot, cell: Index, dtype: DType) -> Vector:
+        """The 16 bytes from `cell` on, as matrix units take them: bytes, or else halves."""
+        if self._product.cell == "uint":
+            return self.chunk(code, row, cell, 4, "end")
+        if not self.is_whole_chunk(dtype):
+            halves = [self.chunk(code, row, cell + first, 4, "end") for first in (0, 4)]
+            return join([pack(part, dtype) for part in halves])
+        buffer, position, guard = self._whole_chunk(code, row, cell)
+        return code.words(buffer, position, 4, guard)
+
+    def _whole_chunk(self, code: Block, row: Spot, cell: Index) -> tuple[str, str, str]:
         place = self.place(code, cell)
         guard = self.inside(code, row, place, f"{code.integer(cell)} < end")
         storage = code.signature.storage(self.view.source)
         position = code.integer((row.address + place.address + storage.offset) // self._unit)
-        copy = f"copy_async(tile, {slot}, {storage.buffer}, {position}, {guard});"
-        if not (self.is_padded and self._conv and self._conv.fill):
-            return copy
-        return f"if ({guard}) {{\n{copy}\n}}\nelse tile[{slot}] = {self.border(code).spread(4)};"
+        return storage.buffer, position, guard
 
 
 class ColumnLoader:

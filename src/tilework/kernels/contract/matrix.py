@@ -6,7 +6,6 @@ from tilework.graph.passes.halves import may_round_input
 from tilework.graph.value import Value
 from tilework.kernels.codegen.expression import Expression
 from tilework.kernels.codegen.index import Index, broadcast_from, unflatten
-from tilework.kernels.codegen.packing import pack
 from tilework.kernels.codegen.vector import Vector, join
 from tilework.kernels.codegen.views import View, view_of
 from tilework.kernels.contract.epilogue import Epilogue, copier
@@ -34,7 +33,7 @@ class MatrixTiling(Tiling):
 
     @property
     def group_size(self) -> int:
-        return 32 * self.row_items * self.column_items * self.slices
+        return self.subgroup_size * self.row_items * self.column_items * self.slices
 
     @property
     def ahead(self) -> int:
@@ -64,6 +63,8 @@ def chunk_cells(product: Product) -> int | None:
 
 
 class MatrixTiles(Tiles):
+    template = "units"
+
     def __init__(self, family: Family, product: Product, tiling: Tiling) -> None:
         super().__init__(family, product, tiling)
         self._chunk = _CHUNK_BYTES // product.b.dtype.itemsize
@@ -91,13 +92,12 @@ class MatrixTiles(Tiles):
         view = viewed(b, copy, suits)
         batch = broadcast_from(unflatten(self.batch, product.batch_shape), b.shape[:-2])
         return self.render(
-            "units",
+            self.template,
             view.source,
-            a=RowLoader(product, copy, self.tiling.lanes),
+            a=RowLoader(product, copy, min(self.tiling.lanes, _CHUNK_BYTES // product.a.dtype.itemsize)),
             b=view,
             b_origin=view.distance(batch) + view.offset,
             chunk_elements=self._chunk,
-            pack=pack,
         )
 
     def copied_lines(
@@ -116,7 +116,7 @@ class MatrixTiles(Tiles):
                     code.ahead(f"column_tile * {chunks} + b_chunk", 0) * 8, columns, 8
                 )
             else:
-                shuffled = (
+                shuffled = line.text if together == 1 else (
                     f"({line} & ~{8 * together - 1}) + ({line} & 6) * {together}"
                     f" + (({line} >> 2) & {2 * together - 2}) + ({line} & 1)"
                 )
@@ -125,6 +125,16 @@ class MatrixTiles(Tiles):
             wanted = f"{line} < {count}" if first + at_once > count else ""
             copies.append((first, line, wanted, code.pinned(origin + column, unit=self._chunk)))
         return copies
+
+    def line_chunk(
+        self, code: Expression, origin: Index, line: Vector, cell: Index, stride: int
+    ) -> tuple[str, str]:
+        """Where the chunk of such a line lies in tile number `copied`, and whether it exists."""
+        depth, step = cell, self.product.cell_depth
+        if self.transposes:
+            depth = code.ahead(f"copied * {self.tiling.depth} + {line}", 0, self.cell_reach)
+            step = stride
+        return code.integer((origin + depth * step) // self._chunk), f"{code.integer(depth)} < end"
 
     def neighbours(self, code: Expression, row: int, first: int) -> list[Vector]:
         """A work-item's sums in one row of the interleaved tiles from `first` on."""

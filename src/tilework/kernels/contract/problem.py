@@ -84,3 +84,8 @@ class Product:
     def signs(self) -> str:
         """Of the two operands' bytes, as the dialect's dot products spell them."""
         return "".join("s" if x.dtype.kind == "i" else "u" for x in (self.a, self.b))
+
+    @property
+    def operands(self) -> str:
+        """As matrix units spell them, if they can take this product."""
+        return "half" if self.cell == "float" else self.signs

@@ -9,6 +9,7 @@ import numpy as np
 from tilework.core.capabilities import Capabilities
 from tilework.core.symbols import is_multiple
 from tilework.core.types import Array
+from tilework.kernels.contract.cooperative import shape_for
 from tilework.kernels.contract.costs import Traits, parallel_cost, serial_cost, traits_of
 from tilework.kernels.contract.matrix import MatrixTiling, chunk_cells
 from tilework.kernels.contract.problem import Cell, Product
@@ -54,7 +55,9 @@ class ParallelSpace:
         self._product, self._device, self._fewest_splits = product, device, fewest_splits
         self._workloads = product.workloads
         gathers = not is_multiple(product.channels, 4)
-        self._table = _table(device, chunk_cells(product), gathers, product.has_one_row)
+        has_units = "matrix" in device.features or shape_for(product, device)
+        chunk = chunk_cells(product) if has_units else None
+        self._table = _table(device, chunk, gathers, product.has_one_row)
 
     def __iter__(self) -> Iterator[Tiling]:
         return map(self._tiling, *(column.tolist() for column in self._points()))
@@ -103,9 +106,8 @@ class _Table:
         found = parallel_tilings(device, chunk, has_one_row)
         self.tilings, self.fewest_cells = list(found), np.array(list(found.values()))
         self.on_units = np.array([isinstance(x, MatrixTiling) for x in found])
-        has_units = bool(chunk) and "matrix" in device.features
         self.traits_of = functools.partial(
-            traits_of, device=device, gathers=gathers, has_units=has_units
+            traits_of, device=device, gathers=gathers, has_units=bool(chunk)
         )
         self.traits = Traits(*map(np.array, zip(*map(self.traits_of, found), strict=True)))
 

@@ -26,7 +26,7 @@ _MOST_STORES = 48
 
 class Tiling(NamedTuple):
     #: "registers" reads operands straight from memory; "staged" shares them through local memory,
-    #: and "matrix" and "warpgroup" do that for the matrix units.
+    #: and "matrix", "warpgroup" and "cooperative" do that for the matrix units.
     schedule: str
     #: A work-item's accumulators: `rows` by `vectors` of `lanes`.
     rows: int
@@ -46,6 +46,8 @@ class Tiling(NamedTuple):
     rows_first: bool = False
     #: A staged tile of `a` is stored transposed, so that one read gives four rows of one cell.
     transposes: bool = False
+    #: On matrix units, the work-items that act as one item.
+    subgroup_size: int = 32
 
     @property
     def height(self) -> int:

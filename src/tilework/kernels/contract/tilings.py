@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import TypeVar
 
 from tilework.core.capabilities import Capabilities
+from tilework.kernels.contract.cooperative import CooperativeTiling
 from tilework.kernels.contract.matrix import MatrixTiling
 from tilework.kernels.contract.problem import Cell
 from tilework.kernels.contract.tiles import Tiling
@@ -49,6 +50,7 @@ _ON_UNITS = {
 _IN_WARPGROUPS = {(1, vectors): [(4, 1, 1), (8, 1, 1)] for vectors in (8, 16, 32)}
 # Instructions that a warp's tile takes in an iteration, and stages.
 _PIPELINES = [(1, 2), (2, 2), (2, 3), (2, 4), (4, 2), (4, 3), (4, 4)]
+_MOST_SUMS = 128
 
 T = TypeVar("T", bound=Tiling)
 
@@ -83,8 +85,8 @@ def parallel_tilings(
                 found[tiling._replace(transposes=True)] = fewest
             if not transposes or tiling.rows < 8 or tiling.depth > 16:
                 found[tiling] = fewest
-    if chunk_cells and "matrix" in device.features:
-        found.update(_on_units(device, chunk_cells))
+    if chunk_cells:
+        found.update((_cooperative if device.matrix_shapes else _on_units)(device, chunk_cells))
     return {
         tiling: fewest
         for tiling, fewest in found.items()
@@ -102,6 +104,19 @@ def _on_units(device: Capabilities, cells: int) -> Iterator[tuple[Tiling, int]]:
     for stages in (3, 4, 5) if "warpgroup" in device.features else ():
         for tiling in _tilings(MatrixTiling, "warpgroup", _IN_WARPGROUPS, cells, 8 * cells, stages):
             yield tiling, 8 * cells
+
+
+def _cooperative(device: Capabilities, cells: int) -> Iterator[tuple[Tiling, int]]:
+    size = device.subgroup_size
+    for steps, stages in itertools.product((1, 2, 4), (1, 2)):
+        unroll = 2 * steps * cells
+        for tiling in _tilings(CooperativeTiling, "cooperative", _ON_UNITS, cells, unroll, stages):
+            tiling = tiling._replace(subgroup_size=size)
+            # The work-items must take whole lines, on the way in and on the way out.
+            longest = max(tiling.depth // cells, tiling.width // 8)
+            sums = tiling.height * tiling.width * tiling.slices // tiling.group_size
+            if longest <= tiling.group_size and sums <= _MOST_SUMS:
+                yield tiling, 0 if tiling.depth == 2 * cells else tiling.depth // 2 + 1
 
 
 def serial_tilings(widest: int, cell: Cell, has_one_row: bool) -> Iterator[Tiling]:

@@ -51,6 +51,18 @@ class Monoid:
         theirs = (code.let(x.base, x.lanes, f"{x}shared[item_index() + {distance}]") for x in state)
         return self.merge(code, state, tuple(theirs))
 
+    def merge_shuffled(self, code: Expression, state: State, distance: int) -> State:
+        """With the state of a later work-item of the same sub-group."""
+        return self.merge(code, state, self.shuffled(code, state, f"item_index() + {distance}"))
+
+    def shuffled(self, code: Expression, state: State, item: str) -> State:
+        def taken(x: Vector) -> str:
+            put, get = ("to_bits", "from_bits") if x.base == "float" else ("to_uint", f"to_{x.base}")
+            n = suffix(x.lanes)
+            return f"{get}{n}(from_item{n}({put}{n}({x}), {item}))"
+
+        return tuple(code.let(x.base, x.lanes, taken(x)) for x in state)
+
     def fold(self, code: Expression, state: State) -> State:
         """Merges lanes that ran through neighbouring elements of one row."""
         while (half := state[0].lanes // 2) > 0:
