@@ -45,7 +45,9 @@ class Stored(NamedTuple):
 class WorkItem:
     """Runs at once. A vector is a list, and `content` gives a `Stored` integer's value."""
 
-    def __init__(self, kernel, sizes, group, item, content=lambda stored: 2**31 - 1, subgroup_size=0):
+    def __init__(
+        self, kernel, sizes, group, item, content=lambda stored: 2**31 - 1, subgroup_size=0
+    ):
         """`sizes` has the bytes of each buffer, by name."""
         self._sizes, self._place, self._content = sizes, (group, item), content
         self._subgroup_size = subgroup_size

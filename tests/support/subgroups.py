@@ -5,7 +5,7 @@ import re
 
 USED = re.compile(r"\b(from_item\d*|subgroup_index)\(")
 
-# A work-item holds sums that are a sub-group's size apart. An operand is only its place in local memory.
+# A work-item holds sums that are a sub-group's size apart. An operand is only its place.
 _MATRICES = """
 typedef struct { __local const uchar* start; int pitch; bool by_rows; } operand;
 typedef struct { SUM of[ROWS * COLUMNS / SIZE]; } sums;

@@ -18,7 +18,7 @@ from tilework.backends.vulkan.physical import PhysicalDevice
 from tilework.backends.vulkan.programs import Layout, VulkanProgram, build_program
 from tilework.backends.vulkan.queue import Queue
 from tilework.backends.vulkan.timing import time_by_timestamps, time_by_waiting
-from tilework.backends.vulkan.transfer import Transfer
+from tilework.backends.vulkan.transfer import Transfer, write_in_place
 from tilework.core.cache import open_cache
 from tilework.core.capabilities import Capabilities
 from tilework.core.errors import DeviceError
@@ -95,6 +95,15 @@ class VulkanDriver(CachingDriver):
         if array.size:
             self._context.transfer.write(region, bytes_of(array, region.nbytes))
 
+    def upload(self, array: Array, buffer: Buffer | int) -> Buffer | None:
+        self.guard.enter()
+        if self.kind == "cpu":
+            return None
+        target = self._context.memory.writable(buffer) if isinstance(buffer, int) else buffer
+        if target:
+            write_in_place(Region(target, 0, target.nbytes), bytes_of(array, target.nbytes))
+        return target
+
     def read(self, copies: Sequence[tuple[Region, Array]]) -> None:
         wanted = [(region, bytes_of(x, region.nbytes)) for region, x in copies if x.size]
         self._context.transfer.read(wanted)
@@ -134,7 +143,7 @@ class VulkanDriver(CachingDriver):
     def _open(self) -> Context:
         if self._opened is None:
             physical = self._physical
-            queue = Queue(physical.open(), physical.queue_family)
+            queue = Queue(physical.open(), physical.queue_family, polls=not physical.shares_memory)
             memory, layout = Memory(queue, physical), Layout(queue.device, self.limits.max_buffers)
             unit = max(physical.limits.minUniformBufferOffsetAlignment // 4, 4)
             atexit.register(self._before_exit)

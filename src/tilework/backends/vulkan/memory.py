@@ -25,6 +25,8 @@ _MAPPED = _VISIBLE | _COHERENT
 # the memory local, and reaches the rest as quickly.
 _ON_A_CARD = (_LOCAL,)
 _SHARED = (_LOCAL | _MAPPED | _CACHED, _LOCAL | _MAPPED, _LOCAL, _MAPPED | _CACHED, _MAPPED)
+# A card's window for the host. It is quick to write, but slow to read, and often small.
+_WINDOW = (_LOCAL | _MAPPED,)
 _STAGING = (_MAPPED | _CACHED, _VISIBLE | _CACHED, _MAPPED)
 # Copies from and to it, uniforms, storage and grids.
 _USAGE = 0x1 | 0x2 | 0x10 | 0x20 | 0x100
@@ -53,8 +55,7 @@ class Block:
         try:
             self._memory, self._flags = self._allocated(physical, wishes)
             vk.BindBufferMemory(device, buffer, self._memory, 0)
-            # A card's window for the host is slow, and often small.
-            if wishes is _STAGING or (physical.shares_memory and self._flags & _COHERENT):
+            if wishes is _STAGING or (wishes is not _ON_A_CARD and self._flags & _COHERENT):
                 self.content = self._mapped()
         except DeviceError:
             self.destroy()
@@ -136,7 +137,7 @@ def span_of(region: Region) -> Span:
 
 
 class Memory:
-    """The caller holds the device."""
+    """The caller holds the device, except for `writable`."""
 
     def __init__(self, queue: Queue, physical: PhysicalDevice) -> None:
         self._queue, self._physical = queue, physical
@@ -151,25 +152,34 @@ class Memory:
             self._queue.finish()
             return self._allocate(nbytes)
 
+    def writable(self, nbytes: int) -> VulkanBuffer | None:
+        """A buffer that the host can fill without a command, if there is memory for one."""
+        with suppress(OutOfMemoryError):
+            buffer = self._alone(nbytes, _SHARED if self._physical.shares_memory else _WINDOW)
+            return None if buffer.block.content is None else buffer
+        return None
+
     def staging(self, nbytes: int) -> Block:
-        return Block(self._queue.device, self._physical, nbytes, _STAGING)
+        return self._new_block(nbytes, _STAGING)
 
     def _allocate(self, nbytes: int) -> VulkanBuffer:
-        size = aligned(nbytes)
+        size, wishes = aligned(nbytes), _SHARED if self._physical.shares_memory else _ON_A_CARD
         if size > _SMALL_BYTES:
-            buffer = VulkanBuffer(block := self._new_block(size), 0, nbytes)
-            self._queue.dispose_of(buffer, block.destroy)
-            return buffer
+            return self._alone(nbytes, wishes)
         while True:
             for block in self._shared_blocks:
                 if (offset := block.take(size)) is not None:
                     buffer = VulkanBuffer(block, offset, nbytes)
                     self._queue.dispose_of(buffer, partial(self._free, block, offset, size))
                     return buffer
-            self._shared_blocks.append(self._new_block(_BLOCK_BYTES))
+            self._shared_blocks.append(self._new_block(_BLOCK_BYTES, wishes))
 
-    def _new_block(self, nbytes: int) -> Block:
-        wishes = _SHARED if self._physical.shares_memory else _ON_A_CARD
+    def _alone(self, nbytes: int, wishes: Sequence[int]) -> VulkanBuffer:
+        buffer = VulkanBuffer(block := self._new_block(aligned(nbytes), wishes), 0, nbytes)
+        self._queue.dispose_of(buffer, block.destroy)
+        return buffer
+
+    def _new_block(self, nbytes: int, wishes: Sequence[int]) -> Block:
         return Block(self._queue.device, self._physical, nbytes, wishes)
 
     def _free(self, block: Block, offset: int, nbytes: int) -> None:

@@ -37,7 +37,9 @@ class Layout:
 
 
 class VulkanProgram(Program):
-    def __init__(self, queue: Queue, layout: Layout, name: str, spirv: bytes, subgroup_size: int) -> None:
+    def __init__(
+        self, queue: Queue, layout: Layout, name: str, spirv: bytes, subgroup_size: int
+    ) -> None:
         """A `subgroup_size` of 0 leaves that to the driver."""
         device, code = queue.device, ctypes.create_string_buffer(spirv)
         info = s.ShaderModuleCreateInfo(codeSize=len(spirv), pCode=code)
@@ -45,7 +47,9 @@ class VulkanProgram(Program):
         try:
             size = s.RequiredSubgroupSize(requiredSubgroupSize=subgroup_size)
             full = {"pNext": size, "flags": _FULL_SUBGROUPS} if subgroup_size else {}
-            stage = s.ShaderStageCreateInfo(stage=_COMPUTE_STAGE, module=module, pName=b"main", **full)
+            stage = s.ShaderStageCreateInfo(
+                stage=_COMPUTE_STAGE, module=module, pName=b"main", **full
+            )
             info = s.ComputePipelineCreateInfo(stage=stage, layout=layout.of_pipelines)
             vk.CreateComputePipelines(device, 0, 1, ctypes.byref(info), None, handles)
         finally:
@@ -55,7 +59,12 @@ class VulkanProgram(Program):
 
 
 def build_program(
-    queue: Queue, layout: Layout, physical: PhysicalDevice, limits: Capabilities, source: KernelSource, binary: bytes | None
+    queue: Queue,
+    layout: Layout,
+    physical: PhysicalDevice,
+    limits: Capabilities,
+    source: KernelSource,
+    binary: bytes | None,
 ) -> Built:
     """Any thread may call it, without holding the device."""
     try:

@@ -1,6 +1,7 @@
 """The device's one queue, and what may be destroyed only once its work is done."""
 
 import ctypes
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -14,6 +15,8 @@ from tilework.backends.vulkan.calls import LOST, LostError, create, vk
 _MOST_RUNNING = 64
 # Ctrl-C is noticed between two waits.
 _WAIT_NANOSECONDS = 100_000_000
+# Being woken can take as long as a small model does.
+_POLL_SECONDS = 0.005
 _RESETTABLE = 2
 _ONE_TIME, _SIMULTANEOUS = (ctypes.byref(s.CommandBufferBeginInfo(flags=x)) for x in (1, 4))
 
@@ -44,7 +47,9 @@ class Queue:
     Every command buffer ends with a barrier, so each sees all that the earlier ones wrote.
     """
 
-    def __init__(self, device: int, family: int) -> None:
+    def __init__(self, device: int, family: int, *, polls: bool = False) -> None:
+        """If it `polls`, a wait starts without sleeping, which costs a core's power."""
+        self._polls = polls
         self.device, handle = device, ctypes.c_void_p()
         vk.GetDeviceQueue(device, family, 0, ctypes.byref(handle))
         self._handle = handle.value
@@ -130,6 +135,10 @@ class Queue:
         end(commands)
 
     def _wait_for(self, one: _Submission) -> None:
+        deadline = time.perf_counter() + _POLL_SECONDS
+        while self._polls and time.perf_counter() < deadline:
+            if self._is_done(one):
+                return
         while self._noting_loss(vk.WaitForFences, self.device, 1, one.fences, 1, _WAIT_NANOSECONDS):
             pass
 

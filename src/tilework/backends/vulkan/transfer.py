@@ -31,7 +31,7 @@ class Transfer:
         queue, buffer = self._queue, cast("VulkanBuffer", region.buffer)
         is_idle = queue.is_idle()
         if buffer.block.content is not None and (is_idle or buffer.is_unused):
-            return _copy(buffer.block.content, buffer.span.offset + region.offset, data)
+            return write_in_place(region, data)
         if is_idle:
             self._used = self._unsent = 0
         staging, target = self._staging, span_of(region)
@@ -88,6 +88,13 @@ class Transfer:
             assert block.content is not None
             block.synchronize(offset, data.size, to_host=True)
             _copy(data, 0, block.content[offset : offset + data.size])
+
+
+def write_in_place(region: Region, data: Array) -> None:
+    """Into a mapped buffer that no queued work uses. Later submissions see it."""
+    buffer = cast("VulkanBuffer", region.buffer)
+    assert buffer.block.content is not None
+    _copy(buffer.block.content, buffer.span.offset + region.offset, data)
 
 
 def _copy(target: Array, offset: int, source: Array) -> None:

@@ -94,7 +94,9 @@ class MatrixTiles(Tiles):
         return self.render(
             self.template,
             view.source,
-            a=RowLoader(product, copy, min(self.tiling.lanes, _CHUNK_BYTES // product.a.dtype.itemsize)),
+            a=RowLoader(
+                product, copy, min(self.tiling.lanes, _CHUNK_BYTES // product.a.dtype.itemsize)
+            ),
             b=view,
             b_origin=view.distance(batch) + view.offset,
             chunk_elements=self._chunk,
@@ -116,9 +118,13 @@ class MatrixTiles(Tiles):
                     code.ahead(f"column_tile * {chunks} + b_chunk", 0) * 8, columns, 8
                 )
             else:
-                shuffled = line.text if together == 1 else (
-                    f"({line} & ~{8 * together - 1}) + ({line} & 6) * {together}"
-                    f" + (({line} >> 2) & {2 * together - 2}) + ({line} & 1)"
+                shuffled = (
+                    line.text
+                    if together == 1
+                    else (
+                        f"({line} & ~{8 * together - 1}) + ({line} & 6) * {together}"
+                        f" + (({line} >> 2) & {2 * together - 2}) + ({line} & 1)"
+                    )
                 )
                 wanted_column = code.ahead(f"column_tile * {tiling.width} + {shuffled}", 0)
                 column = code.clamped(wanted_column, columns) * stride

@@ -57,7 +57,9 @@ class Monoid:
 
     def shuffled(self, code: Expression, state: State, item: str) -> State:
         def taken(x: Vector) -> str:
-            put, get = ("to_bits", "from_bits") if x.base == "float" else ("to_uint", f"to_{x.base}")
+            put, get = (
+                ("to_bits", "from_bits") if x.base == "float" else ("to_uint", f"to_{x.base}")
+            )
             n = suffix(x.lanes)
             return f"{get}{n}(from_item{n}({put}{n}({x}), {item}))"
 
