@@ -42,7 +42,8 @@ def machine(monkeypatch):
             return [Listed(name=name, kind=name[-3:].lower()) for name in listings[backend.name]]
 
         monkeypatch.setattr(Backend, "_list", list_drivers)
-        monkeypatch.setattr(discovery, "_BACKENDS", {name: Backend(name) for name in listings})
+        backends = {name: Backend(name) for name in discovery._BACKENDS if name in listings}
+        monkeypatch.setattr(discovery, "_BACKENDS", backends)
         return opened
 
     return install
@@ -80,18 +81,16 @@ def test_a_gles_gpu_is_better_than_an_opencl_cpu(machine):
     assert find_device(None).id == "gles:0"
 
 
-@pytest.mark.parametrize("wanted", [None, "gpu", "cpu", "small"])
-def test_vulkan_comes_last_and_is_not_opened_if_another_device_will_do(machine, wanted):
-    opened = machine(opencl=["Host CPU"], gles=["Small GPU"], vulkan=["Soft CPU", "Small GPU"])
-    assert "vulkan" not in [find_device(wanted).id.split(":")[0], *opened]
-    assert [device.id for device in devices()] == ["gles:0", "opencl:0", "vulkan:0", "vulkan:1"]
+def test_a_gpus_back_ends_come_fastest_first(machine):
+    opened = machine(opencl=["Big GPU"], gles=["Big GPU"], vulkan=["Soft CPU", "Big GPU"])
+    assert find_device(None).id == "opencl:0" and "vulkan" not in opened
+    assert [device.id for device in devices()] == ["opencl:0", "vulkan:0", "gles:0", "vulkan:1"]
 
 
-def test_vulkan_is_the_default_only_where_nothing_else_works(machine):
-    machine(opencl=["Host CPU"], gles=[], vulkan=["Big GPU"])
-    assert (find_device(None).id, find_device("gpu").id) == ("opencl:0", "vulkan:0")
-    machine(opencl=[], gles=[], vulkan=["Big GPU"])
-    assert find_device(None).id == "vulkan:0"
+@pytest.mark.parametrize("wanted", [None, "gpu", "small"])
+def test_a_gpu_without_opencl_gets_vulkan(machine, wanted):
+    machine(opencl=["Host CPU"], gles=["Small GPU"], vulkan=["Small GPU"])
+    assert find_device(wanted).id == "vulkan:0"
 
 
 @pytest.mark.parametrize("wanted", ["opencl:7", "gpu", "cuda"])
@@ -130,7 +129,7 @@ def test_the_embedded_runtime_needs_no_icd_file_no_egl_and_no_writable_home(tmp_
         HOME=os.devnull,
         XDG_CACHE_HOME="",
     )
-    assert output == "opencl:0 [7] ['gles', 'vulkan'] set()"
+    assert output == "opencl:0 [7] ['vulkan', 'gles'] set()"
 
 
 def test_pocl_starts_without_a_writable_home():

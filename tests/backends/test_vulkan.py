@@ -132,7 +132,7 @@ def test_a_launch_binds_as_many_buffers_as_the_device_allows(count):
 @pytest.mark.parametrize("types", list(itertools.product(["int8", "uint8"], repeat=2)), ids=str)
 def test_bytes_are_multiplied_four_at_a_time(types, monkeypatch):
     card, texts = open_device("vulkan card"), []
-    if not card._physical.extensions.has_fast_dots:
+    if "dot" not in card.dialect.optional:
         missing("this Vulkan driver has no dot products")
     assert "dot" in card.capabilities.features
     monkeypatch.setattr(card, "compile", lambda x, f=card.compile: texts.extend(x) or f(x))

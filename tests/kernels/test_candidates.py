@@ -15,6 +15,7 @@ from tilework.graph.passes.attention import MAX_KEYS
 from tilework.kernels.family import Family
 from tilework.kernels.map.overwrite import OverwriteFamily
 from tilework.runtime.choices import spelled, tuning_key
+from tilework.runtime.routines import Routine
 
 # A real GPU compiles on many cores, so its runs ask for more.
 SAMPLE = int(os.environ.get("TILEWORK_TEST_CANDIDATES", "3"))
@@ -88,6 +89,17 @@ def test_emulated_cooperative_matrices(name, count):
     case = Case(open_device("cooperative"), *STEPS[name])
     small = [x for x in sample(case, name, 24, "cooperative") if x.rows * x.vectors <= 16]
     case.check(small[:count])
+
+
+@pytest.mark.parametrize("wanted", ["cooperative", "vulkan"])
+@pytest.mark.parametrize("name", ["conv odd halves", "conv odd bytes", "depthwise bytes"])
+def test_rows_that_end_inside_a_word_take_no_second_launch(wanted, name):
+    case = Case(open_device(wanted), *STEPS[name])
+    whole = [x for x in case.family.choices() if getattr(x, "splits", 1) == 1]
+    small = min((x for x in whole if x[0] != "cooperative"), key=case.family.unrolled)
+    text = Routine(case.step, case.family, small).calls[-1].kernel.text
+    assert text.name.startswith(name.split()[0]) and text.written_bytes < 4
+    case.check([small])
 
 
 def test_signs_that_no_cooperative_matrix_has_go_to_other_schedules():

@@ -53,6 +53,7 @@ LAYERS = {
         ((86, 3, 2160, 3840), F16),
     ),
     "bytes": (quantized_conv((16, 3, 3, 16), window(3, 1, 1)), ((16, 2160, 3840, 16), "int8")),
+    "odd bytes": (quantized_conv((13, 1, 1, 4), window(1)), ((19, 2160, 3840, 4), "int8")),
     "far windows": (
         conv((8, 3, 3, 8), window(3, 1 << 16, 1 << 28, 1 << 20)),
         ((1, 9, 4001, 8), F32),
@@ -77,7 +78,7 @@ LAYERS = {
 @pytest.mark.parametrize("name", LAYERS)
 def test_every_family_stays_inside_the_largest_tensors(name, others):
     rng, graph = np.random.default_rng(0), traced(*LAYERS[name])
-    for profile, picks in itertools.product(PROFILES, [rng] * others or [None]):
+    for profile, picks in itertools.product([*PROFILES, "cooperative"], [rng] * others or [None]):
         for routine in routines(graph, roomy(profile), rng=picks):
             check_limits(routine)
             check_safety(routine, rng, 1)

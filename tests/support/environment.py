@@ -39,7 +39,7 @@ def vulkan_card():
     physical = copy.copy(real._physical)
     physical.shares_memory = False
     physical.extensions = has = copy.copy(physical.extensions)
-    has.has_fast_dots = "VK_KHR_shader_integer_dot_product" in has.names
+    has.features += ("dot",) * ("VK_KHR_shader_integer_dot_product" in has.names)
     card = type(real)(physical, real.guard)
     card.id = "vulkan card"
     return card

@@ -63,9 +63,10 @@ def work_items(call, rng, count, **options):
 
 def check_safety(routine, rng, count=3):
     """No `int` overflows, no access leaves its buffer, and no loop is too long for a GPU."""
+    limits = routine.family.capabilities
     for call in routine.calls:
-        most = max(item.iterations for item in work_items(call, rng, count))
-        assert most <= MAX_LOOP_ITERATIONS or not routine.family.capabilities.limits_loops
+        items = work_items(call, rng, count, subgroup_size=limits.subgroup_size)
+        assert max(x.iterations for x in items) <= MAX_LOOP_ITERATIONS or not limits.limits_loops
 
 
 def check_addresses(routine, rng, count=4):

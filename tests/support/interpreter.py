@@ -55,6 +55,7 @@ class WorkItem:
         self._lengths = {name: int(length) for name, length in arrays}
         self._names = dict(zip(kernel.text.arguments, kernel.arguments, strict=True))
         self._names.update({name: name for name in sizes})
+        self._written_bytes = kernel.text.written_bytes
         self._writes_unaligned, self._elements = kernel.text.writes_unaligned, {}
         #: The first byte of each store, and its lanes.
         self.writes = []
@@ -147,8 +148,9 @@ class WorkItem:
         count, first = int(digits or 1), arguments[0] if arguments else None
         buffer, _, verb = word.rpartition("_")
         if buffer in self._sizes:
-            unit = 4 if verb == "write" and self._writes_unaligned else 4 * count
-            byte = self._access(buffer, first, 4 * count, unit)
+            nbytes = count * (self._written_bytes if verb == "write" else 4)
+            unit = 4 if verb == "write" and self._writes_unaligned else nbytes
+            byte = self._access(buffer, first, nbytes, unit)
             if verb == "write":
                 return self.writes.append((byte, _lanes(arguments[1])))
             return None if byte is None else _vector(_spaced(Stored(buffer, byte), count, 4))

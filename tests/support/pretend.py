@@ -23,7 +23,7 @@ PROFILES = {
     # Its shapes are those of several makers, and like most it lacks one pair of signs.
     "cooperative": Capabilities(
         *(1024, 48 * _KIB, 1024 * _MIB, 16, False, True),
-        features=frozenset({"dot", "shuffle"}),
+        features=frozenset({"dot", "shuffle", "store8", "store16"}),
         subgroup_size=16,
         matrix_shapes=(
             MatrixShape("half", 8, 16, 16),

@@ -12,16 +12,15 @@ from tilework.core.errors import DeviceError
 from tilework.core.threads import Lock
 
 KINDS = ("gpu", "cpu")
+#: The back ends, fastest first.
 _ADVICE = {
     "opencl": "install your GPU's OpenCL driver, or a CPU one: pip install 'tilework[cpu]' on "
     "x86-64, or apt install pocl-opencl-icd",
-    "gles": "install your GPU's EGL and OpenGL ES 3.1 driver; Mesa's is "
-    "apt install libegl1 libgles2 libgl1-mesa-dri",
     "vulkan": "install your GPU's Vulkan 1.1 driver (Mesa's is apt install mesa-vulkan-drivers), "
     "and a GLSL compiler (apt install glslang-tools)",
+    "gles": "install your GPU's EGL and OpenGL ES 3.1 driver; Mesa's is "
+    "apt install libegl1 libgles2 libgl1-mesa-dri",
 }
-#: Its devices come after all others, so that installing it changes nobody's default.
-_LAST = "vulkan"
 
 
 class Backend:
@@ -83,7 +82,7 @@ _BACKENDS = {name: Backend(name) for name in _ADVICE}
 
 
 def devices() -> list[Driver]:
-    """Usable devices: GPUs before CPUs, and OpenCL before GLES. Vulkan's follow all of those."""
+    """Usable devices: GPUs before CPUs, and among each OpenCL, then Vulkan, then GLES."""
     return list(_search(*_BACKENDS))
 
 
@@ -120,10 +119,8 @@ def problems() -> dict[str, str]:
 
 
 def _search(*backends: str) -> Iterator[Driver]:
-    for is_last in (False, True):
-        for kind, name in itertools.product(KINDS, backends):
-            if (name == _LAST) == is_last:
-                yield from _BACKENDS[name].devices(kind)
+    for kind, name in itertools.product(KINDS, backends):
+        yield from _BACKENDS[name].devices(kind)
 
 
 def _one_line(error: Exception) -> str:

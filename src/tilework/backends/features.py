@@ -27,6 +27,7 @@ class _Trial(NamedTuple):
     local_memory: str = ""
     #: Those beyond the first 32 only help.
     group_size: int = _ITEMS
+    written_bytes: int = 4
 
 
 def _dots(x: Array) -> Array:
@@ -52,7 +53,19 @@ def _digits_of_roots(x: Array) -> Array:
     return (np.modf(roots * 16)[0] * 2**20).astype(np.int32)
 
 
+def _scattered(nbytes: int) -> _Trial:
+    """Neighbours in memory are written by different work-items."""
+    return _Trial(
+        f"""uint word = x_read4(item_index()).x;
+        for (int i = item_index(); i < {_BYTES // nbytes}; i += {_ITEMS}) y_write(i, word);""",
+        lambda x: np.resize(x.reshape(_ITEMS, 16)[:, :nbytes], (_ITEMS, 16)).view(np.int32),
+        written_bytes=nbytes,
+    )
+
+
 _TRIALS = {
+    "store8": _scattered(1),
+    "store16": _scattered(2),
     "double": _Trial(
         """double4 roots = sqrt(to_double4(x_read4(item_index()))) * 16.0;
         y_write4(item_index(), double_to_uint4((roots - floor(roots)) * 1048576.0));""",
@@ -182,8 +195,9 @@ def _reversal(nbytes: int) -> _Trial:
 
 def _works(driver: Driver, feature: str, trial: _Trial) -> bool:
     parts = "", trial.local_memory, trial.body
-    accesses = ("x", 4), ("y", 4)
+    accesses = ("x", 4), ("y", 4 if trial.written_bytes == 4 else 1)
     kernel = KernelText(f"try_{feature}", ("x", "y"), (), trial.group_size, *parts, accesses)
+    kernel = dataclasses.replace(kernel, written_bytes=trial.written_bytes)
     source = KernelSource(kernel.name, driver.dialect.source(kernel), trial.group_size)
     fact = f"{feature}:{hashlib.sha256(source.text.encode()).hexdigest()[:16]}"
     cache = open_cache()

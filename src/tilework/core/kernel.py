@@ -35,6 +35,8 @@ class KernelText:
     watch: Watch | None = None
     #: The position of a write counts single words, whatever its width. It needs "unaligned".
     writes_unaligned: bool = False
+    #: Below 4, a write stores so many low bytes of a word, and its position counts such elements.
+    written_bytes: int = 4
 
     @property
     def code(self) -> str:

@@ -44,6 +44,9 @@ class OpenCLDialect:
         self.guaranteed = frozenset({"accurate_math", "ordered_sums", "set_lane"})
         if capabilities.has_simd_compiler and capabilities.int64:
             self.guaranteed |= {"dot", "fixed_products", "unaligned"}
+        # A CPU is quicker to finish whole vectors in a second launch.
+        if not capabilities.has_simd_compiler:
+            self.guaranteed |= {"store8", "store16"}
         # Another maker's assembly may crash a compiler, so it is not even tried there.
         self.optional: tuple[str, ...] = ()
         if NVIDIA in extensions:

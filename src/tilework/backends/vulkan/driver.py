@@ -58,9 +58,7 @@ class VulkanDriver(CachingDriver):
 
     @cached_property
     def dialect(self) -> Dialect:
-        has = self._physical.extensions
-        optional = ("dot",) * has.has_fast_dots + ("shuffle",) * has.has_shuffles
-        return GLSLDialect(self.limits, optional)
+        return GLSLDialect(self.limits, self._physical.extensions.features)
 
     @property
     def compiler_version(self) -> str:

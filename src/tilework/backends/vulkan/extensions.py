@@ -13,6 +13,7 @@ _SIZE_CONTROL = "VK_EXT_subgroup_size_control"
 _MATRICES = "VK_KHR_cooperative_matrix"
 _NARROW_TYPES = "VK_KHR_shader_float16_int8"
 _MEMORY_MODEL = "VK_KHR_vulkan_memory_model"
+_BYTES, _SHORTS = "VK_KHR_8bit_storage", "VK_KHR_16bit_storage"
 _COMPUTE_STAGE, _SUBGROUP_SCOPE, _SHUFFLES = 0x20, 3, 0x10
 # Where a GPU has a choice, this size leaves a work-item the most registers that a tile can use.
 _BEST_SUBGROUP = 32
@@ -28,13 +29,10 @@ _OPERANDS = {
 
 
 class Extensions:
-    def __init__(self, instance: int, handle: int) -> None:
+    def __init__(self, instance: int, handle: int, is_cpu: bool) -> None:
         self._instance, self._handle = instance, handle
         found = listed(vk.EnumerateDeviceExtensionProperties, s.ExtensionProperties, handle, None)
         self.names = {x.extensionName.decode() for x in found}
-        dots = self.properties(s.DotProductProperties, _DOTS)
-        #: A driver that only emulates them would unpack the bytes again for every product.
-        self.has_fast_dots = bool(dots.integerDotProduct4x8BitPackedSignedAccelerated)
         control = self.properties(s.SubgroupSizeControlProperties, _SIZE_CONTROL)
         allowed = self._features(s.SubgroupSizeControlFeatures, _SIZE_CONTROL)
         #: What a pipeline can require its sub-groups to have, or 0.
@@ -46,9 +44,23 @@ class Extensions:
         #: Of the groups of such a pipeline.
         self.most_subgroups: int = control.maxComputeWorkgroupSubgroups
         operations = self.properties(s.SubgroupProperties).supportedOperations
-        self.has_shuffles = bool(self.subgroup_size and operations & _SHUFFLES)
+        dots = self.properties(s.DotProductProperties, _DOTS)
+        has = {
+            # A driver that only emulates them would unpack the bytes again for every product.
+            "dot": dots.integerDotProduct4x8BitPackedSignedAccelerated,
+            "shuffle": self.subgroup_size and operations & _SHUFFLES,
+            "store8": self._features(s.Storage8Features, _BYTES).storageBuffer8BitAccess,
+            "store16": self._features(s.Storage16Features, _SHORTS).storageBuffer16BitAccess,
+        }
+        #: Of the shared language. Each is still to be probed.
+        self.features = tuple(name for name, is_there in has.items() if is_there)
+        # A CPU's driver emulates matrices, and takes minutes to compile a large tile of them.
+        self.matrix_shapes = () if is_cpu else self.best_shapes()
+
+    def best_shapes(self) -> tuple[MatrixShape, ...]:
+        """The largest for each kind of operands."""
         largest_last = sorted(self._shapes(), key=lambda x: x.rows * x.columns * x.depth)
-        self.matrix_shapes = tuple({x.operands: x for x in largest_last}.values())
+        return tuple({x.operands: x for x in largest_last}.values())
 
     def properties(self, structure: Any, extension: str | None = None) -> Any:
         """They are zeros if the device lacks the extension."""
@@ -61,7 +73,11 @@ class Extensions:
     def requests(self) -> dict[str, Any]:
         """The fields of a `VkDeviceCreateInfo` that enable what is used."""
         wanted: dict[str, tuple[Any, str]] = {}
-        if self.has_fast_dots:
+        if "store8" in self.features:
+            wanted[_BYTES] = s.Storage8Features, "storageBuffer8BitAccess"
+        if "store16" in self.features:
+            wanted[_SHORTS] = s.Storage16Features, "storageBuffer16BitAccess"
+        if "dot" in self.features:
             wanted[_DOTS] = s.DotProductFeatures, "shaderIntegerDotProduct"
         if self.subgroup_size:
             both = "subgroupSizeControl computeFullSubgroups"

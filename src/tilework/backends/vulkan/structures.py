@@ -88,6 +88,8 @@ SubgroupSizeControlProperties = _structure(
     1000225000,
     "minSubgroupSize maxSubgroupSize maxComputeWorkgroupSubgroups requiredSubgroupSizeStages",
 )
+Storage8Features = _structure(1000177000, "storageBuffer8BitAccess _ _")
+Storage16Features = _structure(1000083000, "storageBuffer16BitAccess _ _ _")
 CooperativeMatrixFeatures = _structure(1000506000, "cooperativeMatrix _")
 CooperativeMatrixProperties = _structure(
     1000506001, "MSize NSize KSize AType BType CType ResultType saturatingAccumulation scope"

@@ -273,6 +273,14 @@ class Block:
             for i in range(len(packed) // together)
         )
 
+    def store_element(self, storage: Storage, at: Index, element: Vector) -> str:
+        """For one that is less than a word. All the kernel's writes must be of this kind."""
+        size = self.signature.written_bytes = storage.dtype.itemsize
+        assert self.signature.capabilities.stores_singly(size)
+        word = pack(self.named(element).spread(4 // size), storage.dtype)
+        write = self.signature.accessor(storage.buffer, 1)
+        return f"{write}({self._sum(at, storage.buffer)}, {word});"
+
     def store_unaligned(self, storage: Storage, start: Index, vector: Vector) -> str:
         """For elements of one word."""
         assert self.signature.writes_unaligned

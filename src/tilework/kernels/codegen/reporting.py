@@ -15,7 +15,8 @@ def watched(kernel: Kernel, is_last: bool) -> Kernel:
     form = kernel.form
     if not (form.dtype == FLOAT16 or (is_last and form.dtype == FLOAT32)):
         return kernel
-    watch = Watch(8 * form.dtype.itemsize, is_padded=not is_multiple(form.nbytes, ALIGNMENT))
+    is_padded = kernel.text.written_bytes == 4 and not is_multiple(form.nbytes, ALIGNMENT)
+    watch = Watch(8 * form.dtype.itemsize, is_padded)
     count = {"watched_count": form.size} if watch.is_padded else {}
     text = replace(kernel.text, arguments=(*kernel.text.arguments, *count), watch=watch)
     return replace(kernel, text=_shared(text), arguments=(*kernel.arguments, *count.values()))

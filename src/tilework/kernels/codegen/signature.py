@@ -31,6 +31,8 @@ class Signature(Arguments, Buffers):
         self.views: dict[Value, View | None] = {}
         #: All its writes are those of `Block.store_unaligned`.
         self.writes_unaligned = writes_unaligned
+        #: Of each of its writes, if that is less than a word.
+        self.written_bytes = 4
         self._accesses: set[tuple[str, int]] = set()
         self._local_memory: list[str] = []
         self._local_bytes = 0
@@ -77,6 +79,7 @@ class Signature(Arguments, Buffers):
             accesses=tuple(sorted(self._accesses)),
             local_bytes=self._local_bytes,
             writes_unaligned=self.writes_unaligned,
+            written_bytes=self.written_bytes,
         )
         return at_run_time(Kernel(text, groups, tuple(self.arguments.values()), form), *buffers)
 

@@ -23,8 +23,9 @@ from tilework.ops.movement import Broadcast
 class Epilogue:
     """Takes vectors of `lanes` accumulators, on rows of `columns`.
 
-    Sums that are split, and rows that end inside a word, are written raw and padded to whole
-    vectors. `finish` then adds the launch that merges them and applies the rest of the step.
+    Sums that are split are written raw and padded to whole vectors. So are rows that end inside a
+    word, unless the device stores single elements. `finish` then adds the launch that merges them
+    and applies the rest of the step.
     """
 
     def __init__(
@@ -34,7 +35,10 @@ class Epilogue:
         self._family, self._shape, self._splits = family, shape, splits
         self._anchor, self._root = family.step.anchors[0], family.step.root
         self.piece = gcd(shape[-1], lanes)
-        self.is_raw = splits > 1 or self.piece < max(per_word(self._root.dtype), narrowest)
+        fewest = per_word(self._root.dtype)
+        if self.piece < fewest and family.capabilities.stores_singly(self._root.dtype.itemsize):
+            self.piece = fewest = 1
+        self.is_raw = splits > 1 or self.piece < max(fewest, narrowest)
         if self.is_raw:
             self.piece = lanes
         #: The length of a row as it is written.
@@ -84,6 +88,11 @@ class Epilogue:
         for total in totals:
             values.append(code.run(self._root, start + offset, total.lanes, {self._anchor: total}))
             offset += total.lanes
+        if self.piece < per_word(result.dtype):
+            elements = (x.part(lane, 1) for x in values for lane in range(x.lanes))
+            return "\n".join(
+                code.store_element(result, start + i, x) for i, x in enumerate(elements)
+            )
         return code.store(result, start, values)
 
     def finish(self, launch: Value) -> Value:
