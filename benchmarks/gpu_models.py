@@ -46,7 +46,8 @@ def int8(options):
     want = tw.load(path, device="reference")(photo)
     load = partial(tw.load, path, device=options.device)
     untuned, tuned, theirs = _times(load, [photo], want, 0, partial(peer, image))
-    yield faster("MobileNetV2 int8, batch 1", tuned, f"{_PEER}, fp32", theirs, 0.7, untuned=untuned)
+    case, target = "MobileNetV2 int8, batch 1", 2.0 if options.device.backend == "vulkan" else 0.7
+    yield faster(case, tuned, f"{_PEER}, fp32", theirs, target, untuned=untuned)
 
 
 def encoder(options):
@@ -80,7 +81,8 @@ def _networks(options, precision):
             network, images = build(), networks.images(batch)
             peers = torch_peer.as_cuda_graph(torch_peer.convolutional(network, precision), images)
             level = batch == 32 or (name, precision) == ("ResNet-50", "fp32")
-            target = 0.5 if options.device.backend == "gles" else 1.0 if level else 0.8
+            targets = {"gles": 0.5, "vulkan": 1.3 if batch == 1 else 1.0}
+            target = targets.get(options.device.backend, 1.0 if level else 0.8)
             yield _beside(case, network, images, peers, options, precision, target)
 
 

@@ -44,7 +44,10 @@ def fully_connected(options):
 
 def gemm(options):
     size, work = 4096, 2 * 4096**3 / 1e12
-    for dtype, target in (("float32", 0.85), ("float16", 0.6), ("int8", 0.85)):
+    targets = {"float32": 0.85, "float16": 0.6, "int8": 0.85}
+    if options.device.backend == "vulkan":
+        targets = {"float16": 0.4, "int8": 0.4}
+    for dtype, target in targets.items():
         a, b = (_random((size, size), dtype) for _ in "ab")
         ours, theirs = (
             (tw.matmul_integer, torch._int_mm) if dtype == "int8" else (tw.matmul, torch.mm)

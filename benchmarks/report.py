@@ -11,7 +11,12 @@ PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 PAGES = (PAGE, PAGE.with_name("memory.md"), PAGE.with_name("vulkan.md"))
 CHARTED = ("fp32", "fp16", "int8", "encoder", "gemm", "gles", "cpu-models", "cpu-minilm")
 #: The headings of parts whose cases read "operator, shape", and are too many for a row each.
-RANGED = {"reductions": "GPU, OpenCL", "gles-reductions": "GPU, GLES", "cpu-reductions": "CPU"}
+RANGED = {
+    "reductions": "GPU, OpenCL",
+    "vulkan-reductions": "GPU, Vulkan",
+    "gles-reductions": "GPU, GLES",
+    "cpu-reductions": "CPU",
+}
 
 _SECTION = re.compile(r"(<!-- results: ([\w -]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 _MACHINES = re.compile(r"(?<=<!-- machines -->\n).*?(?=<!-- end -->)", re.DOTALL)

@@ -53,6 +53,16 @@ def _digits_of_roots(x: Array) -> Array:
     return (np.modf(roots * 16)[0] * 2**20).astype(np.int32)
 
 
+# Half of these floats lie midway between two halves. The last two are subnormal, or near overflow.
+_KEPT_BITS, _LEAST_BITS = (0x87FFF000, 0x87FFFFFF, 0x87FFF000, 0x80FFF000), (120, 120, 100, 142)
+
+
+def _rounded_to_halves(x: Array) -> Array:
+    bits = (x.view(np.uint32).reshape(_ITEMS, 4) & _KEPT_BITS) + np.left_shift(_LEAST_BITS, 23)
+    with np.errstate(over="ignore"):
+        return np.tile(bits.astype(np.uint32).view("f4").astype("f2").view(np.int32), 2)
+
+
 def _scattered(nbytes: int) -> _Trial:
     """Neighbours in memory are written by different work-items."""
     return _Trial(
@@ -64,6 +74,12 @@ def _scattered(nbytes: int) -> _Trial:
 
 
 _TRIALS = {
+    "even_halves": _Trial(
+        f"""uint4 bits = x_read4(item_index()) & make_uint4({"u, ".join(map(str, _KEPT_BITS))}u);
+        uint2 words = pack_even_half4(from_bits4(bits + (make_uint4{_LEAST_BITS} << 23)));
+        y_write4(item_index(), words.xyxy);""",
+        _rounded_to_halves,
+    ),
     "store8": _scattered(1),
     "store16": _scattered(2),
     "double": _Trial(

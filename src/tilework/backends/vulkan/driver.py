@@ -58,7 +58,7 @@ class VulkanDriver(CachingDriver):
 
     @cached_property
     def dialect(self) -> Dialect:
-        return GLSLDialect(self.limits, self._physical.extensions.features)
+        return GLSLDialect(self.limits, ("even_halves", *self._physical.extensions.features))
 
     @property
     def compiler_version(self) -> str:

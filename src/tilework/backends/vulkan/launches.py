@@ -63,7 +63,9 @@ class _Section:
     def __init__(self) -> None:
         #: For the launches as they are bound now, if that is known.
         self.commands: Commands | None = None
-        #: By the spans that they are bound to, from the oldest on.
+        #: The positions of the launches that have been bound anew since it was first recorded.
+        self.varying: dict[int, None] = {}
+        #: By the spans of those launches, from the oldest on.
         self.versions: dict[object, Commands] = {}
 
 
@@ -78,7 +80,7 @@ class VulkanLaunch(Launch):
     ) -> None:
         self.groups, self.arguments = groups, arguments
         self._context, self._program, self._status = context, program, status
-        self.section = _Section()
+        self.section, self._position = _Section(), 0
         #: All but the buffers, once its integers have a place.
         self._unbound: Dispatch | None = None
         #: Each buffer's region, which keeps it alive, and the spans of them all, if they are known.
@@ -87,12 +89,12 @@ class VulkanLaunch(Launch):
 
     def bind(self, index: int, region: Region | None) -> None:
         if region != self._regions.get(index):
-            self.section.commands = self._spans = None
+            self.section.varying[self._position] = self.section.commands = self._spans = None
             self._regions[index] = region
 
     def place(self, integers: _Integers, index: int, is_open: bool) -> None:
         """The device reads an open grid from the integers too."""
-        self._integers = integers
+        self._integers, self._position = integers, index % SECTION_LAUNCHES
         grid = integers.grid(index) if is_open else integers.table.grids[index].tolist()
         status = span_of(Region(self._status, 0, ALIGNMENT)) if self._status else None
         self._unbound = Dispatch(self._program.pipeline, grid, integers.arguments(index), status)
@@ -135,7 +137,9 @@ class VulkanRecording(Recording):
         return [(x.commands or self._found(x, launches)).handle for x, launches in self._sections]
 
     def _found(self, section: _Section, launches: Sequence[VulkanLaunch]) -> Commands:
-        versions, key = section.versions, tuple([launch.spans() for launch in launches])
+        if not (versions := section.versions):
+            section.varying.clear()
+        key = tuple([launches[position].spans() for position in section.varying])
         commands = versions.pop(key, None) or recorded(self._context, launches)
         versions[key] = section.commands = commands
         while len(versions) > _KEPT_VERSIONS:

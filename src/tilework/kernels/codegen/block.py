@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple, Self
 
 from tilework.core.symbols import gcd, is_open, same, surely_at_most
+from tilework.core.types import DType
 from tilework.kernels.codegen.arithmetic import Term, literal_term, signed_sum, wrapping_sum
 from tilework.kernels.codegen.buffers import Storage
 from tilework.kernels.codegen.index import Atom, Index, Variable, variable
@@ -259,7 +260,9 @@ class Block:
         size = storage.dtype.itemsize
         per_access = 4 * self._widest // size
         packed = [
-            pack(self.named(vector).part(first, min(vector.lanes, per_access)), storage.dtype)
+            self.packed(
+                self.named(vector).part(first, min(vector.lanes, per_access)), storage.dtype
+            )
             for vector in vectors
             for first in range(0, vector.lanes, per_access)
         ]
@@ -273,11 +276,15 @@ class Block:
             for i in range(len(packed) // together)
         )
 
+    def packed(self, vector: Vector, dtype: DType) -> Vector:
+        """For a write to memory."""
+        return pack(vector, dtype, self.signature.capabilities.features)
+
     def store_element(self, storage: Storage, at: Index, element: Vector) -> str:
         """For one that is less than a word. All the kernel's writes must be of this kind."""
         size = self.signature.written_bytes = storage.dtype.itemsize
         assert self.signature.capabilities.stores_singly(size)
-        word = pack(self.named(element).spread(4 // size), storage.dtype)
+        word = self.packed(self.named(element).spread(4 // size), storage.dtype)
         write = self.signature.accessor(storage.buffer, 1)
         return f"{write}({self._sum(at, storage.buffer)}, {word});"
 

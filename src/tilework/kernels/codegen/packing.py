@@ -1,5 +1,7 @@
 """Between the words of a buffer and the lanes that are computed with."""
 
+from collections.abc import Collection
+
 from tilework.core import types
 from tilework.core.types import DType
 from tilework.kernels.codegen.vector import Vector, suffix
@@ -23,9 +25,12 @@ def unpack(words: str, dtype: DType, lanes: int) -> str:
     return {"f": f"from_bits{n}({words})", "i": f"to_int{n}({words})", "u": words}[dtype.kind]
 
 
-def pack(vector: Vector, dtype: DType) -> Vector:
+def pack(vector: Vector, dtype: DType, features: Collection[str] = ()) -> Vector:
+    """Words that go straight to memory may be packed with the device's `features`."""
     n = suffix(vector.lanes)
-    if dtype.itemsize != 4:
+    if dtype == types.FLOAT16 and "even_halves" in features:
+        word = "pack_even_half"
+    elif dtype.itemsize != 4:
         word = "pack_" + _STORED_AS[dtype].removeprefix("u")
     else:
         word = "to_bits" if dtype.kind == "f" else "to_uint"

@@ -9,7 +9,6 @@ from tilework.graph import build as g
 from tilework.graph.value import Value
 from tilework.kernels.codegen.block import Block
 from tilework.kernels.codegen.index import ZERO, Index, broadcast_from, unflatten, variable
-from tilework.kernels.codegen.packing import pack
 from tilework.kernels.codegen.ranges import held, wrapped
 from tilework.kernels.codegen.vector import Vector, join, zero
 from tilework.kernels.codegen.views import View, view_of
@@ -170,7 +169,7 @@ class RowLoader:
             return self.chunk(code, row, cell, 4, "end")
         if not self.is_whole_chunk(dtype):
             halves = [self.chunk(code, row, cell + first, 4, "end") for first in (0, 4)]
-            return join([pack(part, dtype) for part in halves])
+            return join([code.packed(part, dtype) for part in halves])
         buffer, position, guard = self._whole_chunk(code, row, cell)
         return code.words(buffer, position, 4, guard)
 
