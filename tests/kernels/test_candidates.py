@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from support.candidates import Case, covering, spanning
 from support.environment import EXHAUSTIVE, open_device
-from support.steps import STEPS, attention, weights, window
+from support.steps import STEPS, attention, causal_mask, half_attention, weights, window
 
 from tilework.graph import build as g
 from tilework.graph.passes.attention import MAX_KEYS
@@ -100,6 +100,44 @@ def test_rows_that_end_inside_a_word_take_no_second_launch(wanted, name):
     text = Routine(case.step, case.family, small).calls[-1].kernel.text
     assert text.name.startswith(name.split()[0]) and text.written_bytes < 4
     case.check([small])
+
+
+def in_halves(name, *shapes):
+    function = STEPS[name][0]
+    return lambda *xs: g.convert(function(*xs), "float16"), *((x, "float16") for x in shapes)
+
+
+HALF_ATTENTIONS = {
+    "ragged": STEPS["attention halves"],
+    "unmasked": in_halves("attention", (1, 2, 130, 48), (1, 2, 129, 48), (1, 2, 129, 96)),
+    "one query": in_halves("attention", (3, 1, 1, 128), (3, 1, 5, 128), (3, 1, 5, 32)),
+    "guarded": in_halves("guarded attention", (1, 2, 9, 32)),
+    "filled": in_halves("filled attention", (2, 3, 9, 32), (2, 1, 21, 32)),
+    "causal": (
+        lambda q, k: half_attention(q, k, causal_mask(35, 140)),
+        *[((1, 2, tokens, 64), "float16") for tokens in (35, 140)],
+    ),
+}
+
+
+@pytest.mark.parametrize("count", [1, pytest.param(8, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", HALF_ATTENTIONS)
+def test_attention_on_cooperative_matrices(one_device, name, count):
+    """They are emulated unless the tests run on a device that has them."""
+    has_them = one_device.capabilities.matrix_shapes
+    case = Case(one_device if has_them else open_device("cooperative"), *HALF_ATTENTIONS[name])
+    choices = [x for x in case.family.choices() if x.cooperative]
+    case.check(covering(choices, np.random.default_rng(list(name.encode())), count))
+
+
+@pytest.mark.parametrize(("dtype", "result"), [("float32", "float16"), ("float16", "float32")])
+def test_attention_rounds_no_operand_and_no_share_of_a_float32_result(dtype, result):
+    case = Case(
+        open_device("cooperative"),
+        lambda x: g.convert(attention(x, x, x), result),
+        ((1, 2, 64, 64), dtype),
+    )
+    assert not any(x.cooperative for x in case.family.choices())
 
 
 def test_signs_that_no_cooperative_matrix_has_go_to_other_schedules():

@@ -95,6 +95,20 @@ def test_spare_buffers_do_not_pile_up_as_shapes_change(device):
         assert pool.allocate((4 << 20) + 256 * extra).region.buffer in buffers
 
 
+def test_results_that_a_loop_holds_together_are_reused_beyond_the_limit(device):
+    pool, buffers = Pool(device), weakref.WeakSet()
+    pool._limit = 3 << 20
+    with held(device):
+        first = {x.region.buffer for x in [pool.allocate(1 << 20) for _ in range(10)]}
+        for _ in range(20):
+            assert {x.region.buffer for x in [pool.allocate(1 << 20) for _ in range(10)]} == first
+        buffers.update(first)
+        del first
+        for _ in range(100):
+            pool.allocate(1 << 20)
+        assert len(buffers) <= 4
+
+
 def test_a_new_shape_generates_only_the_steps_that_it_changes(device, monkeypatch):
     built, original = [], Routine.__init__
     monkeypatch.setattr(Routine, "__init__", lambda *x: built.append(x) or original(*x))

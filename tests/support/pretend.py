@@ -24,7 +24,7 @@ PROFILES = {
     "cooperative": Capabilities(
         *(1024, 48 * _KIB, 1024 * _MIB, 16, False, True),
         features=frozenset({"dot", "shuffle", "store8", "store16"}),
-        subgroup_size=16,
+        subgroup_size=64,
         matrix_shapes=(
             MatrixShape("half", 8, 16, 16),
             MatrixShape("ss", 16, 16, 16),

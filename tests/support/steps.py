@@ -58,6 +58,10 @@ def attention(queries, keys, values, *mask):
     return g.move_axis(g.matmul(g.softmax(sum(mask, scores)), values), -2, -3)
 
 
+def half_attention(queries, keys, *mask):
+    return g.convert(attention(queries, keys, keys, *mask), "float16")
+
+
 def guarded_attention(x):
     """As PyTorch exports it. One query sees no key, and another a NaN."""
     mask = np.zeros((9, 9), np.float32)
@@ -133,6 +137,12 @@ STEPS = {
         lambda q, k: attention(q, k, k, causal_mask(35, 70)),
         ((1, 2, 35, 80), F32),
         ((1, 2, 70, 80), F32),
+    ),
+    "attention halves": (
+        half_attention,
+        ((2, 2, 21, 32), F16),
+        ((2, 2, 75, 32), F16),
+        ((75,), F32),
     ),
     "matrix by vector": (dot_products, ((1, 700), F32)),
     "matmul one row": (lambda x: g.matmul(x, weights((700, 260))), ((1, 700), F32)),

@@ -5,24 +5,32 @@ import re
 
 USED = re.compile(r"\b(from_item\d*|subgroup_index)\(")
 
-# A work-item holds sums that are a sub-group's size apart. An operand is only its place.
+# A work-item holds sums that are a sub-group's size apart, and the left operand's row for each.
+# The right operand is only its place in local memory.
 _MATRICES = """
-typedef struct { __local const uchar* start; int pitch; bool by_rows; } operand;
-typedef struct { SUM of[ROWS * COLUMNS / SIZE]; } sums;
+#define HELD (ROWS * COLUMNS / SIZE)
+typedef struct { uint4 rows[HELD][2]; } left;
+typedef struct { __local const uchar* start; int pitch; bool by_rows; } right;
+typedef struct { SUM of[HELD]; } sums;
+#define EACH_SUM for (int i = 0, at = get_local_id(0) % SIZE; i < HELD; i++, at += SIZE)
 #define subgroup_index() ((int)get_local_id(0) / SIZE)
-#define load_by_rows(x, tile, slot, pitch) x = (operand){(__local uchar*)&tile[slot], pitch, true}
-#define load_by_columns(x, tile, slot, pitch) load_by_rows(x, tile, slot, pitch), x.by_rows = false
+#define load_by_rows(x, tile, slot, pitch) load(&x, &tile[slot], pitch, true)
+#define load_by_columns(x, tile, slot, pitch) load(&x, &tile[slot], pitch, false)
 #define zero_sums(type) (sums){{0}}
-#define EACH_SUM for (int i = 0, at = get_local_id(0) % SIZE; at < ROWS * COLUMNS; i++, at += SIZE)
-SUM element(operand x, int row, int column, char sign) {
-    __local const uchar* line = x.start + 16 * x.pitch * (x.by_rows ? row : column);
-    int i = x.by_rows ? column : row;
-    if (sign != 's' && sign != 'u') return vload_half(i, (__local const half*)line);
-    return sign == 's' ? (char)line[i] : line[i];
+__attribute__((overloadable)) void load(left* x, __local uint4* start, int pitch, bool by_rows) {
+    EACH_SUM for (int k = 0; k < 2; k++) x->rows[i][k] = start[at / COLUMNS * pitch + k];
 }
-__attribute__((noinline)) sums multiply_matrices(operand a, operand b, sums c) {
-    EACH_SUM for (int k = 0; k < DEPTH; k++)
-        c.of[i] += element(a, at / COLUMNS, k, SIGN_A) * element(b, k, at % COLUMNS, SIGN_B);
+__attribute__((overloadable)) void load(right* x, __local uint4* start, int pitch, bool by_rows) {
+    *x = (right){(__local uchar*)start, pitch, by_rows};
+}
+#define ELEMENT(space, line, i, sign) (sign == 's' ? ((space char*)(line))[i] \\
+    : sign == 'u' ? ((space uchar*)(line))[i] : vload_half(i, (space half*)(line)))
+__attribute__((noinline)) sums multiply_matrices(left a, right b, sums c) {
+    EACH_SUM for (int k = 0, column = at % COLUMNS; k < DEPTH; k++) {
+        __local const uchar* line = b.start + 16 * b.pitch * (b.by_rows ? k : column);
+        SUM factor = ELEMENT(__local, line, b.by_rows ? column : k, SIGN_B);
+        c.of[i] += factor * (SUM)ELEMENT(__private, a.rows[i], k, SIGN_A);
+    }
     return c;
 }
 void store_by_rows(sums c, __local uint4* tile, int slot, int pitch) {
@@ -53,10 +61,10 @@ def emulated(dialect, kernel, limits):
             **{"ROWS": shape.rows, "COLUMNS": shape.columns, "DEPTH": shape.depth},
             **{"SUM": "float" if kind == "half" else "int", f"matrix_sums_{kind}": "sums"},
             **{"SIGN_A": repr(kind[0]), "SIGN_B": repr(kind[1])},
-            **{f"matrix_{side}_{kind}": "operand" for side in "ab"},
+            **{f"matrix_a_{kind}": "left", f"matrix_b_{kind}": "right"},
         }
         words += "".join(f"#define {x} {y}\n" for x, y in names.items()) + _MATRICES
-    else:
+    if "from_item" in kernel.body:
         words += _SHUFFLES
         local += f"\nGROUP_SHARED uint4 swap[{kernel.group_size}];"
     # The prefix hides the word from the dialect, which would define it its own way.

@@ -67,6 +67,9 @@ class Capabilities:
             return list(serial)
         return [n for n in (8, 16, 32, 64, 128, 256) if least <= n <= self.max_group_size]
 
+    def matrix_shape(self, operands: str) -> MatrixShape | None:
+        return next((x for x in self.matrix_shapes if x.operands == operands), None)
+
     def stores_singly(self, nbytes: int) -> bool:
         """Whether work-items may each write an element of this size, side by side."""
         return nbytes >= 4 or f"store{8 * nbytes}" in self.features

@@ -19,6 +19,8 @@ from tilework.runtime.status import Receipt, status_of
 
 _SPARE_BYTES = 1 << 30
 _SPARE_BUFFERS = 64
+# A loop may hold several large results at once, so spares beyond the limit last so many calls.
+_GRACE_CALLS = 64
 _IDLE_BYTES = 16 << 20
 _SIZE_BITS = 4
 _NBYTES = operator.attrgetter("nbytes")
@@ -79,6 +81,7 @@ class Pool:
         # A tensor that dies in a cycle would take its buffer along, and return it already freed.
         self._lent: set[Buffer] = set()
         self._limit = min(_SPARE_BYTES, driver.capabilities.max_buffer_bytes // 2)
+        self._calls_beyond = 0
 
     def allocate(self, nbytes: int) -> Allocation:
         """The caller holds the device's lock."""
@@ -97,7 +100,8 @@ class Pool:
         # A size that no spare has suggests that shapes are changing, and old ones will not return.
         limit = self._limit if all(found) else min(self._limit, max(_IDLE_BYTES, 2 * sum(sizes)))
         excess = sum(map(_NBYTES, spare)) - limit
-        while excess > 0:
+        self._calls_beyond = self._calls_beyond + 1 if excess > 0 else 0
+        while excess > 0 and not (all(found) and self._calls_beyond < _GRACE_CALLS):
             excess -= spare.pop(0).nbytes
         allocations: list[Allocation] = []
         for size, capacity, buffer in zip(sizes, capacities, found, strict=True):

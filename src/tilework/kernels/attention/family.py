@@ -11,6 +11,7 @@ from tilework.core.capabilities import MAX_LOOP_ITERATIONS
 from tilework.core.symbols import hint
 from tilework.core.types import FLOAT32
 from tilework.graph.value import Value
+from tilework.kernels.attention.cooperative import ROWS, Tiles, matrix_for
 from tilework.kernels.attention.reads import Reads
 from tilework.kernels.codegen.expression import Expression
 from tilework.kernels.codegen.index import broadcast_from, flatten, lane_index, variable
@@ -47,9 +48,19 @@ class AttentionChoice(NamedTuple):
     rounds: int = 1
     #: A work-item takes one query, and its lanes are channels. That suits a decoder on a CPU.
     by_channels: bool = False
+    #: Matrix units multiply. The members share one query, and the group shares keys and values.
+    cooperative: bool = False
+
+    @property
+    def template(self) -> str:
+        if self.cooperative:
+            return "cooperative"
+        return "channels" if self.by_channels else "attention"
 
     @property
     def queries(self) -> int:
+        if self.cooperative:
+            return self.group_size // self.members
         return 1 if self.by_channels else self.lanes * self.vectors
 
     @property
@@ -80,6 +91,29 @@ class AttentionFamily(Family):
             lines = depth + choice.block + choice.members
             if 4 * choice.lanes * choice.pitch * lines <= device.local_memory_bytes:
                 yield choice
+        yield from self._cooperative()
+
+    def _cooperative(self) -> Iterator[AttentionChoice]:
+        size = self.capabilities.subgroup_size
+        members = size // ROWS
+        for subgroups, keys in itertools.product((1, 2, 4, 8), (32, 64)):
+            rounds = keys // _QUAD // max(members, 1)
+            choice = AttentionChoice(4, members, subgroups * size, 1, rounds, cooperative=True)
+            fits = (
+                2 <= rounds <= _MOST_QUADS and choice.group_size <= self.capabilities.max_group_size
+            )
+            if (
+                fits
+                and (tiles := self._tiles(choice))
+                and 16 * tiles.local_vectors <= self.capabilities.local_memory_bytes
+            ):
+                yield choice
+
+    def _tiles(self, choice: AttentionChoice) -> Tiles | None:
+        anchor = self.step.anchors[0]
+        matrix = matrix_for(self.step, self.capabilities) if choice.cooperative else None
+        sides = choice.queries, choice.block, int(anchor.inputs[0].shape[3]), int(anchor.shape[3])
+        return Tiles(matrix, *sides) if matrix else None
 
     def cost(self, choice: AttentionChoice) -> float:
         likely = likely_sizes(*(x.shape[2] for x in self.step.anchors[0].inputs[:2]))
@@ -105,6 +139,13 @@ class AttentionFamily(Family):
     def _parallel_cost(self, choice: AttentionChoice, tokens: int, length: int) -> float:
         batch, heads, _, depth = map(hint, self.step.anchors[0].inputs[0].shape)
         device, vectors = self.capabilities, choice.vectors
+        if tiles := self._tiles(choice):
+            items = batch * heads * ceil_div(tokens, choice.queries) * choice.group_size
+            operands = tiles.keys * (tiles.depth + tiles.width)
+            per_block = (12 * tiles.keys + 2 * tiles.width) / choice.members + 300
+            per_block += operands * (1 / 32 + 4 / choice.group_size)
+            busy = max(items, 256 * device.compute_units) * (1 if tokens >= ROWS else 2)
+            return busy * ceil_div(max(length, 128), choice.block) * per_block
         items = batch * heads * ceil_div(tokens, choice.queries) * choice.members
         scoring = choice.rounds * (depth * (4 * vectors + 4) + 40 * vectors)
         weighing = self._quads(choice) * choice.block * (4 * vectors + 4)
@@ -114,6 +155,8 @@ class AttentionFamily(Family):
         return busy * ceil_div(max(length, 128), choice.block) * per_block * misfit
 
     def unrolled(self, choice: AttentionChoice) -> tuple[int, ...]:
+        if choice.cooperative:
+            return self._quads(choice), choice.rounds
         if choice.by_channels:
             return self.step.anchors[0].shape[3] // choice.lanes, choice.lanes
         quads = 1 if self.capabilities.prefers_loops else self._quads(choice)
@@ -124,13 +167,15 @@ class AttentionFamily(Family):
         assert isinstance(anchor.op, Attention)
         queries, keys, values, *mask = anchor.inputs
         grid = (*queries.shape[:2], ceil_div(queries.shape[2], choice.queries))
+        per_task = choice.group_size if choice.cooperative else choice.members
         signature = Signature(self.capabilities, self.constants)
         singly = self.capabilities.broadcasts_loads and not _holds_halves(keys)
         return signature.launch(
-            f"attention/{'channels' if choice.by_channels else 'attention'}.jinja",
-            f"attention_{type_tag(root.dtype)}_{choice.queries}by{choice.members}",
+            f"attention/{choice.template}.jinja",
+            f"attention_{type_tag(root.dtype)}_{'cooperative_' * choice.cooperative}"
+            f"{choice.queries}by{choice.members}",
             root.form,
-            ceil_div(math.prod(grid) * choice.members, choice.group_size),
+            ceil_div(math.prod(grid) * per_task, choice.group_size),
             choice.group_size,
             code=Expression(signature),
             choice=choice,
@@ -143,6 +188,7 @@ class AttentionFamily(Family):
             tasks=math.prod(grid),
             grid=grid,
             quads=self._quads(choice),
+            tiles=self._tiles(choice),
             reads=Reads(
                 (variable("task", grid[0]), variable("head", grid[1])), 1 if singly else _QUAD
             ),

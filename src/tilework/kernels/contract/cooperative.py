@@ -1,6 +1,5 @@
 """The schedule for cooperative matrices, whose elements a sub-group holds in no known order."""
 
-from tilework.core.capabilities import Capabilities, MatrixShape
 from tilework.kernels.contract.epilogue import Epilogue
 from tilework.kernels.contract.matrix import MatrixTiles, MatrixTiling
 from tilework.kernels.contract.problem import Product
@@ -31,16 +30,12 @@ class CooperativeTiling(MatrixTiling):
         return max(self.stages * self.stage_vectors, sums)
 
 
-def shape_for(product: Product, device: Capabilities) -> MatrixShape | None:
-    return next((x for x in device.matrix_shapes if x.operands == product.operands), None)
-
-
 class CooperativeTiles(MatrixTiles):
     template = "cooperative"
 
     def __init__(self, family: Family, product: Product, tiling: CooperativeTiling) -> None:
         super().__init__(family, product, tiling)
-        self.matrix = shape_for(product, family.capabilities)
+        self.matrix = family.capabilities.matrix_shape(product.operands)
         # Local memory puts the sums in order, so no columns are interleaved.
         self.interleaved = 1
         self.epilogue = Epilogue(family, self.shape, 8, self.splits, 2)

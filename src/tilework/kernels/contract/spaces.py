@@ -9,7 +9,6 @@ import numpy as np
 from tilework.core.capabilities import Capabilities
 from tilework.core.symbols import is_multiple
 from tilework.core.types import Array
-from tilework.kernels.contract.cooperative import shape_for
 from tilework.kernels.contract.costs import Traits, parallel_cost, serial_cost, traits_of
 from tilework.kernels.contract.matrix import MatrixTiling, chunk_cells
 from tilework.kernels.contract.problem import Cell, Product
@@ -55,7 +54,7 @@ class ParallelSpace:
         self._product, self._device, self._fewest_splits = product, device, fewest_splits
         self._workloads = product.workloads
         gathers = not is_multiple(product.channels, 4)
-        has_units = "matrix" in device.features or shape_for(product, device)
+        has_units = "matrix" in device.features or device.matrix_shape(product.operands)
         chunk = chunk_cells(product) if has_units else None
         self._table = _table(device, chunk, gathers, product.has_one_row)
 
