@@ -16,7 +16,7 @@ from harness import Row, check, empty_cache, faster, model_beside_peers
 
 import tilework as tw
 
-_times = partial(model_beside_peers, budget=30, seconds=0.6)
+_times = partial(model_beside_peers, seconds=0.6)
 _PEER = "PyTorch, CUDA graph"
 _TOLERANCES = {"fp32": 1e-3, "fp16": 0.1}
 _FIRST_RESULT = """
@@ -45,7 +45,9 @@ def int8(options):
     photo = np.random.default_rng(0).integers(0, 256, (1, 224, 224, 3), np.uint8)
     want = tw.load(path, device="reference")(photo)
     load = partial(tw.load, path, device=options.device)
-    untuned, tuned, theirs = _times(load, [photo], want, 0, partial(peer, image))
+    untuned, tuned, theirs = _times(
+        load, [photo], want, 0, partial(peer, image), budget=options.budget
+    )
     case, target = "MobileNetV2 int8, batch 1", 2.0 if options.device.backend == "vulkan" else 0.7
     yield faster(case, tuned, f"{_PEER}, fp32", theirs, target, untuned=untuned)
 
@@ -90,6 +92,7 @@ def _beside(case, network, x, peers, options, precision, target):
     load = partial(tw.load, network.SerializeToString(), device=options.device, precision=precision)
     want, calls = peers[0](x), [partial(peer, x) for peer in peers]
     check(peers[1](x), want, _TOLERANCES[precision])
-    untuned, tuned, theirs, pinned = _times(load, [x], want, _TOLERANCES[precision], *calls)
+    times = _times(load, [x], want, _TOLERANCES[precision], *calls, budget=options.budget)
+    untuned, tuned, theirs, pinned = times
     extra = {"untuned": untuned, "peer, pinned": pinned}
     return faster(case, tuned, _PEER, theirs, target, **extra)

@@ -83,13 +83,17 @@ class VulkanLaunch(Launch):
         self.section, self._position = _Section(), 0
         #: All but the buffers, once its integers have a place.
         self._unbound: Dispatch | None = None
-        #: Each buffer's region, which keeps it alive, and the spans of them all, if they are known.
+        #: Each buffer's region, which keeps it alive, and its span.
         self._regions: dict[int, Region | None] = {}
-        self._spans: tuple[Span, ...] | None = None
+        self._spans: list[Span | None] = []
 
     def bind(self, index: int, region: Region | None) -> None:
-        if region != self._regions.get(index):
-            self.section.varying[self._position] = self.section.commands = self._spans = None
+        if region != self._regions.get(index, ()):
+            section, spans = self.section, self._spans
+            section.varying[self._position] = section.commands = None
+            self._regions.pop(index, None)
+            spans += [None] * (index + 1 - len(spans))
+            spans[index] = region and span_of(region)
             self._regions[index] = region
 
     def place(self, integers: _Integers, index: int, is_open: bool) -> None:
@@ -99,20 +103,17 @@ class VulkanLaunch(Launch):
         status = span_of(Region(self._status, 0, ALIGNMENT)) if self._status else None
         self._unbound = Dispatch(self._program.pipeline, grid, integers.arguments(index), status)
 
-    def spans(self) -> tuple[Span, ...]:
-        if self._spans is None:
-            count = len(self._regions)
-            spans = tuple([span_of(x) for x in map(self._regions.get, range(count)) if x])
-            if not 0 < len(spans) == count <= self._context.layout.buffers:
-                raise DeviceError(f"launching {self._program.name} failed: a buffer is not bound")
-            self._spans = spans
-        return self._spans
+    def spans(self) -> tuple[Span | None, ...]:
+        return tuple(self._spans)
 
     def dispatch(self) -> Dispatch:
         if self._unbound is None:
             self.place(_Integers(self._context, [self]), 0, is_open=False)
         assert self._unbound
-        return Dispatch(*self._unbound[:-1], self.spans())
+        spans = list(filter(None, self._spans))
+        if not 0 < len(spans) == len(self._spans) <= self._context.layout.buffers:
+            raise DeviceError(f"launching {self._program.name} failed: a buffer is not bound")
+        return Dispatch(*self._unbound[:-1], spans)
 
 
 class VulkanRecording(Recording):

@@ -123,7 +123,8 @@ class Block:
 class VulkanBuffer(Buffer):
     def __init__(self, block: Block, offset: int, nbytes: int) -> None:
         self.block, self.nbytes = block, nbytes
-        self.span = block.span.part(offset, nbytes)
+        #: With its padding.
+        self.span = block.span.part(offset, aligned(nbytes))
         #: No command has named it yet, so the host may write it while others run.
         self.is_unused = True
 
@@ -133,7 +134,10 @@ def span_of(region: Region) -> Span:
     buffer, offset, nbytes = region
     assert isinstance(buffer, VulkanBuffer)
     buffer.is_unused = False
-    return buffer.span.part(offset, min(nbytes, aligned(buffer.nbytes) - offset))
+    whole = buffer.span
+    if not offset and nbytes >= whole.nbytes:
+        return whole
+    return whole.part(offset, min(nbytes, whole.nbytes - offset))
 
 
 class Memory:

@@ -135,11 +135,10 @@ class Queue:
         end(commands)
 
     def _wait_for(self, one: _Submission) -> None:
-        deadline = time.perf_counter() + _POLL_SECONDS
-        while self._polls and time.perf_counter() < deadline:
-            if self._is_done(one):
-                return
-        while self._noting_loss(vk.WaitForFences, self.device, 1, one.fences, 1, _WAIT_NANOSECONDS):
+        """Each try lets other threads run."""
+        wait = partial(self._noting_loss, vk.WaitForFences, self.device, 1, one.fences, 1)
+        awake_until = time.perf_counter() + _POLL_SECONDS * self._polls
+        while wait(0 if time.perf_counter() < awake_until else _WAIT_NANOSECONDS):
             pass
 
     def _is_done(self, one: _Submission) -> bool:
