@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from tilework.core.capabilities import Capabilities, MatrixShape
+from tilework.core.capabilities import Capabilities
 from tilework.core.types import FLOAT16
 from tilework.graph.fused import Fused, widens_halves
 from tilework.graph.value import Value
@@ -14,17 +14,16 @@ ROWS = 16
 _MOST_CHANNELS = 64
 
 
-def matrix_for(step: Fused, device: Capabilities) -> MatrixShape | None:
+def suits_matrices(step: Fused, device: Capabilities) -> bool:
     """The softmax's shares are rounded to halves, which only a result in halves allows."""
     anchor, members = step.anchors[0], device.subgroup_size // ROWS
     operands = anchor.inputs[:3]
-    if not (members and "shuffle" in device.features and step.root.dtype == FLOAT16):
-        return None
+    if not (members and "shuffle" in device.features and device.matrix_shape("half")):
+        return False
     depth, width = int(operands[0].shape[3]), int(anchor.shape[3])
-    fits = depth % 16 == width % max(16, 8 * members) == 0
-    if not (fits and max(depth, width) <= _MOST_CHANNELS * members):
-        return None
-    return device.matrix_shape("half") if all(map(_is_halves, operands)) else None
+    is_whole = depth % 16 == width % max(16, 8 * members) == 0
+    fits = is_whole and max(depth, width) <= _MOST_CHANNELS * members
+    return fits and step.root.dtype == FLOAT16 and all(map(_is_halves, operands))
 
 
 def _is_halves(value: Value) -> bool:
@@ -41,7 +40,6 @@ class Tiles(NamedTuple):
     values follow it, and then the sums of either product.
     """
 
-    matrix: MatrixShape
     queries: int
     keys: int
     depth: int

@@ -11,7 +11,7 @@ from tilework.core.capabilities import MAX_LOOP_ITERATIONS
 from tilework.core.symbols import hint
 from tilework.core.types import FLOAT32
 from tilework.graph.value import Value
-from tilework.kernels.attention.cooperative import ROWS, Tiles, matrix_for
+from tilework.kernels.attention.cooperative import ROWS, Tiles, suits_matrices
 from tilework.kernels.attention.reads import Reads
 from tilework.kernels.codegen.expression import Expression
 from tilework.kernels.codegen.index import broadcast_from, flatten, lane_index, variable
@@ -94,26 +94,21 @@ class AttentionFamily(Family):
         yield from self._cooperative()
 
     def _cooperative(self) -> Iterator[AttentionChoice]:
-        size = self.capabilities.subgroup_size
-        members = size // ROWS
+        device = self.capabilities
+        if not suits_matrices(self.step, device):
+            return
+        members = device.subgroup_size // ROWS
         for subgroups, keys in itertools.product((1, 2, 4, 8), (32, 64)):
-            rounds = keys // _QUAD // max(members, 1)
-            choice = AttentionChoice(4, members, subgroups * size, 1, rounds, cooperative=True)
-            fits = (
-                2 <= rounds <= _MOST_QUADS and choice.group_size <= self.capabilities.max_group_size
-            )
-            if (
-                fits
-                and (tiles := self._tiles(choice))
-                and 16 * tiles.local_vectors <= self.capabilities.local_memory_bytes
-            ):
-                yield choice
+            size, rounds = subgroups * device.subgroup_size, keys // (_QUAD * members)
+            if 2 <= rounds <= _MOST_QUADS and size <= device.max_group_size:
+                choice = AttentionChoice(4, members, size, 1, rounds, cooperative=True)
+                if 16 * self._tiles(choice).local_vectors <= device.local_memory_bytes:
+                    yield choice
 
-    def _tiles(self, choice: AttentionChoice) -> Tiles | None:
+    def _tiles(self, choice: AttentionChoice) -> Tiles:
         anchor = self.step.anchors[0]
-        matrix = matrix_for(self.step, self.capabilities) if choice.cooperative else None
-        sides = choice.queries, choice.block, int(anchor.inputs[0].shape[3]), int(anchor.shape[3])
-        return Tiles(matrix, *sides) if matrix else None
+        depth, width = int(anchor.inputs[0].shape[3]), int(anchor.shape[3])
+        return Tiles(choice.queries, choice.block, depth, width)
 
     def cost(self, choice: AttentionChoice) -> float:
         likely = likely_sizes(*(x.shape[2] for x in self.step.anchors[0].inputs[:2]))
@@ -139,7 +134,8 @@ class AttentionFamily(Family):
     def _parallel_cost(self, choice: AttentionChoice, tokens: int, length: int) -> float:
         batch, heads, _, depth = map(hint, self.step.anchors[0].inputs[0].shape)
         device, vectors = self.capabilities, choice.vectors
-        if tiles := self._tiles(choice):
+        if choice.cooperative:
+            tiles = self._tiles(choice)
             items = batch * heads * ceil_div(tokens, choice.queries) * choice.group_size
             operands = tiles.keys * (tiles.depth + tiles.width)
             per_block = (12 * tiles.keys + 2 * tiles.width) / choice.members + 300
@@ -189,6 +185,7 @@ class AttentionFamily(Family):
             grid=grid,
             quads=self._quads(choice),
             tiles=self._tiles(choice),
+            matrix=self.capabilities.matrix_shape("half"),
             reads=Reads(
                 (variable("task", grid[0]), variable("head", grid[1])), 1 if singly else _QUAD
             ),
