@@ -83,8 +83,9 @@ def _reduction(case, kind, x, resident, axis, bandwidth):
     result = dtype if want.is_floating_point() else "int64"
     times = _times(lambda x: operator(x, axis), [resident], want, result)
     moved = _GIB + want.numel() * getattr(torch, result).itemsize
-    if resident.device.backend == "gles":
-        return _share(case, moved, times, bandwidth, {})._replace(target=None)
+    if (backend := resident.device.backend) != "opencl":
+        row = _share(case, moved, times, bandwidth, {})
+        return row._replace(target=None) if backend == "gles" else row
     peers = {
         "PyTorch": _peer_seconds(getattr(torch, kind), x, axis),
         "CuPy": _peer_seconds(getattr(cupy, kind), cupy.from_dlpack(x), axis, calls=1),
