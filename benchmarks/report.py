@@ -33,7 +33,8 @@ def page(text, results):
         if not rows:
             return f"{match[1]}`run.py {match[2]}` measures this.\n{match[3]}"
         first = next(iter(parts))
-        table = _ranges(parts) if first in RANGED else _table(rows, first in CHARTED)
+        holds_defaults = first.removeprefix("vulkan-") in CHARTED
+        table = _ranges(parts) if first in RANGED else _table(rows, holds_defaults)
         return match[1] + table + _commands(parts) + match[3]
 
     return _MACHINES.sub(lambda _: _machines(results), _SECTION.sub(filled, text))
