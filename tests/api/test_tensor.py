@@ -116,7 +116,7 @@ def test_arrays_alone_go_to_the_default_device(monkeypatch):
 def test_the_listed_devices(device):
     listed = tw.devices()
     assert "reference" not in [other.id for other in listed]
-    assert device in listed or device.id in ("reference", "vulkan card")
+    assert device.id in ("reference", *(x.id for x in listed))
 
 
 def test_python_protocols():

@@ -25,6 +25,10 @@ def run_python(code, **variables):
 
 
 class Listed(SimpleNamespace):
+    @property
+    def has_compiler(self):
+        return "cached" not in self.name
+
     def check_compiler(self):
         if "broken" in self.name:
             raise DeviceError("unknown\ntarget CPU")
@@ -91,6 +95,11 @@ def test_a_gpus_back_ends_come_fastest_first(machine):
 def test_a_gpu_without_opencl_gets_vulkan(machine, wanted):
     machine(opencl=["Host CPU"], gles=["Small GPU"], vulkan=["Small GPU"])
     assert find_device(wanted).id == "vulkan:0"
+
+
+def test_a_device_that_runs_only_cached_kernels_follows_the_others_of_its_kind(machine):
+    machine(opencl=["Host CPU"], gles=["Small GPU"], vulkan=["Small, cached GPU"])
+    assert [device.id for device in devices()] == ["gles:0", "vulkan:0", "opencl:0"]
 
 
 @pytest.mark.parametrize("wanted", ["opencl:7", "gpu", "cuda"])

@@ -96,7 +96,7 @@ def test_emulated_cooperative_matrices(name, count):
 def test_rows_that_end_inside_a_word_take_no_second_launch(wanted, name):
     case = Case(open_device(wanted), *STEPS[name])
     whole = [x for x in case.family.choices() if getattr(x, "splits", 1) == 1]
-    small = min((x for x in whole if x[0] != "cooperative"), key=case.family.unrolled)
+    small = min([x for x in whole if x[0] == "cooperative"] or whole, key=case.family.unrolled)
     text = Routine(case.step, case.family, small).calls[-1].kernel.text
     assert text.name.startswith(name.split()[0]) and text.written_bytes < 4
     case.check([small])
@@ -107,12 +107,19 @@ def in_halves(name, *shapes):
     return lambda *xs: g.convert(function(*xs), "float16"), *((x, "float16") for x in shapes)
 
 
+# The first key outweighs each other by about 1e8, and has no value.
+FAINT_MASK = g.constant((np.arange(500) == 0) * 18.5, "float32")
+FAINT_VALUES = g.constant(np.sign(np.indices((1, 1, 500, 32))[2]) * 1000, "float16")
 HALF_ATTENTIONS = {
     "ragged": STEPS["attention halves"],
     "unmasked": in_halves("attention", (1, 2, 130, 48), (1, 2, 129, 48), (1, 2, 129, 96)),
     "one query": in_halves("attention", (3, 1, 1, 128), (3, 1, 5, 128), (3, 1, 5, 32)),
     "guarded": in_halves("guarded attention", (1, 2, 9, 32)),
     "filled": in_halves("filled attention", (2, 3, 9, 32), (2, 1, 21, 32)),
+    "faint shares": (
+        lambda q, k: g.convert(attention(q, k, FAINT_VALUES, FAINT_MASK), "float16"),
+        *[((1, 1, tokens, 32), "float16") for tokens in (16, 500)],
+    ),
     "causal": (
         lambda q, k: half_attention(q, k, causal_mask(35, 140)),
         *[((1, 2, tokens, 64), "float16") for tokens in (35, 140)],

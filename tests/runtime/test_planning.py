@@ -109,6 +109,20 @@ def test_results_that_a_loop_holds_together_are_reused_beyond_the_limit(device):
         assert len(buffers) <= 4
 
 
+def test_freed_tensors_give_way_to_a_models_weights(device, monkeypatch):
+    freed = weakref.ref(tw.tensor(np.ones(12345), device=device)._data.region.buffer)
+    allocate, w = device.allocate, np.eye(300, dtype="float32") * 3
+
+    def short_of_memory(nbytes):
+        if freed() and nbytes >= w.nbytes:
+            raise tw.DeviceError("out of memory")
+        return allocate(nbytes)
+
+    assert freed()
+    monkeypatch.setattr(device, "allocate", short_of_memory)
+    np.testing.assert_array_equal(tw.compile(lambda x: x @ w, device=device)(w[:2]), 3 * w[:2])
+
+
 def test_a_new_shape_generates_only_the_steps_that_it_changes(device, monkeypatch):
     built, original = [], Routine.__init__
     monkeypatch.setattr(Routine, "__init__", lambda *x: built.append(x) or original(*x))

@@ -41,7 +41,7 @@ def vulkan_card():
     physical.extensions = has = copy.copy(physical.extensions)
     has.features += ("dot",) * ("VK_KHR_shader_integer_dot_product" in has.names)
     card = type(real)(physical, real.guard)
-    card.id = "vulkan card"
+    card.id = real.id
     return card
 
 

@@ -89,6 +89,11 @@ class Driver(Device):
     driver_version: str
 
     @property
+    def has_compiler(self) -> bool:
+        """Without one it runs only the kernels that the cache has, so it is listed later."""
+        return True
+
+    @property
     def compiler_version(self) -> str:
         """Of a compiler that is no part of the driver. A newer one may have more features."""
         return ""

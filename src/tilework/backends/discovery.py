@@ -1,7 +1,6 @@
 """Finding the devices that work, best first, while opening no more drivers than it takes."""
 
 import importlib
-import itertools
 import re
 from collections.abc import Iterator
 
@@ -119,8 +118,14 @@ def problems() -> dict[str, str]:
 
 
 def _search(*backends: str) -> Iterator[Driver]:
-    for kind, name in itertools.product(KINDS, backends):
-        yield from _BACKENDS[name].devices(kind)
+    for kind in KINDS:
+        limited = []
+        for driver in (x for name in backends for x in _BACKENDS[name].devices(kind)):
+            if driver.has_compiler:
+                yield driver
+            else:
+                limited.append(driver)
+        yield from limited
 
 
 def _one_line(error: Exception) -> str:

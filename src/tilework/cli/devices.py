@@ -19,6 +19,7 @@ def list_devices() -> None:
 
 def facts_of(driver: Driver) -> dict[str, object]:
     can = driver.capabilities
+    matrices = [f"cooperative {x.operands} matrices" for x in can.matrix_shapes]
     speed = "fast" if can.fast_local_memory else "no faster than global memory"
     return {
         "driver": driver.driver_version,
@@ -27,5 +28,5 @@ def facts_of(driver: Driver) -> dict[str, object]:
         "local memory": f"{can.local_memory_bytes >> 10} KiB, {speed}",
         "largest buffer": f"{can.max_buffer_bytes >> 20} MiB",
         "buffers in a launch": can.max_buffers,
-        "features": ", ".join(sorted({*can.features, *["int64"] * can.int64})) or "none",
+        "features": ", ".join(sorted({*can.features, *["int64"] * can.int64, *matrices})) or "none",
     }

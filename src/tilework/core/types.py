@@ -1,7 +1,9 @@
 """The element types that tensors may have, and scalars that fit them."""
 
 import math
-from typing import Any, TypeGuard
+from collections.abc import Callable
+from contextvars import copy_context
+from typing import Any, TypeGuard, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -12,6 +14,7 @@ Array = NDArray[Any]
 DType = np.dtype[Any]
 Shape = tuple[int, ...]
 Scalar = bool | int | float
+R = TypeVar("R")
 
 BOOL: DType = np.dtype("bool")
 INT8: DType = np.dtype("int8")
@@ -88,8 +91,17 @@ def plain_array(value: Any, argument: str = "array") -> Array:
         # Any byte but 0 is true to NumPy, and Pillow writes 255. Kernels count on 1.
         array = array.view(UINT8).astype(BOOL)
     dtype = taken_type(value if isinstance(value, Doubles) else array, argument)
-    with np.errstate(over="ignore"):
-        return np.require(array, dtype, ("C", "A"))
+    return quietly(np.require, array, dtype, ("C", "A"))
+
+
+def quietly(function: Callable[..., R], *arguments: Any) -> R:
+    """Without NumPy's warnings about floats. An exception cannot leave them off for the caller."""
+    return copy_context().run(_without_warnings, function, arguments)
+
+
+def _without_warnings(function: Callable[..., R], arguments: tuple[Any, ...]) -> R:
+    with np.errstate(all="ignore"):
+        return function(*arguments)
 
 
 def extremes(dtype: DType) -> tuple[Scalar, Scalar]:

@@ -9,7 +9,7 @@ import numpy as np
 from tilework.core.context import setting
 from tilework.core.errors import Error
 from tilework.core.symbols import is_open
-from tilework.core.types import FLOAT16, FLOAT32, INT64, Array
+from tilework.core.types import FLOAT16, FLOAT32, INT64, Array, quietly
 from tilework.graph.shape_arithmetic import MAX_ELEMENTS, ShapeArithmetic
 from tilework.graph.value import Value, ancestry, apply
 from tilework.ops.elementwise import Convert
@@ -33,27 +33,30 @@ class DependsOnDataError(Error):
 
 def evaluate(outputs: Sequence[Value], feeds: Mapping[Value, Array]) -> list[Array]:
     """The reference's answers. Halves are carried as float32 and rounded once, at the end."""
+    return quietly(_evaluated, outputs, feeds)
+
+
+def _evaluated(outputs: Sequence[Value], feeds: Mapping[Value, Array]) -> list[Array]:
     order = ancestry(outputs, lambda value: value in feeds or value.memo is not None)
     readers = Counter(source for value in order for source in value.inputs)
     readers.update(outputs)
     arrays: dict[Value, Array] = {}
-    with np.errstate(all="ignore"):
-        for value in order:
-            if value in feeds:
-                result = feeds[value]
-            elif value.memo is not None:
-                result = value.memo
-            else:
-                result = value.op.reference(*(arrays[source] for source in value.inputs))
-                for source in value.inputs:
-                    readers[source] -= 1
-                    if not readers[source]:
-                        del arrays[source]
-            carried = FLOAT32 if value.dtype == FLOAT16 else value.dtype
-            arrays[value] = np.asarray(result).astype(carried, copy=False)
-            if value.is_constant and value.size <= _MEMO_ELEMENTS:
-                value.memo = arrays[value]
-        return [arrays[value].astype(value.dtype, copy=False) for value in outputs]
+    for value in order:
+        if value in feeds:
+            result = feeds[value]
+        elif value.memo is not None:
+            result = value.memo
+        else:
+            result = value.op.reference(*(arrays[source] for source in value.inputs))
+            for source in value.inputs:
+                readers[source] -= 1
+                if not readers[source]:
+                    del arrays[source]
+        carried = FLOAT32 if value.dtype == FLOAT16 else value.dtype
+        arrays[value] = np.asarray(result).astype(carried, copy=False)
+        if value.is_constant and value.size <= _MEMO_ELEMENTS:
+            value.memo = arrays[value]
+    return [arrays[value].astype(value.dtype, copy=False) for value in outputs]
 
 
 def known(value: Value) -> Array:

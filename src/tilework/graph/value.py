@@ -28,6 +28,7 @@ from tilework.core.types import (
     Shape,
     element_type,
     plain_array,
+    quietly,
     typed_scalar,
     unnarrowed,
 )
@@ -158,10 +159,9 @@ def constant(data: Any, dtype: DTypeLike | None = None, shape: Shape | None = No
     """
     if is_open(data) or (isinstance(data, list | tuple) and any(map(is_open, data))):
         return _sizes(data, element_type(dtype or INT64), shape)
-    with np.errstate(over="ignore"):
-        if dtype is not None:
-            data = unnarrowed(np.asarray(data, element_type(dtype)))
-        array = plain_array(data)
+    if dtype is not None:
+        data = unnarrowed(quietly(np.asarray, data, element_type(dtype)))
+    array = plain_array(data)
     array = array if shape is None else array.reshape(shape)
     content = hashlib.sha1(f"{array.dtype.str}{array.shape}".encode(), usedforsecurity=False)
     content.update(array.reshape(-1).view(np.uint8).data)

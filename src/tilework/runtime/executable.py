@@ -12,7 +12,7 @@ from tilework.backends.device import Launch, Program, R, Recording
 from tilework.core.errors import InputError
 from tilework.core.expressions import Size, evaluated
 from tilework.core.spec import Form
-from tilework.core.types import FLOAT16, FLOAT32, Array
+from tilework.core.types import FLOAT16, FLOAT32, Array, quietly
 from tilework.graph.evaluate import known
 from tilework.runtime.binding import SMALL_BYTES, Bindings
 from tilework.runtime.plan import KernelCall, Plan, Step, Tensor
@@ -138,10 +138,9 @@ class Executable:
         fetched = iter(self._fetch(tensors, list(map(self.form, tensors)), heeds_alarm))
         arrays = [next(fetched) if isinstance(x, Tensor) else known(x) for x in step.reads]
         shape, dtype = self.form(step.result)
-        with np.errstate(all="ignore"):
-            widened = (x.astype(FLOAT32) if x.dtype == FLOAT16 else x for x in arrays)
-            result = np.reshape(step.host.function(*widened), shape)
-            self.write(step.result, np.ascontiguousarray(result, dtype))
+        widened = (x.astype(FLOAT32) if x.dtype == FLOAT16 else x for x in arrays)
+        result = np.reshape(quietly(step.host.function, *widened), shape)
+        self.write(step.result, quietly(np.ascontiguousarray, result, dtype))
 
     def _prepared(self, call: KernelCall, program: Program) -> Launch:
         status = self.status.buffer if call.text.counts or call.text.watch else None

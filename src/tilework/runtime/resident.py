@@ -90,10 +90,7 @@ class Pool:
     def allocate_all(self, sizes: Sequence[int]) -> list[Allocation]:
         """A call's results: there is room for as many spares as the next such call needs."""
         spare = self._spare
-        while self._returned:
-            returned = self._returned.popleft()
-            self._lent.discard(returned)
-            spare.append(returned)
+        self._collect()
         capacities = list(map(_capacity, sizes))
         found = list(map(self._take, capacities))
         del spare[: -max(_SPARE_BUFFERS, len(sizes))]
@@ -105,7 +102,7 @@ class Pool:
             excess -= spare.pop(0).nbytes
         allocations: list[Allocation] = []
         for size, capacity, buffer in zip(sizes, capacities, found, strict=True):
-            region = Region(buffer or self._new_buffer(capacity), 0, capacity)
+            region = Region(buffer or self.new_buffer(capacity), 0, capacity)
             if size <= self._limit:
                 allocations.append(_Pooled(region, self._returned))
                 self._lent.add(region.buffer)
@@ -113,16 +110,24 @@ class Pool:
                 allocations.append(Allocation(region))
         return allocations
 
+    def _collect(self) -> None:
+        while self._returned:
+            returned = self._returned.popleft()
+            self._lent.discard(returned)
+            self._spare.append(returned)
+
     def _take(self, capacity: int) -> Buffer | None:
         for place in reversed(range(len(self._spare))):
             if self._spare[place].nbytes == capacity:
                 return self._spare.pop(place)
         return None
 
-    def _new_buffer(self, size: int) -> Buffer:
+    def new_buffer(self, size: int) -> Buffer:
+        """One that does not come back to the pool. Spares give way to it if memory is short."""
         try:
             return self._driver.allocate(size)
         except DeviceError:
+            self._collect()
             self._spare.clear()
             return self._driver.allocate(size)
 

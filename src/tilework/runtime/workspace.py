@@ -12,7 +12,7 @@ from tilework.core.threads import Job, in_background
 from tilework.core.types import Array
 from tilework.graph.value import Value
 from tilework.kernels.codegen.buffers import packed_bytes
-from tilework.runtime.resident import Allocation, check_fits, padded
+from tilework.runtime.resident import Allocation, check_fits, padded, pool_of
 from tilework.runtime.status import status_of
 
 _PACKING_THREADS = min(os.cpu_count() or 1, 8)
@@ -59,7 +59,7 @@ class Workspace:
             self.users.clear()
             del self._blocks[name]
         if name not in self._blocks:
-            self._blocks[name] = self.driver.allocate(nbytes)
+            self._blocks[name] = pool_of(self.driver).new_buffer(nbytes)
         return self._blocks[name]
 
     def weights(self, packs: Iterable[Value]) -> dict[bytes, Allocation]:
@@ -80,7 +80,7 @@ class Workspace:
         return held
 
     def _uploaded(self, array: Array, size: int) -> Allocation:
-        memory = Allocation(Region(self.driver.allocate(size), 0, size))
+        memory = Allocation(Region(pool_of(self.driver).new_buffer(size), 0, size))
         self.driver.write(memory.region, array)
         return memory
 

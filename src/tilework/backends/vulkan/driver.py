@@ -61,6 +61,10 @@ class VulkanDriver(CachingDriver):
         return GLSLDialect(self.limits, ("even_halves", *self._physical.extensions.features))
 
     @property
+    def has_compiler(self) -> bool:
+        return bool(compiler_version())
+
+    @property
     def compiler_version(self) -> str:
         return compiler_version()
 

@@ -85,7 +85,9 @@ class Extensions:
         if self.matrix_shapes:
             wanted[_MATRICES] = s.CooperativeMatrixFeatures, "cooperativeMatrix"
             wanted[_NARROW_TYPES] = s.Float16Int8Features, "shaderFloat16 shaderInt8"
-            wanted[_MEMORY_MODEL] = s.MemoryModelFeatures, "vulkanMemoryModel"
+            # With the model alone, the other kernels' atomics and barriers would be invalid.
+            both = "vulkanMemoryModel vulkanMemoryModelDeviceScope"
+            wanted[_MEMORY_MODEL] = s.MemoryModelFeatures, both
         chain: dict[str, Any] = {}
         for structure, features in wanted.values():
             chain = {"pNext": structure(**chain, **dict.fromkeys(features.split(), 1))}
@@ -103,7 +105,7 @@ class Extensions:
         needs = (
             self.subgroup_size,
             narrow.shaderFloat16 and narrow.shaderInt8,
-            self._features(s.MemoryModelFeatures, _MEMORY_MODEL).vulkanMemoryModel,
+            self._features(s.MemoryModelFeatures, _MEMORY_MODEL).vulkanMemoryModelDeviceScope,
             self._features(s.CooperativeMatrixFeatures, _MATRICES).cooperativeMatrix,
         )
         if not all(needs):

@@ -81,7 +81,7 @@ DotProductProperties = _structure(
 )
 Features2 = _structure(1000059000, "_:u*55")
 Float16Int8Features = _structure(1000082000, "shaderFloat16 shaderInt8")
-MemoryModelFeatures = _structure(1000211000, "vulkanMemoryModel _ _")
+MemoryModelFeatures = _structure(1000211000, "vulkanMemoryModel vulkanMemoryModelDeviceScope _")
 SubgroupProperties = _structure(1000094000, "_ _ supportedOperations _")
 SubgroupSizeControlFeatures = _structure(1000225002, "subgroupSizeControl computeFullSubgroups")
 SubgroupSizeControlProperties = _structure(

@@ -3,6 +3,7 @@
 from tilework.kernels.contract.epilogue import Epilogue
 from tilework.kernels.contract.matrix import MatrixTiles, MatrixTiling
 from tilework.kernels.contract.problem import Product
+from tilework.kernels.contract.tiles import MOST_STORES
 from tilework.kernels.family import Family
 
 
@@ -38,4 +39,5 @@ class CooperativeTiles(MatrixTiles):
         self.matrix = family.capabilities.matrix_shape(product.operands)
         # Local memory puts the sums in order, so no columns are interleaved.
         self.interleaved = 1
-        self.epilogue = Epilogue(family, self.shape, 8, self.splits, 2)
+        is_small = tiling.height * tiling.width <= MOST_STORES * tiling.group_size
+        self.epilogue = Epilogue(family, self.shape, 8, self.splits, 1 if is_small else 2)

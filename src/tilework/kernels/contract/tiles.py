@@ -21,7 +21,7 @@ from tilework.kernels.contract.problem import Product
 from tilework.kernels.family import Family, ceil_div, type_tag
 
 # More separate stores than this in one work-item compile slowly.
-_MOST_STORES = 48
+MOST_STORES = 48
 
 
 class Tiling(NamedTuple):
@@ -109,7 +109,7 @@ class Tiles:
         self.cell_reach = product.cells + beyond * tiling.depth + tiling.group_size
         outer = (product.rows, product.batches) if product.conv else (product.batches, product.rows)
         self.shape = (*outer, product.columns)
-        narrowest = ceil_div(tiling.rows * tiling.vectors * tiling.lanes, _MOST_STORES)
+        narrowest = ceil_div(tiling.rows * tiling.vectors * tiling.lanes, MOST_STORES)
         self.epilogue = Epilogue(
             family, self.shape, tiling.lanes, self.splits, min(narrowest, tiling.lanes)
         )
