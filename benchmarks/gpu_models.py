@@ -17,6 +17,7 @@ from harness import Row, check, empty_cache, faster, model_beside_peers
 import tilework as tw
 
 _times = partial(model_beside_peers, seconds=0.6)
+_BUDGET = 30
 _PEER = "PyTorch, CUDA graph"
 _TOLERANCES = {"fp32": 1e-3, "fp16": 0.1}
 _FIRST_RESULT = """
@@ -46,7 +47,7 @@ def int8(options):
     want = tw.load(path, device="reference")(photo)
     load = partial(tw.load, path, device=options.device)
     untuned, tuned, theirs = _times(
-        load, [photo], want, 0, partial(peer, image), budget=options.budget
+        load, [photo], want, 0, partial(peer, image), budget=_BUDGET * options.effort
     )
     case, target = "MobileNetV2 int8, batch 1", 2.0 if options.device.backend == "vulkan" else 0.7
     yield faster(case, tuned, f"{_PEER}, fp32", theirs, target, untuned=untuned)
@@ -92,7 +93,7 @@ def _beside(case, network, x, peers, options, precision, target):
     load = partial(tw.load, network.SerializeToString(), device=options.device, precision=precision)
     want, calls = peers[0](x), [partial(peer, x) for peer in peers]
     check(peers[1](x), want, _TOLERANCES[precision])
-    times = _times(load, [x], want, _TOLERANCES[precision], *calls, budget=options.budget)
+    times = _times(load, [x], want, _TOLERANCES[precision], *calls, budget=_BUDGET * options.effort)
     untuned, tuned, theirs, pinned = times
     extra = {"untuned": untuned, "peer, pinned": pinned}
     return faster(case, tuned, _PEER, theirs, target, **extra)

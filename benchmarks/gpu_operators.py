@@ -26,7 +26,13 @@ def reductions(options):
         for kind, (label, (shape, axis)) in itertools.product(("sum", "argmax"), shapes):
             if options.only in (case := f"{kind} {dtype}, {label}"):
                 yield _reduction(
-                    case, kind, flat.view(shape), resident.reshape(shape), axis, bandwidth
+                    case,
+                    kind,
+                    flat.view(shape),
+                    resident.reshape(shape),
+                    axis,
+                    bandwidth,
+                    options.effort,
                 )
 
 
@@ -38,7 +44,7 @@ def fully_connected(options):
         x = _random((1, depth), dtype)
         want = torch.cat([part.double() @ x[0].double() for part in weights.split(4096)])[None]
         operands = [tw.tensor(t.cpu().numpy(), device=options.device) for t in (x, weights)]
-        times = _times(lambda x, w: tw.fully_connected(x, w), operands, want, dtype)
+        times = _times(lambda x, w: tw.fully_connected(x, w), operands, want, dtype, options.effort)
         yield _share(f"fully_connected {dtype}", _GIB, times, bandwidth, {})
 
 
@@ -54,7 +60,11 @@ def gemm(options):
         )
         operands = [tw.tensor(t.cpu().numpy(), device=options.device) for t in (a, b)]
         untuned, tuned = _times(
-            lambda a, b, ours=ours: ours(a, b), operands, a.double() @ b.double(), dtype
+            lambda a, b, ours=ours: ours(a, b),
+            operands,
+            a.double() @ b.double(),
+            dtype,
+            options.effort,
         )
         # cuBLAS is timed on both layouts of `b`, and the faster counts.
         peer = min(_peer_seconds(theirs, a, layout) for layout in (b, b.T.contiguous().T))
@@ -71,7 +81,7 @@ def gemm(options):
         )
 
 
-def _reduction(case, kind, x, resident, axis, bandwidth):
+def _reduction(case, kind, x, resident, axis, bandwidth, effort):
     dtype = resident.dtype.name
     if kind == "argmax":
         want = x.argmax(axis)
@@ -81,7 +91,7 @@ def _reduction(case, kind, x, resident, axis, bandwidth):
         want = x.sum(axis)
     operator = getattr(tw, kind)
     result = dtype if want.is_floating_point() else "int64"
-    times = _times(lambda x: operator(x, axis), [resident], want, result)
+    times = _times(lambda x: operator(x, axis), [resident], want, result, effort)
     moved = _GIB + want.numel() * getattr(torch, result).itemsize
     if (backend := resident.device.backend) != "opencl":
         row = _share(case, moved, times, bandwidth, {})
@@ -100,9 +110,11 @@ def _share(case, moved, times, bandwidth, peers):
     return Row(case, "GB/s", rate, _BANDWIDTH, bandwidth, rate / bandwidth, 0.8, extra)
 
 
-def _times(function, operands, want, dtype):
+def _times(function, operands, want, dtype, effort):
     want, tolerance = want.cpu().numpy(), _TOLERANCES.get(dtype, 0)
-    return operator_times(function, operands, want, tolerance, seconds=0, calls=10)[:2]
+    return operator_times(function, operands, want, tolerance, seconds=0, calls=10, effort=effort)[
+        :2
+    ]
 
 
 def _peer_seconds(function, *arguments, calls=10):

@@ -53,7 +53,9 @@ def main():
     parser.add_argument("--results", type=Path, default=RESULTS, help="the file to update")
     parser.add_argument("--merge", type=Path, nargs="*", default=[], help="results from elsewhere")
     parser.add_argument("--only", default="", help="run the cases whose names hold this text")
-    parser.add_argument("--budget", type=float, default=30, help="seconds of tuning a GPU's model")
+    parser.add_argument(
+        "--effort", type=float, default=1, help="the share of a GPU's tuning budget"
+    )
     parser.add_argument("--models", type=Path, default=Path("../shared/models"))
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
