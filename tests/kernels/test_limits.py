@@ -11,6 +11,7 @@ from support.generated import check_limits, check_safety, routines
 from support.pretend import PROFILES, Pretender
 from support.steps import window
 
+from tilework.core.capabilities import MAX_BUFFERS
 from tilework.core.spec import Form
 from tilework.graph import build as g
 from tilework.graph.graph import Graph
@@ -89,7 +90,7 @@ def test_attention_whose_operands_are_all_stored_apart(device, dtype):
     queries, keys, values = np.split(x.astype(float) / 2, 3, -1)
     powers = np.exp(queries @ keys.swapaxes(1, 2) + bias) * seen
     np.testing.assert_allclose(got, powers / powers.sum(-1, keepdims=True) @ values, 0, 1e-5)
-    assert launches > 1
+    assert launches > 1 or device.capabilities.max_buffers > MAX_BUFFERS
 
 
 def test_a_concat_of_views_that_are_results_too(device):
@@ -101,7 +102,7 @@ def test_a_concat_of_views_that_are_results_too(device):
     (got, *parts), launches = run(device, shuffle, x)
     np.testing.assert_array_equal(got, np.concatenate(parts))
     np.testing.assert_array_equal(parts[0], x[:, 15:])
-    assert launches > 1
+    assert launches > 1 or device.capabilities.max_buffers > MAX_BUFFERS
 
 
 def test_a_product_whose_operands_are_copied_and_read_again(device):

@@ -99,7 +99,8 @@ def test_a_changed_driver_rebuilds_its_binaries(restart, device, tmp_path, monke
     count = len(restart(tmp_path))
     assert count == len(stored(tmp_path / FILE_NAME, BINARY))
     monkeypatch.setattr(device, "driver_version", "a later one")
-    assert not restart(tmp_path)
+    # SPIR-V does not depend on the driver.
+    assert len(restart(tmp_path)) == (count if device.backend == "vulkan" else 0)
     assert len(restart(tmp_path)) == count
 
 

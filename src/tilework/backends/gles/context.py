@@ -81,16 +81,17 @@ class Context:
 
     def _while_current(self, action: Callable[[], R]) -> R:
         displaced = _Displaced()
-        # A `finally` would not be run again if the exception came from within it.
         try:
-            self._make_current(displaced)
-            self.collect()
-            result = action()
-            self._put_back(displaced)
+            try:
+                self._make_current(displaced)
+                self.collect()
+                return action()
+            finally:
+                self._put_back(displaced)
         except BaseException:
+            # An interrupt may have cut the `finally` short, also on the way out of an error.
             self._put_back(displaced)
             raise
-        return result
 
     def _make_current(self, displaced: _Displaced) -> None:
         # A context is found and released through the bound API. GL and GLES count as one.

@@ -152,7 +152,9 @@ class Keyed(Monoid):
     def fold(self, code: Expression, state: State) -> State:
         # A lane that saw nothing must not wrap round from the worst key to the best.
         bound, limit = ("max", -(2**31) + 16) if self._sign < 0 else ("min", 2**31 - 17)
-        keys = code.let("int", state[0].lanes, f"{bound}({state[0]}, {limit})")
+        (keys,) = state
+        # With a scalar for the limit, Oclgrind sometimes computes other lanes wrongly.
+        keys = code.let("int", keys.lanes, f"{bound}({keys}, make_{keys.type}({limit}))")
         return super().fold(code, (self._moved(code, keys, ramp(keys.lanes)),))
 
     def finish(self, code: Expression, state: State, first: str) -> State:
