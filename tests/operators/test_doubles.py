@@ -172,7 +172,9 @@ def test_a_file_keeps_doubles_at_its_edges(device):
         same(narrow, np.asarray(y).astype("float32"))
         same(fixed, -X[0])
     assert isinstance(y, tw.Tensor)
-    same(model(pickle.loads(pickle.dumps(y)))[0], y.numpy() * X[0])
+    # A pickle names its device, which a profile is not.
+    copy = pickle.loads(pickle.dumps(y)) if device in tw.devices() else y
+    same(model(copy)[0], y.numpy() * X[0])
     with pytest.raises(tw.InputError, match="expected float64"):
         model(X.astype("int32"))
 
