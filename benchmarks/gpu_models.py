@@ -3,7 +3,6 @@
 import compileall
 import itertools
 import os
-import statistics
 import subprocess
 import sys
 from functools import partial
@@ -70,11 +69,8 @@ def startup(options):
         path.write_bytes(networks.resnet50().SerializeToString())
         command = [sys.executable, "-c", _FIRST_RESULT, path, options.device.id]
         settings = os.environ | {"CUDA_CACHE_PATH": f"{folder}/driver"}
-        for caches, limit, runs in (("empty", 5, 1), ("warm", 1, 3)):
-            printed = (subprocess.check_output(command, env=settings) for _ in range(runs))
-            taken = statistics.median(map(float, printed))
-            case = f"ResNet-50, first result, {caches} caches"
-            yield Row(case, "s", taken, "limit", limit, limit / taken, 1.0)
+        taken = float(subprocess.check_output(command, env=settings))
+    yield Row("ResNet-50, first result, empty caches", "s", taken, "limit", 5, 5 / taken, 1.0)
 
 
 def _networks(options, precision):

@@ -139,7 +139,8 @@ def test_bytes_are_multiplied_four_at_a_time(types, monkeypatch):
     a, b = (RNG.integers(0, 256, (36, 36), np.uint8).view(dtype) for dtype in types)
     got = tw.compile(lambda a: a @ b, device=card)(a)
     np.testing.assert_array_equal(got, a.astype(np.int32) @ b)
-    assert any("spirv_instruction" in source.text for source in texts)
+    words = ["spirv_instruction", *["coopmat"] * bool(card.capabilities.matrix_shapes)]
+    assert any(word in source.text for source in texts for word in words)
 
 
 def test_memory_that_the_host_shares_is_not_staged(calls):

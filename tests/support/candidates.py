@@ -33,7 +33,9 @@ class Case:
         self._graph = Graph(inputs, (function(*inputs),))
         # Every device is given every kind of step, also those that would not pay on it.
         kept = device.capabilities.features & {"double"}
-        fusing = dataclasses.replace(device.capabilities, fast_local_memory=True, features=kept)
+        fusing = dataclasses.replace(
+            device.capabilities, fast_local_memory=True, features=kept, matrix_shapes=()
+        )
         self._lowered = lower(self._graph, fusing, precision)
         (self.step,) = (x for x in self._lowered.graph.nodes() if isinstance(x.op, Fused))
         self.family = family_of(self.step.op, device.capabilities)
