@@ -2,11 +2,13 @@
 
 import ctypes
 import threading
+import weakref
 
 import pytest
-from support.drivers import affine_launch, held, new_region, run_affine
+from support.drivers import affine_launch, affine_source, held, new_region, run_affine
 from support.environment import open_device
 
+from tilework.backends import common
 from tilework.core.errors import DeviceError
 
 
@@ -74,3 +76,18 @@ def test_renderer_families(gles, renderer, kind, fast_local_memory):
     from tilework.backends.families import family_of
 
     assert family_of(renderer)[:2] == (kind, fast_local_memory)
+
+
+def test_a_second_context_is_never_the_last_to_let_go_of_a_program(monkeypatch):
+    """Mesa would unbind the main context's program behind its own back."""
+    device = open_device("gles")
+    if device.kind != "cpu":
+        pytest.skip("only a software renderer dispatches in a second context")
+    monkeypatch.setattr(common, "KEPT_PROGRAMS", 1)
+    monkeypatch.setattr("tilework.backends.gles.driver.is_alone", lambda: False)
+    first, second, third = (affine_source(device, group_size=size) for size in (11, 13, 17))
+    program = weakref.ref(*device.compile([first]))
+    assert run_affine(device, [1], 2, 1, second) == [3]
+    assert program()
+    device.compile([third])
+    assert not program()

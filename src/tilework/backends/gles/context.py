@@ -35,6 +35,9 @@ class Context:
         self._lock = Lock()
         #: Deletions, which finalizers leave here because they may run with no context current.
         self.garbage: deque[tuple[Callable[[int], None], int]] = deque()
+        #: Mesa refers to a context's last program until its next dispatch. If a spare were the
+        #: last to let go of one, Mesa would unbind the main context's, and llvmpipe can crash.
+        self.dispatched: list[object] = []
         self._spares: deque[Context] = deque()
 
     @property

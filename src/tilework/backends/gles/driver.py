@@ -121,7 +121,7 @@ class GLESDriver(CachingDriver):
         spare = None if context.is_held or is_alone() else context.spare()
         if spare is None:
             return self.holding(partial(self._build_here, jobs))
-        built = context.aside(spare, partial(self._build_aside, jobs))
+        built = context.aside(spare, partial(self._build_aside, spare, jobs))
         # Each context has its own machine code, but finds the other's in Mesa's cache.
         for program in self._unfinished(built):
             self.holding(partial(rehearse, context, program))
@@ -149,10 +149,14 @@ class GLESDriver(CachingDriver):
         self._context.collect()
         return build_programs(self._context, jobs)
 
-    def _build_aside(self, jobs: Sequence[tuple[KernelSource, bytes | None]]) -> list[Built]:
+    def _build_aside(
+        self, spare: Context, jobs: Sequence[tuple[KernelSource, bytes | None]]
+    ) -> list[Built]:
         built = build_programs(self._context, jobs)
         for program in self._unfinished(built):
+            spare.dispatched.append(program)
             rehearse(self._context, program)
+            del spare.dispatched[:-1]
         return built
 
     def _unfinished(self, built: Sequence[Built]) -> list[GLESProgram]:
