@@ -75,7 +75,8 @@ def test_a_refused_call_is_reported_by_its_launch(gles):
 def test_renderer_families(gles, renderer, kind, fast_local_memory):
     from tilework.backends.families import family_of
 
-    assert family_of(renderer)[:2] == (kind, fast_local_memory)
+    family = family_of(renderer)
+    assert (family.kind, family.typical.fast_local_memory) == (kind, fast_local_memory)
 
 
 def test_a_second_context_is_never_the_last_to_let_go_of_a_program(monkeypatch):

@@ -1,30 +1,79 @@
-"""What neither GLES nor Vulkan tells about a device, from its name."""
+"""The families of GPUs: what their drivers do not tell, and what to plan for without a device."""
 
 import os
 import re
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from tilework.core.capabilities import Capabilities
+
+_KIB, _MIB = 1 << 10, 1 << 20
 
 
 class Family(NamedTuple):
-    kind: str
-    fast_local_memory: bool
-    compute_units: int
+    #: Found in the name of each of its devices.
+    pattern: str
+    #: Of a typical member, with the features that it has on OpenCL and Vulkan.
+    typical: Capabilities
+    kind: str = "gpu"
+
+    def member(self, **reported: Any) -> Capabilities:
+        """A device, before its features are probed. What it reports replaces what is typical."""
+        return replace(self.typical, **{"features": frozenset(), "subgroup_size": 0} | reported)
 
 
-_FAMILIES = {
-    "llvmpipe|softpipe|swiftshader|software": Family("cpu", False, os.cpu_count() or 1),
-    "mali|immortalis": Family("gpu", False, 4),
-    r"adreno|\bFD\d": Family("gpu", False, 2),
-    "v3d|videocore|powervr|vivante": Family("gpu", False, 1),
-    "nvidia|geforce|radeon|amd": Family("gpu", True, 32),
-    "intel|apple": Family("gpu", True, 8),
+def _features(names: str) -> frozenset[str]:
+    return frozenset(names.split())
+
+
+_MOBILE = Capabilities(256, 32 * _KIB, 128 * _MIB, compute_units=2, registers=64)
+_MALI = replace(_MOBILE, half_rate=2, features=_features("dot half store8 store16"))
+_DESKTOP = Capabilities(1024, 32 * _KIB, 1024 * _MIB, compute_units=32, fast_local_memory=True)
+_MODERN = _features("dot half shuffle store8 store16")
+
+#: By the name of its typical member. A device belongs to the first whose pattern it has.
+FAMILIES = {
+    "llvmpipe": Family(
+        "llvmpipe|softpipe|swiftshader|software",
+        Capabilities(1024, 32 * _KIB, 128 * _MIB, os.cpu_count() or 1),
+        "cpu",
+    ),
+    "mali-g52": Family(r"mali-(T\d|G(31|51|52|71|72|76)\b)", replace(_MALI, subgroup_size=8)),
+    "mali-g610": Family(
+        "mali|immortalis", replace(_MALI, compute_units=4, subgroup_size=16, features=_MODERN)
+    ),
+    "adreno-660": Family(
+        r"adreno|\bFD\d",
+        replace(_MALI, max_group_size=1024, registers=128, subgroup_size=64, features=_MODERN),
+    ),
+    "videocore-6": Family("v3d|videocore", replace(_MOBILE, compute_units=1, subgroup_size=16)),
+    "intel-xe": Family(
+        "intel",
+        replace(
+            _DESKTOP,
+            max_group_size=512,
+            compute_units=6,
+            registers=128,
+            half_rate=2,
+            subgroup_size=16,
+            features=_MODERN,
+        ),
+    ),
+    "amd-rdna": Family(
+        r"radeon|\bamd\b|\bgfx\d",
+        replace(_DESKTOP, compute_units=12, half_rate=2, subgroup_size=32, features=_MODERN),
+    ),
+    "nvidia": Family(
+        "nvidia|geforce|quadro|tesla",
+        replace(_DESKTOP, half_rate=2, subgroup_size=32, features=_MODERN),
+    ),
+    "apple": Family("apple", replace(_DESKTOP, compute_units=8, registers=128, subgroup_size=32)),
 }
-_UNKNOWN = Family("gpu", False, 4)
+_UNKNOWN = Family("", replace(_MOBILE, max_group_size=128, local_memory_bytes=16 * _KIB))
 
 
-def family_of(renderer: str) -> Family:
-    matches = (family for name, family in _FAMILIES.items() if re.search(name, renderer, re.I))
-    return next(matches, _UNKNOWN)
+def family_of(name: str) -> Family:
+    return next((x for x in FAMILIES.values() if re.search(x.pattern, name, re.I)), _UNKNOWN)
 
 
 #: For Mesa's software devices, while they start: all but AVX-512, for which they miscompile some

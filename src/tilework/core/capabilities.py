@@ -10,6 +10,8 @@ MAX_LOOP_ITERATIONS = 60_000
 MAX_GRID_GROUPS = 65_535
 # The most elements in a tensor. Work-items count a little past its end, in 32 bits.
 MAX_INDEX = 2**31 - 2**20
+# Where a device allows more buffers, few steps could use more than this.
+MOST_BUFFERS = 8
 
 # Every tensor's memory starts at, and is padded to, a multiple of this many bytes. GLES may need
 # that of a block's offset, and it lets the last vector of a tensor be read and written whole.
@@ -60,6 +62,10 @@ class Capabilities:
     subgroup_size: int = 0
     #: One for each kind of operands that cooperative matrices multiply correctly.
     matrix_shapes: tuple[MatrixShape, ...] = ()
+    #: The 32-bit values that a work-item can hold before its compiler spills some to memory.
+    registers: int = 255
+    #: Multiplications of halves in the time of one of floats. Kernels need the feature "half".
+    half_rate: int = 1
 
     def group_sizes(self, least: int, serial: Sequence[int]) -> list[int]:
         """The work-groups worth trying: from `least` up, or `serial` where they only batch work."""

@@ -20,10 +20,9 @@ def query_limits(family: Family) -> Capabilities:
     # Without NV_shader_thread_group this is an unknown name, and gives nothing.
     multiprocessors = integer(_SM_COUNT_NV)
     discard_errors()
-    return Capabilities(
+    return family.member(
         max_group_size=min(width.value, invocations, MAX_GROUP_SIZE),
         local_memory_bytes=integer(GLES3.GL_MAX_COMPUTE_SHARED_MEMORY_SIZE),
         max_buffer_bytes=block // ALIGNMENT * ALIGNMENT,
-        compute_units=multiprocessors or family.compute_units,
-        fast_local_memory=family.fast_local_memory,
+        compute_units=multiprocessors or family.typical.compute_units,
     )

@@ -15,12 +15,19 @@ NVIDIA = "cl_nv_device_attribute_query"
 #: Appears in a source whose built-in functions may be declared only from OpenCL C 2.0 on.
 NEWER_LANGUAGE = "__opencl_c_"
 _DOT_EXTENSIONS = ("cl_khr_integer_dot_product", "cl_arm_integer_dot_product_int8")
-_SHUFFLES = "cl_khr_subgroup_shuffle"
+_SHUFFLES, _HALVES = "cl_khr_subgroup_shuffle", "cl_khr_fp16"
+_ATOMICS = "cl_khr_global_int32_base_atomics"
 
 
 def subgroup_size(extensions: Collection[str]) -> int:
     """Of a GPU. Most compilers choose one for each kernel, but none that shuffles has under 8."""
     return 32 if NVIDIA in extensions else 8 if _SHUFFLES in extensions else 0
+
+
+def extensions_for(features: Collection[str]) -> frozenset[str]:
+    """Those that Khronos has defined for some features."""
+    known = {"dot": _DOT_EXTENSIONS[0], "shuffle": _SHUFFLES, "half": _HALVES}
+    return frozenset([_ATOMICS, *(known[x] for x in features if x in known)])
 
 
 class OpenCLDialect:
@@ -37,7 +44,7 @@ class OpenCLDialect:
         The other defaults are what the full profile guarantees, and the embedded one does not.
         """
         # The embedded profile may lack atomic functions.
-        has_atomics = "cl_khr_global_int32_base_atomics" in extensions
+        has_atomics = _ATOMICS in extensions
         self._settings = {"capabilities": capabilities, "has_atomics": has_atomics}
         # The buffers, their offsets and the status take the room of two vectors of eight integers.
         self._most_arguments = (parameter_bytes // 32 - 2) * 8

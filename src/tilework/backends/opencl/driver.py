@@ -16,6 +16,7 @@ from tilework.backends.common import (
     without_versions,
 )
 from tilework.backends.device import Buffer, Launch, Program, R, Recording, Region
+from tilework.backends.families import FAMILIES, family_of
 from tilework.backends.opencl.calls import create_context
 from tilework.backends.opencl.dialect import OpenCLDialect, subgroup_size
 from tilework.backends.opencl.launches import OpenCLLaunch, OpenCLRecording, enqueue
@@ -59,7 +60,8 @@ class OpenCLDriver(CachingDriver, Handles):
     def limits(self) -> Capabilities:
         device, on_cpu = self._device, self.kind == "cpu"
         largest = min(device.max_mem_alloc_size, _ADDRESSABLE_BYTES)
-        return Capabilities(
+        family = FAMILIES["llvmpipe"] if on_cpu else family_of(f"{self.name} {device.vendor}")
+        return family.member(
             max_group_size=min(
                 device.max_work_group_size, device.max_work_item_sizes[0], MAX_GROUP_SIZE
             ),
@@ -67,8 +69,6 @@ class OpenCLDriver(CachingDriver, Handles):
             max_buffer_bytes=largest // ALIGNMENT * ALIGNMENT,
             compute_units=device.max_compute_units,
             serial_groups=on_cpu,
-            fast_local_memory=not on_cpu
-            and device.local_mem_type == cl.device_local_mem_type.LOCAL,
             vector_lanes=min(max(device.native_vector_width_float, 4), 16) if on_cpu else 4,
             # A card's reset ends its contexts. An integrated GPU's driver may kill just one job.
             stops_at_faults=not (on_cpu or device.host_unified_memory),

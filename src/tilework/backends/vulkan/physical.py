@@ -7,13 +7,11 @@ from tilework.backends.families import family_of
 from tilework.backends.vulkan import structures as s
 from tilework.backends.vulkan.calls import VERSION_1_1, create, listed, vk
 from tilework.backends.vulkan.extensions import Extensions
-from tilework.core.capabilities import ALIGNMENT, MAX_BUFFERS, Capabilities
+from tilework.core.capabilities import ALIGNMENT, MAX_BUFFERS, MOST_BUFFERS, Capabilities
 from tilework.core.errors import DeviceError
 
 _INTEGRATED, _CPU = 1, 4
 _COMPUTE_QUEUE = 2
-# Every launch has descriptors for this many, and few steps could use more.
-_MOST_BUFFERS = 8
 # As on GLES: a shader computes the offsets of its bytes in signed 32-bit integers.
 _ADDRESSABLE_BYTES = 2**31 - 1
 
@@ -48,7 +46,7 @@ class PhysicalDevice:
         limits, family = self.limits, family_of(self.name)
         allocation = self.extensions.properties(s.Maintenance3Properties).maxMemoryAllocationSize
         largest = min(limits.maxStorageBufferRange, allocation, _ADDRESSABLE_BYTES)
-        return Capabilities(
+        return family.member(
             max_group_size=min(
                 limits.maxComputeWorkGroupInvocations,
                 limits.maxComputeWorkGroupSize[0],
@@ -56,11 +54,10 @@ class PhysicalDevice:
             ),
             local_memory_bytes=limits.maxComputeSharedMemorySize,
             max_buffer_bytes=largest // ALIGNMENT * ALIGNMENT,
-            compute_units=self._compute_units() or family.compute_units,
-            fast_local_memory=family.fast_local_memory,
+            compute_units=self._compute_units() or family.typical.compute_units,
             # A card's reset loses the device. An integrated GPU's driver may kill just one job.
             stops_at_faults=not self.shares_memory,
-            max_buffers=min(limits.maxPerStageDescriptorStorageBuffers - 1, _MOST_BUFFERS),
+            max_buffers=min(limits.maxPerStageDescriptorStorageBuffers - 1, MOST_BUFFERS),
             subgroup_size=self.extensions.subgroup_size,
             matrix_shapes=self.extensions.matrix_shapes,
         )
