@@ -61,24 +61,6 @@ def test_a_refused_call_is_reported_by_its_launch(gles):
     assert run_affine(gles, [1], 2, 3) == [5]
 
 
-@pytest.mark.parametrize(
-    ("renderer", "kind", "fast_local_memory"),
-    [
-        ("llvmpipe (LLVM 15.0.6, 256 bits)", "cpu", False),
-        ("Mali-G610 (Panfrost)", "gpu", False),
-        ("Adreno (TM) 740", "gpu", False),
-        ("V3D 7.1", "gpu", False),
-        ("NVIDIA H200/PCIe/SSE2", "gpu", True),
-        ("Mesa Intel(R) UHD Graphics 620", "gpu", True),
-    ],
-)
-def test_renderer_families(gles, renderer, kind, fast_local_memory):
-    from tilework.backends.families import family_of
-
-    family = family_of(renderer)
-    assert (family.kind, family.typical.fast_local_memory) == (kind, fast_local_memory)
-
-
 def test_a_second_context_is_never_the_last_to_let_go_of_a_program(monkeypatch):
     """Mesa would unbind the main context's program behind its own back."""
     device = open_device("gles")

@@ -18,7 +18,7 @@ from support.environment import open_device
 import tilework as tw
 from tilework.core.cache import CHOICE, Cache
 
-COMMANDS = ["devices", "inspect", "run", "bench", "profile", "tune", "verify", "cache"]
+COMMANDS = ["devices", "inspect", "run", "bench", "profile", "tune", "verify", "kernels", "cache"]
 
 
 @pytest.fixture
@@ -67,7 +67,7 @@ def test_devices():
     open_device(None)
     out, _ = tilework("devices")
     assert all(f"{found.id}  {found.name} ({found.kind})" in out for found in tw.devices())
-    assert "largest buffer" in out
+    assert all(fact in out for fact in ("largest buffer", "family", "registers"))
 
 
 def test_drivers_start_with_no_variables_set(tmp_path):

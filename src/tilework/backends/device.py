@@ -87,6 +87,8 @@ class Driver(Device):
     identity: str
     #: Everything else that shapes a compiled binary.
     driver_version: str
+    #: The name of its entry in the table of families.
+    family = "unknown"
 
     @property
     def has_compiler(self) -> bool:

@@ -16,10 +16,16 @@ class Family(NamedTuple):
     #: Of a typical member, with the features that it has on OpenCL and Vulkan.
     typical: Capabilities
     kind: str = "gpu"
+    #: Its typical member has memory of its own.
+    is_card: bool = False
+
+    @property
+    def name(self) -> str:
+        return next((name for name, family in FAMILIES.items() if family is self), "unknown")
 
     def member(self, **reported: Any) -> Capabilities:
         """A device, before its features are probed. What it reports replaces what is typical."""
-        return replace(self.typical, **{"features": frozenset(), "subgroup_size": 0} | reported)
+        return replace(replace(self.typical, features=frozenset(), subgroup_size=0), **reported)
 
 
 def _features(names: str) -> frozenset[str]:
@@ -34,21 +40,25 @@ _MODERN = _features("dot half shuffle store8 store16")
 #: By the name of its typical member. A device belongs to the first whose pattern it has.
 FAMILIES = {
     "llvmpipe": Family(
-        "llvmpipe|softpipe|swiftshader|software",
+        "llvmpipe|softpipe|swiftshader|software|basic render",
         Capabilities(1024, 32 * _KIB, 128 * _MIB, os.cpu_count() or 1),
         "cpu",
     ),
-    "mali-g52": Family(r"mali-(T\d|G(31|51|52|71|72|76)\b)", replace(_MALI, subgroup_size=8)),
+    # Some of Arm's drivers give a core's code name.
+    "mali-g52": Family(
+        r"mali-(T\d|G(31|51|52|71|72|76)(?!\d)|T(MI|HE|SI|DV|GO|NO)X)",
+        replace(_MALI, subgroup_size=8),
+    ),
     "mali-g610": Family(
-        "mali|immortalis", replace(_MALI, compute_units=4, subgroup_size=16, features=_MODERN)
+        r"\bmali|immortalis", replace(_MALI, compute_units=4, subgroup_size=16, features=_MODERN)
     ),
     "adreno-660": Family(
-        r"adreno|\bFD\d",
+        r"adreno|qualcomm|\bFDA?\d",
         replace(_MALI, max_group_size=1024, registers=128, subgroup_size=64, features=_MODERN),
     ),
     "videocore-6": Family("v3d|videocore", replace(_MOBILE, compute_units=1, subgroup_size=16)),
     "intel-xe": Family(
-        "intel",
+        r"\bintel\b",
         replace(
             _DESKTOP,
             max_group_size=512,
@@ -60,20 +70,21 @@ FAMILIES = {
         ),
     ),
     "amd-rdna": Family(
-        r"radeon|\bamd\b|\bgfx\d",
+        r"radeon|radv|\bamd\b|\bgfx\d|advanced micro|xclipse",
         replace(_DESKTOP, compute_units=12, half_rate=2, subgroup_size=32, features=_MODERN),
     ),
     "nvidia": Family(
-        "nvidia|geforce|quadro|tesla",
+        r"nvidia|geforce|quadro|tesla|\bNV(K|[\dA-F]{2,3})\b",
         replace(_DESKTOP, half_rate=2, subgroup_size=32, features=_MODERN),
+        is_card=True,
     ),
     "apple": Family("apple", replace(_DESKTOP, compute_units=8, registers=128, subgroup_size=32)),
 }
-_UNKNOWN = Family("", replace(_MOBILE, max_group_size=128, local_memory_bytes=16 * _KIB))
+UNKNOWN = Family("", replace(_MOBILE, max_group_size=128, local_memory_bytes=16 * _KIB))
 
 
 def family_of(name: str) -> Family:
-    return next((x for x in FAMILIES.values() if re.search(x.pattern, name, re.I)), _UNKNOWN)
+    return next((x for x in FAMILIES.values() if re.search(x.pattern, name, re.I)), UNKNOWN)
 
 
 #: For Mesa's software devices, while they start: all but AVX-512, for which they miscompile some

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tilework.backends.families import FAMILIES
 from tilework.backends.glsl.dialect import GLSLDialect
-from tilework.backends.opencl.dialect import OpenCLDialect, extensions_for, subgroup_size
+from tilework.backends.opencl.dialect import NVIDIA, OpenCLDialect, extensions_for, subgroup_size
 from tilework.core.capabilities import MOST_BUFFERS, Capabilities
 from tilework.core.errors import InputError
 from tilework.core.kernel import Dialect
@@ -21,16 +21,19 @@ class Target(NamedTuple):
 def target(name: str, backend: str = "gles") -> Target:
     if name not in TARGETS:
         raise InputError(f"there is no target {name!r}; choose from {', '.join(TARGETS)}")
-    typical = FAMILIES[name].typical
+    typical, is_card = FAMILIES[name].typical, FAMILIES[name].is_card
     dialect: Dialect
     if backend == "gles":
         limits, dialect = replace(typical, subgroup_size=0), GLSLDialect()
     elif backend == "vulkan":
-        limits = replace(typical, max_buffers=MOST_BUFFERS)
+        # Vulkan leaves the rounding of halves open, so a real device is probed for it.
+        typical = replace(typical, features=typical.features | {"even_halves"})
+        limits = replace(typical, max_buffers=MOST_BUFFERS, stops_at_faults=is_card)
         dialect = GLSLDialect(limits, tuple(typical.features))
     elif backend == "opencl":
-        extensions = extensions_for(typical.features)
-        limits = replace(typical, int64=True, subgroup_size=subgroup_size(extensions))
+        extensions = extensions_for(typical.features) | ({NVIDIA} if name == "nvidia" else set())
+        lanes = subgroup_size(extensions)
+        limits = replace(typical, int64=True, subgroup_size=lanes, stops_at_faults=is_card)
         dialect = OpenCLDialect(limits, extensions)
     else:
         raise InputError(f"there is no back end {backend!r}; choose from gles, opencl, vulkan")

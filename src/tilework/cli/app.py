@@ -8,6 +8,7 @@ from typer import Argument, Context, Exit, Option, Typer
 
 Precision = StrEnum("Precision", ["fp32", "fp16"])
 Mode = StrEnum("Mode", ["rapid", "normal", "exhaustive"])
+Backend = StrEnum("Backend", ["gles", "opencl", "vulkan"])
 Resize = StrEnum("Resize", ["stretch", "crop", "letterbox"])
 
 ModelPath = Annotated[Path, Argument(metavar="MODEL", help="An ONNX or TFLite file.")]
@@ -169,6 +170,25 @@ def verify(
     from tilework.cli.job import Job
 
     return measuring.verify(Job(model, device, precision, shape), sample)
+
+
+@app.command()
+def kernels(
+    model: ModelPath,
+    target: Annotated[str, Option(metavar="NAME", help="A family of GPUs, such as mali-g610.")],
+    output: Annotated[Path, Option(metavar="DIR", help="The folder to write into.")],
+    sample: Sample = None,
+    backend: Annotated[Backend, Option(help="Whose dialect to write.")] = Backend.gles,
+    force: Force = False,
+    precision: Storage = Precision.fp32,
+    shape: Shapes = None,
+) -> None:
+    """Write the kernels that a GPU would get untuned. Needs no device."""
+    from tilework.cli.job import Job
+    from tilework.cli.kernels import write_kernels
+
+    job = Job(model, "reference", precision, shape)
+    write_kernels(job, sample, target, backend.value, output, force)
 
 
 @cache_app.callback(invoke_without_command=True)

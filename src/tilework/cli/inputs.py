@@ -9,15 +9,14 @@ from tokenize import TokenError
 
 import numpy as np
 
+from tilework.api.samples import sample_inputs
 from tilework.cli.output import note
 from tilework.core.errors import InputError
 from tilework.core.spec import Dimension, Spec
-from tilework.core.types import BYTES, Array
+from tilework.core.types import Array
 from tilework.importers.limits import check_shape
 
 ARRAY_SUFFIXES = (".npy", ".npz")
-
-_IMAGE_SIDE, _SEQUENCE_LENGTH = 224, 128
 
 
 def with_shapes(specs: Mapping[str, Spec], shapes: Sequence[str]) -> dict[str, Spec]:
@@ -45,32 +44,13 @@ def with_shapes(specs: Mapping[str, Spec], shapes: Sequence[str]) -> dict[str, S
 
 
 def made_up(specs: Mapping[str, Spec]) -> dict[str, Array]:
-    """Seeded noise for floats and bytes. Other types get ones: a safe index, mask and divisor."""
-    random = np.random.default_rng(0)
-    named: dict[str, int] = {}
-    inputs: dict[str, Array] = {}
+    """Says which sizes it has guessed."""
+    inputs = sample_inputs(specs)
     for name, spec in specs.items():
-        shape = [_size(spec, axis, named) for axis in range(len(spec.shape))]
         if not spec.is_static:
+            shape = list(inputs[name].shape)
             note(f"Using {shape} for {name!r}, which is {spec}; --shape sets another.")
-        if spec.dtype.kind == "f":
-            inputs[name] = random.random(shape, np.float32).astype(spec.dtype)
-        elif spec.dtype in BYTES:
-            inputs[name] = random.integers(0, 256, shape, np.uint8).view(spec.dtype)
-        else:
-            inputs[name] = np.ones(shape, spec.dtype)
     return inputs
-
-
-def _size(spec: Spec, axis: int, named: dict[str, int]) -> int:
-    size = spec.shape[axis]
-    if isinstance(size, int):
-        return size
-    if axis == 0 or "batch" in str(size).lower():
-        guess = 1
-    else:
-        guess = _IMAGE_SIDE if len(spec.shape) == 4 else _SEQUENCE_LENGTH
-    return guess if size is None else named.setdefault(size, guess)
 
 
 def read_arrays(path: Path, specs: Mapping[str, Spec]) -> dict[str, Array]:

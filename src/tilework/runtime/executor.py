@@ -34,6 +34,7 @@ from tilework.runtime.resident import Data, Resident, check_inputs, check_size, 
 from tilework.runtime.routines import RoutineCache, programs_of, working_routines
 from tilework.runtime.stages import Call, Run, Stages, Work
 from tilework.runtime.staging import StagedTrace
+from tilework.runtime.stand_in import StandIn, StandInPlan
 from tilework.runtime.storage.plans import (
     NoBodyError,
     PlanStore,
@@ -76,14 +77,14 @@ class Executor:
         self._trace = trace
         self._precision = precision
         self._always_varies = always_varies
-        origin = object()
+        self._origin = origin = object()
         self._open_workspace = common_workspace if is_eager else partial(Workspace, origin=origin)
         self._feedback = None
-        if isinstance(device, Driver) and not is_eager:
+        if isinstance(device, Driver | StandIn) and not is_eager:
             self._feedback = Feedback(origin, partial(_copied, device), device)
         self._storage = storage
         # A single operator is planned quickly, and the reference is what symbols are checked by.
-        self._leaves_open = isinstance(device, Driver) and not is_eager
+        self._leaves_open = isinstance(device, Driver | StandIn) and not is_eager
         #: Held for tracing and planning. A call that has its plans does not take it.
         self._lock = Lock()
         narrows = precision == "fp16" and isinstance(device, Driver)
@@ -131,6 +132,10 @@ class Executor:
         # They outlast the plan, which may be forgotten before it is first used.
         for run in call.device_runs():
             self._prepared.update(programs_of(run.work.routines))
+
+    def plan(self, inputs: Inputs) -> None:
+        """Makes the plans of a call. It runs every stage but the last."""
+        self._find(inputs).run_of()
 
     def profile(self, inputs: Inputs) -> list[StepProfile]:
         call = self._find(inputs)
@@ -314,9 +319,12 @@ class Executor:
     def _plan(self, wide: frozenset[str], traced: Traced, precision: str) -> Work:
         current_counters().plans += 1
         driver = self.device
-        if not isinstance(driver, Driver):
+        if not isinstance(driver, Driver | StandIn):
             return Work(traced.guards, ReferencePlan(traced.graph), [])
         self._routines = self._routines or RoutineCache(driver.capabilities, driver.identity)
+        if isinstance(driver, StandIn):
+            plan, routines = make_plan(traced, self._routines, precision, wide, driver.accepted)
+            return Work(plan.guards, StandInPlan(traced.graph, driver, self._origin), routines)
         compiled = partial(working_routines, driver)
         plan, routines = make_plan(traced, self._routines, precision, wide, compiled)
         _log.debug("planned:\n%s", plan)
@@ -343,11 +351,11 @@ def _description(x: Data) -> object:
 
 
 @cache
-def _copier(driver: Driver) -> Executor:
+def _copier(driver: Device) -> Executor:
     return Executor(trace_copy, driver, always_varies=True, storage=own_storage("copy"))
 
 
-def _copied(driver: Driver, inputs: Inputs) -> Resident:
+def _copied(driver: Device, inputs: Inputs) -> Resident:
     (copy,) = _copier(driver).run(inputs, resident=True).values()
     assert isinstance(copy, Resident)
     return copy

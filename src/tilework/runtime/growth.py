@@ -27,6 +27,7 @@ from tilework.graph.value import Value
 from tilework.ops.growth import Append, with_length
 from tilework.runtime.reference import ReferencePlan
 from tilework.runtime.resident import Data, Resident, on_host
+from tilework.runtime.stand_in import StandIn
 
 # A new buffer has room for this many rows, unless they are large.
 _FEWEST_ROWS, _SMALL_BYTES = 64, 1 << 18
@@ -42,7 +43,7 @@ class Feedback(NamedTuple):
 
     origin: object
     copier: Copier
-    driver: Driver
+    driver: Driver | StandIn
 
     def positions(self, candidates: Sequence[int], data: Sequence[Data]) -> tuple[int, ...]:
         return tuple([i for i in candidates if self._is_fed_back(data[i])])

@@ -39,6 +39,9 @@ class ReferencePlan:
             return list(results)
         return [Resident(REFERENCE, form_of(result), result) for result in results]
 
+    def reads_input(self, position: int) -> bool:
+        return position in self._read
+
     def profile(self, inputs: Sequence[Data]) -> list[StepProfile]:
         feeds = self._feeds(self._needed, inputs)
         rows = []

@@ -47,6 +47,11 @@ class Work(NamedTuple):
     counters: tuple[ReferencePlan, tuple[int, ...]] | None = None
     growth: Growth | None = None
 
+    @property
+    def is_on_device(self) -> bool:
+        """Or would be, where a device has a stand-in."""
+        return type(self.runner) is not ReferencePlan
+
 
 @dataclass(eq=False)
 class Stage:
@@ -203,7 +208,7 @@ class Call:
                 return self._claimed
             claims = work.growth.claims(inputs, run.sizes, self.feedback.copier)
             run = run._replace(claims=claims)
-        if isinstance(work.runner, Executable):
+        if work.is_on_device:
             for position, x in enumerate(inputs):
                 if type(x) is Prefix and work.runner.reads_input(position):
                     inputs[position] = x.dense

@@ -25,7 +25,6 @@ from tilework.ops.elementwise import Pointwise
 from tilework.ops.movement import Broadcast, Reshape, Take
 from tilework.ops.reduction import Reduce
 from tilework.ops.sizes import Sizes
-from tilework.runtime.executable import Executable
 from tilework.runtime.growth import grown
 from tilework.runtime.loops import in_slots, stays_on_host
 from tilework.runtime.planning import Traced
@@ -109,7 +108,7 @@ class StagedTrace:
             work = self._counting(graph, guards, range(len(operands)))._replace(takes=takes)
             stage = Stage(work, self._open_axes, loop=(loop, len(self._labelled)))
             self._stages.add(call.key, stage)
-        if isinstance(stage.work.runner, Executable):
+        if stage.work.is_on_device:
             self._own(new)
         known = len(call.sizes)
         forms = call.repeat(stage)
@@ -155,7 +154,7 @@ class StagedTrace:
             if not (stage and stage.names is None and stage.open_axes == self._open_axes):
                 stage = Stage(self._question(value, guards), self._open_axes, asks_sizes=as_sizes)
                 self._stages.add(call.key, stage)
-            if isinstance(stage.work.runner, Executable):
+            if stage.work.is_on_device:
                 self._own(new)
             elif any(is_anchor(x) and x.inputs[0].dtype.kind == "f" for x in new):
                 # The last stage repeats this work, and must come to the same answer.

@@ -54,7 +54,7 @@ class GLESDriver(CachingDriver):
         self.driver_version = f"{version} | {self.name}"
         extensions = text(GLES3.GL_EXTENSIONS).split()
         family = family_of(self.name)
-        self.kind = family.kind
+        self.kind, self.family = family.kind, family.name
         self._limits = query_limits(family)
         # A software renderer's timer covers drawing only.
         self._has_timer = self.kind == "gpu" and has_timer(extensions)

@@ -16,7 +16,7 @@ from tilework.backends.common import (
     without_versions,
 )
 from tilework.backends.device import Buffer, Launch, Program, R, Recording, Region
-from tilework.backends.families import FAMILIES, family_of
+from tilework.backends.opencl import reported
 from tilework.backends.opencl.calls import create_context
 from tilework.backends.opencl.dialect import OpenCLDialect, subgroup_size
 from tilework.backends.opencl.launches import OpenCLLaunch, OpenCLRecording, enqueue
@@ -48,6 +48,7 @@ class OpenCLDriver(CachingDriver, Handles):
         self.name = device.name.strip()
         self.kind = "gpu" if device.type & cl.device_type.GPU else "cpu"
         self.identity = f"opencl | {platform.name} | {without_versions(self.name)}"
+        self.family = reported.family(device).name
         versions = [platform.version, device.version, device.driver_version]
         if self.name not in self.identity:
             versions.append(self.name)
@@ -60,14 +61,14 @@ class OpenCLDriver(CachingDriver, Handles):
     def limits(self) -> Capabilities:
         device, on_cpu = self._device, self.kind == "cpu"
         largest = min(device.max_mem_alloc_size, _ADDRESSABLE_BYTES)
-        family = FAMILIES["llvmpipe"] if on_cpu else family_of(f"{self.name} {device.vendor}")
-        return family.member(
+        return reported.family(device).member(
             max_group_size=min(
                 device.max_work_group_size, device.max_work_item_sizes[0], MAX_GROUP_SIZE
             ),
             local_memory_bytes=device.local_mem_size,
             max_buffer_bytes=largest // ALIGNMENT * ALIGNMENT,
-            compute_units=device.max_compute_units,
+            compute_units=reported.compute_units(device),
+            fast_local_memory=reported.has_fast_local_memory(device),
             serial_groups=on_cpu,
             vector_lanes=min(max(device.native_vector_width_float, 4), 16) if on_cpu else 4,
             # A card's reset ends its contexts. An integrated GPU's driver may kill just one job.

@@ -81,5 +81,7 @@ def _check_minimums(device: cl.Device) -> None:
 
 def _rank(device: cl.Device) -> tuple[bool, bool, int]:
     """Cards before integrated GPUs, and a vendor's runtime before PoCL, which builds slower."""
+    from tilework.backends.opencl.reported import compute_units
+
     portable = device.platform.name == POCL
-    return bool(device.host_unified_memory), portable, -device.max_compute_units
+    return bool(device.host_unified_memory), portable, -compute_units(device)

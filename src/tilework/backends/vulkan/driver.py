@@ -45,7 +45,7 @@ class VulkanDriver(CachingDriver):
         self._opened: Context | None = None
         self.name, self.kind = physical.name, "cpu" if physical.is_cpu else "gpu"
         self.identity = f"vulkan | {physical.driver_name} | {without_versions(self.name)}"
-        self.driver_version = physical.driver_version
+        self.driver_version, self.family = physical.driver_version, physical.family.name
 
     @property
     def binary_key(self) -> tuple[str, str]:

@@ -21,7 +21,7 @@ class PhysicalDevice:
         self.handle, properties = handle, s.Properties()
         vk.GetPhysicalDeviceProperties(handle, ctypes.byref(properties))
         self.name: str = properties.deviceName.decode(errors="replace")
-        self.limits = properties.limits
+        self.limits, self.family = properties.limits, family_of(self.name)
         self.is_cpu: bool = properties.deviceType == _CPU
         self.shares_memory: bool = properties.deviceType in (_INTEGRATED, _CPU)
         if properties.apiVersion < VERSION_1_1:
@@ -43,7 +43,7 @@ class PhysicalDevice:
         vk.GetPhysicalDeviceMemoryProperties(handle, ctypes.byref(self.memory))
 
     def capabilities(self) -> Capabilities:
-        limits, family = self.limits, family_of(self.name)
+        limits, family = self.limits, self.family
         allocation = self.extensions.properties(s.Maintenance3Properties).maxMemoryAllocationSize
         largest = min(limits.maxStorageBufferRange, allocation, _ADDRESSABLE_BYTES)
         return family.member(
