@@ -153,6 +153,16 @@ def test_each_schedule_with_the_most_splits(name, schedule):
     check(device, name, plan, list(other_sizes(name, 8)))
 
 
+@pytest.mark.parametrize("side", [2, pytest.param(4, marks=pytest.mark.slow)])
+def test_one_winograd_plan_serves_whole_and_partial_tiles(device, side):
+    def choose(family):
+        return next(x for x in family.choices() if x.winograd == side)
+
+    plan = planned("conv", [8, 8, 8], device.capabilities, choose)
+    assert "winograd" in plan.steps[0].name
+    check(device, "conv", plan, [[2, 2, 2], [3, 4, 5], [2, 9, 7], [5, 3, 33]])
+
+
 @pytest.mark.parametrize("profile", ["processor", "mali", "desktop"])
 @pytest.mark.parametrize("name", STEPS)
 def test_no_guard_is_near(name, profile):

@@ -51,7 +51,8 @@ def bounded(family: Family, choice: Choice) -> Bounded:
         if not (is_long or _lacks_scratch(launches, family.capabilities)):
             return Bounded(choice, launches)
         limit = family.unrolled(choice)
-        smaller = [x for x in family.space() if family.unrolled(x) < limit]
+        plain = (x for x in family.space() if not family.is_for_tuner(x))
+        smaller = [x for x in plain if family.unrolled(x) < limit]
         if not smaller:
             if is_long:
                 parts = splitting.with_less_code(family.step)

@@ -66,6 +66,10 @@ class Family(ABC):
     def build(self, choice: Any) -> Value:
         """The launches that compute the step from its parameters, as a graph of `Kernel`s."""
 
+    def is_for_tuner(self, choice: Any) -> bool:
+        """Whether a choice is taken only once measured, and never in another's place."""
+        return False
+
     def expected_cost(self, choice: Any) -> float:
         """The cost over the sizes that a plan is likely to meet. It makes no guards."""
         return self.concrete.cost(choice)

@@ -164,10 +164,11 @@ def operations(step: Fused) -> int:
 
 
 def _substitute(driver: Driver, refused: Routine, failure: DeviceError) -> Routine:
-    others = [choice for choice in refused.family.choices() if choice != refused.choice]
+    family = refused.family
+    others = [x for x in family.choices() if x != refused.choice and not family.is_for_tuner(x)]
     others.sort(key=lambda choice: choice.group_size >= refused.choice.group_size)
     for choice in others[:_RETRIES]:
-        routine = Routine(refused.step, refused.family, choice).concluding()
+        routine = Routine(refused.step, family, choice).concluding()
         if compile_routines(driver, [routine]) == [None]:
             return routine
     raise failure

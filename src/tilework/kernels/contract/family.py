@@ -10,6 +10,7 @@ from tilework.kernels.contract.matrix import MatrixTiles, MatrixTiling
 from tilework.kernels.contract.problem import Product
 from tilework.kernels.contract.spaces import ParallelSpace, SerialSpace
 from tilework.kernels.contract.tiles import Tiles, Tiling
+from tilework.kernels.contract.winograd import Winograd, winograds
 from tilework.kernels.family import Family, ceil_div, upper_bound
 
 #: The most terms in one running sum: it bounds a loop, a float's error and an int's size.
@@ -27,22 +28,38 @@ class ContractFamily(Family):
         kind = ParallelSpace if self.capabilities.shares_work else SerialSpace
         return kind(self.product, self.capabilities, fewest_splits)
 
+    @cached_property
+    def _winograds(self) -> dict[int, Winograd]:
+        return winograds(self)
+
     def space(self) -> Iterator[Tiling]:
-        return iter(self._space)
+        yield from self._space
+        for winograd in self._winograds.values():
+            yield from winograd.space()
+
+    def is_for_tuner(self, choice: Tiling) -> bool:
+        return bool(choice.winograd)
 
     def default(self) -> Any:
         return self._space.default()
 
     def cost(self, choice: Tiling) -> float:
+        if choice.winograd:
+            return self._winograds[choice.winograd].cost(choice)
         return self._space.cost(choice)
 
     expected_cost = cost
 
     def unrolled(self, choice: Tiling) -> tuple[int, ...]:
+        if choice.winograd:
+            # After every direct sum, so that one of those can take its place.
+            return (choice.winograd,)
         rows = 1 if self.capabilities.prefers_loops else choice.rows
-        return rows * choice.vectors, choice.lanes
+        return 0, rows * choice.vectors, choice.lanes
 
     def build(self, choice: Tiling) -> Value:
+        if choice.winograd:
+            return self._winograds[choice.winograd].build(choice)
         if isinstance(choice, CooperativeTiling):
             return CooperativeTiles(self, self.product, choice).launch()
         if isinstance(choice, MatrixTiling):

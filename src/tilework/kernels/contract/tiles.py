@@ -48,6 +48,8 @@ class Tiling(NamedTuple):
     transposes: bool = False
     #: On matrix units, the work-items that act as one item.
     subgroup_size: int = 32
+    #: The side of the tiles of a Winograd convolution, whose product the other fields describe.
+    winograd: int = 0
 
     @property
     def height(self) -> int:
