@@ -26,8 +26,8 @@ def run_python(code, **variables):
 
 class Listed(SimpleNamespace):
     @property
-    def has_compiler(self):
-        return "cached" not in self.name
+    def compiler_version(self):
+        return None if "cached" in self.name else ""
 
     def check_compiler(self):
         if "broken" in self.name:

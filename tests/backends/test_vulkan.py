@@ -75,8 +75,37 @@ def test_a_new_size_records_nothing_and_a_replay_is_one_submit(vulkan, calls):
         calls.clear()
         check(model(x), x)
         assert rows in (90, 100) or not calls["CreateDescriptorPool"]
-    # A card's results come back by a second one.
-    assert calls["QueueSubmit"] <= 2
+    assert calls["QueueSubmit"] == 1
+
+
+@pytest.mark.parametrize("has_window", [True, False])
+def test_a_repeated_call_on_arrays_records_no_copy_and_submits_once(has_window, calls, monkeypatch):
+    from tilework.backends.vulkan import memory
+
+    card, staged = vulkan_card(), []
+    if not has_window:
+        monkeypatch.setattr(memory, "_WINDOW", (1 << 20,))
+    model = tw.compile(lambda x, y: (x * 2 + y, y + 1), device=card)
+    queue = card._context.queue
+    monkeypatch.setattr(queue, "add", lambda *x, f=queue.add: staged.extend(x) or f(*x))
+    for call in range(40):
+        if call == 2:
+            calls.clear()
+        staged.clear()
+        x, y = RNG.integers(0, 99, (300, 500), np.int32), RNG.integers(0, 99, 500, np.int32)
+        large, small = model(x, y)
+        assert np.array_equal(large, x * 2 + y) and np.array_equal(small, y + 1)
+    assert calls == {"QueueSubmit": 38}
+    assert sum(isinstance(x, tuple) for x in staged) == (2 if has_window else 4)
+
+
+def test_an_input_is_not_written_under_a_call_that_is_queued(vulkan):
+    model = tw.compile(lambda x, y: layers(x) + y, device=vulkan)
+    x = RNG.normal(size=(4, 8)).astype("float32")
+    resident = tw.tensor(x, device=vulkan)
+    results = [model(resident, np.float32([step])) for step in range(100)]
+    for step, result in enumerate(results):
+        check(result.numpy() - step, x)
 
 
 def test_a_loop_on_tensors_soon_records_nothing(vulkan, calls):

@@ -132,3 +132,17 @@ def test_a_new_shape_generates_only_the_steps_that_it_changes(device, monkeypatc
         doubled, _ = model(w[:2], np.ones(length, "float32"))
         np.testing.assert_array_equal(doubled, 2 * w[:2])
     assert len(built) == 2 + 1
+
+
+def test_a_plan_lets_go_of_the_buffers_that_the_pool_drops(device):
+    model = tw.compile(lambda x: x + 1, device=device)
+    x = tw.tensor(np.arange(12_345, dtype=np.int32), device=device)
+    result = model(x)
+    assert result.numpy()[-1] == 12_345
+    buffer = weakref.ref(result._data.region.buffer)
+    del result
+    for size in range(3):
+        others = [tw.tensor(np.zeros(64 * size + 1, np.int32), device=device) for _ in range(70)]
+    del others
+    assert buffer() is None
+    assert model(x).numpy()[0] == 1

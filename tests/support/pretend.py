@@ -195,5 +195,8 @@ class Pretender(Driver):
     def launch(self, launches):
         self._real.launch(launches)
 
+    def flush(self):
+        self._real.flush()
+
     def time(self, launches):
         return self._real.time(launches)

@@ -233,9 +233,8 @@ class Model(HasWeights):
         outputs = self._counters.during(runner.run, data, resident, changes)
         results: Sequence[Any] = as_tensors(outputs) if resident else list(outputs.values())
         if self._source.specs() is None:
-            given = [form_of(item) for item in data.values()]
-            made = [(item.shape, item.dtype) for item in results]
-            self._latest = (list(data), given, quants, made, [name.quant for name in outputs])
+            given, made = map(form_of, data.values()), map(form_of, outputs.values())
+            self._latest = [*data], [*given], quants, [*made], [*outputs]
         return results
 
     def _named(self, results: Sequence[Any]) -> dict[str, Any]:
@@ -263,20 +262,20 @@ class Model(HasWeights):
     def _admit(self, inputs: dict[str, TensorLike]) -> tuple[Runner, dict[str, Data], Quants]:
         device, specs = self.device, self._source.specs()
         data: dict[str, Any] = {}
-        given, forms = [], []
+        given = []
         for name, x in inputs.items():
             # Most inputs need no conversion, and a decoder has dozens at each call.
-            item, dtype = ready_data(x, device), specs[0][name].dtype if specs else None
-            form = None if item is None else form_of(item)
-            if form is None or (dtype is not None and form.dtype != dtype):
+            item = ready_data(x, device)
+            if item is None or (specs and x.dtype != specs[0][name].dtype):  # type: ignore[union-attr]
                 common_device({name: x}, device)
-                typed = x if dtype is None else as_input(x, dtype, name)
-                form = form_of(item := data_of(typed, f"input {name!r}", device))
+                typed = as_input(x, specs[0][name].dtype, name) if specs else x
+                item = data_of(typed, f"input {name!r}", device)
             data[name] = item
-            forms.append(form)
             given.append(x._quant if isinstance(x, Tensor) else None)
-        quants = self._check(forms, tuple(given))
-        return self._runner(quants), data, quants
+        quants = (
+            self._check([*map(form_of, data.values())], tuple(given)) if specs else tuple(given)
+        )
+        return self._runners.get(quants) or self._runner(quants), data, quants
 
     def _typed(self, inputs: dict[str, TensorLike]) -> dict[str, TensorLike]:
         specs = self._source.specs()
@@ -309,10 +308,10 @@ class Model(HasWeights):
         return runner
 
     def _specs(self) -> tuple[Specs, Specs]:
-        names, given, quants, made, made_quants = self._latest
+        names, given, quants, made, outputs = self._latest
         return self._source.specs() or (
             _describe(names, given, quants),
-            _describe(output_names(len(made)), made, made_quants),
+            _describe(output_names(len(made)), made, [name.quant for name in outputs]),
         )
 
     def _specs_to_prepare(self, shapes: ShapeRanges) -> Specs:

@@ -1,6 +1,5 @@
 """Between tensors and the runtime: models and single operators both run through here."""
 
-import os
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -53,14 +52,14 @@ class Runner:
         # The trace does not refer to the runner, so dropping a runner frees its memory at once.
         trace = partial(_trace, build, quants, self._variables)
         self._executor = Executor(trace, device, precision, is_eager=is_eager, storage=storage)
-        self._process = os.getpid()
+        self._guard = device.guard
 
     @property
     def executor(self) -> Executor:
-        if os.getpid() != self._process:
+        if self._guard and self._guard.inherited:
             # The device refuses a forked child. It must do so before the child waits for a lock
             # that one of its parent's threads held.
-            self._executor.device.finish()
+            self._guard.enter()
         return self._executor
 
     def run(self, inputs: Mapping[str, Data], resident: bool, changes: Changes) -> Outputs:

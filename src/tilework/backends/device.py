@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple, TypeVar
 
+from tilework.backends.process import ForkGuard
 from tilework.core.capabilities import Capabilities
 from tilework.core.errors import DeviceError
 from tilework.core.kernel import Dialect, KernelSource
@@ -19,6 +20,7 @@ class Device(ABC):
     name: str
     backend: str
     kind: str
+    guard: ForkGuard | None = None
 
     @abstractmethod
     def finish(self) -> None:
@@ -91,13 +93,11 @@ class Driver(Device):
     family = "unknown"
 
     @property
-    def has_compiler(self) -> bool:
-        """Without one it runs only the kernels that the cache has, so it is listed later."""
-        return True
+    def compiler_version(self) -> str | None:
+        """Of a compiler that is no part of the driver. A newer one may have more features.
 
-    @property
-    def compiler_version(self) -> str:
-        """Of a compiler that is no part of the driver. A newer one may have more features."""
+        If it is missing, which is `None`, the device runs only the kernels that the cache has.
+        """
         return ""
 
     @property
@@ -117,6 +117,10 @@ class Driver(Device):
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Buffer: ...
+
+    def allocate_input(self, nbytes: int) -> Buffer:
+        """For what the host writes before each run, and never reads."""
+        return self.allocate(nbytes)
 
     @abstractmethod
     def write(self, region: Region, array: Array) -> None:
@@ -158,6 +162,9 @@ class Driver(Device):
     @abstractmethod
     def launch(self, launches: Sequence[Launch]) -> None:
         """Queues a recording, or any launches; each sees all that the earlier ones wrote."""
+
+    def flush(self) -> None:
+        """Starts what is queued. Until this or a wait, a driver may hold it back."""
 
     @abstractmethod
     def time(self, launches: Sequence[Launch]) -> list[float]:

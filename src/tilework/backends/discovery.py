@@ -121,7 +121,7 @@ def _search(*backends: str) -> Iterator[Driver]:
     for kind in KINDS:
         limited = []
         for driver in (x for name in backends for x in _BACKENDS[name].devices(kind)):
-            if driver.has_compiler:
+            if driver.compiler_version is not None:
                 yield driver
             else:
                 limited.append(driver)

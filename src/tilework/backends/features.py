@@ -218,7 +218,7 @@ def _works(driver: Driver, feature: str, trial: _Trial) -> bool:
     fact = f"{feature}:{hashlib.sha256(source.text.encode()).hexdigest()[:16]}"
     cache = open_cache()
     answer = cache.fact(driver.identity, driver.driver_version, fact)
-    if answer != "yes" and answer != (refusal := f"no {driver.compiler_version}".strip()):
+    if answer != "yes" and answer != (refusal := f"no {driver.compiler_version or ''}".strip()):
         answer = "yes" if _passes(driver, source, trial) else refusal
         cache.store_fact(driver.identity, driver.driver_version, fact, answer)
     return answer == "yes"

@@ -1,7 +1,8 @@
 """Where a plan's tensors lie on the device, and which launches have been told so."""
 
 import operator
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Collection, Mapping, Sequence
 from itertools import accumulate
 
 import numpy as np
@@ -11,7 +12,7 @@ from tilework.core.capabilities import ALIGNMENT
 from tilework.core.expressions import compiled
 from tilework.core.types import Array
 from tilework.runtime.plan import Plan
-from tilework.runtime.resident import Allocation, padded
+from tilework.runtime.resident import Allocation, Binder, padded, pool_of
 from tilework.runtime.sizing import distinct_sizes
 from tilework.runtime.status import ROOM_BYTES
 from tilework.runtime.workspace import Workspace
@@ -20,6 +21,7 @@ from tilework.runtime.workspace import Workspace
 _HEADROOM, _MOST_HEADROOM_BYTES = 0.5, 16 << 20
 # Inputs up to this size share a block, which one copy fills.
 SMALL_BYTES = 64 << 10
+_IS_POOLED = operator.attrgetter("is_pooled")
 
 
 class Bindings:
@@ -57,8 +59,12 @@ class Bindings:
         self._small: frozenset[int] = frozenset()
         #: The workspace's generation that the intermediates are bound to, if they are.
         self._generation: int | None = None
-        #: The other buffers are bound as a run from arrays to arrays needs them.
-        self._takes_arrays = False
+        #: The caller's memory that the edges are bound to, if they are.
+        self._given: dict[int, Region] | None = None
+        self._binders = pool_of(workspace.driver).binders
+        self._reference: weakref.ref[Binder] = weakref.ref(self, self._binders.discard)
+        # This takes its hash, which it could not give once dead.
+        self._binders.add(self._reference)
 
     def nbytes(self, tensor: int) -> int:
         return self._nbytes[self._choices[tensor]]
@@ -67,7 +73,7 @@ class Bindings:
         self._nbytes = nbytes = self._evaluate(sizes)
         if self._limits and all(map(operator.le, nbytes, self._limits)):
             return
-        self._generation, self._takes_arrays, self._limits = None, False, []
+        self._generation, self._given, self._limits = None, None, []
         limits = list(map(padded, nbytes))
         if opened := [i for i, size in enumerate(self._distinct) if not isinstance(size, int)]:
             most = self._workspace.driver.capabilities.max_buffer_bytes
@@ -81,10 +87,11 @@ class Bindings:
 
     def bind(self, given: Mapping[int, Allocation]) -> None:
         """Inputs and results that are not `given` lie in the workspace."""
-        if self._takes_arrays and self._generation == self._workspace.generation and not given:
+        self._binders.discard(self._reference)
+        theirs = {tensor: memory.region for tensor, memory in given.items()}
+        if theirs == self._given and self._generation == self._workspace.generation:
             return
-        self._takes_arrays, self._small = False, frozenset()
-        regions = {tensor: memory.region for tensor, memory in given.items()}
+        self._given, self._small, regions = None, frozenset(), theirs.copy()
         if missing := [pair for pair in enumerate(self.edges) if pair[1] not in given]:
             regions |= self._in_workspace(missing)
         if self._generation != self._workspace.generation:
@@ -92,7 +99,7 @@ class Bindings:
         self.regions.update(regions)
         for launch, index, tensor in self._edge_buffers:
             launch.bind(index, regions[tensor])
-        self._takes_arrays = not given
+        self._given = theirs
 
     def write(self, arrays: Sequence[tuple[int, Array]]) -> None:
         """Copies inputs that are bound to the workspace. They come in the plan's order."""
@@ -110,17 +117,23 @@ class Bindings:
             driver.write(Region(block, 0, staged.size), staged)
 
     def release(self, given: Mapping[int, Allocation]) -> None:
-        """A plan must not keep the caller's tensors alive."""
-        self._takes_arrays = False
+        """A plan must not keep the caller's tensors alive, but the pool's buffers live anyway."""
+        self._binders.add(self._reference)
+        if not all(map(_IS_POOLED, given.values())):
+            self.unbind({tensor for tensor, memory in given.items() if not memory.is_pooled})
+
+    def unbind(self, tensors: Collection[int] = ()) -> None:
+        """Some edges, or else all."""
+        self._given = None
         for launch, index, tensor in self._edge_buffers:
-            if tensor in given:
+            if not tensors or tensor in tensors:
                 launch.bind(index, None)
-        for tensor in given:
+        for tensor in tensors or self.edges:
             self.regions.pop(tensor, None)
 
     def vacate(self) -> None:
         """Lets go of the workspace's blocks."""
-        self._generation = None
+        self._generation = self._given = None
         for launch, index, _ in self._edge_buffers + self._inner_buffers:
             launch.bind(index, None)
         self.regions.clear()
@@ -131,7 +144,7 @@ class Bindings:
         small = [x for position, x in edges if position < inputs and room[x] <= SMALL_BYTES]
         total, regions, used = sum(room[x] for x in small), {}, 0
         if len(small) > 1 and total <= workspace.driver.capabilities.max_buffer_bytes:
-            block = workspace.reserve("inputs", total)
+            block = workspace.reserve("inputs", total, is_input=True)
             for tensor, end in zip(small, accumulate(room[x] for x in small), strict=True):
                 regions[tensor] = Region(block, end - room[tensor], room[tensor])
         self._small = frozenset(regions)
@@ -141,7 +154,9 @@ class Bindings:
                 regions[tensor] = Region(workspace.status.buffer, ALIGNMENT + used, size)
                 used += size
             elif tensor not in regions:
-                regions[tensor] = Region(workspace.reserve(("edge", position), size), 0, size)
+                is_input = position < inputs
+                block = workspace.reserve(("edge", position, is_input), size, is_input=is_input)
+                regions[tensor] = Region(block, 0, size)
         return regions
 
     def _bind_arena(self) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import groupby
+from itertools import filterfalse, groupby
 
 import numpy as np
 
@@ -18,11 +18,14 @@ from tilework.runtime.binding import SMALL_BYTES, Bindings
 from tilework.runtime.plan import KernelCall, Plan, Step, Tensor
 from tilework.runtime.resident import Allocation, Data, Resident, check_inputs, pool_of
 from tilework.runtime.sizing import Sizes, forms_of, integers_of
-from tilework.runtime.status import Launches
+from tilework.runtime.status import Launches, Receipt
 from tilework.runtime.workspace import Workspace
 
 #: Gives the memory for a resident result, by its position, or leaves that to the pool.
 Place = Callable[[int, Form], Allocation | None]
+#: By the tensors' numbers.
+Memory = dict[int, Allocation]
+Arrays = list[tuple[int, Array]]
 
 
 class NotFiniteError(Exception):
@@ -42,6 +45,7 @@ class Executable:
         """There is a program for each launch. `sizes` are some that pass the plan's guards."""
         self.plan, self.workspace = plan, workspace
         self.driver, self.status = workspace.driver, workspace.status
+        self._pool = pool_of(self.driver)
         calls = [call for step in plan.steps for call in step.calls]
         self._sizes, self._is_sized = list(sizes), False
         #: Whether the launches may have other integers than they were prepared with.
@@ -68,6 +72,7 @@ class Executable:
         self._read |= {x.number for x in self._checked}
         self._results = [*self._checked, *plan.outputs]
         self._forms_at = forms_of(self._results)
+        self._inputs = [x.number for x in plan.inputs]
         self._outputs = list(dict.fromkeys(x.number for x in plan.outputs))
         self.is_watched = any(step.is_watched for step in plan.steps)
         #: Whether even a run with resident results has to wait for the device.
@@ -96,24 +101,12 @@ class Executable:
         inputs: Sequence[Data],
         sizes: Sequence[int],
         action: Callable[[], R],
-        memory: dict[int, Allocation] | None = None,
+        memory: Memory | None = None,
     ) -> R:
         """Calls `action` with every launch ready. `memory` is that of results, by their numbers."""
         self._resize(sizes)
-        memory, arrays = {} if memory is None else memory, []
-        for tensor, data in zip(self.plan.inputs, inputs, strict=True):
-            if not isinstance(data, Resident):
-                if tensor.number in self._read:
-                    arrays.append((tensor.number, data))
-            elif isinstance(data.memory, Allocation):
-                memory[tensor.number] = data.memory
-        try:
-            self._bindings.bind(memory)
-            self._bindings.write(arrays)
-            return action()
-        finally:
-            if memory:
-                self._bindings.release(memory)
+        given, arrays, _ = self._parted(inputs)
+        return self._bound({**(memory or {}), **given}, arrays, action)
 
     def reads_input(self, position: int) -> bool:
         return self.plan.inputs[position].number in self._read
@@ -166,8 +159,34 @@ class Executable:
                 recording.resize(*integers(sizes))
         self._sizes = sizes
         self._forms = self._forms_at(sizes)
+        numbers = (x.number for x in self.plan.outputs)
+        self._made = list(zip(numbers, self._forms[len(self._checked) :], strict=True))
         self._bindings.resize(sizes)
         self._is_sized = True
+
+    def _parted(self, inputs: Sequence[Data]) -> tuple[Memory, Arrays, list[Receipt]]:
+        """The tensors' memory, the arrays that are read, and the tensors' receipts."""
+        memory: Memory = {}
+        arrays: Arrays = []
+        receipts: list[Receipt] = []
+        for number, data in zip(self._inputs, inputs, strict=True):
+            if not isinstance(data, Resident):
+                if number in self._read:
+                    arrays.append((number, data))
+            elif isinstance(data.memory, Allocation):
+                memory[number] = data.memory
+                receipts += data.receipts
+        return memory, arrays, receipts
+
+    def _bound(self, memory: Memory, arrays: Arrays, action: Callable[[], R]) -> R:
+        try:
+            self._bindings.bind(memory)
+            if arrays:
+                self._bindings.write(arrays)
+            return action()
+        finally:
+            if memory:
+                self._bindings.release(memory)
 
     def _run(
         self,
@@ -178,34 +197,30 @@ class Executable:
         heeds_alarm: bool,
         place: Place | None,
     ) -> list[Data]:
-        plan, status = self.plan, self.status
+        status = self.status
         if heeds_alarm and status.is_armed:
             # So that an alarm can only be this run's.
             status.read([])
         replay = partial(self._replay, resident, heeds_alarm)
-        if not resident:
-            return self.with_inputs(inputs, sizes, replay)
         self._resize(sizes)
-        pairs = zip(plan.inputs, inputs, strict=True)
-        given = {x.number: data for x, data in pairs if isinstance(data, Resident)}
-        outputs = list(zip(plan.outputs, self._forms[len(self._checked) :], strict=True))
-        slots = [(x.number, place(i, form)) for i, (x, form) in enumerate(outputs)] if place else []
-        memory = {x: slot for x, slot in slots if slot}
-        nbytes = self._bindings.nbytes
-        others = [x for x in self._outputs if x not in given and x not in memory]
-        if len(given) < len(inputs):
+        memory, arrays, inherited = self._parted(inputs)
+        if not resident:
+            return self._bound(memory, arrays, replay)
+        if place:
+            for position, (number, form) in enumerate(self._made):
+                if slot := place(position, form):
+                    memory.setdefault(number, slot)
+        nbytes, others = self._bindings.nbytes, [*filterfalse(memory.__contains__, self._outputs)]
+        for number, _ in arrays:
             # The workspace would keep a large array's block for good.
-            arrays = self._read.intersection(x.number for x in plan.inputs).difference(given)
-            others += [x for x in arrays.difference(others, memory) if nbytes(x) > SMALL_BYTES]
-        fresh = pool_of(self.driver).allocate_all(list(map(nbytes, others)))
-        memory.update(zip(others, fresh, strict=True))
-        self.with_inputs(inputs, sizes, replay, memory)
-        own = status.receipt()
+            if nbytes(number) > SMALL_BYTES and number not in self._outputs:
+                others.append(number)
+        memory.update(zip(others, self._pool.allocate_all([*map(nbytes, others)]), strict=True))
+        self._bound(memory, arrays, replay)
         if examine is not None:
-            own = status.suspect(examine, sum(nbytes(x.number) for x in plan.inputs))
-        receipts = status.unsettled({own}.union(*[data.receipts for data in given.values()]))
-        driver, origin = self.driver, self.workspace.origin
-        return [Resident(driver, form, memory[x.number], receipts, origin) for x, form in outputs]
+            inherited.append(status.suspect(examine, sum(map(nbytes, self._inputs))))
+        receipts, origin = status.receipts(inherited), self.workspace.origin
+        return [Resident(self.driver, form, memory[x], receipts, origin) for x, form in self._made]
 
     def _replay(self, resident: bool, heeds_alarm: bool) -> list[Data]:
         for stretch in self._stretches:
@@ -214,6 +229,7 @@ class Executable:
             else:
                 self.run_on_host(stretch, heeds_alarm)
         if resident and not (self._checked or heeds_alarm):
+            self.driver.flush()
             return []
         arrays = self._fetch(self._checked if resident else self._results, self._forms, heeds_alarm)
         for holds, (_, refusal) in zip(arrays, self.plan.checks, strict=False):

@@ -6,7 +6,6 @@ import logging
 import math
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import suppress
 from contextvars import Context, copy_context
 from dataclasses import astuple, replace
 from functools import cache, partial
@@ -105,8 +104,10 @@ class Executor:
         is_plain = widening is None or (widening.is_calibrated and not resident)
         if is_plain and latest and latest[0] == key and (workspace is None or workspace.is_intact):
             _, runner, sizes, names = latest
-            with suppress(NotFiniteError):
+            try:
                 return dict(zip(names, runner.run(data, sizes, resident), strict=True))
+            except NotFiniteError:
+                pass
         if widening is not None:
             return widening.run(self._find, inputs, resident, waits)
         call = self._find(inputs)

@@ -64,7 +64,7 @@ class Room(NamedTuple):
     copier: Copier
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(eq=False, kw_only=True)
 class Prefix(Resident):
     """Its `memory` is that of the whole buffer, so only a plan that appends to it may read that."""
 

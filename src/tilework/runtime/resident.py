@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import functools
 import operator
+import weakref
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 import numpy as np
 
@@ -51,6 +53,8 @@ class Allocation:
     """Memory from a pool, which goes back to it when the last reference goes."""
 
     __slots__ = ("__weakref__", "region")
+    #: Whether the pool keeps its buffer afterwards.
+    is_pooled = False
 
     def __init__(self, region: Region) -> None:
         self.region = region
@@ -58,6 +62,7 @@ class Allocation:
 
 class _Pooled(Allocation):
     __slots__ = ("_returned",)
+    is_pooled = True
 
     def __init__(self, region: Region, returned: deque[Buffer]) -> None:
         self.region, self._returned = region, returned
@@ -65,6 +70,11 @@ class _Pooled(Allocation):
     def __del__(self) -> None:
         if hasattr(self, "_returned"):
             self._returned.append(self.region.buffer)
+
+
+class Binder(Protocol):
+    def unbind(self) -> None:
+        """Lets go of the pool's buffers."""
 
 
 class Pool:
@@ -82,6 +92,8 @@ class Pool:
         self._lent: set[Buffer] = set()
         self._limit = min(_SPARE_BYTES, driver.capabilities.max_buffer_bytes // 2)
         self._calls_beyond = 0
+        #: Plans whose launches still have their last run's buffers, as the next may bring the same.
+        self.binders: set[weakref.ref[Binder]] = set()
 
     def allocate(self, nbytes: int) -> Allocation:
         """The caller holds the device's lock."""
@@ -89,26 +101,42 @@ class Pool:
 
     def allocate_all(self, sizes: Sequence[int]) -> list[Allocation]:
         """A call's results: there is room for as many spares as the next such call needs."""
-        spare = self._spare
         self._collect()
-        capacities = list(map(_capacity, sizes))
-        found = list(map(self._take, capacities))
-        del spare[: -max(_SPARE_BUFFERS, len(sizes))]
+        found = list(map(self._take, map(_capacity, sizes)))
+        if self._spare:
+            self._trim(sizes, all(found))
+        else:
+            self._calls_beyond = 0
+        return list(map(self._lend, sizes, found))
+
+    def _lend(self, size: int, spare: Buffer | None) -> Allocation:
+        buffer = spare or self.new_buffer(_capacity(size))
+        region = Region(buffer, 0, buffer.nbytes)
+        if size > self._limit:
+            return Allocation(region)
+        allocation = _Pooled(region, self._returned)
+        self._lent.add(buffer)
+        return allocation
+
+    def _trim(self, sizes: Sequence[int], were_found: bool) -> None:
+        spare = self._spare
+        if (surplus := len(spare) - max(_SPARE_BUFFERS, len(sizes))) > 0:
+            self._drop(surplus)
         # A size that no spare has suggests that shapes are changing, and old ones will not return.
-        limit = self._limit if all(found) else min(self._limit, max(_IDLE_BYTES, 2 * sum(sizes)))
+        limit = self._limit if were_found else min(self._limit, max(_IDLE_BYTES, 2 * sum(sizes)))
         excess = sum(map(_NBYTES, spare)) - limit
         self._calls_beyond = self._calls_beyond + 1 if excess > 0 else 0
-        while excess > 0 and not (all(found) and self._calls_beyond < _GRACE_CALLS):
-            excess -= spare.pop(0).nbytes
-        allocations: list[Allocation] = []
-        for size, capacity, buffer in zip(sizes, capacities, found, strict=True):
-            region = Region(buffer or self.new_buffer(capacity), 0, capacity)
-            if size <= self._limit:
-                allocations.append(_Pooled(region, self._returned))
-                self._lent.add(region.buffer)
-            else:
-                allocations.append(Allocation(region))
-        return allocations
+        while excess > 0 and not (were_found and self._calls_beyond < _GRACE_CALLS):
+            excess -= spare[0].nbytes
+            self._drop(1)
+
+    def _drop(self, count: int) -> None:
+        """The oldest spares."""
+        for reference in list(self.binders):
+            if binder := reference():
+                binder.unbind()
+        self.binders.clear()
+        del self._spare[:count]
 
     def _collect(self) -> None:
         while self._returned:
@@ -122,14 +150,15 @@ class Pool:
                 return self._spare.pop(place)
         return None
 
-    def new_buffer(self, size: int) -> Buffer:
+    def new_buffer(self, size: int, *, is_input: bool = False) -> Buffer:
         """One that does not come back to the pool. Spares give way to it if memory is short."""
+        allocate = self._driver.allocate_input if is_input else self._driver.allocate
         try:
-            return self._driver.allocate(size)
+            return allocate(size)
         except DeviceError:
             self._collect()
-            self._spare.clear()
-            return self._driver.allocate(size)
+            self._drop(len(self._spare))
+            return allocate(size)
 
 
 @functools.lru_cache(1024)
@@ -145,7 +174,8 @@ def pool_of(driver: Driver) -> Pool:
     return Pool(driver)
 
 
-@dataclass(frozen=True, eq=False)
+# A frozen one takes five times as long to make.
+@dataclass(eq=False)
 class Resident:
     """An immutable tensor on a device. On the reference device its memory is an array."""
 
@@ -202,8 +232,8 @@ def _uploaded(array: Array, form: Form, driver: Driver) -> Resident:
 def check_inputs(inputs: Iterable[Data]) -> None:
     """Raises for a tensor that is known to be wrong. The caller does not hold the device."""
     for item in inputs:
-        if isinstance(item, Resident) and item.receipts:
-            status_of(item.device).check(item.receipts)
+        if isinstance(item, Resident) and (receipts := item.receipts):
+            item.receipts = frozenset() if status_of(item.device).check(receipts) else receipts
 
 
 def form_of(data: Data) -> Form:

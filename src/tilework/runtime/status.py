@@ -87,6 +87,7 @@ class Status:
         driver.write(self._region, np.zeros(_WORDS, np.uint32))
         self._stamps = itertools.count(1)
         self._batch = Batch(0)
+        self._own: tuple[Batch | None, frozenset[Receipt]] = None, frozenset()
         #: How often work has been lost. Uploads from before the last time may be among it.
         self.losses = 0
         #: A watched launch may have raised the alarm since the last read.
@@ -144,8 +145,12 @@ class Status:
         batch.stamps.append(stamp)
         return Receipt(batch)
 
-    def receipt(self) -> Receipt:
-        return Receipt(self._batch)
+    def receipts(self, inherited: Sequence[Receipt]) -> frozenset[Receipt]:
+        """For the results of the latest run, which depend on the `inherited` ones too."""
+        if self._own[0] is not self._batch:
+            self._own = self._batch, frozenset([Receipt(self._batch)])
+        own = self._own[1]
+        return own | self.unsettled(inherited) if inherited else own
 
     def suspect(self, examine: Callable[[], None], nbytes: int) -> Receipt:
         """For a watched run, whose examination holds so many bytes."""
@@ -163,14 +168,18 @@ class Status:
             [x for x in receipts if x.batch is now or x.batch.is_lost or x.run in x.batch.suspects]
         )
 
-    def check(self, receipts: Iterable[Receipt]) -> None:
-        """Raises if one of these runs is known to have gone wrong."""
+    def check(self, receipts: Iterable[Receipt]) -> bool:
+        """Whether these runs are known to be right. Raises if one is known to have gone wrong."""
+        now, are_right = self._batch, True
         for batch, run in receipts:
             if batch.is_lost:
                 raise DeviceError(_LOST)
-            if batch is not self._batch and (examine := batch.suspects.get(run)):
+            if batch is now:
+                are_right = False
+            elif examine := batch.suspects.get(run):
                 examine()
                 batch.suspects.pop(run, None)
+        return are_right
 
     def _counted(self, run: Callable[[Sequence[Launch]], R], launches: Launches, tries: int) -> R:
         batch = self._batch

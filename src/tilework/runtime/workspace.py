@@ -50,7 +50,7 @@ class Workspace:
         """False once the device has lost work, which may have included uploads of weights."""
         return self._losses == self.status.losses
 
-    def reserve(self, name: Hashable, nbytes: int) -> Buffer:
+    def reserve(self, name: Hashable, nbytes: int, *, is_input: bool = False) -> Buffer:
         """A block of at least this size. To grow, it is first taken from every plan."""
         if name in self._blocks and self._blocks[name].nbytes < nbytes:
             self.generation += 1
@@ -59,7 +59,7 @@ class Workspace:
             self.users.clear()
             del self._blocks[name]
         if name not in self._blocks:
-            self._blocks[name] = pool_of(self.driver).new_buffer(nbytes)
+            self._blocks[name] = pool_of(self.driver).new_buffer(nbytes, is_input=is_input)
         return self._blocks[name]
 
     def weights(self, packs: Iterable[Value]) -> dict[bytes, Allocation]:

@@ -34,12 +34,12 @@ def find_compiler() -> str:
     raise DeviceError(_MISSING)
 
 
-def compiler_version() -> str:
+def compiler_version() -> str | None:
     """It changes when glslang does, and is found without running it."""
     try:
         facts = Path(find_compiler()).stat()
     except (DeviceError, OSError):
-        return ""
+        return None
     return f"{facts.st_size} {facts.st_mtime_ns}"
 
 

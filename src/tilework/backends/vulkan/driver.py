@@ -60,12 +60,8 @@ class VulkanDriver(CachingDriver):
     def dialect(self) -> Dialect:
         return GLSLDialect(self.limits, ("even_halves", *self._physical.extensions.features))
 
-    @property
-    def has_compiler(self) -> bool:
-        return bool(compiler_version())
-
-    @property
-    def compiler_version(self) -> str:
+    @cached_property
+    def compiler_version(self) -> str | None:
         return compiler_version()
 
     def check_compiler(self) -> None:
@@ -92,6 +88,11 @@ class VulkanDriver(CachingDriver):
         if nbytes > self.limits.max_buffer_bytes:
             raise DeviceError(f"{nbytes} bytes of memory are more than one buffer can have")
         return self._context.memory.allocate(nbytes)
+
+    def allocate_input(self, nbytes: int) -> Buffer:
+        if nbytes > self.limits.max_buffer_bytes:
+            return self.allocate(nbytes)
+        return self._context.memory.allocate_input(nbytes)
 
     def write(self, region: Region, array: Array) -> None:
         if array.size:
@@ -127,10 +128,13 @@ class VulkanDriver(CachingDriver):
     def launch(self, launches: Sequence[Launch]) -> None:
         context = self._context
         if type(launches) is VulkanRecording:
-            context.queue.submit(launches.command_buffers())
+            context.queue.add(*launches.command_buffers())
         elif launches:
             commands = recorded(context, cast("Sequence[VulkanLaunch]", launches))
-            context.queue.submit([commands.handle])
+            context.queue.add(commands.handle)
+
+    def flush(self) -> None:
+        self._context.queue.submit()
 
     def time(self, launches: Sequence[Launch]) -> list[float]:
         prepared = cast("Sequence[VulkanLaunch]", launches)

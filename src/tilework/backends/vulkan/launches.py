@@ -42,7 +42,7 @@ class _Integers:
     def __init__(self, context: Context, launches: Sequence[Launch]) -> None:
         self._transfer, self.table = context.transfer, Table(launches, context.unit)
         self._bytes = self.table.words.view(UINT8)
-        self._region = Region(context.memory.allocate(self._bytes.size), 0, self._bytes.size)
+        self._region = Region(context.memory.allocate_input(self._bytes.size), 0, self._bytes.size)
         self.send()
         self._span = span_of(self._region)
 

@@ -31,6 +31,8 @@ _STAGING = (_MAPPED | _CACHED, _VISIBLE | _CACHED, _MAPPED)
 # Copies from and to it, uniforms, storage and grids.
 _USAGE = 0x1 | 0x2 | 0x10 | 0x20 | 0x100
 _BLOCK_BYTES, _SMALL_BYTES = 16 << 20, 1 << 20
+# A longer input is staged, so that its parts overlap, and the window is left to others.
+_WINDOW_BYTES = 4 << 20
 
 _addresses = itertools.count(0, 1 << 40)
 
@@ -45,7 +47,7 @@ class Block:
     def __init__(
         self, device: int, physical: PhysicalDevice, nbytes: int, wishes: Sequence[int]
     ) -> None:
-        self._device, self._memory = device, 0
+        self._device, self._memory, self.wishes = device, 0, wishes
         buffer = create(vk.CreateBuffer, device, s.BufferCreateInfo(size=nbytes, usage=_USAGE))
         self.span = Span(buffer, 0, nbytes, next(_addresses))
         #: Its bytes, if the host may touch them.
@@ -61,7 +63,8 @@ class Block:
             self.destroy()
             raise
         #: The host reads memory that it does not cache at a small part of a copy's speed.
-        self.is_readable = self.content is not None and bool(self._flags & _CACHED)
+        is_cached = wishes is not _WINDOW and bool(self._flags & _CACHED)
+        self.is_readable = self.content is not None and is_cached
 
     def take(self, nbytes: int) -> int | None:
         """The offset of the first free part that is large enough."""
@@ -145,16 +148,25 @@ class Memory:
 
     def __init__(self, queue: Queue, physical: PhysicalDevice) -> None:
         self._queue, self._physical = queue, physical
+        self._wishes = _SHARED if physical.shares_memory else _ON_A_CARD
         self._shared_blocks: list[Block] = []
 
     def allocate(self, nbytes: int) -> VulkanBuffer:
         self._queue.is_idle()
         try:
-            return self._allocate(nbytes)
+            return self._allocate(nbytes, self._wishes)
         except OutOfMemoryError:
             # Queued work holds on to what has been let go.
             self._queue.finish()
-            return self._allocate(nbytes)
+            return self._allocate(nbytes, self._wishes)
+
+    def allocate_input(self, nbytes: int) -> VulkanBuffer:
+        """In a card's window, if it has one with room."""
+        if self._wishes is _ON_A_CARD and nbytes <= _WINDOW_BYTES:
+            self._queue.is_idle()
+            with suppress(OutOfMemoryError):
+                return self._allocate(nbytes, _WINDOW)
+        return self.allocate(nbytes)
 
     def writable(self, nbytes: int) -> VulkanBuffer | None:
         """A buffer that the host can fill without a command, if there is memory for one."""
@@ -164,30 +176,31 @@ class Memory:
         return None
 
     def staging(self, nbytes: int) -> Block:
-        return self._new_block(nbytes, _STAGING)
+        return Block(self._queue.device, self._physical, nbytes, _STAGING)
 
-    def _allocate(self, nbytes: int) -> VulkanBuffer:
-        size, wishes = aligned(nbytes), _SHARED if self._physical.shares_memory else _ON_A_CARD
+    def _allocate(self, nbytes: int, wishes: Sequence[int]) -> VulkanBuffer:
+        size = aligned(nbytes)
         if size > _SMALL_BYTES:
             return self._alone(nbytes, wishes)
         while True:
             for block in self._shared_blocks:
-                if (offset := block.take(size)) is not None:
+                if block.wishes is wishes and (offset := block.take(size)) is not None:
                     buffer = VulkanBuffer(block, offset, nbytes)
                     self._queue.dispose_of(buffer, partial(self._free, block, offset, size))
                     return buffer
-            self._shared_blocks.append(self._new_block(_BLOCK_BYTES, wishes))
+            self._shared_blocks.append(
+                Block(self._queue.device, self._physical, _BLOCK_BYTES, wishes)
+            )
 
     def _alone(self, nbytes: int, wishes: Sequence[int]) -> VulkanBuffer:
-        buffer = VulkanBuffer(block := self._new_block(aligned(nbytes), wishes), 0, nbytes)
+        block = Block(self._queue.device, self._physical, aligned(nbytes), wishes)
+        buffer = VulkanBuffer(block, 0, nbytes)
         self._queue.dispose_of(buffer, block.destroy)
         return buffer
 
-    def _new_block(self, nbytes: int, wishes: Sequence[int]) -> Block:
-        return Block(self._queue.device, self._physical, nbytes, wishes)
-
     def _free(self, block: Block, offset: int, nbytes: int) -> None:
         block.give_back(offset, offset + nbytes)
-        if block.gaps == [(0, _BLOCK_BYTES)] and block is not self._shared_blocks[0]:
+        first = next(x for x in self._shared_blocks if x.wishes is block.wishes)
+        if block.gaps == [(0, _BLOCK_BYTES)] and block is not first:
             self._shared_blocks.remove(block)
             block.destroy()

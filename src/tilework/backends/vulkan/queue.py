@@ -6,37 +6,53 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from itertools import groupby
+from typing import Any
 
 from tilework.backends.vulkan import structures as s
 from tilework.backends.vulkan.barriers import Accesses, Span, end
 from tilework.backends.vulkan.calls import LOST, LostError, create, vk
 
-_MOST_RUNNING = 64
+_MOST_RUNNING, _RESET_TOGETHER, _KEPT_BATCHES = 64, 16, 64
 # Ctrl-C is noticed between two waits.
 _WAIT_NANOSECONDS = 100_000_000
 # Being woken can take as long as a small model does.
 _POLL_SECONDS = 0.005
-_RESETTABLE = 2
-_ONE_TIME, _SIMULTANEOUS = (ctypes.byref(s.CommandBufferBeginInfo(flags=x)) for x in (1, 4))
+_SIMULTANEOUS = ctypes.byref(s.CommandBufferBeginInfo(flags=4))
 
 Disposal = Callable[[], object]
+#: A command buffer, or the source and the target of a copy.
+Work = int | tuple[Span, Span]
 
 
-class Copy(NamedTuple):
-    source: Span
-    target: Span
+class _Batch:
+    """What one submission hands over. The calls of a loop repeat it, and record no copy again."""
+
+    def __init__(self, queue: "Queue", queued: Sequence[Work]) -> None:
+        handles: list[int] = []
+        for kind, works in groupby(queued, type):
+            run: list[Any] = list(works)
+            handles += run if kind is int else [self._recorded(queue, run)]
+        buffers = s.array("p", *handles)
+        info = s.SubmitInfo(commandBufferCount=len(handles), pCommandBuffers=buffers)
+        self.info = ctypes.byref(info)
+
+    def _recorded(self, queue: "Queue", copies: Sequence[tuple[Span, Span]]) -> int:
+        accesses = Accesses(commands := queue.begin(self))
+        for source, target in copies:
+            accesses.add([source], target)
+            region = s.array("q", source.offset, target.offset, source.nbytes)
+            vk.CmdCopyBuffer(commands, source.buffer, target.buffer, 1, region)
+        end(commands)
+        return commands
 
 
 class _Submission:
     """They are used over and over."""
 
-    def __init__(self, device: int, commands: int) -> None:
+    def __init__(self, device: int) -> None:
         self.fence = create(vk.CreateFence, device, s.FenceCreateInfo())
         self.fences = s.array("h", self.fence)
-        #: For the copies that come first.
-        self.commands = commands
-        self.info = s.SubmitInfo()
         #: What was let go before it was submitted.
         self.garbage: list[Disposal] = []
 
@@ -53,10 +69,14 @@ class Queue:
         self.device, handle = device, ctypes.c_void_p()
         vk.GetDeviceQueue(device, family, 0, ctypes.byref(handle))
         self._handle = handle.value
-        info = s.CommandPoolCreateInfo(flags=_RESETTABLE, queueFamilyIndex=family)
+        info = s.CommandPoolCreateInfo(queueFamilyIndex=family)
         self._pool = create(vk.CreateCommandPool, device, info)
-        self._copies: list[Copy] = []
+        #: What leaves with the next submission.
+        self.queued: list[Work] = []
+        self._batches: dict[tuple[Work, ...], _Batch] = {}
         self._running: deque[_Submission] = deque()
+        #: Those whose fences have yet to be reset, and those that are ready for use.
+        self._done: list[_Submission] = []
         self._spare: list[_Submission] = []
         # Finalizers run in any thread and at any moment, so they only append here.
         self._garbage: deque[Disposal] = deque()
@@ -70,69 +90,72 @@ class Queue:
 
     def begin(self, owner: object) -> int:
         """A command buffer that lasts as long as `owner`. It may be submitted while it runs."""
-        commands = self._new_commands()
-        handles = s.array("p", commands)
+        info = s.CommandBufferAllocateInfo(commandPool=self._pool, commandBufferCount=1)
+        handles = s.array("p", None)
+        vk.AllocateCommandBuffers(self.device, ctypes.byref(info), handles)
         self.dispose_of(owner, partial(vk.FreeCommandBuffers, self.device, self._pool, 1, handles))
+        commands = int(handles[0])
         vk.BeginCommandBuffer(commands, _SIMULTANEOUS)
         return commands
 
-    def copy(self, source: Span, target: Span) -> None:
-        """It leaves with the next submission."""
-        self._settle()
-        self._copies.append(Copy(source, target))
+    def add(self, *works: Work) -> None:
+        if self._unsure or self._is_lost:
+            self._settle()
+        self.queued += works
 
-    def submit(self, command_buffers: Sequence[int] = ()) -> None:
-        self._settle()
-        if len(self._running) >= _MOST_RUNNING:
-            self._wait_for(self._running[0])
-        self._retire()
-        one = self._spare.pop() if self._spare else _Submission(self.device, self._new_commands())
-        vk.ResetFences(self.device, 1, one.fences)
-        if self._copies:
-            self._record_copies(one.commands)
-            command_buffers = [one.commands, *command_buffers]
-        handles = s.array("p", *command_buffers)
-        one.info.commandBufferCount = len(handles)
-        one.info.pCommandBuffers = ctypes.addressof(handles)
-        self._unsure = one
-        self._noting_loss(vk.QueueSubmit, self._handle, 1, ctypes.byref(one.info), one.fence)
+    def submit(self) -> None:
+        if self._unsure or self._is_lost:
+            self._settle()
+        if not (queued := tuple(self.queued)):
+            return
+        batch = self._batches.get(queued) or self._new_batch(queued)
+        self._unsure = one = self._spare.pop() if self._spare else self._next_submission()
+        self._noting_loss(vk.QueueSubmit, self._handle, 1, batch.info, one.fence)
         self._running.append(one)
-        self._copies = []
+        self.queued = []
         self._unsure = None
         while self._garbage:
             one.garbage.append(self._garbage.popleft())
 
     def is_idle(self) -> bool:
         """Disposes of what it can, too."""
-        self._settle()
-        self._retire()
-        if self._running or self._copies:
+        if self._unsure or self._is_lost:
+            self._settle()
+        while self._running and self._is_done(self._running[0]):
+            self._retire()
+        if self._running or self.queued:
             return False
         while self._garbage:
             self._garbage.popleft()()
         return True
 
     def finish(self) -> None:
-        self._settle()
-        if self._copies:
-            self.submit()
-        while not self.is_idle():
+        self.submit()
+        if self._running:
+            # Fences are signalled in order.
             self._wait_for(self._running[-1])
+        while self._running:
+            self._retire()
+        while self._garbage:
+            self._garbage.popleft()()
 
-    def _new_commands(self) -> int:
-        info = s.CommandBufferAllocateInfo(commandPool=self._pool, commandBufferCount=1)
-        handles = s.array("p", None)
-        vk.AllocateCommandBuffers(self.device, ctypes.byref(info), handles)
-        return int(handles[0])
+    def _new_batch(self, queued: tuple[Work, ...]) -> _Batch:
+        while len(self._batches) >= _KEPT_BATCHES:
+            del self._batches[next(iter(self._batches))]
+        batch = self._batches[queued] = _Batch(self, queued)
+        return batch
 
-    def _record_copies(self, commands: int) -> None:
-        vk.BeginCommandBuffer(commands, _ONE_TIME)
-        accesses = Accesses(commands)
-        for source, target in self._copies:
-            accesses.add([source], target)
-            region = s.array("q", source.offset, target.offset, source.nbytes)
-            vk.CmdCopyBuffer(commands, source.buffer, target.buffer, 1, region)
-        end(commands)
+    def _next_submission(self) -> _Submission:
+        """Fences are looked at and reset only now and then, so most submissions are one call."""
+        if len(self._running) >= _MOST_RUNNING:
+            self._wait_for(self._running[-_MOST_RUNNING])
+        self.is_idle()
+        if len(self._done) < _RESET_TOGETHER:
+            return _Submission(self.device)
+        done, self._done = self._done[:_RESET_TOGETHER], self._done[_RESET_TOGETHER:]
+        vk.ResetFences(self.device, len(done), s.array("h", *[one.fence for one in done]))
+        self._spare = done
+        return done.pop()
 
     def _wait_for(self, one: _Submission) -> None:
         """Each try lets other threads run."""
@@ -145,11 +168,10 @@ class Queue:
         return not self._noting_loss(vk.GetFenceStatus, self.device, one.fence)
 
     def _retire(self) -> None:
-        while self._running and self._is_done(self._running[0]):
-            one = self._running.popleft()
-            while one.garbage:
-                one.garbage.pop()()
-            self._spare.append(one)
+        one = self._running.popleft()
+        while one.garbage:
+            one.garbage.pop()()
+        self._done.append(one)
 
     def _settle(self) -> None:
         if self._is_lost:
@@ -157,7 +179,7 @@ class Queue:
         if self._unsure:
             self._noting_loss(vk.QueueWaitIdle, self._handle)
             if self._is_done(self._unsure):
-                self._copies = []
+                self.queued = []
             self._unsure = None
 
     def _noting_loss(self, function: Callable[..., int], *arguments: object) -> int:

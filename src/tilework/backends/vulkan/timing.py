@@ -28,7 +28,7 @@ def time_by_timestamps(
     count, queue = len(launches) + 1, context.queue
     clock, ticks = _Clock(context, count), s.array("q", *[0] * count)
     commands = recorded(context, launches, clock.pool)
-    queue.submit([commands.handle])
+    queue.add(commands.handle)
     queue.finish()
     vk.GetQueryPoolResults(
         queue.device, clock.pool, 0, count, 8 * count, ticks, 8, _WIDE_AND_AWAITED
@@ -44,7 +44,7 @@ def time_by_waiting(context: Context, launches: Sequence[VulkanLaunch]) -> list[
         commands = recorded(context, [launch])
         context.queue.finish()
         start = time.perf_counter()
-        context.queue.submit([commands.handle])
+        context.queue.add(commands.handle)
         context.queue.finish()
         seconds.append(time.perf_counter() - start)
     return seconds

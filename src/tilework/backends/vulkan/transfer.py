@@ -25,7 +25,7 @@ class Transfer:
     def __init__(self, queue: Queue, memory: Memory, capacity: int = STAGING_BYTES) -> None:
         self._queue, self._memory, self._capacity = queue, memory, capacity
         self._part = capacity // _PARTS
-        self._used = self._unsent = 0
+        self._used = 0
 
     def write(self, region: Region, data: Array) -> None:
         queue, buffer = self._queue, cast("VulkanBuffer", region.buffer)
@@ -33,7 +33,7 @@ class Transfer:
         if buffer.block.content is not None and (is_idle or buffer.is_unused):
             return write_in_place(region, data)
         if is_idle:
-            self._used = self._unsent = 0
+            self._used = 0
         staging, target = self._staging, span_of(region)
         assert staging.content is not None
         for start in range(0, data.size, self._part):
@@ -44,18 +44,14 @@ class Transfer:
             offset = self._take(part.size)
             _copy(staging.content, offset, part)
             staging.synchronize(offset, part.size, to_host=False)
-            queue.copy(staging.span.part(offset, part.size), target.part(start, part.size))
-            self._unsent += 1
-            if part.size == self._part or self._unsent >= _MOST_UNSENT:
+            queue.add((staging.span.part(offset, part.size), target.part(start, part.size)))
+            if part.size == self._part or len(queue.queued) >= _MOST_UNSENT:
                 queue.submit()
-                self._unsent = 0
 
     def read(self, copies: Sequence[tuple[Region, Array]]) -> None:
         """Waits once, unless what must be staged is more than the staging block holds."""
         queue, in_place = self._queue, []
         staged: list[tuple[Block, int, Array]] = []
-        if queue.is_idle():
-            self._used = 0
         for region, data in copies:
             buffer = cast("VulkanBuffer", region.buffer)
             if buffer.block.is_readable:
@@ -68,7 +64,7 @@ class Transfer:
                     staged = []
                 offset = self._take(part.size)
                 source = span_of(region).part(start, part.size)
-                queue.copy(source, self._staging.span.part(offset, part.size))
+                queue.add((source, self._staging.span.part(offset, part.size)))
                 staged.append((self._staging, offset, part))
         self._receive(staged + in_place)
 
@@ -83,7 +79,7 @@ class Transfer:
 
     def _receive(self, copies: Sequence[tuple[Block, int, Array]]) -> None:
         self._queue.finish()
-        self._used = self._unsent = 0
+        self._used = 0
         for block, offset, data in copies:
             assert block.content is not None
             block.synchronize(offset, data.size, to_host=True)
