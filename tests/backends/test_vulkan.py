@@ -278,6 +278,7 @@ def validated(vk):
 QUICK = {
     "backends/test_drivers.py": "order or recording or chain or copies or holds",
     "backends/test_vulkan.py": "(card and (records or barriers)) or (four and uint8)",
+    "kernels/test_image_reads.py": "arena or follows",
 }
 THOROUGH = {
     "backends/test_drivers.py": "",

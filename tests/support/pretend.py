@@ -15,7 +15,9 @@ PROFILES = {
     "gles minimum": Capabilities(),
     "raspberry pi 4": Capabilities(max_group_size=256, compute_units=2),
     "mali": Capabilities(384, 32 * _KIB, 256 * _MIB, 4, features=frozenset({"dot"})),
-    "adreno": Capabilities(1024, 32 * _KIB, 256 * _MIB, 2, fast_local_memory=True),
+    "adreno": Capabilities(
+        1024, 32 * _KIB, 256 * _MIB, 2, fast_local_memory=True, max_texels=1 << 16
+    ),
     "processor": Capabilities(1024, 32 * _KIB, 256 * _MIB, 2, True, vector_lanes=16),
     "desktop": Capabilities(
         1024, 224 * _KIB, 1024 * _MIB, 16, False, True, features=_OPTIONAL_FEATURES

@@ -25,6 +25,9 @@ class Family(NamedTuple):
 
     def member(self, **reported: Any) -> Capabilities:
         """A device, before its features are probed. What it reports replaces what is typical."""
+        if not self.typical.max_texels:
+            # Nearly every device has images, but few gain by them.
+            reported["max_texels"] = 0
         return replace(replace(self.typical, features=frozenset(), subgroup_size=0), **reported)
 
 
@@ -54,7 +57,14 @@ FAMILIES = {
     ),
     "adreno-660": Family(
         r"adreno|qualcomm|\bFDA?\d",
-        replace(_MALI, max_group_size=1024, registers=128, subgroup_size=64, features=_MODERN),
+        replace(
+            _MALI,
+            max_group_size=1024,
+            registers=128,
+            subgroup_size=64,
+            features=_MODERN,
+            max_texels=1 << 27,
+        ),
     ),
     "videocore-6": Family("v3d|videocore", replace(_MOBILE, compute_units=1, subgroup_size=16)),
     "intel-xe": Family(

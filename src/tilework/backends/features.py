@@ -9,9 +9,9 @@ import numpy as np
 
 from tilework.backends.device import Driver, Region
 from tilework.core.cache import open_cache
-from tilework.core.capabilities import Capabilities, MatrixShape
+from tilework.core.capabilities import ALIGNMENT, Capabilities, MatrixShape
 from tilework.core.errors import DeviceError
-from tilework.core.kernel import KernelSource, KernelText
+from tilework.core.kernel import Image, KernelSource, KernelText
 from tilework.core.types import Array
 
 _ITEMS = 32
@@ -28,6 +28,9 @@ class _Trial(NamedTuple):
     #: Those beyond the first 32 only help.
     group_size: int = _ITEMS
     written_bytes: int = 4
+    images: tuple[Image, ...] = ()
+    #: Each further launch reads what the one before wrote, and overwrites what that one read.
+    launches: int = 1
 
 
 def _dots(x: Array) -> Array:
@@ -144,6 +147,8 @@ def probe(driver: Driver, limits: Capabilities) -> Capabilities:
             (n for n in larger if _works(driver, "local", _reversal(n))), local_bytes
         )
     shapes = (x for x in limits.matrix_shapes if _works(driver, "shape", _cooperation(x, limits)))
+    if limits.max_texels and not _works(driver, "images", _through_images(limits.max_texels)):
+        limits = dataclasses.replace(limits, max_texels=0)
     return dataclasses.replace(
         limits, features=found, local_memory_bytes=local_bytes, matrix_shapes=tuple(shapes)
     )
@@ -198,6 +203,18 @@ def _cooperation(shape: MatrixShape, limits: Capabilities) -> _Trial:
     )
 
 
+def _through_images(max_texels: int) -> _Trial:
+    """A driver that copies the buffer, or leaves its texture cache stale, gets this wrong."""
+    return _Trial(
+        """int item = item_index();
+        uint4 parts = make_uint4(x_read(4 * item), x_read(4 * item + 1), x_read2(2 * item + 1));
+        y_write4(item, x_read4(item) + 2u * parts);""",
+        lambda x: x.view(np.int32).reshape(_ITEMS, 4) * 27,
+        images=tuple(Image(0, words, max_texels) for words in (1, 2, 4)),
+        launches=3,
+    )
+
+
 def _reversal(nbytes: int) -> _Trial:
     last = nbytes // 16 - 1
     return _Trial(
@@ -211,10 +228,13 @@ def _reversal(nbytes: int) -> _Trial:
 
 def _works(driver: Driver, feature: str, trial: _Trial) -> bool:
     parts = "", trial.local_memory, trial.body
-    accesses = ("x", 4), ("y", 4 if trial.written_bytes == 4 else 1)
+    reads = [("x", image.words) for image in trial.images] or [("x", 4)]
+    accesses = *reads, ("y", 4 if trial.written_bytes == 4 else 1)
     kernel = KernelText(f"try_{feature}", ("x", "y"), (), trial.group_size, *parts, accesses)
-    kernel = dataclasses.replace(kernel, written_bytes=trial.written_bytes)
-    source = KernelSource(kernel.name, driver.dialect.source(kernel), trial.group_size)
+    kernel = dataclasses.replace(kernel, written_bytes=trial.written_bytes, images=trial.images)
+    source = KernelSource(
+        kernel.name, driver.dialect.source(kernel), trial.group_size, trial.images
+    )
     fact = f"{feature}:{hashlib.sha256(source.text.encode()).hexdigest()[:16]}"
     cache = open_cache()
     answer = cache.fact(driver.identity, driver.driver_version, fact)
@@ -231,12 +251,15 @@ def _passes(driver: Driver, source: KernelSource, trial: _Trial) -> bool:
     x = np.random.default_rng(0).integers(0, 256, _BYTES, np.uint8)
     y = np.empty((_ITEMS, 4), np.int32)
     try:
-        regions = [Region(driver.allocate(_BYTES), 0, _BYTES) for _ in "xy"]
+        # They lie as tensors do in an arena.
+        block = driver.allocate(ALIGNMENT + 2 * _BYTES)
+        regions = [Region(block, ALIGNMENT + offset, _BYTES) for offset in (0, _BYTES)]
         driver.write(regions[0], x)
-        launch = driver.prepare(program, 1, ())
-        for index, region in enumerate(regions):
-            launch.bind(index, region)
-        driver.launch([launch])
+        launches = [driver.prepare(program, 1, ()) for _ in range(trial.launches)]
+        for turn, launch in enumerate(launches):
+            for index in (0, 1):
+                launch.bind(index, regions[(turn + index) % 2])
+        driver.launch(launches)
         driver.read([(regions[1], y)])
     except DeviceError:
         return False

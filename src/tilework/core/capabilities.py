@@ -66,6 +66,8 @@ class Capabilities:
     registers: int = 255
     #: Multiplications of halves in the time of one of floats. Kernels need the feature "half".
     half_rate: int = 1
+    #: In an image over a buffer. It is 0 unless images work, and may be read faster than buffers.
+    max_texels: int = 0
 
     def group_sizes(self, least: int, serial: Sequence[int]) -> list[int]:
         """The work-groups worth trying: from `least` up, or `serial` where they only batch work."""

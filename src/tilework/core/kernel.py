@@ -12,6 +12,19 @@ class Watch(NamedTuple):
     is_padded: bool
 
 
+class Image(NamedTuple):
+    """A view of one of a kernel's buffers, which serves its reads of one width."""
+
+    #: The buffer's position, and the 32-bit words in a texel: 1, 2 or 4.
+    buffer: int
+    words: int
+    max_texels: int
+
+    def reach(self, nbytes: int) -> int:
+        """The bytes that it shows of a region, which may be much longer than the tensor in it."""
+        return min(nbytes, 4 * self.words * self.max_texels)
+
+
 @dataclass(frozen=True)
 class KernelText:
     """A kernel in the language that the dialects share."""
@@ -37,6 +50,8 @@ class KernelText:
     writes_unaligned: bool = False
     #: Below 4, a write stores so many low bytes of a word, and its position counts such elements.
     written_bytes: int = 4
+    #: These accesses go through the texture cache. They need `Capabilities.max_texels`.
+    images: tuple[Image, ...] = ()
 
     @property
     def code(self) -> str:
@@ -49,6 +64,11 @@ class KernelText:
         `x_read4(i)` is the i-th group of four words of `x`, and `y_write(i, word)` sets one.
         """
         return [width for name, width in self.accesses if name == buffer]
+
+    def image(self, buffer: str, width: int) -> str:
+        """The name of the image that serves an access, if one does."""
+        wanted = self.buffers.index(buffer), width
+        return next((f"image_{i}" for i, x in enumerate(self.images) if x[:2] == wanted), "")
 
 
 class Dialect(Protocol):
@@ -76,3 +96,4 @@ class KernelSource:
     name: str
     text: str
     group_size: int
+    images: tuple[Image, ...] = ()

@@ -68,7 +68,12 @@ class Family(ABC):
 
     def is_for_tuner(self, choice: Any) -> bool:
         """Whether a choice is taken only once measured, and never in another's place."""
-        return False
+        return bool(getattr(choice, "images", 0))
+
+    @property
+    def image_counts(self) -> range:
+        """For a choice's `images`: none, the first operand, or both. They all cost the same."""
+        return range(3 if self.capabilities.max_texels else 1)
 
     def expected_cost(self, choice: Any) -> float:
         """The cost over the sizes that a plan is likely to meet. It makes no guards."""
@@ -79,7 +84,7 @@ class Family(ABC):
         return sorted(dict.fromkeys(self.space()), key=self.expected_cost)
 
     def default(self) -> Choice:
-        return min(self.space(), key=self.expected_cost)
+        return min((x for x in self.space() if not self.is_for_tuner(x)), key=self.expected_cost)
 
     def build_default(self) -> Value:
         return self.build(self.default())

@@ -176,4 +176,4 @@ def _substitute(driver: Driver, refused: Routine, failure: DeviceError) -> Routi
 
 @functools.lru_cache(256)
 def source_of(dialect: Dialect, text: KernelText) -> KernelSource:
-    return KernelSource(text.name, dialect.source(text), text.group_size)
+    return KernelSource(text.name, dialect.source(text), text.group_size, text.images)

@@ -12,10 +12,11 @@ from tilework.backends.device import Launch, Program, Recording, Region
 from tilework.backends.gles.buffers import GLESBuffer
 from tilework.backends.gles.calls import GLES3, discard_errors, gl, integer
 from tilework.backends.gles.context import Context
+from tilework.backends.gles.images import Textures
 from tilework.backends.tables import Table
 from tilework.core.capabilities import MAX_BUFFERS
 from tilework.core.errors import DeviceError
-from tilework.core.kernel import KernelSource
+from tilework.core.kernel import Image, KernelSource
 from tilework.core.types import Array
 
 _STORAGE = int(GLES3.GL_SHADER_STORAGE_BUFFER)
@@ -30,7 +31,8 @@ _COUNTER_BYTES = 8
 
 
 class GLESProgram(Program):
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, images: Sequence[Image] = ()) -> None:
+        self.context, self.images = context, images
         self.name: int = gl.CreateProgram()
         #: False if the kernel has no integer arguments, or the compiler found no use for them.
         self.takes_arguments = False
@@ -100,7 +102,7 @@ def build_programs(
 ) -> list[Built]:
     started = []
     for source, binary in jobs:
-        program = GLESProgram(context)
+        program = GLESProgram(context, source.images)
         loaded = binary is not None and program.load(binary)
         started.append((program, None if loaded else program.start_compiling(source.text), source))
     return [
@@ -132,6 +134,7 @@ class GLESLaunch(Launch):
         self.grid: Sequence[int] = (*fold_grid(groups), 1)
         self.use_integers(np.array([*arguments, *[0] * (-len(arguments) % 4)], np.int32))
         self.bindings: dict[int, tuple[int, int, int, int, int]] = {}
+        self.textures = Textures(program.context, program.images) if program.images else None
         self._regions: list[Region | None] = [None] * MAX_BUFFERS
 
     def use_integers(self, integers: Array) -> None:
@@ -143,6 +146,8 @@ class GLESLaunch(Launch):
 
     def bind(self, index: int, region: Region | None) -> None:
         self._regions[index] = region
+        if self.textures:
+            self.textures.bind(index, region)
         if region is None:
             self.bindings.pop(index, None)
         else:
@@ -182,6 +187,8 @@ def dispatch(launches: Sequence[GLESLaunch]) -> None:
         use(launch.program.name)
         for binding in launch.bindings.values():
             bind(*binding)
+        if launch.textures:
+            launch.textures.use()
         # Launches share their programs, and uniforms belong to the program.
         if launch.uniforms:
             set_uniforms(*launch.uniforms)

@@ -84,5 +84,7 @@ class OpenCLDialect:
     def source(self, kernel: KernelText) -> str:
         words = self._words.definitions(kernel.code)
         frame = template("backends/opencl/kernel.cl.jinja")
-        table = ARGUMENT_TABLE if len(kernel.arguments) > self._most_arguments else ""
+        # An image takes the room of a pointer.
+        has_room = len(kernel.arguments) + 2 * len(kernel.images) <= self._most_arguments
+        table = "" if has_room else ARGUMENT_TABLE
         return tidy(frame.render(self._settings, kernel=kernel, words=words, table=table))

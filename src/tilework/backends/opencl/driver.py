@@ -69,6 +69,7 @@ class OpenCLDriver(CachingDriver, Handles):
             max_buffer_bytes=largest // ALIGNMENT * ALIGNMENT,
             compute_units=reported.compute_units(device),
             fast_local_memory=reported.has_fast_local_memory(device),
+            max_texels=reported.max_texels(device),
             serial_groups=on_cpu,
             vector_lanes=min(max(device.native_vector_width_float, 4), 16) if on_cpu else 4,
             # A card's reset ends its contexts. An integrated GPU's driver may kill just one job.

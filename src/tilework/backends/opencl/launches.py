@@ -10,6 +10,7 @@ from tilework.backends.common import fold_grid
 from tilework.backends.device import Launch, Recording, Region
 from tilework.backends.opencl.calls import failure, function
 from tilework.backends.opencl.dialect import ARGUMENT_TABLE
+from tilework.backends.opencl.images import Images
 from tilework.backends.opencl.programs import OpenCLBuffer, OpenCLProgram
 from tilework.backends.process import Handles
 from tilework.backends.tables import Table
@@ -46,7 +47,9 @@ class OpenCLLaunch(Launch, Handles):
         self.use_grid(_Sizes(columns * self.local_size[0], rows))
         self.has_table = ARGUMENT_TABLE in program.source.text
         count = 1 if self.has_table else -(-len(arguments) // _LANES)
-        self._first_integers = self.kernel.num_args - count
+        images = program.source.images
+        self._images = Images(self.kernel, queue.context, images) if images else None
+        self._first_integers = self.kernel.num_args - len(images) - count
         buffers = self._first_integers - 1 - bool(status)
         if status:
             self.kernel.set_arg(buffers + 1, status.memory)
@@ -90,6 +93,8 @@ class OpenCLLaunch(Launch, Handles):
         try:
             # Some drivers keep an argument's memory until it is replaced.
             self.kernel.set_arg(index, region and region.buffer.memory)  # type: ignore[attr-defined]
+            if self._images:
+                self._images.bind(index, region)
         except cl.Error as error:
             raise DeviceError(f"a buffer cannot be bound: {error}") from None
         if region and not (self._has_offsets and self._offsets[index] == region.offset // 4):

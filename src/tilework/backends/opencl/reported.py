@@ -42,6 +42,12 @@ def has_fast_local_memory(device: cl.Device) -> bool:
     return found.typical.fast_local_memory
 
 
+def max_texels(device: cl.Device) -> int:
+    """Images over buffers came with OpenCL 1.2."""
+    has_them = device.image_support and not device.version.startswith(("OpenCL 1.0", "OpenCL 1.1"))
+    return device.image_max_buffer_size if has_them else 0
+
+
 def _execution_units(device: cl.Device) -> int:
     count = ctypes.c_uint32()
     if _INTEL_ATTRIBUTES in device.extensions:

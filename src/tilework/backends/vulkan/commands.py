@@ -9,8 +9,10 @@ from typing import NamedTuple
 from tilework.backends.vulkan import structures as s
 from tilework.backends.vulkan.barriers import BETWEEN_LAUNCHES, Accesses, Span, end
 from tilework.backends.vulkan.calls import create, vk
+from tilework.backends.vulkan.images import image_set
 from tilework.backends.vulkan.programs import STORAGE, UNIFORM, Layout
 from tilework.backends.vulkan.queue import Queue
+from tilework.core.kernel import Image
 
 _COMPUTE, _LAST_STAGE = 1, 0x2000
 _WRITE = s.WriteDescriptorSet().sType
@@ -24,6 +26,7 @@ class Dispatch(NamedTuple):
     grid: list[int] | Span
     arguments: Span
     status: Span | None
+    images: Sequence[Image]
     #: The last is written.
     buffers: Sequence[Span] = ()
 
@@ -41,12 +44,16 @@ class Commands:
         if clock:
             vk.CmdResetQueryPool(commands, clock, 0, len(dispatches) + 1)
             vk.CmdWriteTimestamp(commands, _LAST_STAGE, clock, 0)
-        for number, (pipeline, grid, _, _, buffers) in enumerate(dispatches):
+        for number, (pipeline, grid, _, _, images, buffers) in enumerate(dispatches):
             accesses.add(buffers[:-1], buffers[-1])
             if pipeline != bound:
                 vk.CmdBindPipeline(commands, _COMPUTE, bound := pipeline)
             one = ctypes.byref(sets, 8 * number)
             vk.CmdBindDescriptorSets(commands, _COMPUTE, layout.of_pipelines, 0, 1, one, 0, None)
+            if images:
+                of_set, whole = layout.with_images(len(images))
+                second = image_set(queue, self, of_set, images, buffers)
+                vk.CmdBindDescriptorSets(commands, _COMPUTE, whole, 1, 1, second, 0, None)
             if isinstance(grid, Span):
                 vk.CmdDispatchIndirect(commands, grid.buffer, grid.offset)
             else:
@@ -68,7 +75,7 @@ class Commands:
         info = s.SetAllocateInfo(descriptorPool=pool, descriptorSetCount=count, pSetLayouts=layouts)
         vk.AllocateDescriptorSets(device, ctypes.byref(info), sets)
         fields: list[int] = []
-        for _, _, arguments, status, buffers in dispatches:
+        for _, _, arguments, status, _, buffers in dispatches:
             # Some drivers look at every descriptor, so those that a kernel lacks repeat its last.
             for span in (arguments, status or buffers[-1], *buffers):
                 fields += span[:3]

@@ -101,7 +101,8 @@ class VulkanLaunch(Launch):
         self._integers, self._position = integers, index % SECTION_LAUNCHES
         grid = integers.grid(index) if is_open else integers.table.grids[index].tolist()
         status = span_of(Region(self._status, 0, ALIGNMENT)) if self._status else None
-        self._unbound = Dispatch(self._program.pipeline, grid, integers.arguments(index), status)
+        program, arguments = self._program, integers.arguments(index)
+        self._unbound = Dispatch(program.pipeline, grid, arguments, status, program.images)
 
     def spans(self) -> tuple[Span | None, ...]:
         return tuple(self._spans)

@@ -28,8 +28,8 @@ _SHARED = (_LOCAL | _MAPPED | _CACHED, _LOCAL | _MAPPED, _LOCAL, _MAPPED | _CACH
 # A card's window for the host. It is quick to write, but slow to read, and often small.
 _WINDOW = (_LOCAL | _MAPPED,)
 _STAGING = (_MAPPED | _CACHED, _VISIBLE | _CACHED, _MAPPED)
-# Copies from and to it, uniforms, storage and grids.
-_USAGE = 0x1 | 0x2 | 0x10 | 0x20 | 0x100
+# Copies from and to it, images, uniforms, storage and grids.
+_USAGE = 0x1 | 0x2 | 0x4 | 0x10 | 0x20 | 0x100
 _BLOCK_BYTES, _SMALL_BYTES = 16 << 20, 1 << 20
 # A longer input is staged, so that its parts overlap, and the window is left to others.
 _WINDOW_BYTES = 4 << 20

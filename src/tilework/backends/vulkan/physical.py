@@ -58,6 +58,7 @@ class PhysicalDevice:
             # A card's reset loses the device. An integrated GPU's driver may kill just one job.
             stops_at_faults=not self.shares_memory,
             max_buffers=min(limits.maxPerStageDescriptorStorageBuffers - 1, MOST_BUFFERS),
+            max_texels=limits.maxTexelBufferElements,
             subgroup_size=self.extensions.subgroup_size,
             matrix_shapes=self.extensions.matrix_shapes,
         )

@@ -1,4 +1,4 @@
-"""Compute pipelines, and the one layout that they all have."""
+"""Compute pipelines, and the one layout that they all begin with."""
 
 import ctypes
 from contextlib import suppress
@@ -16,7 +16,7 @@ from tilework.core.capabilities import Capabilities
 from tilework.core.errors import DeviceError
 from tilework.core.kernel import KernelSource
 
-UNIFORM, STORAGE = 6, 7
+TEXELS, UNIFORM, STORAGE = 4, 6, 7
 _COMPUTE_STAGE, _FULL_SUBGROUPS = 0x20, 0x2
 
 
@@ -24,21 +24,34 @@ class Layout:
     """Binding 0 has the integer arguments and 1 the status. The kernel's buffers follow."""
 
     def __init__(self, device: int, buffers: int) -> None:
-        self.buffers = buffers
-        kinds = [UNIFORM, *[STORAGE] * (1 + buffers)]
+        self.buffers, self._device = buffers, device
+        self.of_sets = self._of_set([UNIFORM, *[STORAGE] * (1 + buffers)])
+        self.of_pipelines = self._of_pipeline(self.of_sets)
+        self._with_images: dict[int, tuple[int, int]] = {}
+
+    def with_images(self, count: int) -> tuple[int, int]:
+        """The layout of a second set that has so many images, and that of its pipelines."""
+        if count not in self._with_images:
+            images = self._of_set([TEXELS] * count)
+            self._with_images[count] = images, self._of_pipeline(self.of_sets, images)
+        return self._with_images[count]
+
+    def _of_set(self, kinds: list[int]) -> int:
         bindings = (s.SetLayoutBinding * len(kinds))()
         for number, (binding, kind) in enumerate(zip(bindings, kinds, strict=True)):
             binding.binding, binding.descriptorType = number, kind
             binding.descriptorCount, binding.stageFlags = 1, _COMPUTE_STAGE
         info = s.SetLayoutCreateInfo(bindingCount=len(kinds), pBindings=bindings)
-        self.of_sets = create(vk.CreateDescriptorSetLayout, device, info)
-        info = s.PipelineLayoutCreateInfo(setLayoutCount=1, pSetLayouts=s.array("h", self.of_sets))
-        self.of_pipelines = create(vk.CreatePipelineLayout, device, info)
+        return create(vk.CreateDescriptorSetLayout, self._device, info)
+
+    def _of_pipeline(self, *sets: int) -> int:
+        info = s.PipelineLayoutCreateInfo(setLayoutCount=len(sets), pSetLayouts=s.array("h", *sets))
+        return create(vk.CreatePipelineLayout, self._device, info)
 
 
 class VulkanProgram(Program):
     def __init__(
-        self, queue: Queue, layout: Layout, name: str, spirv: bytes, subgroup_size: int
+        self, queue: Queue, layout: Layout, source: KernelSource, spirv: bytes, subgroup_size: int
     ) -> None:
         """A `subgroup_size` of 0 leaves that to the driver."""
         device, code = queue.device, ctypes.create_string_buffer(spirv)
@@ -50,11 +63,13 @@ class VulkanProgram(Program):
             stage = s.ShaderStageCreateInfo(
                 stage=_COMPUTE_STAGE, module=module, pName=b"main", **full
             )
-            info = s.ComputePipelineCreateInfo(stage=stage, layout=layout.of_pipelines)
+            count = len(source.images)
+            whole = layout.with_images(count)[1] if count else layout.of_pipelines
+            info = s.ComputePipelineCreateInfo(stage=stage, layout=whole)
             vk.CreateComputePipelines(device, 0, 1, ctypes.byref(info), None, handles)
         finally:
             vk.DestroyShaderModule(device, module, None)
-        self.name, self.pipeline = name, handles[0]
+        self.name, self.images, self.pipeline = source.name, source.images, handles[0]
         queue.dispose_of(self, partial(vk.DestroyPipeline, device, self.pipeline, None))
 
 
@@ -75,8 +90,8 @@ def build_program(
             raise DeviceError(f"a group has at most {most} work-items")
         if binary is not None and is_spirv(binary):
             with suppress(DeviceError):
-                return Built(VulkanProgram(queue, layout, source.name, binary, size))
+                return Built(VulkanProgram(queue, layout, source, binary, size))
         binary = to_spirv(source)
-        return Built(VulkanProgram(queue, layout, source.name, binary, size), binary)
+        return Built(VulkanProgram(queue, layout, source, binary, size), binary)
     except DeviceError as error:
         return Built(DeviceError(f"kernel {source.name} does not build: {error}"))

@@ -57,7 +57,8 @@ ApplicationInfo = _structure(0, "_:p _ pEngineName:s _ apiVersion")
 InstanceCreateInfo = _structure(1, "flags pApplicationInfo:p _ _:p _ _:p")
 _Limits = _structure(
     None,
-    """_:u*7 maxStorageBufferRange _:u*3 _:q*2 _:u*3 maxPerStageDescriptorStorageBuffers _:u*34
+    """_:u*5 maxTexelBufferElements _ maxStorageBufferRange
+    _:u*3 _:q*2 _:u*3 maxPerStageDescriptorStorageBuffers _:u*34
     maxComputeSharedMemorySize _:u*3 maxComputeWorkGroupInvocations maxComputeWorkGroupSize:u*3
     _:u*13 _:z _:q minUniformBufferOffsetAlignment:q _:q _:u*22 timestampPeriod:f _:u*12 _:q*3""",
 )
@@ -110,6 +111,7 @@ DeviceCreateInfo = _structure(
 )
 
 BufferCreateInfo = _structure(12, "_ size:q usage _ _ _:p")
+BufferViewCreateInfo = _structure(13, "_ buffer:h format offset:q range:q")
 MemoryRequirements = _structure(None, "size:q _:q memoryTypeBits")
 MemoryAllocateInfo = _structure(5, "allocationSize:q memoryTypeIndex")
 MappedMemoryRange = _structure(6, "memory:h offset:q size:q")
@@ -126,7 +128,7 @@ SetLayoutCreateInfo = _structure(32, "_ bindingCount pBindings:p")
 DescriptorPoolCreateInfo = _structure(33, "_ maxSets poolSizeCount pPoolSizes:p")
 SetAllocateInfo = _structure(34, "descriptorPool:h descriptorSetCount pSetLayouts:p")
 WriteDescriptorSet = _structure(
-    35, "dstSet:h dstBinding _ descriptorCount descriptorType _:p pBufferInfo:p _:p"
+    35, "dstSet:h dstBinding _ descriptorCount descriptorType _:p pBufferInfo:p pTexelBufferView:p"
 )
 
 CommandPoolCreateInfo = _structure(39, "flags queueFamilyIndex")

@@ -3,8 +3,8 @@
 import functools
 from collections.abc import Sequence
 
-from tilework.core.capabilities import Capabilities
-from tilework.core.kernel import KernelText
+from tilework.core.capabilities import ALIGNMENT, Capabilities
+from tilework.core.kernel import Image, KernelText
 from tilework.core.spec import Form
 from tilework.core.templates import Vocabulary, template
 from tilework.graph.value import Value, at_run_time
@@ -34,6 +34,7 @@ class Signature(Arguments, Buffers):
         #: Of each of its writes, if that is less than a word.
         self.written_bytes = 4
         self._accesses: set[tuple[str, int]] = set()
+        self._as_images: set[str] = set()
         self._local_memory: list[str] = []
         self._local_bytes = 0
 
@@ -44,6 +45,20 @@ class Signature(Arguments, Buffers):
         """The macro that reads so many words of a buffer at once, or writes them to the output."""
         self._accesses.add((buffer, words))
         return f"{buffer}_{'write' if buffer == OUTPUT else 'read'}{suffix(words)}"
+
+    def read_as_images(self, values: Sequence[Value]) -> None:
+        """Their buffers are read through images, as far as the device has such large ones."""
+        self._as_images.update(self.storage(value).buffer for value in values)
+
+    def _images(self, buffers: dict[Value, str]) -> tuple[Image, ...]:
+        most = self.capabilities.max_texels
+        return tuple(
+            Image(position, words, most)
+            for position, (value, name) in enumerate(buffers.items())
+            for words in (1, 2, 4)
+            if name in self._as_images and (name, words) in self._accesses
+            if value.form.nbytes <= 4 * words * most // ALIGNMENT * ALIGNMENT
+        )
 
     def local_array(
         self, name: str, base: str, lanes: int, length: int, attribute: str = ""
@@ -68,8 +83,9 @@ class Signature(Arguments, Buffers):
         )
         body = "\n".join([*self.divisors, *filter(None, map(str.strip, rendered.splitlines()))])
         buffers = self.bound()
+        images = self._images(buffers)
         text = KernelText(
-            name,
+            name + "_images" * bool(images),
             (*buffers.values(), OUTPUT),
             tuple(self.arguments),
             group_size,
@@ -80,6 +96,7 @@ class Signature(Arguments, Buffers):
             local_bytes=self._local_bytes,
             writes_unaligned=self.writes_unaligned,
             written_bytes=self.written_bytes,
+            images=images,
         )
         return at_run_time(Kernel(text, groups, tuple(self.arguments.values()), form), *buffers)
 

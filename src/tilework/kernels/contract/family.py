@@ -33,12 +33,15 @@ class ContractFamily(Family):
         return winograds(self)
 
     def space(self) -> Iterator[Tiling]:
-        yield from self._space
+        for tiling in self._space:
+            yield tiling
+            if tiling.schedule == "registers":
+                yield from (tiling._replace(images=count) for count in self.image_counts[1:])
         for winograd in self._winograds.values():
             yield from winograd.space()
 
     def is_for_tuner(self, choice: Tiling) -> bool:
-        return bool(choice.winograd)
+        return bool(choice.winograd or choice.images)
 
     def default(self) -> Any:
         return self._space.default()

@@ -50,6 +50,8 @@ class Tiling(NamedTuple):
     subgroup_size: int = 32
     #: The side of the tiles of a Winograd convolution, whose product the other fields describe.
     winograd: int = 0
+    #: So many of the operands, `a` first, are read through images.
+    images: int = 0
 
     @property
     def height(self) -> int:
@@ -173,9 +175,10 @@ class Tiles:
             copies.append((first, wanted, address, f"{line} + {skipped}"))
         return copies
 
-    def render(self, template: str, weights: Value, **fields: object) -> Value:
+    def render(self, template: str, weights: Value, a: RowLoader, **fields: object) -> Value:
         product, tiling = self.product, self.tiling
         signature = self.epilogue.signature(weights)
+        signature.read_as_images([a.view.source, weights][: tiling.images])
         kind = "matmul" if product.conv is None else "conv"
         launch = signature.launch(
             f"contract/{template}.jinja",
@@ -187,6 +190,7 @@ class Tiles:
             product=product,
             tiling=tiling,
             tiles=self,
+            a=a,
             variable=variable,
             Vector=Vector,
             same=same,

@@ -35,6 +35,8 @@ class DepthwiseChoice(NamedTuple):
     width: int
     lanes: int
     group_size: int
+    #: So many of the operands, the input first, are read through images.
+    images: int = 0
 
 
 class DepthwiseFamily(Family):
@@ -47,7 +49,8 @@ class DepthwiseFamily(Family):
         for height, width in itertools.product((1, 2, 4), (1, 2, 4, 7)):
             fits = height <= rows and width <= columns
             if height * width == 1 or (fits and height * width * taps <= _MOST_PRODUCTS):
-                yield from (DepthwiseChoice(height, width, lanes, size) for size in sizes)
+                for size, images in itertools.product(sizes, self.image_counts):
+                    yield DepthwiseChoice(height, width, lanes, size, images)
 
     def cost(self, choice: DepthwiseChoice) -> float:
         shapes, pixels = likely_shapes(self.step.anchors[0].shape), choice.height * choice.width
@@ -91,6 +94,7 @@ class DepthwiseFamily(Family):
         )
         epilogue = Epilogue(self, anchor.shape, lanes)
         signature = epilogue.signature(taps.source)
+        signature.read_as_images([image.source, taps.source][: choice.images])
         grid = _grid(anchor.shape, choice)
         launch = signature.launch(
             "depthwise/depthwise.jinja",
