@@ -94,11 +94,6 @@ def test_published_models(shared, small_device, name):
     assert_same(run(model, inputs), litert(data, inputs), 1e-4)
 
 
-def test_a_tensor_beyond_the_largest_buffer_is_refused():
-    with pytest.raises(tw.DeviceError, match="largest buffer"):
-        tw.full((33 << 20,), 1, "float32", device=open_device("gles minimum")).numpy()
-
-
 def test_a_product_deeper_than_any_loop_may_run():
     rng, device = np.random.default_rng(0), open_device("gles minimum")
     a, b = (random_array(rng, shape, "int8") for shape in ((3, 300_007), (300_007, 5)))

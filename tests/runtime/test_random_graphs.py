@@ -1,11 +1,10 @@
 """Random graphs give the reference's answers: once lowered, and on devices with any schedules."""
 
-import numpy as np
 import pytest
 from support.drivers import held
 from support.environment import EXHAUSTIVE, open_device
 from support.generated import check_limits
-from support.random_graphs import RandomGraph
+from support.random_graphs import RandomGraph, check_answers
 
 from tilework.core.capabilities import Capabilities
 from tilework.graph.evaluate import evaluate
@@ -27,19 +26,6 @@ CPU_SHARES = {
     "vulkan:0": slice(20, None),
 }
 PROFILE_SHARES = {"mali": slice(8), "gles minimum": slice(8, 34), "adreno": slice(34, None)}
-
-
-def check_answers(case, results):
-    in_halves = case.precision == "fp16" or any(x.dtype == "float16" for x in case.arrays)
-    for output, got in zip(case.graph.outputs, results, strict=False):
-        want = case.arrays[output]
-        assert (got.shape, got.dtype) == (want.shape, want.dtype)
-        if output in case.rounded:
-            # What follows a rounding may cancel, so the error is held to the operands' size.
-            size = max(np.abs(case.arrays[x]).max() for x in case.rounded)
-            np.testing.assert_allclose(got, want, 0, max(size, 1) * (4e-3 if in_halves else 2e-5))
-        else:
-            np.testing.assert_array_equal(got, want)
 
 
 def steps_of(lowered):

@@ -120,5 +120,18 @@ class RandomGraph:
         return array
 
 
+def check_answers(case, results):
+    in_halves = case.precision == "fp16" or any(x.dtype == "float16" for x in case.arrays)
+    for output, got in zip(case.graph.outputs, results, strict=False):
+        want = case.arrays[output]
+        assert (got.shape, got.dtype) == (want.shape, want.dtype)
+        if output in case.rounded:
+            # What follows a rounding may cancel, so the error is held to the operands' size.
+            size = max(np.abs(case.arrays[x]).max() for x in case.rounded)
+            np.testing.assert_allclose(got, want, 0, max(size, 1) * (4e-3 if in_halves else 2e-5))
+        else:
+            np.testing.assert_array_equal(got, want)
+
+
 def _limit(value):
     return _LARGEST_FLOAT if value.dtype.kind == "f" else _LARGEST_INT64 * (value.dtype == "int64")

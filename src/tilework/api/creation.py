@@ -38,7 +38,7 @@ def tensor(
         value = tracer.term(array, "array").value
         return tracer.tensor(Term(value, spec_of(*value.form, quant).quant))
     place = select_device(common_device({"array": array}) if device is None else device)
-    data = data_of(array, "array", place)
+    data = data_of(array, "array")
     if quant is not None:
         Spec(*form_of(data), quant)
     if isinstance(data, Resident) and place is data.device:

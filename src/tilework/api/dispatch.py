@@ -47,7 +47,7 @@ def call_many(
         results = _build(tracer.layer_name(name), builder, frozen, terms)
         return [tracer.tensor(term) for term in results]
     device = common_device(operands, device) or select_device()
-    inputs = {argument: data_of(x, argument, device) for argument, x in operands.items()}
+    inputs = {argument: data_of(x, argument) for argument, x in operands.items()}
     quants = tuple(map(quant_of, operands.values()))
     return _runner(name, builder, frozen, quants, device).tensors(inputs)
 

@@ -269,7 +269,7 @@ class Model(HasWeights):
             if item is None or (specs and x.dtype != specs[0][name].dtype):  # type: ignore[union-attr]
                 common_device({name: x}, device)
                 typed = as_input(x, specs[0][name].dtype, name) if specs else x
-                item = data_of(typed, f"input {name!r}", device)
+                item = data_of(typed, f"input {name!r}")
             data[name] = item
             given.append(x._quant if isinstance(x, Tensor) else None)
         quants = (

@@ -19,7 +19,7 @@ from tilework.core.errors import InputError
 from tilework.graph import build as g
 from tilework.graph.build.borders import extend
 from tilework.graph.value import placeholder
-from tilework.runtime.resident import Resident
+from tilework.runtime.resident import Resident, Slabs
 
 Integers = int | Sequence[int]
 
@@ -82,7 +82,8 @@ def pad(
 def _view(name: str, builder: Callable[..., Term], x: TensorLike, **options: Any) -> Tensor:
     if isinstance(x, Tensor) and isinstance(x._data, Resident) and current_tracer.get() is None:
         value, quant = builder(Term(placeholder(x._data.form), x.quant), **options)
-        return Tensor(x._data.reshaped(value.shape), quant)
+        if not isinstance(x._data, Slabs) or value.shape == x.shape:
+            return Tensor(x._data.reshaped(value.shape), quant)
     return call(name, builder, {"x": x}, **options)
 
 

@@ -90,11 +90,11 @@ def as_tensors(outputs: Outputs) -> list[Tensor]:
     return [Tensor(data, name.quant) for name, data in outputs.items()]  # type: ignore[arg-type]
 
 
-def data_of(operand: TensorLike, argument: str, device: Device) -> Data:
+def data_of(operand: TensorLike, argument: str) -> Data:
     """What the runtime takes for a tensor or an array."""
     if isinstance(operand, np.ndarray) and operand.nbytes > _SURELY_FITS:
         # A broadcast view costs nothing until it is copied.
-        check_size(Form(operand.shape, taken_type(operand, argument)), device)
+        check_size(Form(operand.shape, taken_type(operand, argument)))
     if not isinstance(operand, Tensor):
         return plain_array(operand, argument)
     if isinstance(operand._data, Resident):

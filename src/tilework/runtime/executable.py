@@ -18,6 +18,7 @@ from tilework.runtime.binding import SMALL_BYTES, Bindings
 from tilework.runtime.plan import KernelCall, Plan, Step, Tensor
 from tilework.runtime.resident import Allocation, Data, Resident, check_inputs, pool_of
 from tilework.runtime.sizing import Sizes, forms_of, integers_of
+from tilework.runtime.slabs import gathered, separated
 from tilework.runtime.status import Launches, Receipt
 from tilework.runtime.workspace import Workspace
 
@@ -94,6 +95,8 @@ class Executable:
         results = self.driver.holding(run)
         if not resident:
             check_inputs(inputs)
+        if self.plan.wholes:
+            return gathered(results, self.plan.wholes, self.driver.capabilities.max_buffer_bytes)
         return results
 
     def with_inputs(
@@ -169,6 +172,8 @@ class Executable:
         memory: Memory = {}
         arrays: Arrays = []
         receipts: list[Receipt] = []
+        if len(inputs) < len(self._inputs):
+            inputs = separated(inputs, self.driver.capabilities.max_buffer_bytes)
         for number, data in zip(self._inputs, inputs, strict=True):
             if not isinstance(data, Resident):
                 if number in self._read:
@@ -208,7 +213,7 @@ class Executable:
             return self._bound(memory, arrays, replay)
         if place:
             for position, (number, form) in enumerate(self._made):
-                if slot := place(position, form):
+                if position not in self.plan.wholes and (slot := place(position, form)):
                     memory.setdefault(number, slot)
         nbytes, others = self._bindings.nbytes, [*filterfalse(memory.__contains__, self._outputs)]
         for number, _ in arrays:

@@ -126,7 +126,7 @@ class Executor:
     def prepare(self, forms: Mapping[str, Form]) -> None:
         """Compiles the kernels that inputs of these forms need."""
         for form in forms.values():
-            check_size(form, self.device)
+            check_size(form)
         if store := self._store:
             store.lends = False
         call = self._find({name: np.zeros(*form) for name, form in forms.items()})

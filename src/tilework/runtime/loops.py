@@ -113,6 +113,8 @@ class _Scan:
             block, self._used = None, 0
         if block is None:
             room = _LARGEST_BLOCK_BYTES if self._bound <= MAX_TRIPS else _USUAL_BLOCK_BYTES
+            assert isinstance(self._device, Driver)
+            room = min(room, self._device.capabilities.max_buffer_bytes)
             count = min(max(room // stride, 1), self._bound)
             block = pool_of(self._device).allocate(count * stride)
         self._slot = _Slot(block, self._used * stride, stride)

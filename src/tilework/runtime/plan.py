@@ -7,6 +7,7 @@ from typing import NamedTuple
 from tilework.core.expressions import Legend, Size
 from tilework.core.guards import Guards
 from tilework.core.kernel import KernelText
+from tilework.core.spec import Form
 from tilework.core.types import DType
 from tilework.graph.value import Value
 from tilework.ops.base import Host
@@ -66,6 +67,8 @@ class Plan:
     weights: Mapping[int, Value]
     #: Of the tensors that are neither inputs, outputs nor weights.
     layout: Layout
+    #: The caller's results that no buffer holds, by their positions. The outputs are their slabs.
+    wholes: Mapping[int, Form]
 
     def __str__(self) -> str:
         legend, lines = Legend(), []

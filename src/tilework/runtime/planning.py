@@ -1,6 +1,7 @@
 """From a traced graph to a plan. It takes a device's capabilities, and no device."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from tilework.core.guards import LARGEST, Guards, Scope
 from tilework.core.symbols import expression_of, hint, reopened
 from tilework.graph.fused import Fused, behind_reshapes
 from tilework.graph.graph import Graph
+from tilework.graph.parts.steps import OpenSizeError, Parted, in_parts
 from tilework.graph.passes import Lowered, lower
 from tilework.graph.specialization import specialized
 from tilework.graph.value import Value
@@ -24,6 +26,8 @@ from tilework.runtime.routines import Routine, RoutineCache, operations
 
 # On a wide GPU the best schedule depends on how much work there is to share out.
 _WIDE_SPREAD = 8
+# No kernel pads a tensor by more than this many doublings.
+_MOST_HALVINGS = 6
 
 
 class Traced(NamedTuple):
@@ -55,7 +59,29 @@ def make_plan(
     fixed = Scope(sizes).guards()
     if guards != fixed and any(isinstance(x.op, Host) and not x.op.takes_any_size for x in nodes):
         return make_plan(Traced(graph, fixed, sizes), cache, precision, wide, accepted)
-    for value in (*lowered.graph.inputs, *nodes):
+    try:
+        (lowered, wholes), routines = _fitted(lowered, cache)
+    except OpenSizeError:
+        return make_plan(Traced(graph, fixed, sizes), cache, precision, wide, accepted)
+    routines = accepted(routines)
+    plan = assemble(lowered, routines, cache.capabilities, scope)
+    return Planned(replace(plan, wholes=wholes), routines)
+
+
+def _fitted(lowered: Lowered, cache: RoutineCache) -> tuple[Parted, list[Routine]]:
+    """Padded weights and copies are larger than their tensors, so parts may have to be smaller."""
+    device = cache.capabilities
+    for halvings in range(_MOST_HALVINGS + 1):
+        parted = in_parts(lowered, device, device.max_buffer_bytes >> halvings)
+        routines = _routines(parted.lowered, cache)
+        tensors = (x for routine in routines for call in routine.calls for x in call.tensors)
+        if all(hint(x.form.nbytes) <= device.max_buffer_bytes for x in tensors):
+            break
+    return parted, routines
+
+
+def _routines(lowered: Lowered, cache: RoutineCache) -> list[Routine]:
+    for value in (*lowered.graph.inputs, *lowered.graph.nodes()):
         check_fits(value.form, cache.capabilities)
         if isinstance(value.op, Fused):
             _check_indices(value.op)
@@ -64,8 +90,7 @@ def make_plan(
         if on_device:
             *others, last = cache.routines(list(stretch))
             routines += [*others, last.concluding()]
-    routines = accepted(routines)
-    return Planned(assemble(lowered, routines, cache.capabilities, scope), routines)
+    return routines
 
 
 def assemble(
@@ -127,6 +152,7 @@ def assemble(
         tuple(expression_of(value.form.nbytes) for value in stored),
         weights,
         lay_out(lives, [padded(hint(value.form.nbytes)) for value in stored]),
+        wholes={},
     )
 
 

@@ -7,7 +7,8 @@ import operator
 import weakref
 from collections import deque
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import Protocol
 
 import numpy as np
@@ -17,6 +18,7 @@ from tilework.core.capabilities import ALIGNMENT, MAX_INDEX, Capabilities
 from tilework.core.errors import DeviceError
 from tilework.core.spec import Form
 from tilework.core.types import Array, Shape
+from tilework.graph.parts.boxes import in_slabs, parts_of
 from tilework.runtime.status import Receipt, status_of
 
 _SPARE_BYTES = 1 << 30
@@ -37,16 +39,23 @@ def check_fits(form: Form, capabilities: Capabilities) -> None:
     if form.nbytes > capabilities.max_buffer_bytes:
         limit = capabilities.max_buffer_bytes
         raise DeviceError(f"a tensor of {form} exceeds the device's largest buffer, {limit} bytes")
+    check_size(form)
+
+
+def check_size(form: Form) -> None:
     if form.size > MAX_INDEX:
         raise DeviceError(f"a tensor of {form} has more elements than 32-bit indices can reach")
 
 
-def check_size(form: Form, device: Device) -> None:
-    """As `check_fits`, on any device."""
-    if isinstance(device, Driver):
-        check_fits(form, device.capabilities)
-    elif form.size > MAX_INDEX:
-        raise DeviceError(f"a tensor of {form} has more elements than 32-bit indices can reach")
+def slab_forms(form: Form, most_bytes: int) -> list[Form]:
+    return [x.form for x in parts_of(in_slabs(form, most_bytes))]
+
+
+def slabs_of(array: Array, most_bytes: int) -> list[Array]:
+    """Views of a plain array, each of which fits a buffer."""
+    forms = slab_forms(Form(array.shape, array.dtype), most_bytes)
+    runs = np.split(array.reshape(-1), list(accumulate(x.size for x in forms[:-1])))
+    return [run.reshape(form.shape) for run, form in zip(runs, forms, strict=True)]
 
 
 class Allocation:
@@ -193,6 +202,8 @@ class Resident:
         form = Form(array.shape, array.dtype)
         if not isinstance(device, Driver):
             return Resident(device, form, array.copy())
+        if array.nbytes > (most := device.capabilities.max_buffer_bytes):
+            return Slabs.of(form, [Resident.upload(x, device) for x in slabs_of(array, most)])
         return device.holding(functools.partial(_uploaded, array, form, device))
 
     @property
@@ -217,6 +228,30 @@ class Resident:
     def reshaped(self, shape: Shape) -> Resident:
         """The same memory under another shape of the same size."""
         return replace(self, form=Form(shape, self.form.dtype))
+
+
+@dataclass(eq=False, kw_only=True)
+class Slabs(Resident):
+    """A tensor that no buffer holds. Its `memory` is only that of the first of its slabs.
+
+    They follow from its form, so it has other slabs under another shape.
+    """
+
+    slabs: tuple[Resident, ...] = field(repr=False)
+
+    @staticmethod
+    def of(form: Form, slabs: Sequence[Resident]) -> Slabs:
+        receipts = frozenset(receipt for x in slabs for receipt in x.receipts)
+        return Slabs(slabs[0].device, form, slabs[0].memory, receipts, slabs=tuple(slabs))
+
+    def download(self) -> Array:
+        device, array = self.device, np.empty(*self.form)
+        assert isinstance(device, Driver)
+        places = slabs_of(array, device.capabilities.max_buffer_bytes)
+        copies = [(x.region, place) for x, place in zip(self.slabs, places, strict=True)]
+        device.holding(lambda: status_of(device).read(copies))
+        status_of(device).check(self.receipts)
+        return array
 
 
 Data = Array | Resident

@@ -140,6 +140,8 @@ class Submissions:
     def _uploaded(self, array: Array, device: Device) -> Buffer | None:
         if array.nbytes < _LEAST_UPLOAD_BYTES or not isinstance(device, Driver):
             return None
+        if array.nbytes > device.capabilities.max_buffer_bytes:
+            return None
         size, spare = padded(array.nbytes), None
         with suppress(IndexError):
             spare = self._spares.pop()

@@ -75,6 +75,8 @@ def _is_better_fused(attention: Value, device: Capabilities) -> bool:
     widest = min(_MAX_HEAD, device.local_memory_bytes // 32)
     if any(is_open(n) or n > widest for n in (depth, attention.shape[3])):
         return False
+    if 4 * hint(keys) * max(depth, attention.shape[3]) > device.max_buffer_bytes:
+        return False
     scores = hint(batch * heads * queries * keys)
     # Over many keys, separate products make better use of matrix units, or of a GPU's idle cores.
     # Where a mask is gathered lane by lane, two are too slow. Over an open number of keys, separate

@@ -1,6 +1,7 @@
 """Cuts a long recurrence into several launches, each of which starts where the last one ended."""
 
 from tilework.core.capabilities import MAX_LOOP_ITERATIONS, Capabilities
+from tilework.core.symbols import hint
 from tilework.graph import build as g
 from tilework.graph.graph import Graph, rewrite
 from tilework.graph.recurrence import Recurrence, last_step
@@ -17,14 +18,21 @@ def split_recurrences(graph: Graph, capabilities: Capabilities) -> Graph:
     def rule(node: Value, inputs: tuple[Value, ...]) -> Value | None:
         assert isinstance(node.op, Recurrence)
         (sequence, start), steps = inputs, node.shape[0]
-        count = _launches(node.op, steps, node.shape[1] * node.shape[2], capabilities)
+        rows, most_bytes = node.shape[1] * node.shape[2], capabilities.max_buffer_bytes
+        count = _launches(node.op, steps, rows, capabilities) if capabilities.limits_loops else 1
+        # The steps of one launch must also fit a buffer.
+        widest = max(hint(x.form.nbytes) for x in (node, sequence)) // hint(steps)
+        while hint(steps) >= 2 * count and -(-hint(steps) // count) * widest > most_bytes:
+            count *= 2
+        if count == 1:
+            return None
         parts: list[Value] = []
         for number in range(count):
             part = g.slice_axis(sequence, 0, steps * number // count, steps * (number + 1) // count)
             parts.append(apply(node.op, part, last_step(parts[-1]) if parts else start))
         return g.concat(parts, 0)
 
-    return rewrite(graph, rule, Recurrence) if capabilities.limits_loops else graph
+    return rewrite(graph, rule, Recurrence)
 
 
 def _launches(op: Recurrence, steps: int, rows: int, device: Capabilities) -> int:

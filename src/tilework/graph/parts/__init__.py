@@ -1,0 +1,1 @@
+"""Tensors that no buffer holds, as parts that each fit one."""
