@@ -35,7 +35,15 @@ def _features(names: str) -> frozenset[str]:
     return frozenset(names.split())
 
 
-_MOBILE = Capabilities(256, 32 * _KIB, 128 * _MIB, compute_units=2, registers=64)
+def _rates(operations: int, nbytes: int) -> dict[str, Any]:
+    """In billions a second for a compute unit: a fraction of the peak of the slowest members.
+
+    One that is too low costs only a few flushes.
+    """
+    return {"operations_rate": operations * 10**9, "bytes_rate": nbytes * 10**9}
+
+
+_MOBILE = Capabilities(256, 32 * _KIB, 128 * _MIB, compute_units=2, registers=64, **_rates(2, 1))
 _MALI = replace(_MOBILE, half_rate=2, features=_features("dot half store8 store16"))
 _DESKTOP = Capabilities(1024, 32 * _KIB, 1024 * _MIB, compute_units=32, fast_local_memory=True)
 _MODERN = _features("dot half shuffle store8 store16")
@@ -50,10 +58,11 @@ FAMILIES = {
     # Some of Arm's drivers give a core's code name.
     "mali-g52": Family(
         r"mali-(T\d|G(31|51|52|71|72|76)(?!\d)|T(MI|HE|SI|DV|GO|NO)X)",
-        replace(_MALI, subgroup_size=8),
+        replace(_MALI, subgroup_size=8, **_rates(4, 1)),
     ),
     "mali-g610": Family(
-        r"\bmali|immortalis", replace(_MALI, compute_units=4, subgroup_size=16, features=_MODERN)
+        r"\bmali|immortalis",
+        replace(_MALI, compute_units=4, subgroup_size=16, features=_MODERN, **_rates(12, 2)),
     ),
     "adreno-660": Family(
         r"adreno|qualcomm|\bFDA?\d",
@@ -64,6 +73,7 @@ FAMILIES = {
             subgroup_size=64,
             features=_MODERN,
             max_texels=1 << 27,
+            **_rates(15, 3),
         ),
     ),
     "videocore-6": Family("v3d|videocore", replace(_MOBILE, compute_units=1, subgroup_size=16)),
@@ -77,18 +87,29 @@ FAMILIES = {
             half_rate=2,
             subgroup_size=16,
             features=_MODERN,
+            **_rates(15, 2),
         ),
     ),
     "amd-rdna": Family(
         r"radeon|radv|\bamd\b|\bgfx\d|advanced micro|xclipse",
-        replace(_DESKTOP, compute_units=12, half_rate=2, subgroup_size=32, features=_MODERN),
+        replace(
+            _DESKTOP,
+            compute_units=12,
+            half_rate=2,
+            subgroup_size=32,
+            features=_MODERN,
+            **_rates(20, 1),
+        ),
     ),
     "nvidia": Family(
         r"nvidia|geforce|quadro|tesla|\bNV(K|[\dA-F]{2,3})\b",
-        replace(_DESKTOP, half_rate=2, subgroup_size=32, features=_MODERN),
+        replace(_DESKTOP, half_rate=2, subgroup_size=32, features=_MODERN, **_rates(100, 6)),
         is_card=True,
     ),
-    "apple": Family("apple", replace(_DESKTOP, compute_units=8, registers=128, subgroup_size=32)),
+    "apple": Family(
+        "apple",
+        replace(_DESKTOP, compute_units=8, registers=128, subgroup_size=32, **_rates(60, 4)),
+    ),
 }
 UNKNOWN = Family("", replace(_MOBILE, max_group_size=128, local_memory_bytes=16 * _KIB))
 

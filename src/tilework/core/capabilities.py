@@ -12,6 +12,8 @@ MAX_GRID_GROUPS = 65_535
 MAX_INDEX = 2**31 - 2**20
 # Where a device allows more buffers, few steps could use more than this.
 MOST_BUFFERS = 8
+# The most work between two flushes. The strictest watchdog, Panfrost's, allows five times as much.
+BURST_SECONDS = 0.1
 
 # Every tensor's memory starts at, and is padded to, a multiple of this many bytes. GLES may need
 # that of a block's offset, and it lets the last vector of a tensor be read and written whole.
@@ -68,6 +70,9 @@ class Capabilities:
     half_rate: int = 1
     #: In an image over a buffer. It is 0 unless images work, and may be read faster than buffers.
     max_texels: int = 0
+    #: What one compute unit surely computes and moves in a second. 0 if no watchdog times it.
+    operations_rate: int = 0
+    bytes_rate: int = 0
 
     def group_sizes(self, least: int, serial: Sequence[int]) -> list[int]:
         """The work-groups worth trying: from `least` up, or `serial` where they only batch work."""
@@ -95,6 +100,10 @@ class Capabilities:
     def is_wide(self) -> bool:
         """So many work-items run at once that the best schedule depends on the amount of work."""
         return not self.serial_groups and self.compute_units >= 8
+
+    @property
+    def has_watchdog(self) -> bool:
+        return self.operations_rate > 0
 
     @property
     def limits_loops(self) -> bool:

@@ -17,6 +17,7 @@ from tilework.kernels.catalogue import family_of
 from tilework.kernels.codegen.launch import Kernel
 from tilework.kernels.family import Choice, Family
 from tilework.kernels.size import code_size
+from tilework.kernels.work import with_work
 
 #: The largest `code_size` of a kernel. A compiler's time and memory outgrow its input, and CPU
 #: drivers compile this much in a few seconds.
@@ -35,7 +36,7 @@ def bounded(family: Family, choice: Choice) -> Bounded:
     """Builds a choice. If that is too much code, the best one that unrolls less takes its place."""
     while True:
         try:
-            launches = family.build(choice)
+            launches = with_work(family.build(choice), family.step, family.capabilities)
         except DeviceError:
             # Its scratch has more elements than an argument can count.
             if (parts := splitting.with_less_scratch(family.step, family.capabilities)) is None:

@@ -12,6 +12,7 @@ from tilework.core.types import DType
 from tilework.graph.fused import Fused
 from tilework.graph.specialization import specialized_step
 from tilework.graph.value import Value
+from tilework.kernels.work import with_work
 
 # An open size is taken to range this far to each side of its present value, and up to the usual.
 _SPREAD, _USUAL_SIZE = 16, 512
@@ -87,7 +88,7 @@ class Family(ABC):
         return min((x for x in self.space() if not self.is_for_tuner(x)), key=self.expected_cost)
 
     def build_default(self) -> Value:
-        return self.build(self.default())
+        return with_work(self.build(self.default()), self.step, self.capabilities)
 
 
 def likely_sizes(*sizes: Any) -> list[tuple[int, ...]]:

@@ -56,9 +56,9 @@ class Executable:
         queued = iter(launches)
         #: Those of each step.
         self.launches = [
-            Launches.of([(next(queued), call.text) for call in step.calls]) for step in plan.steps
+            Launches.of([next(queued) for _ in step.calls], step.calls) for step in plan.steps
         ]
-        # Neighbouring steps on the device are queued in one call.
+        # Neighbouring steps on the device are queued in one call, as far as a watchdog allows.
         self._stretches: list[Step | Launches] = []
         self._open: list[tuple[Recording, Callable[[Sizes], tuple[Array, Array]]]] = []
         pairs = zip(plan.steps, self.launches, strict=True)
@@ -66,7 +66,8 @@ class Executable:
             if on_host:
                 self._stretches += [step for step, _ in steps]
             else:
-                self._stretches.append(self._recorded(list(steps)))
+                joined = Launches.joined([launches for _, launches in steps])
+                self._stretches += map(self._recorded, joined.bursts())
         self._read = {x.number for x in plan.outputs} | {x for call in calls for x in call.buffers}
         self._read |= {x.number for y in plan.steps for x in y.reads if isinstance(x, Tensor)}
         self._checked = [tensor for tensor, _ in plan.checks]
@@ -143,14 +144,13 @@ class Executable:
         arguments = list(map(self.value, call.arguments))
         return self.driver.prepare(program, self.value(call.groups), arguments, status)
 
-    def _recorded(self, steps: Sequence[tuple[Step, Launches]]) -> Launches:
-        joined = Launches.joined([launches for _, launches in steps])
-        calls = [call for step, _ in steps for call in step.calls]
+    def _recorded(self, burst: Launches) -> Launches:
+        calls = burst.calls
         open_grids = {i for i, call in enumerate(calls) if not isinstance(call.groups, int)}
-        recording = self.driver.record(joined.launches, open_grids)
+        recording = self.driver.record(burst.launches, open_grids)
         if integers := integers_of(calls):
             self._open.append((recording, integers))
-        return joined._replace(launches=recording)
+        return burst._replace(launches=recording)
 
     def _resize(self, sizes: Sequence[int]) -> None:
         if self._is_sized and sizes == self._sizes:
@@ -230,7 +230,9 @@ class Executable:
     def _replay(self, resident: bool, heeds_alarm: bool) -> list[Data]:
         for stretch in self._stretches:
             if isinstance(stretch, Launches):
-                self.status.launch(stretch)
+                if stretch.calls[0].follows_flush:
+                    self.driver.flush()
+                self.status.queue(stretch)
             else:
                 self.run_on_host(stretch, heeds_alarm)
         if resident and not (self._checked or heeds_alarm):

@@ -28,6 +28,8 @@ class KernelCall(NamedTuple):
     arguments: tuple[Size, ...]
     #: The number of the tensor behind each buffer. The last is written.
     buffers: tuple[int, ...]
+    #: Together with the launches before it, it could take too long for a watchdog.
+    follows_flush: bool = False
 
 
 class Step(NamedTuple):
@@ -44,7 +46,9 @@ class Step(NamedTuple):
 
     @property
     def name(self) -> str:
-        return self.host.name if self.host else "+".join(call.text.name for call in self.calls)
+        """The parts of a split launch are named once."""
+        launches = dict.fromkeys((call.text.name, call.buffers) for call in self.calls)
+        return self.host.name if self.host else "+".join(name for name, _ in launches)
 
     @property
     def is_watched(self) -> bool:
@@ -85,7 +89,8 @@ class Plan:
             named = zip(call.text.arguments, call.arguments, strict=True)
             sizes = (f"{name}={legend.text(x)}" for name, x in named if not isinstance(x, int))
             operands = ", ".join([*tensors, *sizes])
-            return f"\n    {call.text.name}({operands}) in {legend.text(call.groups)} groups"
+            flush = "\n    flush" * call.follows_flush
+            return f"{flush}\n    {call.text.name}({operands}) in {legend.text(call.groups)} groups"
 
         yield from (f"guard {line}" for line in self.guards.lines(legend))
         yield from (f"input {declared(tensor)}" for tensor in self.inputs)

@@ -15,6 +15,7 @@ from tilework.graph.parts.steps import OpenSizeError, Parted, in_parts
 from tilework.graph.passes import Lowered, lower
 from tilework.graph.specialization import specialized
 from tilework.graph.value import Value
+from tilework.kernels.work import operations
 from tilework.ops.base import Host
 from tilework.ops.growth import Overwrite
 from tilework.ops.movement import Reshape
@@ -22,7 +23,8 @@ from tilework.ops.reduction import Reduce
 from tilework.runtime.arena import Life, lay_out
 from tilework.runtime.plan import KernelCall, Plan, Step, Tensor
 from tilework.runtime.resident import check_fits, padded
-from tilework.runtime.routines import Routine, RoutineCache, operations
+from tilework.runtime.routines import Routine, RoutineCache
+from tilework.runtime.watchdog import flushes
 
 # On a wide GPU the best schedule depends on how much work there is to share out.
 _WIDE_SPREAD = 8
@@ -128,13 +130,15 @@ def assemble(
                 expression_of(kernel.groups),
                 tuple(map(expression_of, kernel.arguments)),
                 tuple(map(number, tensors)),
+                next(marks),
             )
-            for kernel, tensors in routine.calls
+            for kernel, tensors, _ in routine.calls
         )
         work = expression_of(operations(routine.family.step))
         return Step(node.layers, reads, tensor(node), calls, operations=work)
 
     by_node = {routine.step: routine for routine in routines}
+    marks = iter(flushes([call.time for routine in routines for call in routine.calls]))
     inputs = tuple(map(tensor, graph.inputs))
     steps = tuple(map(step, _steps(lowered)))
     results, count = tuple(map(tensor, graph.outputs)), len(graph.outputs) - len(refusals)

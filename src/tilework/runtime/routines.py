@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import math
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, Self
@@ -13,16 +12,15 @@ from tilework.core.capabilities import Capabilities
 from tilework.core.errors import DeviceError
 from tilework.core.kernel import Dialect, KernelSource, KernelText
 from tilework.graph.fused import Fused, behind_reshapes
-from tilework.graph.recurrence import Recurrence
 from tilework.graph.value import Value, ancestry
 from tilework.kernels.bound import bounded
 from tilework.kernels.catalogue import family_of
 from tilework.kernels.codegen.launch import Kernel
 from tilework.kernels.codegen.reporting import counting, watched
 from tilework.kernels.family import Choice, Family
-from tilework.ops.contraction import Contraction
 from tilework.runtime.choices import Lookups, chosen
 from tilework.runtime.fingerprint import Fingerprint
+from tilework.runtime.watchdog import in_parts
 
 _RETRIES = 8
 _KEPT_ROUTINES = 128
@@ -33,6 +31,8 @@ class Call(NamedTuple):
 
     kernel: Kernel
     tensors: tuple[Value, ...]
+    #: As `runtime/watchdog.py` estimates it.
+    time: int = 0
 
 
 class Routine:
@@ -43,7 +43,11 @@ class Routine:
         self.choice, self._last = bounded(family, choice)
         self._parameters = family.step.parameters
         self._order = ancestry([self._last], lambda value: value.is_constant)
-        self._kernels = {x: self._reporting(x) for x in self._order if isinstance(x.op, Kernel)}
+        self._parts = {
+            x: in_parts(self._reporting(x), x.inputs, family.capabilities)
+            for x in self._order
+            if isinstance(x.op, Kernel)
+        }
         self.calls = self._calls(step, lambda constant: constant)
         self.programs: list[Program] = []
 
@@ -73,15 +77,16 @@ class Routine:
         for node in self._order:
             if node.is_constant:
                 tensors[node] = translate(node)
-            elif kernel := self._kernels.get(node):
+            elif parts := self._parts.get(node):
                 # What one launch leaves for the next is this step's own.
                 tensors[node] = step if node is self._last else Value(node.op, (), node.form)
-                calls.append(Call(kernel, tuple(tensors[x] for x in (*node.inputs, node))))
+                bound = tuple(tensors[x] for x in (*node.inputs, node))
+                calls += [Call(kernel, bound, time) for kernel, time in parts]
         return calls
 
     @property
     def name(self) -> str:
-        return "+".join(call.kernel.name for call in self.calls)
+        return "+".join(parts[0][0].name for parts in self._parts.values())
 
 
 class RoutineCache:
@@ -148,19 +153,6 @@ def working_routines(driver: Driver, routines: Sequence[Routine]) -> list[Routin
         routine if failure is None else _substitute(driver, routine, failure)
         for routine, failure in zip(routines, compile_routines(driver, routines), strict=True)
     ]
-
-
-def operations(step: Fused) -> int:
-    """Multiplications plus additions in a step's loops."""
-    if isinstance(step.root.op, Recurrence):
-        return 2 * math.prod(step.root.shape[:-1]) * step.root.op.terms
-    total = 0
-    for anchor in step.anchors:
-        if isinstance(anchor.op, Contraction):
-            total += 2 * anchor.size * anchor.op.terms(*(x.form for x in anchor.inputs))
-        else:
-            total += anchor.inputs[0].size * (1 + (anchor.inputs[0].op.name == "multiply"))
-    return total
 
 
 def _substitute(driver: Driver, refused: Routine, failure: DeviceError) -> Routine:

@@ -19,8 +19,8 @@ from tilework.backends.device import Driver, Launch, R, Region
 from tilework.core.capabilities import ALIGNMENT
 from tilework.core.counters import current_counters
 from tilework.core.errors import DeviceError
-from tilework.core.kernel import KernelText
 from tilework.core.types import Array
+from tilework.runtime.plan import KernelCall
 
 _LOST = (
     "the device did not finish its work, as when a GPU is reset after a kernel that ran too long; "
@@ -52,20 +52,26 @@ class Launches(NamedTuple):
     """Some that are queued together."""
 
     launches: Sequence[Launch]
+    calls: Sequence[KernelCall]
     #: How many of them count themselves.
     counted: int
     is_watched: bool
 
     @staticmethod
-    def of(pairs: Sequence[tuple[Launch, KernelText]]) -> Launches:
-        texts = [text for _, text in pairs]
-        launches = [launch for launch, _ in pairs]
-        return Launches(launches, sum(x.counts for x in texts), any(x.watch for x in texts))
+    def of(launches: Sequence[Launch], calls: Sequence[KernelCall]) -> Launches:
+        texts = [call.text for call in calls]
+        return Launches(launches, calls, sum(x.counts for x in texts), any(x.watch for x in texts))
 
     @staticmethod
     def joined(parts: Sequence[Launches]) -> Launches:
         launches = [launch for part in parts for launch in part.launches]
-        return Launches(launches, sum(x.counted for x in parts), any(x.is_watched for x in parts))
+        return Launches.of(launches, [call for part in parts for call in part.calls])
+
+    def bursts(self) -> list[Launches]:
+        """What lies between two flushes."""
+        starts = [i for i, call in enumerate(self.calls) if call.follows_flush or not i]
+        spans = itertools.starmap(slice, itertools.pairwise([*starts, len(self.calls)]))
+        return [Launches.of(self.launches[span], self.calls[span]) for span in spans]
 
 
 class Receipt(NamedTuple):
@@ -93,13 +99,20 @@ class Status:
         #: A watched launch may have raised the alarm since the last read.
         self.is_armed = False
 
+    def queue(self, burst: Launches) -> None:
+        """A flush or a read must follow."""
+        self._counted(self._driver.launch, burst, 1)
+
     def launch(self, launches: Launches) -> None:
-        self._counted(self._driver.launch, launches, 1)
+        for burst in launches.bursts():
+            self.queue(burst)
+            self._driver.flush()
 
     def time(self, launches: Launches) -> list[float]:
         """A driver whose clock was disturbed runs them again."""
-        current_counters().waits += 1
-        return self._counted(self._driver.time, launches, 2)
+        bursts = launches.bursts()
+        current_counters().waits += len(bursts)
+        return [x for burst in bursts for x in self._counted(self._driver.time, burst, 2)]
 
     def read(self, copies: Sequence[tuple[Region, Array]]) -> bool:
         """Fills the arrays, and tells whether the alarm was raised. Raises if work was lost."""

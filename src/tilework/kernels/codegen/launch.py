@@ -16,6 +16,8 @@ class Kernel(Op):
     groups: int
     arguments: tuple[int, ...]
     form: Form
+    #: An estimate from above, on a device that has a watchdog.
+    operations: int | None = None
 
     @property
     def name(self) -> str:

@@ -9,10 +9,11 @@ import numpy as np
 from tilework.core.errors import DeviceError
 from tilework.graph.value import apply
 from tilework.kernels.family import Choice, Family
+from tilework.kernels.work import operations
 from tilework.runtime.choices import store_choice
 from tilework.runtime.executable import Executable
 from tilework.runtime.resident import Resident
-from tilework.runtime.routines import Routine, operations
+from tilework.runtime.routines import Routine
 from tilework.runtime.tuning.bench import Bench
 
 # Timings are noisy, so a candidate must win clearly.
