@@ -21,6 +21,7 @@ from tilework.kernels.catalogue import family_of
 from tilework.kernels.family import Family
 from tilework.runtime.choices import chosen, store_choice
 from tilework.runtime.routines import Routine
+from tilework.runtime.storage.encoding import Codec
 
 
 def skip_without_images(device):
@@ -123,6 +124,8 @@ def test_such_a_choice_is_found_again(one_device, own_cache):
     assert chosen(case.device.identity, case.family) == choice
     plain = family_of(case.step.op, PROFILES["mali"])
     assert chosen(case.device.identity, plain) == plain.default()
+    text = Routine(case.step, case.family, choice).calls[0].kernel.text
+    assert text.images and Codec().decode(Codec().encode(text)) == text
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from support.candidates import Case
+from support.environment import open_device
 from support.generated import check_limits, check_safety, roomy
 from support.operators import assert_close, patches
 from support.pretend import PROFILES
@@ -131,6 +132,18 @@ def test_only_precision_fp16_rounds_the_transforms(device, precision, stored):
     case.check([small])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("wanted", [None, "desktop", "cooperative", "adreno"])
+def test_every_schedule_takes_its_product(one_device, wanted):
+    device = open_device(wanted) if wanted else one_device
+    layer = conv((40, 3, 3, 128), window(3, 1, 1), F16)
+    case = Case(device, layer, ((1, 9, 7, 128), F16), precision="fp16")
+    # Emulated, a large tile takes the compiler very long.
+    small = [x for x in case.family.choices() if x.winograd == 2 and x.rows * x.vectors <= 8]
+    small.sort(key=lambda x: (x.splits > 1, x.images, -case.family.cost(x)))
+    case.check({x.schedule: x for x in small}.values())
+
+
 @pytest.mark.parametrize("profile", ["processor", "mali", "desktop"])
 def test_a_rapid_search_meets_it_where_it_should_win_but_it_is_no_default(profile):
     def family_at(channels, pixels):
@@ -170,5 +183,6 @@ def test_no_index_overflows_in_the_largest_tensors(profile, side):
     step, family = family_for(layer, [((3, 1801, 1203, 16), F32)], roomy(profile))
     routine = Routine(step, family, best(family, side))
     assert routine.choice.winograd == side
+    assert not any("__" in name for x in routine.calls for name in x.kernel.text.arguments)
     check_limits(routine)
     check_safety(routine, np.random.default_rng(0))
