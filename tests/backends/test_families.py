@@ -104,3 +104,18 @@ def test_compute_units_are_cores_that_hold_work_groups(monkeypatch):
     assert units("Mesa Intel(R) Xe Graphics (TGL GT2)", "rusticl", 6) == 6
     assert units("FD660", "rusticl", 9999) == FAMILIES["adreno-660"].typical.compute_units
     assert units("NVIDIA H200", "NVIDIA CUDA", 132) == 132
+
+
+@pytest.mark.parametrize(
+    ("names", "is_shared"),
+    [
+        (["Mali-G610 (Panfrost)", "FD660", "V3D 4.2", "Apple M1 (G13G B1)", "llvmpipe"], True),
+        (["Mesa Intel(R) Arc(tm) Graphics (MTL)", "Intel(R) Arc(TM) 140V GPU"], True),
+        (["Mesa Intel(R) UHD Graphics 620 (KBL GT2)", "NVIDIA Tegra Orin (nvgpu)"], True),
+        (["Intel(R) Arc(TM) A770M Graphics", "Mesa Intel(R) Graphics (BMG G21)"], False),
+        (["Intel(R) Arc(TM) Pro B60 Graphics", "Intel(R) Iris(R) Xe MAX Graphics"], False),
+        (["NVIDIA H200/PCIe/SSE2", "AMD Radeon RX 6800 (radeonsi, navi21)", "virgl"], False),
+    ],
+)
+def test_no_cards_buffers_are_mapped(names, is_shared):
+    assert {family_of(name).maps_buffers(name) for name in names} == {is_shared}

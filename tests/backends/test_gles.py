@@ -4,10 +4,12 @@ import ctypes
 import threading
 import weakref
 
+import numpy as np
 import pytest
 from support.drivers import affine_launch, affine_source, held, new_region, run_affine
 from support.environment import open_device
 
+import tilework as tw
 from tilework.backends import common
 from tilework.core.errors import DeviceError
 
@@ -74,3 +76,21 @@ def test_a_second_context_is_never_the_last_to_let_go_of_a_program(monkeypatch):
     assert program()
     device.compile([third])
     assert not program()
+
+
+@pytest.mark.parametrize("is_card", [False, True])
+@pytest.mark.parametrize("size", [3, 16_384, 16_385, (2 << 20) + 5])
+def test_only_a_cards_reads_are_staged(gles, monkeypatch, is_card, size):
+    from tilework.backends.gles.buffers import StagedTransfer, Transfer
+    from tilework.backends.gles.calls import gl
+
+    x, model, calls = np.arange(size, dtype=np.int32), tw.compile(lambda x: x + 1, device=gles), []
+    monkeypatch.setattr(gles, "_transfer", StagedTransfer(gles._context) if is_card else Transfer())
+    first = model(x)
+    for name in ("CopyBufferSubData", "BufferSubData"):
+        real = getattr(gl, name)
+        monkeypatch.setattr(gl, name, lambda *x, n=name, f=real: calls.append(n) or f(*x))
+    second = model(-x)
+    assert np.array_equal(first, x + 1) and np.array_equal(second, 1 - x) and second.flags.owndata
+    assert ("CopyBufferSubData" in calls) == is_card
+    assert ("BufferSubData" in calls) == (is_card or size <= 16_384)

@@ -7,6 +7,7 @@ import pytest
 from support.drivers import affine_source, held, run_affine
 from support.environment import open_device
 
+import tilework as tw
 from tilework.backends.opencl.loader import distinct_devices
 from tilework.backends.opencl.runtimes import intel_target, unregistered_libraries
 from tilework.core.errors import DeviceError
@@ -108,3 +109,19 @@ def test_a_refused_launch_is_an_error_that_names_its_status():
         with pytest.raises(DeviceError, match="affine failed: INVALID_KERNEL_ARGS"):
             device.launch([unbound])
     assert run_affine(device, [2], 3, 1) == [7]
+
+
+@pytest.mark.parametrize("size", [3, 32_768, 32_769, 300_001])
+def test_an_integrated_gpus_buffers_are_mapped_and_unmapped(cl, monkeypatch, size):
+    from tilework.backends.opencl.transfer import MappedTransfer
+
+    device, mapped, real = open_device("opencl"), [], cl.enqueue_map_buffer
+    x, model = np.arange(size, dtype=np.int32), tw.compile(lambda x: x + 1, device=device)
+    model(x)
+    monkeypatch.setattr(device, "_transfer", MappedTransfer(device._queue))
+    monkeypatch.setattr(cl, "enqueue_map_buffer", lambda *x: mapped.append(x[1]) or real(*x))
+    first, second = model(x), model(-x)
+    assert np.array_equal(first, x + 1) and np.array_equal(second, 1 - x) and second.flags.owndata
+    device.finish()
+    assert len(mapped) == 4 * (size >= 32_769) + 2 * (size == 32_768)
+    assert not any(memory.get_info(cl.mem_info.MAP_COUNT) for memory in mapped)

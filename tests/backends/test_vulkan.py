@@ -309,3 +309,19 @@ def test_the_validation_layer_would_notice(validated):
         tw.compile(lambda x: x @ x @ x, device="vulkan")(np.eye(8, dtype="float32"))
     """
     assert any("SYNC-HAZARD" in line for line in validated(code))
+
+
+@pytest.mark.parametrize("can_cache", [False, True])
+def test_uncached_memory_is_staged_only_for_a_cached_block(calls, can_cache):
+    board = vulkan_card()
+    if board.kind != "cpu":
+        pytest.skip("only a software driver lets its memory be described anew")
+    physical = board._physical
+    physical.shares_memory = True
+    physical.memory = memory = type(physical.memory).from_buffer_copy(physical.memory)
+    memory.memoryTypes[0].propertyFlags &= ~8
+    # No buffer can have this type.
+    memory.memoryTypes[1].propertyFlags = 2 | 8
+    memory.memoryTypeCount = 1 + can_cache
+    assert run_affine(board, range(3), 2, 1) == [1, 3, 5]
+    assert calls["CmdCopyBuffer"] == can_cache

@@ -94,6 +94,11 @@ def on_arrays(device):
     return lambda: (lambda: model(SMALL), lambda: check(model(-SMALL), -SMALL))
 
 
+def a_large_copy(device):
+    x, model = np.arange(50_000, dtype=np.int32), tw.compile(lambda x: x + 1, device=device)
+    return lambda: (lambda: model(x), lambda: np.testing.assert_array_equal(model(-x), 1 - x))
+
+
 def on_tensors(device):
     model, x = tw.compile(layers, device=device), tw.tensor(SMALL, device=device)
 
@@ -225,7 +230,7 @@ def widening(device):
     return setup
 
 
-REPLAYS = {"arrays": on_arrays, "tensors": on_tensors}
+REPLAYS = {"arrays": on_arrays, "tensors": on_tensors, "a large copy": a_large_copy}
 OTHERS = {
     "operators": operators,
     "a larger shape": calling(lambda model: model(LARGE)),

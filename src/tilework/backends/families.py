@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from tilework.core.capabilities import Capabilities
 
 _KIB, _MIB = 1 << 10, 1 << 20
+_NONE = "(?!)"
 
 
 class Family(NamedTuple):
@@ -18,10 +19,16 @@ class Family(NamedTuple):
     kind: str = "gpu"
     #: Its typical member has memory of its own.
     is_card: bool = False
+    #: Found in the names of the members whose buffers the host can map where they lie.
+    mappable: str = ""
 
     @property
     def name(self) -> str:
         return next((name for name, family in FAMILIES.items() if family is self), "unknown")
+
+    def maps_buffers(self, name: str) -> bool:
+        """For a driver that does not tell. Staging is right for every device, but copies twice."""
+        return bool(re.search(self.mappable, name, re.I))
 
     def member(self, **reported: Any) -> Capabilities:
         """A device, before its features are probed. What it reports replaces what is typical."""
@@ -89,6 +96,7 @@ FAMILIES = {
             features=_MODERN,
             **_rates(15, 2),
         ),
+        mappable=r"^(?!.*\b(DG\d|BMG|Xe MAX|[AB]\d{2,3}[ME]?)\b)",
     ),
     "amd-rdna": Family(
         r"radeon|radv|\bamd\b|\bgfx\d|advanced micro|xclipse",
@@ -100,18 +108,23 @@ FAMILIES = {
             features=_MODERN,
             **_rates(20, 1),
         ),
+        # An integrated one's kernels are slow on memory that the host caches.
+        mappable=_NONE,
     ),
     "nvidia": Family(
         r"nvidia|geforce|quadro|tesla|\bNV(K|[\dA-F]{2,3})\b",
         replace(_DESKTOP, half_rate=2, subgroup_size=32, features=_MODERN, **_rates(100, 6)),
         is_card=True,
+        mappable="tegra",
     ),
     "apple": Family(
         "apple",
         replace(_DESKTOP, compute_units=8, registers=128, subgroup_size=32, **_rates(60, 4)),
     ),
 }
-UNKNOWN = Family("", replace(_MOBILE, max_group_size=128, local_memory_bytes=16 * _KIB))
+UNKNOWN = Family(
+    "", replace(_MOBILE, max_group_size=128, local_memory_bytes=16 * _KIB), mappable=_NONE
+)
 
 
 def family_of(name: str) -> Family:

@@ -8,7 +8,7 @@ from typing import cast
 from tilework.backends.common import Built, CachingDriver, bytes_of, without_versions
 from tilework.backends.device import Buffer, Launch, Program, R, Recording, Region
 from tilework.backends.families import family_of
-from tilework.backends.gles.buffers import GLESBuffer, Readback
+from tilework.backends.gles.buffers import GLESBuffer, StagedTransfer, Transfer
 from tilework.backends.gles.calls import GLES3, RESET, check_errors, discard_errors, gl, text
 from tilework.backends.gles.context import Context
 from tilework.backends.gles.limits import query_limits
@@ -56,6 +56,8 @@ class GLESDriver(CachingDriver):
         family = family_of(self.name)
         self.kind, self.family = family.kind, family.name
         self._limits = query_limits(family)
+        is_shared = family.maps_buffers(self.name)
+        self._transfer = Transfer() if is_shared else StagedTransfer(self._context)
         # A software renderer's timer covers drawing only.
         self._has_timer = self.kind == "gpu" and has_timer(extensions)
         self._reset_status = _reset_query(extensions) if self._context.reports_resets else None
@@ -67,10 +69,6 @@ class GLESDriver(CachingDriver):
     @cached_property
     def dialect(self) -> Dialect:
         return GLSLDialect()
-
-    @cached_property
-    def _readback(self) -> Readback:
-        return Readback(self._context)
 
     def holding(self, action: Callable[[], R]) -> R:
         self.guard.enter()
@@ -90,7 +88,8 @@ class GLESDriver(CachingDriver):
 
     def write(self, region: Region, array: Array) -> None:
         if array.size:
-            cast("GLESBuffer", region.buffer).write(region.offset, bytes_of(array, region.nbytes))
+            buffer = cast("GLESBuffer", region.buffer)
+            self._transfer.write(buffer, region.offset, bytes_of(array, region.nbytes))
 
     def upload(self, array: Array, buffer: Buffer | int) -> Buffer | None:
         self.guard.enter()
@@ -98,7 +97,8 @@ class GLESDriver(CachingDriver):
 
         def copied() -> Buffer:
             target = GLESBuffer(context, buffer) if isinstance(buffer, int) else buffer
-            self.write(Region(target, 0, target.nbytes), array)
+            # The transfer belongs to whoever holds the device.
+            cast("GLESBuffer", target).write(0, bytes_of(array, target.nbytes))
             return target
 
         spare = context.spare() if self.kind == "gpu" else None
@@ -112,7 +112,7 @@ class GLESDriver(CachingDriver):
         ]
         if not wanted:
             return self._finish()
-        self._readback.read(wanted)
+        self._transfer.read(wanted)
         self._check_reset()
 
     def build(self, jobs: Sequence[tuple[KernelSource, bytes | None]]) -> list[Built]:
@@ -166,8 +166,7 @@ class GLESDriver(CachingDriver):
     def _tidily(self, action: Callable[[], R]) -> R:
         """An action that was cut short may have left a mapping, a query or an error behind."""
         if self._is_untidy:
-            if "_readback" in vars(self):
-                self._readback.unmap()
+            self._transfer.unmap()
             if self._has_timer:
                 abandon_query()
             discard_errors()

@@ -22,7 +22,7 @@ from tilework.backends.opencl.dialect import OpenCLDialect, subgroup_size
 from tilework.backends.opencl.launches import OpenCLLaunch, OpenCLRecording, enqueue
 from tilework.backends.opencl.programs import OpenCLBuffer, OpenCLProgram, build_program
 from tilework.backends.opencl.runtimes import INTEL_TARGET, POCL, usable_instructions
-from tilework.backends.opencl.transfer import DirectTransfer, StagedTransfer
+from tilework.backends.opencl.transfer import DirectTransfer, MappedTransfer, StagedTransfer
 from tilework.backends.process import ForkGuard, Handles, environment
 from tilework.core.capabilities import ALIGNMENT, Capabilities
 from tilework.core.errors import DeviceError
@@ -41,7 +41,7 @@ class OpenCLDriver(CachingDriver, Handles):
     def __init__(self, device: cl.Device, guard: ForkGuard, intel_target: str) -> None:
         super().__init__()
         self.guard = guard
-        self._device = device
+        self._device, self._maps = device, reported.maps_buffers(device)
         self._intel_target = intel_target
         self._lock, self._compiler_lock, self._upload_lock = Lock(), Lock(), Lock()
         platform = device.platform
@@ -140,9 +140,7 @@ class OpenCLDriver(CachingDriver, Handles):
 
     def allocate(self, nbytes: int) -> Buffer:
         try:
-            # Left to find the memory at its first use, PoCL aborts the process if there is none.
-            at_once = cl.mem_flags.ALLOC_HOST_PTR if self.kind == "cpu" else 0
-            memory = cl.Buffer(self._context, cl.mem_flags.READ_WRITE | at_once, max(nbytes, 4))
+            memory = self._new_memory(max(nbytes, 4))
             if not self._device.host_unified_memory:
                 # A card's driver finds the memory at its first use, and would fail only then.
                 cl.enqueue_fill_buffer(self._queue, memory, np.zeros(1, np.uint32), 0, 4)
@@ -227,14 +225,20 @@ class OpenCLDriver(CachingDriver, Handles):
         """The context, for a thread that need not hold the device. Only one may open it."""
         return self._context if "_context" in vars(self) else self.holding(lambda: self._context)
 
+    def _new_memory(self, nbytes: int) -> cl.Buffer:
+        # Left to find the memory at its first use, PoCL aborts the process if there is none.
+        on_host = cl.mem_flags.ALLOC_HOST_PTR if self.kind == "cpu" or self._maps else 0
+        return cl.Buffer(self._context, cl.mem_flags.READ_WRITE | on_host, nbytes)
+
     def _transfer_on(self, queue: cl.CommandQueue) -> DirectTransfer | StagedTransfer:
+        if self._maps:
+            return MappedTransfer(queue)
         return DirectTransfer(queue) if self._device.host_unified_memory else StagedTransfer(queue)
 
     def _upload(self, array: Array, buffer: Buffer | int) -> Buffer:
         queue, transfer = self._uploader
         if isinstance(buffer, int):
-            memory = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, buffer)
-            buffer = OpenCLBuffer(self.guard, memory, buffer)
+            buffer = OpenCLBuffer(self.guard, self._new_memory(buffer), buffer)
         transfer.write(cast("OpenCLBuffer", buffer).memory, 0, bytes_of(array, buffer.nbytes))
         queue.finish()
         return buffer

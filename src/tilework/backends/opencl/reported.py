@@ -48,6 +48,13 @@ def max_texels(device: cl.Device) -> int:
     return device.image_max_buffer_size if has_them else 0
 
 
+def maps_buffers(device: cl.Device) -> bool:
+    """Whether a GPU's buffers are best mapped. Rusticl maps a copy, but reads in place."""
+    if not (device.type & cl.device_type.GPU and device.host_unified_memory):
+        return False
+    return device.platform.name != RUSTICL and family(device).maps_buffers(device.name)
+
+
 def _execution_units(device: cl.Device) -> int:
     count = ctypes.c_uint32()
     if _INTEL_ATTRIBUTES in device.extensions:

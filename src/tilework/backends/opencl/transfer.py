@@ -12,7 +12,7 @@ from pyopencl._cl import _enqueue_read_buffer, _enqueue_write_buffer
 
 from tilework.core.capabilities import ALIGNMENT
 from tilework.core.threads import mapped
-from tilework.core.types import Array
+from tilework.core.types import UINT8, Array
 
 STAGING_BYTES = 32 << 20
 CHUNK_BYTES = 5 << 19
@@ -44,6 +44,31 @@ class DirectTransfer:
     def read(self, copies: Sequence[Copy]) -> None:
         _read_all(self._queue, copies)
         self._pending.clear()
+
+
+class MappedTransfer(DirectTransfer):
+    """For an integrated GPU, whose driver may stage a copy, but maps its host buffers in place.
+
+    pyopencl queues the end of a mapping as its array is dropped, even by an exception.
+    """
+
+    def write(self, memory: cl.Buffer, offset: int, data: Array) -> None:
+        if data.size <= _QUEUED_BYTES:
+            return super().write(memory, offset, data)
+        self._mapped(memory, offset, data.size, cl.map_flags.WRITE_INVALIDATE_REGION)[:] = data
+
+    def read(self, copies: Sequence[Copy]) -> None:
+        """Small ones take one command so, instead of two and a wait."""
+        small = []
+        for memory, offset, data in copies:
+            if data.size <= _QUEUED_BYTES:
+                small.append((memory, offset, data))
+            else:
+                data[:] = self._mapped(memory, offset, data.size, cl.map_flags.READ)
+        super().read(small)
+
+    def _mapped(self, memory: cl.Buffer, offset: int, nbytes: int, access: cl.map_flags) -> Array:
+        return cl.enqueue_map_buffer(self._queue, memory, access, offset, (nbytes,), UINT8)[0]
 
 
 class StagedTransfer:

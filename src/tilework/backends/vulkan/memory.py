@@ -41,6 +41,12 @@ def aligned(nbytes: int) -> int:
     return max(-(-nbytes // ALIGNMENT), 1) * ALIGNMENT
 
 
+def _has_cached_memory(physical: PhysicalDevice) -> bool:
+    """Without any, as on the Raspberry Pi, a staging block would be as slow to read."""
+    kinds = physical.memory.memoryTypes[: physical.memory.memoryTypeCount]
+    return any(kind.propertyFlags & _CACHED for kind in kinds)
+
+
 class Block:
     """One allocation, with one `VkBuffer` over all of it."""
 
@@ -63,8 +69,8 @@ class Block:
             self.destroy()
             raise
         #: The host reads memory that it does not cache at a small part of a copy's speed.
-        is_cached = wishes is not _WINDOW and bool(self._flags & _CACHED)
-        self.is_readable = self.content is not None and is_cached
+        is_fast = bool(self._flags & _CACHED) or not _has_cached_memory(physical)
+        self.is_readable = self.content is not None and wishes is not _WINDOW and is_fast
 
     def take(self, nbytes: int) -> int | None:
         """The offset of the first free part that is large enough."""
