@@ -276,10 +276,21 @@ def test_attention_scores_are_never_all_in_memory():
     assert planned(attend, *[(2, 20_000, 64)] * 3)[1] < 4 << 27
 
 
+def test_plans_of_all_sizes_cut_a_table_alike():
+    table = file_constant(np.zeros((150_000, 896), "float32"))
+
+    def logits(x):
+        return g.matmul(g.take(table, g.convert(x, "int32")), g.transpose(table))
+
+    plans = [planned(logits, (1, tokens))[0] for tokens in (1, 100, 4000)]
+    assert len({frozenset(x.digest for x in plan.weights.values()) for plan in plans}) == 1
+
+
 def test_weights_that_pass_the_limit_only_once_they_are_padded():
     weights = file_constant(np.zeros((1 << 20, 31), "float32"))
     plan, _ = planned(lambda x: g.matmul(x, weights) + g.constant(floats(31)), (2, 1 << 20))
-    assert len(plan.steps) > 0
+    assert sum(step.operations for step in plan.steps) == 2 * 2 * 31 << 20
+    assert len(plan.weights) > 1
 
 
 def test_a_step_of_too_many_parts_is_refused(small, monkeypatch):

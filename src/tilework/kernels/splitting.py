@@ -7,12 +7,12 @@ to split. Repeating them ends at single operators that read at most three buffer
 import itertools
 import math
 from collections.abc import Callable
-from functools import partial
 
 from tilework.core.capabilities import MAX_INDEX, Capabilities
 from tilework.graph import build as g
 from tilework.graph.fused import Fused, behind_reshapes, is_view, table_of
 from tilework.graph.graph import Graph, substitute
+from tilework.graph.parts.halving import halved, partial_products
 from tilework.graph.passes.fusion import fuse
 from tilework.graph.passes.regions import is_free
 from tilework.graph.value import Value, ancestry, apply, at_run_time, placeholder
@@ -45,11 +45,11 @@ def with_less_scratch(step: Fused, device: Capabilities) -> Value | None:
     if isinstance(sums.op, MatMul):
         whole = _matmul_in_halves(sums)
     elif isinstance(sums.op, Conv) and sums.op.groups == 1 < sums.shape[-1]:
-        x, weights = sums.inputs
+        weights = sums.inputs[1]
         # A convolution's scratch is large only where it has a set of sums for each split.
         if 2 * sums.size * -(-math.prod(weights.shape[1:]) // MAX_DEPTH) <= most:
             return None
-        whole = g.concat([apply(sums.op, x, half) for half in _halves(weights, 0)], -1)
+        whole = g.concat(halved(sums, 3), 3)
     else:
         return None
     return fuse(Graph(step.parameters, (whole,))).outputs[0]
@@ -99,23 +99,11 @@ def launches_of(steps: Value, build: Callable[[Fused], Value]) -> Value:
 
 def _matmul_in_halves(product: Value) -> Value:
     """Along its longest axis."""
-    a, b = product.inputs
-    axis = max(range(-product.ndim, 0), key=product.shape.__getitem__)
-    if a.shape[-1] > product.shape[axis]:
-        first, second = map(partial(apply, product.op), _halves(a, -1), _halves(b, -2))
-        return first + second
-
-    def operands(x: Value, depth_axis: int) -> list[Value]:
-        has_axis = axis != depth_axis and x.ndim >= -axis and x.shape[axis] > 1
-        return _halves(x, axis) if has_axis else [x, x]
-
-    return g.concat(list(map(partial(apply, product.op), operands(a, -1), operands(b, -2))), axis)
-
-
-def _halves(x: Value, axis: int) -> list[Value]:
-    """A long axis is cut between vectors, so that bytes stay in whole words."""
-    middle = x.shape[axis] // 32 * 16 or x.shape[axis] // 2
-    return [g.slice_axis(x, axis, 0, middle), g.slice_axis(x, axis, middle, None)]
+    axis = max(range(product.ndim), key=product.shape.__getitem__)
+    if product.inputs[0].shape[-1] > product.shape[axis]:
+        values, combine, _ = partial_products(product)
+        return combine(*values)
+    return g.concat(halved(product, axis, in_vectors=True), axis)
 
 
 def _inner(step: Fused) -> list[Value]:

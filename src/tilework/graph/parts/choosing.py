@@ -16,6 +16,8 @@ from tilework.ops.movement import Broadcast, Reshape
 
 # Outer axes are preferred by this much each, so that neighbouring steps cut their tensors alike.
 _AXIS_BIAS = 0.05
+# Weights of over this share of a buffer are worth so many times the traffic to keep whole.
+_SMALL_SHARE, _WEIGHTS_BIAS = 64, 4
 
 
 class Halves(NamedTuple):
@@ -28,6 +30,15 @@ class Inner(NamedTuple):
 
     node: Value
     partials: Partials
+
+
+class _Option(NamedTuple):
+    way: Halves | Inner
+    #: All that is then to be computed.
+    values: list[Value]
+    #: The length of the axis that is halved, and how many others lie outside it.
+    length: int
+    order: int
 
 
 def held_bytes(constant: Value) -> int:
@@ -57,30 +68,47 @@ def excess(root: Value, most_bytes: int) -> int:
 
 
 def best_way(root: Value, most_bytes: int) -> Halves | Inner | None:
-    """`None` if no halving makes anything smaller that is too large."""
+    """`None` if no halving makes anything smaller that is too large.
 
+    A model's plans share the weights that they cut alike. So those that are too large are halved
+    first, along their longest axes, and the others are best left whole.
+    """
+    weights = [x for x in _constants([root]) if held_bytes(x) > most_bytes // _SMALL_SHARE]
+
+    def rank(option: _Option) -> tuple[int, float]:
+        kept = {x.digest for x in _constants(option.values)}
+        changed = [x for x in weights if x.digest not in kept]
+        is_due = any(held_bytes(x) > most_bytes for x in changed)
+        # What is still too large counts for more, and so does what is copied from many parts.
+        traffic = sum(
+            nbytes * max(nbytes / most_bytes, 1) * (1 + math.log2(len(parts_of(x))))
+            for value in option.values
+            for x, nbytes in demands(value)
+        )
+        bias = (1 + _AXIS_BIAS * option.order) * (_WEIGHTS_BIAS if changed else 1)
+        return -option.length * is_due, traffic * bias
+
+    best = min(_options(root, most_bytes), key=rank, default=None)
+    return best and best.way
+
+
+def _options(root: Value, most_bytes: int) -> Iterator[_Option]:
     def helps(values: list[Value], original: Value) -> bool:
         return min(excess(x, most_bytes) for x in values) < excess(original, most_bytes)
 
-    def cost(values: list[Value]) -> float:
-        # What is still too large counts for more, and so does what is copied from many parts.
-        return sum(
-            nbytes * max(nbytes / most_bytes, 1) * (1 + math.log2(len(parts_of(x))))
-            for value in values
-            for x, nbytes in demands(value)
-        )
-
-    ways: list[tuple[float, Halves | Inner]] = []
-    for axis, size in enumerate(root.shape):
-        if can_halve(size) and helps(values := halved(root, axis), root):
-            ways.append((cost(values) * (1 + _AXIS_BIAS * len(ways)), Halves(values, axis)))
+    axes = [axis for axis, size in enumerate(root.shape) if can_halve(size)]
+    for order, axis in enumerate(axes):
+        if helps(values := halved(root, axis), root):
+            yield _Option(Halves(values, axis), values, root.shape[axis], order)
     for node in operators_of(root):
-        for number, partials in enumerate(partials_of(node)):
+        for order, partials in enumerate(partials_of(node)):
             if helps(partials.values, node):
-                rest = substitute(root, {node: placeholder(node.form)})
-                total = cost([*partials.values, rest]) * (1 + _AXIS_BIAS * number)
-                ways.append((total, Inner(node, partials)))
-    return min(ways, key=lambda way: way[0])[1] if ways else None
+                values = [*partials.values, substitute(root, {node: placeholder(node.form)})]
+                yield _Option(Inner(node, partials), values, partials.length, order)
+
+
+def _constants(values: list[Value]) -> list[Value]:
+    return [x for x in ancestry(values, _is_given) if x.is_constant]
 
 
 def _is_given(x: Value) -> bool:

@@ -15,6 +15,8 @@ from tilework.ops.contraction import Conv, MatMul
 from tilework.ops.movement import Take
 from tilework.ops.reduction import Reduce
 
+Combine = Callable[..., Value]
+
 _WORD = 4
 _COMBINED = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 
@@ -23,7 +25,9 @@ class Partials(NamedTuple):
     """Values that each need half of the operands, and what makes the result of them."""
 
     values: list[Value]
-    combine: Callable[..., Value]
+    combine: Combine
+    #: Of the axis that is halved.
+    length: int
 
 
 def can_halve(size: int) -> bool:
@@ -39,14 +43,9 @@ def partials_of(node: Value) -> Iterator[Partials]:
     """One way for each axis of its operands that an operator's result lacks."""
     op, x = node.op, node.inputs[0]
     if isinstance(op, MatMul) or (isinstance(op, Conv) and op.groups == 1):
-        other, depth = node.inputs[1], x.shape[-1]
         # Bytes are multiplied a word at a time.
-        if can_halve(depth) and (x.dtype.kind == "f" or depth > _WORD):
-            axis = other.ndim - 1 - isinstance(op, MatMul)
-            products = map(
-                partial(at_run_time, op), halved(x, x.ndim - 1), halved(other, axis, True)
-            )
-            yield Partials(list(products), Value.__add__)
+        if can_halve(x.shape[-1]) and (x.dtype.kind == "f" or x.shape[-1] > _WORD):
+            yield partial_products(node)
     elif isinstance(op, Take) and can_halve(x.shape[op.axis]):
         yield _lookups(op, x, node.inputs[1])
     elif isinstance(op, Reduce):
@@ -56,10 +55,18 @@ def partials_of(node: Value) -> Iterator[Partials]:
         for axis in long_axes[:1] if op.gives_index else long_axes:
             if can_halve(x.shape[axis]):
                 way = _places if op.gives_index else _totals
-                yield way(node, op, halved(x, axis))
+                yield Partials(*way(node, op, halved(x, axis)), x.shape[axis])
 
 
-def _totals(node: Value, op: Reduce, parts: list[Value]) -> Partials:
+def partial_products(node: Value) -> Partials:
+    """Of a matrix product, or of a convolution with one group."""
+    a, b = node.inputs
+    axis = b.ndim - 1 - isinstance(node.op, MatMul)
+    pairs = zip(halved(a, a.ndim - 1), halved(b, axis, in_vectors=True), strict=True)
+    return Partials([at_run_time(node.op, *pair) for pair in pairs], Value.__add__, a.shape[-1])
+
+
+def _totals(node: Value, op: Reduce, parts: list[Value]) -> tuple[list[Value], Combine]:
     def total(x: Value) -> Value:
         if op.exact_terms and x.size // node.size <= op.exact_terms:
             return g.convert(at_run_time(replace(op, exact_terms=0), x), INT64)
@@ -68,10 +75,10 @@ def _totals(node: Value, op: Reduce, parts: list[Value]) -> Partials:
     def combine(first: Value, second: Value) -> Value:
         return g.convert(g.elementwise(_COMBINED[op.monoid], first, second), node.dtype)
 
-    return Partials(list(map(total, parts)), combine)
+    return list(map(total, parts)), combine
 
 
-def _places(node: Value, op: Reduce, parts: list[Value]) -> Partials:
+def _places(node: Value, op: Reduce, parts: list[Value]) -> tuple[list[Value], Combine]:
     extremum = replace(op, monoid="max" if op.monoid == "argmax" else "min")
 
     def combine(first: Value, second: Value, early: Value, late: Value) -> Value:
@@ -80,7 +87,7 @@ def _places(node: Value, op: Reduce, parts: list[Value]) -> Partials:
             wins = (wins | g.elementwise("isnan", late)) & ~g.elementwise("isnan", early)
         return g.where(wins, second + parts[0].size // node.size, first)
 
-    return Partials([at_run_time(kind, x) for kind in (op, extremum) for x in parts], combine)
+    return [at_run_time(kind, x) for kind in (op, extremum) for x in parts], combine
 
 
 def _lookups(op: Take, table: Value, indices: Value) -> Partials:
@@ -93,4 +100,4 @@ def _lookups(op: Take, table: Value, indices: Value) -> Partials:
         at_run_time(op, low, indices),
         at_run_time(op, high, g.maximum(indices, middle) - middle),
     ]
-    return Partials(rows, partial(g.where, is_low))
+    return Partials(rows, partial(g.where, is_low), table.shape[op.axis])

@@ -181,7 +181,7 @@ class _Splitter:
             raise DeviceError(self._refusal(root, f"would take over {MAX_PARTS} parts"))
         if isinstance(way, Halves):
             return joined(list(map(self._computed, way.values)), way.axis)
-        values, combine = way.partials
+        values, combine, _ = way.partials
         return self._computed(substitute(root, {way.node: combine(*map(self._computed, values))}))
 
     def _without_halving(self, root: Value) -> Value:
