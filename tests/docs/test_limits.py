@@ -8,6 +8,7 @@ from tilework.core.cache_format import MAX_PLAN_BYTES, MAX_PLAN_ENTRIES
 from tilework.core.capabilities import MAX_INDEX
 from tilework.graph import loops
 from tilework.graph.build import fourier, scatter
+from tilework.graph.parts.steps import MAX_PARTS
 from tilework.importers import limits
 from tilework.importers.onnx.parser import MAX_EXPANDED_BYTES
 from tilework.importers.tflite.geometry import MAX_LISTED
@@ -16,6 +17,7 @@ from tilework.runtime.storage.encoding import MAX_BYTES
 #: By the words that a row starts with.
 LIMITS = {
     "Elements in a tensor": MAX_INDEX,
+    "Parts of one step": MAX_PARTS,
     "Axes": limits.MAX_RANK,
     "Layers": limits.MAX_LAYERS,
     "Levels": limits.MAX_NESTING,

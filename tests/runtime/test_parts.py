@@ -14,6 +14,7 @@ from support.operators import random_array
 from support.pretend import Pretender
 from support.random_graphs import RandomGraph, check_answers
 from support.steps import window
+from support.tflite_oracle import assert_same, litert, run
 
 import tilework as tw
 from tilework.core.capabilities import Capabilities
@@ -165,6 +166,22 @@ def test_an_image_network(small, precision):
     assert loaded.memory(inputs).planned > LIMIT
 
 
+@slow
+def test_an_integer_model_keeps_its_bits(shared, one_device):
+    data = (shared / "models" / "tflite" / "resnet8_cifar10_int8.tflite").read_bytes()
+    model = tw.load(data, device=with_buffers(one_device, 1 << 13))
+    inputs = [random_array(np.random.default_rng(0), (1, 32, 32, 3), "int8")]
+    assert_same(run(model, inputs), litert(data, inputs), 0)
+
+
+@slow
+def test_a_layer_is_widened_if_one_of_its_parts_overflows(small):
+    x, weights = floats(500, 40), floats(40, 40)
+    x[400:] *= 1e4
+    model = tw.compile(lambda x: tw.relu(x @ weights) @ weights, device=small, precision="fp16")
+    assert_close([np.asarray(model(x))], [(x @ weights).clip(0) @ weights], 2e-3)
+
+
 def language_model(words, width, dtype="float32"):
     """Its table is also its output projection."""
     table = floats(words, width, scale=0.3)
@@ -276,6 +293,27 @@ def test_attention_scores_are_never_all_in_memory():
     assert planned(attend, *[(2, 20_000, 64)] * 3)[1] < 4 << 27
 
 
+def test_masked_attention_on_operands_in_parts_stays_fused():
+    def attend(queries, keys, values, mask):
+        return g.matmul(g.softmax(g.matmul(queries, g.move_axis(keys, -1, -2)) + mask), values)
+
+    plan, _ = planned(attend, *[(64, 16, 2048, 64)] * 3, (2048, 2048))
+    assert any(step.name.startswith("attention") for step in plan.steps)
+    queries, keys, values, mask = arrays = [*(floats(3, 3, 2, 40, 8) * 0.5), floats(40, 40)]
+    given = tuple(placeholder(Form(x.shape, x.dtype)) for x in arrays)
+    powers = np.exp(queries @ keys.swapaxes(2, 3) + mask)
+    want = powers / powers.sum(3, keepdims=True) @ values
+    assert_close(in_numpy(Graph(given, (attend(*given),)), arrays, 4096), [want])
+
+
+def test_groups_of_filters_are_cut_with_no_work_repeated(small):
+    weights = file_constant(np.zeros((9000, 3, 3, 2000), "float32"))
+    plan, _ = planned(lambda x: g.conv(x, weights, window(3), groups=3), (1, 3, 3, 6000))
+    assert sum(step.operations for step in plan.steps) == 2 * weights.size
+    model, inputs = one_node("Conv", floats(1, 48, 4, 4), floats(90, 16, 3, 3), group=3)
+    check_model(model, inputs, small)
+
+
 def test_plans_of_all_sizes_cut_a_table_alike():
     table = file_constant(np.zeros((150_000, 896), "float32"))
 
@@ -297,6 +335,14 @@ def test_a_step_of_too_many_parts_is_refused(small, monkeypatch):
     monkeypatch.setattr(steps, "MAX_PARTS", 4)
     with pytest.raises(tw.DeviceError, match=r"largest buffer.*over 4 parts"):
         tw.full((50_000,), 1, "float32", device=small)
+
+
+def test_a_window_that_spans_more_than_a_buffer_is_refused():
+    def layer(x):
+        return g.conv(x, g.constant(floats(8, 2, 2, 2)), window(2, dilation=6000))
+
+    with pytest.raises(tw.DeviceError, match=r"largest buffer.*conv cannot be computed in parts"):
+        planned(layer, (1, 6004, 6004, 2))
 
 
 @pytest.fixture(params=["gles", "vulkan"])

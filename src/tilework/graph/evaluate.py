@@ -12,7 +12,9 @@ from tilework.core.symbols import is_open
 from tilework.core.types import FLOAT16, FLOAT32, INT64, Array, quietly
 from tilework.graph.shape_arithmetic import MAX_ELEMENTS, ShapeArithmetic
 from tilework.graph.value import Value, ancestry, apply
+from tilework.ops.base import Constant
 from tilework.ops.elementwise import Convert
+from tilework.ops.movement import Slice
 
 # Shape arithmetic is remembered; weights are not, so that the host keeps one copy of each.
 _MEMO_ELEMENTS = 1024
@@ -37,7 +39,7 @@ def evaluate(outputs: Sequence[Value], feeds: Mapping[Value, Array]) -> list[Arr
 
 
 def _evaluated(outputs: Sequence[Value], feeds: Mapping[Value, Array]) -> list[Array]:
-    order = ancestry(outputs, lambda value: value in feeds or value.memo is not None)
+    order = ancestry(outputs, lambda x: x in feeds or x.memo is not None or _is_part(x))
     readers = Counter(source for value in order for source in value.inputs)
     readers.update(outputs)
     arrays: dict[Value, Array] = {}
@@ -46,6 +48,8 @@ def _evaluated(outputs: Sequence[Value], feeds: Mapping[Value, Array]) -> list[A
             result = feeds[value]
         elif value.memo is not None:
             result = value.memo
+        elif _is_part(value):
+            result = value.op.reference(value.inputs[0].op.reference())
         else:
             result = value.op.reference(*(arrays[source] for source in value.inputs))
             for source in value.inputs:
@@ -57,6 +61,11 @@ def _evaluated(outputs: Sequence[Value], feeds: Mapping[Value, Array]) -> list[A
         if value.is_constant and value.size <= _MEMO_ELEMENTS:
             value.memo = arrays[value]
     return [arrays[value].astype(value.dtype, copy=False) for value in outputs]
+
+
+def _is_part(value: Value) -> bool:
+    """A slice of a table is taken first, so that its halves are not all widened for each part."""
+    return isinstance(value.op, Slice) and isinstance(value.inputs[0].op, Constant)
 
 
 def known(value: Value) -> Array:

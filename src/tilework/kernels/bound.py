@@ -26,6 +26,10 @@ MAX_CODE = 16384
 MAX_ARGUMENTS = 448
 
 
+class CrowdedError(DeviceError):
+    """A step reads more tensors than a launch binds, and they are too large to share a buffer."""
+
+
 class Bounded(NamedTuple):
     #: The choice that was asked for, or the one that took its place.
     choice: Choice
@@ -88,7 +92,7 @@ def _with_fewer_bindings(family: Family, launches: Value) -> Value | None:
     if excess > 0:
         parts = splitting.with_fewer_buffers(family.step, excess, most_bytes)
         if parts is None:
-            raise DeviceError(
+            raise CrowdedError(
                 f"the operands of {family.step.root.op.name} exceed the device's buffers"
             )
         return parts

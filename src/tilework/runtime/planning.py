@@ -1,6 +1,7 @@
 """From a traced graph to a plan. It takes a device's capabilities, and no device."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from tilework.graph.parts.steps import OpenSizeError, Parted, in_parts
 from tilework.graph.passes import Lowered, lower
 from tilework.graph.specialization import specialized
 from tilework.graph.value import Value
+from tilework.kernels.bound import CrowdedError
 from tilework.kernels.work import operations
 from tilework.ops.base import Host
 from tilework.ops.growth import Overwrite
@@ -71,15 +73,17 @@ def make_plan(
 
 
 def _fitted(lowered: Lowered, cache: RoutineCache) -> tuple[Parted, list[Routine]]:
-    """Padded weights and copies are larger than their tensors, so parts may have to be smaller."""
-    device = cache.capabilities
-    for halvings in range(_MOST_HALVINGS + 1):
-        parted = in_parts(lowered, device, device.max_buffer_bytes >> halvings)
-        routines = _routines(parted.lowered, cache)
-        tensors = (x for routine in routines for call in routine.calls for x in call.tensors)
-        if all(hint(x.form.nbytes) <= device.max_buffer_bytes for x in tensors):
-            break
-    return parted, routines
+    """Kernels pad tensors, and copy several into one buffer, so parts may have to be smaller."""
+    device, limit = cache.capabilities, cache.capabilities.max_buffer_bytes
+    for halvings in range(_MOST_HALVINGS):
+        with suppress(CrowdedError):
+            parted = in_parts(lowered, device, limit >> halvings)
+            routines = _routines(parted.lowered, cache)
+            tensors = (x for routine in routines for call in routine.calls for x in call.tensors)
+            if all(hint(x.form.nbytes) <= limit for x in tensors):
+                return parted, routines
+    parted = in_parts(lowered, device, limit >> _MOST_HALVINGS)
+    return parted, _routines(parted.lowered, cache)
 
 
 def _routines(lowered: Lowered, cache: RoutineCache) -> list[Routine]:

@@ -1,6 +1,7 @@
 """Computes a box of a value from just those boxes of its operands that it depends on."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 from tilework.core.symbols import has_open_sizes, is_open, same
 from tilework.graph import build as g
@@ -156,18 +157,20 @@ class _Cutter:
 
     def _conv(self, node: Value, op: Conv, box: Box) -> Value:
         (x, weights), filters = node.inputs, box[3]
+        groups, depth = Span(0, 1), weights.shape[3]
+        if op.groups > 1:
+            each, start, stop = weights.shape[0] // op.groups, filters.start, sum(filters[:2])
+            # Either whole groups, or some filters of one.
+            ends = {-(-start // each) * each, stop // each * each}
+            if inner := sorted(x for x in ends if start < x < stop):
+                runs = (Span(a, b - a) for a, b in pairwise([start, *inner, stop]))
+                return g.concat([self.cut(node, (*box[:3], run)) for run in runs], 3)
+            groups = Span(start // each, -(-filters.length // each))
         image, padding = list(whole(x.shape[1:3])), list(op.padding)
         for i, places in enumerate(box[1:3]):
             if not same(places.length, node.shape[1 + i]):
                 span = _under(places, Span(0, weights.shape[1 + i]), op.stride[i], op.dilation[i])
                 image[i], padding[i] = _unpadded(span, x.shape[1 + i], op.padding[i])
-        groups, depth, wanted = Span(0, 1), weights.shape[3], Span(0, filters.length)
-        if op.groups > 1:
-            each = weights.shape[0] // op.groups
-            first = filters.start // each
-            groups = Span(first, -(-(filters.start + filters.length) // each) - first)
-            wanted = Span(filters.start - first * each, filters.length)
-            filters = Span(first * each, groups.length * each)
         spans = (box[0], *image, Span(groups.start * depth, groups.length * depth))
         if 0 in lengths(image):
             sides = (span.length + sum(pair) for span, pair in zip(image, padding, strict=True))
@@ -176,8 +179,7 @@ class _Cutter:
         else:
             x = self.cut(x, spans)
         op = replace(op, padding=tuple(padding), groups=groups.length)
-        sums = _like(node, op, x, self.cut(weights, (filters, *whole(weights.shape[1:]))))
-        return sliced(sums, (*whole(sums.shape[:3]), wanted))
+        return _like(node, op, x, self.cut(weights, (filters, *whole(weights.shape[1:]))))
 
     def _attention(self, node: Value, box: Box) -> Value:
         batch, tokens, heads, channels = box

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tilework.core.capabilities import Capabilities
 from tilework.core.symbols import hint, is_multiple, is_open, same
-from tilework.core.types import FLOAT32
+from tilework.core.types import FLOAT16, FLOAT32
 from tilework.graph import build as g
 from tilework.graph.graph import Graph, rewrite
 from tilework.graph.passes.folding import cancel
@@ -164,9 +164,11 @@ def _attention(
         is_crowded = len(sources_of([queries, keys, values, *mask])) > most_sources
         return is_crowded and sum(hint(x.form.nbytes) for x in parts) <= most_bytes
 
-    # The operands that have no buffer of their own must fit in one.
+    # The operands that have no buffer of their own must fit in one. Where the scores would
+    # not fit either, the step is computed in parts.
     sizes = sorted((hint(x.size) for x in (queries, keys, values, *mask)), reverse=True)
-    if mask and FLOAT32.itemsize * sum(sizes[most_sources - 1 :]) > most_bytes:
+    joined, apart = sum(sizes[most_sources - 1 :]), hint(scores.product.size)
+    if mask and FLOAT32.itemsize * joined > most_bytes >= FLOAT16.itemsize * apart:
         return None
     # A decoder's one query, with its mask, is far less to copy than its cache.
     is_decoding = same(queries.shape[-2], 1)
