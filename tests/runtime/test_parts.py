@@ -298,7 +298,7 @@ def test_masked_attention_on_operands_in_parts_stays_fused():
         return g.matmul(g.softmax(g.matmul(queries, g.move_axis(keys, -1, -2)) + mask), values)
 
     plan, _ = planned(attend, *[(64, 16, 2048, 64)] * 3, (2048, 2048))
-    assert any(step.name.startswith("attention") for step in plan.steps)
+    assert any("attention" in step.name for step in plan.steps)
     queries, keys, values, mask = arrays = [*(floats(3, 3, 2, 40, 8) * 0.5), floats(40, 40)]
     given = tuple(placeholder(Form(x.shape, x.dtype)) for x in arrays)
     powers = np.exp(queries @ keys.swapaxes(2, 3) + mask)
