@@ -6,7 +6,7 @@ PYTEST_FLAGS ?= -n auto
 TEST_MEMORY_MB ?= 8192
 CAPPED_PYTEST = ulimit -d $$(($(TEST_MEMORY_MB) * 1024)) && \
 	.venv-test/bin/pytest --dist worksteal $(PYTEST_FLAGS)
-PROFILES = gles minimum,raspberry pi 4,mali,adreno
+PROFILES = mali-g52 opencl,mali-g610,mali-g610 vulkan,adreno-660,videocore-6,intel-xe,amd-rdna vulkan
 # The tests start hundreds of processes, and without bytecode each compiles the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 

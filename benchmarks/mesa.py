@@ -47,7 +47,7 @@ class Statistics(NamedTuple):
     #: Stores to a work-item's memory, and loads from it.
     spills: int
     fills: int
-    #: Of the instructions in the innermost loop that has the most multiply-adds. It needs a listing.
+    #: Of multiply-adds in the innermost loop that has the most of them. It needs a listing.
     share: float | None = None
 
 

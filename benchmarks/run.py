@@ -15,6 +15,8 @@ PARTS = {
     "fully-connected": ("gpu_operators", "fully_connected", "opencl"),
     "reductions": ("gpu_operators", "reductions", "opencl"),
     "gles-reductions": ("gpu_operators", "reductions", "gles"),
+    "halves": ("gpu_operators", "half_arithmetic", "opencl"),
+    "vulkan-halves": ("gpu_operators", "half_arithmetic", "vulkan"),
     "fp32": ("gpu_models", "fp32", "opencl"),
     "fp16": ("gpu_models", "fp16", "opencl"),
     "int8": ("gpu_models", "int8", "opencl"),

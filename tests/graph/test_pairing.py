@@ -45,7 +45,7 @@ def test_pairs_are_made_where_they_can_be_and_change_no_result(name):
     inputs = {"x": random_array(np.random.default_rng(0), shape, "float32")}
     ours, reference = (
         Executor(lambda given: {"y": function(given["x"])}, device)
-        for device in (open_device("adreno"), REFERENCE)
+        for device in (open_device("staging"), REFERENCE)
     )
     assert sum("_depthwise_" in row.kernel for row in ours.profile(inputs)) == pairs
     assert_close(ours.run(inputs)["y"], reference.run(inputs)["y"], "float32")

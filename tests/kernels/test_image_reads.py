@@ -31,7 +31,7 @@ def skip_without_images(device):
 
 def playing(real, max_texels=1 << 16):
     skip_without_images(real)
-    device = Pretender(real, "adreno")
+    device = Pretender(real, "staging")
     device.capabilities = dataclasses.replace(device.capabilities, max_texels=max_texels)
     return device
 
@@ -122,7 +122,7 @@ def test_such_a_choice_is_found_again(one_device, own_cache):
     case = Case(playing(one_device), *STEPS["depthwise"])
     store_choice(case.device, case.step.op, choice := with_images(case.family, 1))
     assert chosen(case.device.identity, case.family) == choice
-    plain = family_of(case.step.op, PROFILES["mali"])
+    plain = family_of(case.step.op, PROFILES["mali-g52 opencl"])
     assert chosen(case.device.identity, plain) == plain.default()
     text = Routine(case.step, case.family, choice).calls[0].kernel.text
     assert text.images and Codec().decode(Codec().encode(text)) == text

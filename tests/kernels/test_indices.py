@@ -22,7 +22,7 @@ from tilework.kernels.codegen.ranges import ANY_INT, held
 from tilework.kernels.codegen.signature import Signature
 
 slow = pytest.mark.slow
-PROFILES = ["gles minimum", "processor", "adreno", "desktop"]
+PROFILES = ["gles minimum", "processor", "staging", "desktop"]
 F32, F16 = "float32", "float16"
 
 

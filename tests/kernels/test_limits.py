@@ -58,7 +58,7 @@ def numbers(*shapes, dtype="float32"):
 
 @pytest.mark.parametrize("seeds", [range(16), pytest.param(range(16, 120), marks=slow)])
 def test_crowded_graphs_keep_within_the_limits(seeds):
-    profiles = ["gles minimum", "adreno", "processor", "desktop"]
+    profiles = ["gles minimum", "staging", "processor", "desktop"]
     for seed in seeds:
         case, limits = CrowdedGraph(seed), PROFILES[profiles[seed // 2 % 4]]
         for routine in routines(case.graph, limits, case.precision, case.rng if seed % 2 else None):

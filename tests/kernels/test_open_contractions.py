@@ -163,7 +163,7 @@ def test_one_winograd_plan_serves_whole_and_partial_tiles(device, side):
     check(device, "conv", plan, [[2, 2, 2], [3, 4, 5], [2, 9, 7], [5, 3, 33]])
 
 
-@pytest.mark.parametrize("profile", ["processor", "mali", "desktop"])
+@pytest.mark.parametrize("profile", ["processor", "mali-g52 opencl", "desktop"])
 @pytest.mark.parametrize("name", STEPS)
 def test_no_guard_is_near(name, profile):
     guards = planned(name, [16] * rank(name), PROFILES[profile]).guards
@@ -196,7 +196,7 @@ def test_one_query_on_a_cpu_fills_its_vectors_with_channels():
     assert step.name == "attention_f32_1by1"
 
 
-@pytest.mark.parametrize("profile", ["processor", "mali", "desktop"])
+@pytest.mark.parametrize("profile", ["processor", "mali-g52 opencl", "desktop"])
 def test_attention_over_many_open_keys_is_one_launch(profile):
     plan = planned("attention", [4, 2000], PROFILES[profile])
     assert [len(step.calls) for step in plan.steps] == [1]

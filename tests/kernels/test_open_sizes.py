@@ -132,7 +132,7 @@ def test_one_plan_serves_other_steps(device, monkeypatch, name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["softmax", "sum of rows", "argmax of bytes", "rows of bytes"])
 def test_one_plan_serves_a_gpu(monkeypatch, name):
-    check_one_plan(open_device("mali"), monkeypatch, *(QUICK | OTHERS)[name])
+    check_one_plan(open_device("mali-g52 opencl"), monkeypatch, *(QUICK | OTHERS)[name])
 
 
 def check_on_the_host(seed, others=()):

@@ -133,7 +133,7 @@ def test_only_precision_fp16_rounds_the_transforms(device, precision, stored):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("wanted", [None, "desktop", "cooperative", "adreno"])
+@pytest.mark.parametrize("wanted", [None, "desktop", "cooperative", "staging"])
 def test_every_schedule_takes_its_product(one_device, wanted):
     device = open_device(wanted) if wanted else one_device
     layer = conv((40, 3, 3, 128), window(3, 1, 1), F16)
@@ -144,7 +144,7 @@ def test_every_schedule_takes_its_product(one_device, wanted):
     case.check({x.schedule: x for x in small}.values())
 
 
-@pytest.mark.parametrize("profile", ["processor", "mali", "desktop"])
+@pytest.mark.parametrize("profile", ["processor", "mali-g52 opencl", "desktop"])
 def test_a_rapid_search_meets_it_where_it_should_win_but_it_is_no_default(profile):
     def family_at(channels, pixels):
         layer = conv((channels, 3, 3, channels), window(3, 1, 1))

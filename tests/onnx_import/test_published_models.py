@@ -78,7 +78,7 @@ def test_a_float_model_runs_on_the_device(shared, device, name, precision):
 
 
 @slow
-@pytest.mark.parametrize("profile", ["gles minimum", "raspberry pi 4", "mali", "adreno"])
+@pytest.mark.parametrize("profile", ["gles minimum", "videocore-6", "mali-g52 opencl", "staging"])
 def test_models_run_within_the_limits_of_small_gpus(shared, profile):
     check(shared, "ppocr_v2_cls", open_device(profile), "fp32", TOLERANCES["fp32"])
     check(shared, "shufflenet_v2_qoperator", open_device(profile), "fp32", 0.15)

@@ -116,7 +116,7 @@ def test_special_values(device):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "axis"), [("opencl", 0), ("opencl:1", 1), ("adreno", 0), ("adreno", 1)]
+    ("name", "axis"), [("opencl", 0), ("opencl:1", 1), ("staging", 0), ("staging", 1)]
 )
 def test_long_reductions_on_every_kind_of_device(name, axis):
     def function(x, factors):

@@ -54,7 +54,7 @@ def wrapped(numbers):
 def place(request):
     if request.param != "embedded":
         return open_device(request.param)
-    device = Pretender(open_device("opencl"), "adreno")
+    device = Pretender(open_device("opencl"), "staging")
     device.capabilities = dataclasses.replace(device.capabilities, int64=False)
     device.dialect = OpenCLDialect(device.capabilities, frozenset())
     return device

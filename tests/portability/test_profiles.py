@@ -15,7 +15,7 @@ from support.tflite_oracle import assert_same, litert, run
 import tilework as tw
 from tilework.runtime.routines import Routine
 
-MOBILE = ["gles minimum", "raspberry pi 4", "mali", "adreno"]
+MOBILE = ["gles minimum", "videocore-6", "mali-g52 opencl", "mali-g610 vulkan", "staging"]
 
 
 @pytest.fixture(params=MOBILE)
@@ -39,7 +39,7 @@ def test_a_profile_would_notice(small_device):
     for excess in (
         {"group_size": limits.max_group_size + 1},
         {"local_memory": f"GROUP_SHARED float4 tile[{limits.local_memory_bytes // 16 + 1}];"},
-        {"buffers": tuple("abcde")},
+        {"buffers": tuple("abcdefghi"[: limits.max_buffers + 1])},
     ):
         with pytest.raises(AssertionError):
             small_device.dialect.source(dataclasses.replace(call.kernel.text, **excess))
@@ -47,7 +47,7 @@ def test_a_profile_would_notice(small_device):
         small_device.allocate(limits.max_buffer_bytes + 1)
 
 
-@pytest.mark.parametrize("profile", ["gles minimum", "mali"])
+@pytest.mark.parametrize("profile", ["gles minimum", "mali-g52 opencl"])
 def test_a_gpu_whose_local_memory_is_a_cache_starts_without_it(profile):
     assert Case(open_device(profile), *STEPS["conv"]).family.default().schedule == "registers"
 
@@ -58,7 +58,7 @@ def test_a_function_of_what_a_sub_group_has_summed(function):
     x = np.random.default_rng(0).uniform(0, 1e-3, (3, 4000)).astype("float32")
     got, want = (
         tw.compile(lambda x: function(tw.sum(x, 1)), device=open_device(name))(x)
-        for name in ("mali", "reference")
+        for name in ("mali-g52 opencl", "reference")
     )
     np.testing.assert_allclose(got, want, 1e-5)
 
@@ -67,7 +67,7 @@ def test_a_function_of_what_a_sub_group_has_summed(function):
 def test_floats_that_decide_a_code_are_kept_from_a_compiler_that_fuses(operator):
     if not {"fma", "asimd"} & set(Path("/proc/cpuinfo").read_text().split()):
         pytest.skip("the processor has no fused multiply-add")
-    device = open_device("mali")
+    device = open_device("mali-g52 opencl")
     x = tw.tensor(np.full(8, 1 + 2**-12, "float32"), device=device)
     assert tw.compile(lambda x: x * x - (1 + 2**-11), device=device)(x).numpy().all()
     cases = [case for case in CASES if case.op == operator]

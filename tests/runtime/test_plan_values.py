@@ -20,7 +20,7 @@ from tilework.runtime.routines import RoutineCache
 from tilework.runtime.storage.encoding import Codec
 
 
-@pytest.mark.parametrize("profile", ["gles minimum", "mali", "processor"])
+@pytest.mark.parametrize("profile", ["gles minimum", "mali-g52 opencl", "processor"])
 def test_capabilities_are_enough_to_make_print_and_store_a_plan(profile, monkeypatch):
     monkeypatch.delattr(discovery, "find_device")
     file, scope = ModelFile.read(dense().SerializeToString()), Scope()

@@ -25,7 +25,11 @@ CPU_SHARES = {
     "gles:0": slice(10, 20),
     "vulkan:0": slice(20, None),
 }
-PROFILE_SHARES = {"mali": slice(8), "gles minimum": slice(8, 34), "adreno": slice(34, None)}
+PROFILE_SHARES = {
+    "mali-g52 opencl": slice(8),
+    "gles minimum": slice(8, 34),
+    "staging": slice(34, None),
+}
 
 
 def steps_of(lowered):

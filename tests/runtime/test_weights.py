@@ -91,7 +91,7 @@ def large_buffers(function, rows, capabilities, choose, precision="fp32"):
     return {x.digest for x in tensors if x.is_constant and x.form.nbytes >= 512 * 512}
 
 
-@pytest.mark.parametrize("profile", ["processor", "adreno"])
+@pytest.mark.parametrize("profile", ["processor", "staging"])
 def test_every_tiling_reads_the_same_buffer(profile):
     def layer(x):
         return g.matmul(x, weights((512, 320))) + weights((320,)) + weights((x.shape[0], 320))

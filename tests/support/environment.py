@@ -27,7 +27,9 @@ def _pretender(profile):
     """Optional words and wide vectors need OpenCL C."""
     is_plain = not PROFILES[profile].features and not PROFILES[profile].serial_groups
     real = open_device("gles" if is_plain else "opencl")
-    if profile == "mali":
+    if profile.endswith("vulkan"):
+        real = _vulkan_card()
+    if profile == "mali-g52 opencl":
         # For AVX-512, Intel's CPU runtime miscompiles the last merge of a sub-group's argmax.
         real = next((x for x in tw.devices() if POCL in getattr(x, "identity", "")), real)
     return Pretender(real, profile)

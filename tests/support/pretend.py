@@ -5,17 +5,20 @@ import re
 
 from support import subgroups
 from tilework.backends.device import Driver
-from tilework.core.capabilities import MAX_BUFFERS, Capabilities, MatrixShape
+from tilework.backends.opencl.runtimes import POCL
+from tilework.backends.targets import TARGETS, target
+from tilework.core.capabilities import Capabilities, MatrixShape
 
 _KIB, _MIB = 1 << 10, 1 << 20
 _OPTIONAL_FEATURES = frozenset({"dot", "matrix", "warpgroup"})
 
-#: From vendors' documents; none of these has been measured.
+#: The families of users' GPUs. A name alone is the family on GLES.
+FAMILIES = [name for name in TARGETS if name not in ("nvidia", "apple")]
 PROFILES = {
+    **{name: target(name).capabilities for name in FAMILIES},
+    **{f"{x} {y}": target(x, y).capabilities for x in FAMILIES for y in ("opencl", "vulkan")},
     "gles minimum": Capabilities(),
-    "raspberry pi 4": Capabilities(max_group_size=256, compute_units=2),
-    "mali": Capabilities(384, 32 * _KIB, 256 * _MIB, 4, features=frozenset({"dot"})),
-    "adreno": Capabilities(
+    "staging": Capabilities(
         1024, 32 * _KIB, 256 * _MIB, 2, fast_local_memory=True, max_texels=1 << 16
     ),
     "processor": Capabilities(1024, 32 * _KIB, 256 * _MIB, 2, True, vector_lanes=16),
@@ -117,9 +120,9 @@ class _Dialect:
 
     def source(self, kernel):
         assert kernel.group_size <= self._limits.max_group_size, kernel.name
-        assert len(kernel.buffers) <= MAX_BUFFERS, kernel.name
+        assert len(kernel.buffers) <= self._limits.max_buffers, kernel.name
         assert local_bytes(kernel) <= self._limits.local_memory_bytes, kernel.name
-        if subgroups.USED.search(kernel.body):
+        if self._preamble and subgroups.USED.search(kernel.body):
             return self._preamble + subgroups.emulated(self._real, kernel, self._limits)
         if not _OPTIONAL.search(kernel.body):
             return self._preamble + self._real.source(kernel)
@@ -155,10 +158,16 @@ class Pretender(Driver):
 
     def __init__(self, real, profile):
         wanted, actual = PROFILES[profile], real.capabilities
-        emulated = wanted.features if real.backend == "opencl" else frozenset()
+        # OpenCL C can emulate all but halves. Elsewhere a word must be the driver's own.
+        emulated = wanted.features & actual.features
+        if real.backend == "opencl":
+            emulated = wanted.features - ({"half"} if POCL in real.identity else set())
+        elif wanted.subgroup_size:
+            wanted = dataclasses.replace(wanted, subgroup_size=actual.subgroup_size)
         self.capabilities = dataclasses.replace(
             wanted,
             int64=actual.int64,
+            max_buffers=min(wanted.max_buffers, actual.max_buffers),
             max_buffer_bytes=min(wanted.max_buffer_bytes, actual.max_buffer_bytes),
             local_memory_bytes=min(wanted.local_memory_bytes, actual.local_memory_bytes),
             features=emulated | (actual.features & {"accurate_math", "double", "set_lane"}),

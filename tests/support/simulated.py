@@ -34,11 +34,11 @@ def build_functions(devices):
 
 def main(names):
     real = select_device("Oclgrind")
-    devices = Pretender(real, "adreno"), Pretender(real, "processor")
+    devices = Pretender(real, "staging"), Pretender(real, "mali-g610"), Pretender(real, "processor")
     if names == ["faults"]:
         return faults(real)
     if names == ["functions"]:
-        return build_functions(devices)
+        return build_functions(devices[::2])
     count, *names = names
     for device in devices:
         for name in names:

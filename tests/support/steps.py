@@ -154,6 +154,10 @@ STEPS = {
     "conv": (conv((72, 3, 3, 32), window(3, 1, 1)), ((2, 9, 7, 32), F32), ((2, 9, 7, 72), F32)),
     "conv photo": (conv((16, 5, 5, 3), window(5, 2, 2)), ((1, 19, 17, 3), F32)),
     "conv groups": (conv((12, 2, 2, 6), window(2, 1, 0, 2), groups=2), ((2, 7, 8, 12), F32)),
+    "conv grey": (
+        conv((6, 3, 7, 1), g.Window((3, 7), (2, 1), ((1, 0), (2, 3)), (2, 1))),
+        ((2, 9, 8, 1), F32),
+    ),
     "conv halves": (conv((40, 3, 3, 24), window(3, 2, 1), F16), ((2, 13, 11, 24), F16)),
     "conv odd halves": (conv((21, 3, 3, 6), window(3, 1, 1), F16), ((1, 7, 9, 6), F16)),
     "conv bytes": (quantized_conv((40, 3, 3, 48), window(3, 1, 1)), ((1, 9, 9, 48), I8)),

@@ -50,10 +50,12 @@ def _rates(operations: int, nbytes: int) -> dict[str, Any]:
     return {"operations_rate": operations * 10**9, "bytes_rate": nbytes * 10**9}
 
 
-_MOBILE = Capabilities(256, 32 * _KIB, 128 * _MIB, compute_units=2, registers=64, **_rates(2, 1))
-_MALI = replace(_MOBILE, half_rate=2, features=_features("dot half store8 store16"))
+_MOBILE = Capabilities(
+    256, 32 * _KIB, 128 * _MIB, compute_units=2, registers=64, fast_high_words=False, **_rates(2, 1)
+)
+_MALI = replace(_MOBILE, half_rate=2, features=_features("dot half nan_tests store8 store16"))
 _DESKTOP = Capabilities(1024, 32 * _KIB, 1024 * _MIB, compute_units=32, fast_local_memory=True)
-_MODERN = _features("dot half shuffle store8 store16")
+_MODERN = _features("dot half nan_tests shuffle store8 store16")
 
 #: By the name of its typical member. A device belongs to the first whose pattern it has.
 FAMILIES = {
@@ -83,7 +85,9 @@ FAMILIES = {
             **_rates(15, 3),
         ),
     ),
-    "videocore-6": Family("v3d|videocore", replace(_MOBILE, compute_units=1, subgroup_size=16)),
+    "videocore-6": Family(
+        "v3d|videocore", replace(_MOBILE, compute_units=1, registers=48, subgroup_size=16)
+    ),
     "intel-xe": Family(
         r"\bintel\b",
         replace(

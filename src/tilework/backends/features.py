@@ -12,7 +12,7 @@ from tilework.core.cache import open_cache
 from tilework.core.capabilities import ALIGNMENT, Capabilities, MatrixShape
 from tilework.core.errors import DeviceError
 from tilework.core.kernel import Image, KernelSource, KernelText
-from tilework.core.types import Array
+from tilework.core.types import Array, quietly
 
 _ITEMS = 32
 _BYTES = 512
@@ -62,8 +62,14 @@ _KEPT_BITS, _LEAST_BITS = (0x87FFF000, 0x87FFFFFF, 0x87FFF000, 0x80FFF000), (120
 
 def _rounded_to_halves(x: Array) -> Array:
     bits = (x.view(np.uint32).reshape(_ITEMS, 4) & _KEPT_BITS) + np.left_shift(_LEAST_BITS, 23)
-    with np.errstate(over="ignore"):
-        return np.tile(bits.astype(np.uint32).view("f4").astype("f2").view(np.int32), 2)
+    return np.tile(quietly(bits.astype(np.uint32).view("f4").astype, "f2").view(np.int32), 2)
+
+
+def _half_sums(x: Array) -> Array:
+    """These halves lie between 1 and 2, in quarters, so nothing is rounded."""
+    halves = (x.view(np.uint32) & 0x83008300 | 0x3C003C00).view("f2").reshape(_ITEMS, 4, 2)
+    total = (halves[:, 0] * halves[:, 1] + halves[:, 2]).sum(1, keepdims=True)
+    return np.tile(16 * total, 4)
 
 
 def _scattered(nbytes: int) -> _Trial:
@@ -82,6 +88,17 @@ _TRIALS = {
         uint2 words = pack_even_half4(from_bits4(bits + (make_uint4{_LEAST_BITS} << 23)));
         y_write4(item_index(), words.xyxy);""",
         _rounded_to_halves,
+    ),
+    "half": _Trial(
+        """uint4 w = (x_read4(item_index()) & 0x83008300u) | 0x3c003c00u;
+        float total = pair_total(half_product(w.x, w.y, w.z));
+        y_write4(item_index(), to_uint4(make_int4(to_int(16.0f * total))));""",
+        _half_sums,
+    ),
+    "nan_tests": _Trial(
+        """float4 floats = from_bits4(x_read4(item_index()) | 0x7f000000u);
+        y_write4(item_index(), to_uint4(tests_nan4(floats)));""",
+        lambda x: (x.view(np.uint32).reshape(_ITEMS, 4) & 0xFFFFFF) > 0x800000,
     ),
     "store8": _scattered(1),
     "store16": _scattered(2),

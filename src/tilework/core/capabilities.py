@@ -68,6 +68,8 @@ class Capabilities:
     registers: int = 255
     #: Multiplications of halves in the time of one of floats. Kernels need the feature "half".
     half_rate: int = 1
+    #: One instruction gives the high word of a product of two words.
+    fast_high_words: bool = True
     #: In an image over a buffer. It is 0 unless images work, and may be read faster than buffers.
     max_texels: int = 0
     #: What one compute unit surely computes and moves in a second. 0 if no watchdog times it.
@@ -95,6 +97,11 @@ class Capabilities:
     def shares_work(self) -> bool:
         """A work-group gains from dividing one sum or tile among its work-items."""
         return not self.serial_groups
+
+    @property
+    def reads_directly(self) -> bool:
+        """A GPU's work-items each read their own operands, since staging them gains nothing."""
+        return self.shares_work and not self.fast_local_memory
 
     @property
     def is_wide(self) -> bool:

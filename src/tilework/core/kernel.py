@@ -52,6 +52,8 @@ class KernelText:
     written_bytes: int = 4
     #: These accesses go through the texture cache. They need `Capabilities.max_texels`.
     images: tuple[Image, ...] = ()
+    #: The watch extends to `sum_bits`, the bits of a float that the body defines.
+    watches_sums: bool = False
 
     @property
     def code(self) -> str:

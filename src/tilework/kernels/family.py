@@ -110,6 +110,11 @@ def geometric_mean(costs: Iterable[Any]) -> Any:
     return math.prod(others, start=1.0 * first) ** (1 / (1 + len(others))) if others else first
 
 
+def spill_factor(registers: int, device: Capabilities) -> float:
+    """On the cost of a choice that needs so many. If all spill, the one that needs least wins."""
+    return 1 if registers <= device.registers else 8 * (registers / device.registers) ** 4
+
+
 def upper_bound(size: Any, usual: int) -> int:
     """A number that `size` never exceeds. An open size is guarded by `usual`, or by far more."""
     if not isinstance(size, Symbolic):

@@ -49,6 +49,8 @@ class OpenCLDialect:
         # The buffers, their offsets and the status take the room of two vectors of eight integers.
         self._most_arguments = (parameter_bytes // 32 - 2) * 8
         self.guaranteed = frozenset({"accurate_math", "ordered_sums", "set_lane"})
+        if compares_nans:
+            self.guaranteed |= {"nan_tests"}
         if capabilities.has_simd_compiler and capabilities.int64:
             self.guaranteed |= {"dot", "fixed_products", "unaligned"}
         # A CPU is quicker to finish whole vectors in a second launch.
@@ -57,12 +59,14 @@ class OpenCLDialect:
         # Another maker's assembly may crash a compiler, so it is not even tried there.
         self.optional: tuple[str, ...] = ()
         if NVIDIA in extensions:
-            self.optional = ("dot", "matrix", "warpgroup")
-            extensions -= {*_DOT_EXTENSIONS, _SHUFFLES}
+            self.optional = ("dot", "matrix", "warpgroup", "half")
+            extensions -= {*_DOT_EXTENSIONS, _SHUFFLES, _HALVES}
         elif capabilities.has_simd_compiler:
             self.optional = ("mixed_dot",) if "avx512_vnni" in instructions else ()
         elif not extensions.isdisjoint(_DOT_EXTENSIONS):
             self.optional = ("dot",)
+        if _HALVES in extensions and capabilities.half_rate > 1:
+            self.optional += ("half",)
         if capabilities.subgroup_size:
             self.optional += ("shuffle",)
         if "cl_khr_fp64" in extensions and capabilities.int64:
@@ -78,7 +82,6 @@ class OpenCLDialect:
             targets_avx="avx2" in instructions,
             in_pairs=capabilities.has_simd_compiler,
             has_long=capabilities.int64,
-            compares_nans=compares_nans,
         )
 
     def source(self, kernel: KernelText) -> str:

@@ -12,6 +12,7 @@ _DOTS = "VK_KHR_shader_integer_dot_product"
 _SIZE_CONTROL = "VK_EXT_subgroup_size_control"
 _MATRICES = "VK_KHR_cooperative_matrix"
 _NARROW_TYPES = "VK_KHR_shader_float16_int8"
+_FLOAT_CONTROLS = "VK_KHR_shader_float_controls"
 _MEMORY_MODEL = "VK_KHR_vulkan_memory_model"
 _BYTES, _SHORTS = "VK_KHR_8bit_storage", "VK_KHR_16bit_storage"
 _COMPUTE_STAGE, _SUBGROUP_SCOPE, _SHUFFLES = 0x20, 3, 0x10
@@ -45,9 +46,12 @@ class Extensions:
         self.most_subgroups: int = control.maxComputeWorkgroupSubgroups
         operations = self.properties(s.SubgroupProperties).supportedOperations
         dots = self.properties(s.DotProductProperties, _DOTS)
+        floats = self.properties(s.FloatControlsProperties, _FLOAT_CONTROLS)
         has = {
             # A driver that only emulates them would unpack the bytes again for every product.
             "dot": dots.integerDotProduct4x8BitPackedSignedAccelerated,
+            "half": self._features(s.Float16Int8Features, _NARROW_TYPES).shaderFloat16,
+            "nan_tests": floats.shaderSignedZeroInfNanPreserveFloat32,
             "shuffle": self.subgroup_size and operations & _SHUFFLES,
             "store8": self._features(s.Storage8Features, _BYTES).storageBuffer8BitAccess,
             "store16": self._features(s.Storage16Features, _SHORTS).storageBuffer16BitAccess,
@@ -55,9 +59,9 @@ class Extensions:
         #: Of the shared language. Each is still to be probed.
         self.features = tuple(name for name, is_there in has.items() if is_there)
         # A CPU's driver emulates matrices, and takes minutes to compile a large tile of them.
-        self.matrix_shapes = () if is_cpu else self.best_shapes()
+        self.matrix_shapes = () if is_cpu else self._best_shapes()
 
-    def best_shapes(self) -> tuple[MatrixShape, ...]:
+    def _best_shapes(self) -> tuple[MatrixShape, ...]:
         """The largest for each kind of operands."""
         largest_last = sorted(self._shapes(), key=lambda x: x.rows * x.columns * x.depth)
         return tuple({x.operands: x for x in largest_last}.values())
@@ -77,6 +81,8 @@ class Extensions:
             wanted[_BYTES] = s.Storage8Features, "storageBuffer8BitAccess"
         if "store16" in self.features:
             wanted[_SHORTS] = s.Storage16Features, "storageBuffer16BitAccess"
+        if "half" in self.features:
+            wanted[_NARROW_TYPES] = s.Float16Int8Features, "shaderFloat16"
         if "dot" in self.features:
             wanted[_DOTS] = s.DotProductFeatures, "shaderIntegerDotProduct"
         if self.subgroup_size:
@@ -91,7 +97,8 @@ class Extensions:
         chain: dict[str, Any] = {}
         for structure, features in wanted.values():
             chain = {"pNext": structure(**chain, **dict.fromkeys(features.split(), 1))}
-        names = s.array("s", *(name.encode() for name in wanted))
+        plain = [_FLOAT_CONTROLS] * ("nan_tests" in self.features)
+        names = s.array("s", *(name.encode() for name in (*wanted, *plain)))
         return chain | {"enabledExtensionCount": len(names), "ppEnabledExtensionNames": names}
 
     def _features(self, structure: Any, extension: str) -> Any:

@@ -81,6 +81,9 @@ DotProductProperties = _structure(
     1000280001, "_:u*4 integerDotProduct4x8BitPackedSignedAccelerated _:u*25"
 )
 Features2 = _structure(1000059000, "_:u*55")
+FloatControlsProperties = _structure(
+    1000197000, "_:u*3 shaderSignedZeroInfNanPreserveFloat32 _:u*13"
+)
 Float16Int8Features = _structure(1000082000, "shaderFloat16 shaderInt8")
 MemoryModelFeatures = _structure(1000211000, "vulkanMemoryModel vulkanMemoryModelDeviceScope _")
 SubgroupProperties = _structure(1000094000, "_ _ supportedOperations _")

@@ -60,7 +60,7 @@ def _conv(node: Value, op: Conv, x: Value, weights: Value) -> Value:
 def _has_one_long_filter(weights: Value, device: Capabilities) -> bool:
     """A tile's vectors run across filters, so one filter fills more lanes along its channels."""
     is_whole = weights.dtype.kind == "f" and is_multiple(weights.shape[3], device.vector_lanes)
-    return same(weights.shape[0], 1) and is_whole and not device.shares_work
+    return same(weights.shape[0], 1) and is_whole and not device.fast_local_memory
 
 
 def _window_sums(op: Conv, x: Value, weights: Value, *, over_channels: bool) -> Value:

@@ -23,6 +23,7 @@ from tilework.kernels.family import (
     geometric_mean,
     likely_sizes,
     powers_of_two,
+    spill_factor,
     type_tag,
     upper_bound,
 )
@@ -32,6 +33,7 @@ from tilework.ops.contraction import Attention
 _QUAD = 4
 # On a GPU, more quads of results than this in one work-item overflow its registers.
 _MOST_QUADS = 8
+_ROOM_FOR_FOUR_QUERIES = 82
 # A GPU's loops are limited, so a kernel for an open number of keys is made for this many.
 _USUAL_KEYS = 16384
 
@@ -85,8 +87,10 @@ class AttentionFamily(Family):
             choices = [AttentionChoice(n, 1, 1, vectors, rounds) for n, vectors, rounds in shapes]
         else:
             sizes = device.group_sizes(8, serial=[1])
-            points = itertools.product(powers_of_two(1, 32), sizes, (1, 2), (1, 2))
-            choices = list(filter(self._suits_gpu, (AttentionChoice(4, *x) for x in points)))
+            points = [*itertools.product([4], powers_of_two(1, 32), sizes, (1, 2), (1, 2))]
+            if device.registers < _ROOM_FOR_FOUR_QUERIES:
+                points += itertools.product([2], powers_of_two(1, 64), sizes, [1], (1, 2))
+            choices = list(filter(self._suits_gpu, (AttentionChoice(*x) for x in points)))
         for choice in choices:
             lines = depth + choice.block + choice.members
             if 4 * choice.lanes * choice.pitch * lines <= device.local_memory_bytes:
@@ -143,10 +147,12 @@ class AttentionFamily(Family):
             busy = max(items, 256 * device.compute_units) * (1 if tokens >= ROWS else 2)
             return busy * ceil_div(max(length, 128), choice.block) * per_block
         items = batch * heads * ceil_div(tokens, choice.queries) * choice.members
-        scoring = choice.rounds * (depth * (4 * vectors + 4) + 40 * vectors)
-        weighing = self._quads(choice) * choice.block * (4 * vectors + 4)
+        scoring = choice.rounds * (depth * (choice.queries + 4) + 10 * choice.queries)
+        weighing = self._quads(choice) * choice.block * (choice.queries + 4)
         per_block = scoring + weighing + (2 * choice.members + 150) * vectors
         misfit = 1 + 0.03 * abs(math.log2(choice.group_size / 128))
+        # Each query has its results, four scores and its softmax. Four keys are read at once.
+        misfit *= spill_factor(choice.queries * (_QUAD * self._quads(choice) + 8) + 34, device)
         busy = max(items * max(32 // choice.group_size, 1), 256 * device.compute_units)
         return busy * ceil_div(max(length, 128), choice.block) * per_block * misfit
 

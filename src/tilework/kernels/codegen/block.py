@@ -30,6 +30,7 @@ from tilework.kernels.codegen.vector import Vector, arithmetic_type, join, zero
 
 # What a flat index counts after each division by the length of an axis.
 _QUOTIENTS = ("row", "plane", "volume", "block")
+_NEAR = 128
 _UNALIGNED_READS = {1: "read_uchars", 2: "read_ushorts", 4: "read_uints", 8: "read_ulongs"}
 
 
@@ -48,6 +49,8 @@ class Block:
         self.span = 1
         #: Some lanes may lie past the end of the tensor, so single elements are clamped into it.
         self.ragged = False
+        #: Near offsets are literals, which a read's instruction may hold, and not arguments.
+        self.spells_offsets = False
         self._widest = max(signature.capabilities.vector_lanes, 4)
         self._statements: list[_Statement] = []
         self._known: MutableMapping[Hashable, Any] = {}
@@ -55,10 +58,10 @@ class Block:
         self._waits = False
         self._numbers: Iterator[int] = itertools.count()
 
-    def nested(self, span: int = 1, ragged: bool = False) -> Self:
+    def nested(self, span: int = 1, ragged: bool = False, spells_offsets: bool = False) -> Self:
         """A block inside braces: it sees what this one has computed, and not the other way."""
         inner = type(self)(self.signature)
-        inner.span, inner.ragged = span, ragged
+        inner.span, inner.ragged, inner.spells_offsets = span, ragged, spells_offsets
         inner._known, inner._numbers = dict(self._known), self._numbers
         return inner
 
@@ -163,7 +166,8 @@ class Block:
         is_safe = adds_safely(index)
         offset = index.constant if is_safe else wrapped(index.constant)
         # GLSL refuses a negative literal as an index, even where it is never read.
-        if _is_common(offset) and (terms or offset >= 0):
+        is_near = self.spells_offsets and not is_open(offset) and abs(offset) < _NEAR
+        if (is_near or _is_common(offset)) and (terms or offset >= 0):
             last = literal_term(offset)
         else:
             last = Term((self.signature.word("offset", offset, _joined(buffer, "offset")),))

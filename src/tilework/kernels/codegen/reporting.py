@@ -13,7 +13,9 @@ from tilework.kernels.codegen.launch import Kernel
 def watched(kernel: Kernel, is_last: bool) -> Kernel:
     """A step's result is watched, and so is each copy that it rounds to halves."""
     form = kernel.form
-    if not (form.dtype == FLOAT16 or (is_last and form.dtype == FLOAT32)):
+    if not (
+        form.dtype == FLOAT16 or (is_last and form.dtype == FLOAT32) or kernel.text.watches_sums
+    ):
         return kernel
     is_padded = kernel.text.written_bytes == 4 and not is_multiple(form.nbytes, ALIGNMENT)
     watch = Watch(8 * form.dtype.itemsize, is_padded)

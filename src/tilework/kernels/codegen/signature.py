@@ -33,6 +33,8 @@ class Signature(Arguments, Buffers):
         self.writes_unaligned = writes_unaligned
         #: Of each of its writes, if that is less than a word.
         self.written_bytes = 4
+        #: Its body defines `sum_bits`: see `KernelText`.
+        self.watches_sums = False
         self._accesses: set[tuple[str, int]] = set()
         self._as_images: set[str] = set()
         self._local_memory: list[str] = []
@@ -89,7 +91,9 @@ class Signature(Arguments, Buffers):
             (*buffers.values(), OUTPUT),
             tuple(self.arguments),
             group_size,
-            _prelude(self.capabilities.features).definitions(body),
+            _prelude(self.capabilities.features, self.capabilities.fast_high_words).definitions(
+                body
+            ),
             "\n".join(self._local_memory),
             body,
             accesses=tuple(sorted(self._accesses)),
@@ -97,12 +101,18 @@ class Signature(Arguments, Buffers):
             writes_unaligned=self.writes_unaligned,
             written_bytes=self.written_bytes,
             images=images,
+            watches_sums=self.watches_sums,
         )
         return at_run_time(Kernel(text, groups, tuple(self.arguments.values()), form), *buffers)
 
 
 @functools.cache
-def _prelude(features: frozenset[str]) -> Vocabulary:
+def _prelude(features: frozenset[str], fast_high_words: bool) -> Vocabulary:
     parts = ("integer", "wide", "float", "transcendental")
     paths = (f"kernels/prelude/{part}.jinja" for part in parts)
-    return Vocabulary(*paths, features=features, accurate_math="accurate_math" in features)
+    return Vocabulary(
+        *paths,
+        features=features,
+        accurate_math="accurate_math" in features,
+        fast_high_words=fast_high_words,
+    )

@@ -70,6 +70,10 @@ def join(parts: Sequence[Vector]) -> Vector:
     return Vector(f"(make_{base}{lanes}({', '.join(map(str, parts))}))", base, lanes)
 
 
+def lane_of(vectors: Sequence[Vector], lane: int) -> list[Vector]:
+    return [vector.part(lane) for vector in vectors]
+
+
 def ramp(lanes: int) -> Vector:
     """Each lane's number."""
     return join([Vector(str(lane), "int", 1) for lane in range(lanes)])

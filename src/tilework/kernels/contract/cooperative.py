@@ -1,10 +1,11 @@
 """The schedule for cooperative matrices, whose elements a sub-group holds in no known order."""
 
+from functools import cached_property
+
+from tilework.core.capabilities import MatrixShape
 from tilework.kernels.contract.epilogue import Epilogue
 from tilework.kernels.contract.matrix import MatrixTiles, MatrixTiling
-from tilework.kernels.contract.problem import Product
 from tilework.kernels.contract.tiles import MOST_STORES
-from tilework.kernels.family import Family
 
 
 class CooperativeTiling(MatrixTiling):
@@ -33,11 +34,22 @@ class CooperativeTiling(MatrixTiling):
 
 class CooperativeTiles(MatrixTiles):
     template = "cooperative"
+    # Local memory puts the sums in order.
+    interleaved = 1
 
-    def __init__(self, family: Family, product: Product, tiling: CooperativeTiling) -> None:
-        super().__init__(family, product, tiling)
-        self.matrix = family.capabilities.matrix_shape(product.operands)
-        # Local memory puts the sums in order, so no columns are interleaved.
-        self.interleaved = 1
-        is_small = tiling.height * tiling.width <= MOST_STORES * tiling.group_size
-        self.epilogue = Epilogue(family, self.shape, 8, self.splits, 1 if is_small else 2)
+    @property
+    def matrix(self) -> MatrixShape | None:
+        return self.family.capabilities.matrix_shape(self.product.operands)
+
+    @cached_property
+    def epilogue(self) -> Epilogue:
+        is_small = self.tiling.height * self.tiling.width <= MOST_STORES * self.tiling.group_size
+        return Epilogue(self.family, self.shape, 8, self.splits, 1 if is_small else 2)
+
+    def copied_line(self, chunks: int) -> str:
+        """Eight work-items store together. Lines that are `chunks` apart start in other banks."""
+        line = f"({super().copied_line(chunks)})"
+        if chunks >= 8 or self.tiling.group_size < 8 * chunks:
+            return line
+        bits = chunks.bit_length() - 1
+        return f"({line} & ~7) + (({line} << {bits}) & 7) + (({line} & 7) >> {3 - bits})"

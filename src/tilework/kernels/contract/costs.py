@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 
 from tilework.core.capabilities import Capabilities
 from tilework.core.symbols import hint
+from tilework.kernels.contract.direct import registers_for, walk_of
 from tilework.kernels.contract.problem import Product, Workload
 from tilework.kernels.contract.tiles import Tiling
-from tilework.kernels.family import ceil_div
+from tilework.kernels.family import ceil_div, spill_factor
 
 _ON_UNITS = ("matrix", "warpgroup", "cooperative")
 _CACHED_BYTES = 512 << 10
+_ITEMS_TO_FILL_A_UNIT, _BUSY_SHARE = 256, 0.61
 
 
 def serial_cost(product: Product, work: Workload, tiling: Tiling) -> float:
@@ -27,6 +29,36 @@ def serial_cost(product: Product, work: Workload, tiling: Tiling) -> float:
     weights_stay = weights * product.b.dtype.itemsize <= _CACHED_BYTES
     weights_stay &= not product.conv or weights <= hint(product.a.size)
     return tiles * per_tile * (1.1 if tiling.rows_first == weights_stay else 1)
+
+
+def direct_cost(product: Product, work: Workload, tiling: Tiling, device: Capabilities) -> float:
+    """The instructions that a compute unit issues, where a read counts as several."""
+    _, piece, unroll = walk_of(product, tiling, device.registers)
+    is_masked = product.is_padded and not product.joins_taps
+    per_read = 2 if product.cell == "float" and product.b.dtype.itemsize == 2 else 1
+    reads = tiling.rows * unroll / piece + ceil_div(tiling.vectors, per_read) * unroll
+    products = tiling.sums * unroll * (4 if product.unpacks else 1)
+    unpacking = (tiling.rows + 4 * tiling.vectors) * unroll * 4 * product.unpacks
+    instructions = products + unpacking + 2 * reads + tiling.rows * (1 + unroll * is_masked) + 8
+    # A thin tile leaves the multipliers idle, and slices fill the device as well as it does.
+    is_thin = products < _BUSY_SHARE * instructions and not product.unpacks
+    per_iteration = instructions + 4 * reads
+    iterations = ceil_div(work.cells, product.runs * unroll * tiling.slices * tiling.splits)
+    per_run = iterations * per_iteration + 10 + 25 * tiling.rows * is_masked
+    per_item = product.runs * per_run + 100 + tiling.sums * (12 + tiling.slices / 2)
+    exactly = work.has_exact_rows or work.rows < 4 * tiling.height
+    row_tiles = ceil_div(work.rows, tiling.height) if exactly else work.rows / tiling.height
+    groups = row_tiles * ceil_div(work.columns, tiling.width) * work.batches * tiling.splits
+    # A group's work-items find each other's operands in the cache.
+    misses = 1 + 1 / tiling.height + 1 / tiling.width
+    items = max(groups * tiling.group_size / device.compute_units, _ITEMS_TO_FILL_A_UNIT)
+    return (
+        items
+        * per_item
+        * misses
+        * (6 if is_thin else 1)
+        * spill_factor(registers_for(product, tiling, unroll), device)
+    )
 
 
 class Traits(NamedTuple):
@@ -47,8 +79,8 @@ class Traits(NamedTuple):
 
 def traits_of(tiling: Tiling, *, device: Capabilities, gathers: bool, has_units: bool) -> Traits:
     """`gathers`: the channels are not whole vectors. `has_units`: matrix units could serve."""
-    sums, on_units = _sums(tiling), tiling.schedule in _ON_UNITS
-    per_iteration, latency, registers = _iteration(tiling, device, 6 if gathers else 1)
+    sums, on_units = tiling.sums, tiling.schedule in _ON_UNITS
+    per_iteration, latency, registers = _iteration(tiling, 6 if gathers else 1)
     local = max(device.local_memory_bytes, min(2 * device.local_memory_bytes, 96 << 10))
     by_memory = local // max(16 * tiling.local_vectors, 1)
     by_registers = min(65536 // (registers + sums + 32), 2048) // tiling.group_size
@@ -59,7 +91,8 @@ def traits_of(tiling: Tiling, *, device: Capabilities, gathers: bool, has_units:
         ends=17 * sums + (160 if on_units else 18),
         resident=max(min(by_memory, by_registers), 1),
         # Where matrix units can take a product, the other schedules seldom win.
-        handicap=1.3 if has_units and not on_units else 1,
+        handicap=(1.3 if has_units and not on_units else 1)
+        * spill_factor(registers + sums, device),
     )
 
 
@@ -90,14 +123,9 @@ def parallel_cost(
     return tiling.handicap * (longest + merging * (splits > 1) + 15000)
 
 
-def _sums(tiling: Tiling) -> int:
-    """Those that a work-item holds."""
-    return tiling.height * tiling.width * tiling.slices // tiling.group_size
-
-
-def _iteration(tiling: Tiling, device: Capabilities, gathering: int) -> tuple[float, int, int]:
+def _iteration(tiling: Tiling, gathering: int) -> tuple[float, int, int]:
     """A work-item's cycles and wait for memory in one iteration, and its operands' registers."""
-    sums = _sums(tiling)
+    sums = tiling.sums
     copies = (
         gathering
         * (tiling.height + tiling.width)
@@ -118,11 +146,5 @@ def _iteration(tiling: Tiling, device: Capabilities, gathering: int) -> tuple[fl
         cycles = tiling.unroll * ((0.88 if tiling.transposes else 0.95) * sums + 2 * loads)
         cycles += 8 * copies + (90 if tiling.stages == 1 else 50)
         cycles += 3 * tiling.height * tiling.depth / tiling.group_size * tiling.transposes
-        return cycles * (1 if device.fast_local_memory else 3), 170, registers + 16
-    # A GPU without fast local memory also has few registers for each work-item.
-    per_sum = 1.8 if device.fast_local_memory or sums > 32 else 1
-    return (
-        tiling.unroll * (per_sum * sums + 3 * loads + 2 * gathering * tiling.rows),
-        420,
-        registers,
-    )
+        return cycles, 170, registers + 16
+    return tiling.unroll * (1.8 * sums + 3 * loads + 2 * gathering * tiling.rows), 420, registers

@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
+from tilework.core.types import FLOAT16
 from tilework.graph.value import Value
 from tilework.kernels.contract.cooperative import CooperativeTiles, CooperativeTiling
+from tilework.kernels.contract.direct import DirectTiles
 from tilework.kernels.contract.matrix import MatrixTiles, MatrixTiling
 from tilework.kernels.contract.problem import Product
-from tilework.kernels.contract.spaces import ParallelSpace, SerialSpace
+from tilework.kernels.contract.spaces import Space, space_of
 from tilework.kernels.contract.tiles import Tiles, Tiling
 from tilework.kernels.contract.winograd import Winograd, winograds
 from tilework.kernels.family import Family, ceil_div, upper_bound
@@ -20,13 +22,16 @@ MAX_DEPTH = 16384
 class ContractFamily(Family):
     @cached_property
     def product(self) -> Product:
-        return Product(self.step.anchors[0], self.capabilities)
+        # Only a watched step can notice an overflow, and its result is rounded to halves anyway.
+        may_pair = self.step.is_watched and self.step.root.dtype == FLOAT16
+        return Product(
+            self.step.anchors[0], self.capabilities, self.capabilities.reads_directly, may_pair
+        )
 
     @cached_property
-    def _space(self) -> SerialSpace | ParallelSpace:
+    def _space(self) -> Space:
         fewest_splits = ceil_div(upper_bound(self.product.depth, MAX_DEPTH), MAX_DEPTH)
-        kind = ParallelSpace if self.capabilities.shares_work else SerialSpace
-        return kind(self.product, self.capabilities, fewest_splits)
+        return space_of(self.product, self.capabilities, fewest_splits)
 
     @cached_property
     def _winograds(self) -> dict[int, Winograd]:
@@ -67,4 +72,7 @@ class ContractFamily(Family):
             return CooperativeTiles(self, self.product, choice).launch()
         if isinstance(choice, MatrixTiling):
             return MatrixTiles(self, self.product, choice).launch()
+        is_direct = self.capabilities.reads_directly or self.product.in_pairs
+        if is_direct and choice.schedule == "registers":
+            return DirectTiles(self, self.product, choice).launch()
         return Tiles(self, self.product, choice, self._space.panel(choice)).launch()

@@ -132,6 +132,17 @@ class RowLoader:
         border = self.border(code).spread(self.piece)
         return code.let(cells.base, cells.lanes, f"{guard} ? {cells} : {border}")
 
+    def load_masked(
+        self, code: Block, starts: Sequence[tuple[Index, str]], depth: Index
+    ) -> list[Vector]:
+        """A piece of each run, with no branch. Unless the run's test holds, it is the border."""
+        pieces = []
+        for start, inside in starts:
+            cells = _load(code, self._product, self.view, start + depth, self.piece, "")
+            masked = f"{inside} ? {cells} : {self.border(code).spread(self.piece)}"
+            pieces.append(code.let(cells.base, cells.lanes, masked) if inside else cells)
+        return pieces
+
     def border(self, code: Block) -> Vector:
         fill = self._conv.fill if self._conv and self.is_padded else 0
         if not fill:
@@ -201,7 +212,7 @@ class ColumnLoader:
 
         def suits(view: View) -> bool:
             unit = lanes * product.cell_depth
-            inner = same(view.strides[-2:], (product.cell_depth, product.cell_depth // 4))
+            inner = same(view.strides[-2:], (product.cell_depth, int(product.cell_depth > 1)))
             streams = panel is None or surely_at_most(view.strides[-3], 4 * panel)
             aligned = all(is_multiple(x, unit) for x in (view.offset, *view.strides[:-2]))
             return inner and aligned and (streams or self.packed.is_constant)
@@ -235,6 +246,11 @@ class ColumnLoader:
     def load(self, code: Block, column: Index, cell: Index, guard: str = "") -> Vector:
         return _load(code, self._product, self.view, self.address(column, cell), self._lanes, guard)
 
+    def load_neighbours(self, code: Block, at: Index, lanes: int) -> list[Vector]:
+        """The columns from an address on, as several vectors."""
+        starts = (at + x * self._product.cell_depth for x in range(0, self._lanes, lanes))
+        return [_load(code, self._product, self.view, x, lanes, "") for x in starts]
+
     def load_each(self, code: Block, columns: Sequence[Index], cell: Index) -> list[Vector]:
         return [self.load(code, column, cell) for column in columns]
 
@@ -244,19 +260,8 @@ def _load(code: Block, product: Product, view: View, at: Index, cells: int, guar
     if product.cell != "uint":
         return code.load_run(storage, at, cells, guard)
     return code.words(
-        storage.buffer, code.integer((at + storage.offset) // (4 * cells)), cells, guard
+        storage.buffer,
+        code.integer((at + storage.offset) // (product.cell_depth * cells)),
+        cells,
+        guard,
     )
-
-
-def multiply_add(product: Product, total: str, a: Vector, b: Vector) -> str:
-    """The statement that adds one cell of `a` times each cell of `b` to `total`."""
-    if product.cell != "uint":
-        return f"{total} += {a} * {b};"
-    return f"{total} = dots_{product.signs}{b.lanes}({a}, {b}, {total});"
-
-
-def multiply_add_mixed(product: Product, total: str, a: Vector, b: Vector) -> str:
-    """As `multiply_add`, where the product `mixes`. The caller takes off what a flip adds."""
-    words = f"{a.spread(b.lanes)}{' ^ 0x80808080u' * product.flips}"
-    unsigned, signed = (words, b) if product.signs[1] == "s" else (b, words)
-    return f"{total} = mixed_dots{b.lanes}({unsigned}, {signed}, {total});"

@@ -1,5 +1,8 @@
 """The schedule for matrix units, on which warps of 32 work-items multiply halves or bytes."""
 
+from functools import cached_property
+
+from tilework.core.capabilities import Capabilities
 from tilework.graph import build as g
 from tilework.graph.fused import widens_halves
 from tilework.graph.passes.halves import may_round_input
@@ -50,10 +53,12 @@ class MatrixTiling(Tiling):
         return max(self.stages * self.stage_vectors, merged)
 
 
-def chunk_cells(product: Product) -> int | None:
-    """The cells in 16 bytes, if matrix units can take this product."""
+def chunk_cells(product: Product, device: Capabilities) -> int | None:
+    """The cells in 16 bytes, if the device's matrix units can take this product."""
+    if not ("matrix" in device.features or device.matrix_shape(product.operands)):
+        return None
     if product.cell == "uint":
-        return 4
+        return None if product.in_pairs or product.unpacks else 4
     # A photo may be rounded to halves on the way, if the model is stored in halves.
     weights = product.anchor.inputs[1]
     in_halves = widens_halves(weights) and not weights.is_constant and product.b.is_constant
@@ -76,9 +81,15 @@ class MatrixTiles(Tiles):
             and tiling.width in (64, 128, 256)
             and view.run(product.columns, self._chunk) == self._chunk
         )
-        #: Tiles whose columns are interleaved, so that a work-item's results are neighbours.
-        self.interleaved = 1 if self.transposes else 4 if tiling.vectors % 4 == 0 else 2
-        self.epilogue = Epilogue(family, self.shape, 2 * self.interleaved, self.splits, 2)
+
+    @cached_property
+    def interleaved(self) -> int:
+        """Tiles whose columns are interleaved, so that a work-item's results are neighbours."""
+        return 1 if self.transposes else 4 if self.tiling.vectors % 4 == 0 else 2
+
+    @cached_property
+    def epilogue(self) -> Epilogue:
+        return Epilogue(self.family, self.shape, 2 * self.interleaved, self.splits, 2)
 
     def launch(self) -> Value:
         product, copy = self.product, copier(self.family)
@@ -112,7 +123,7 @@ class MatrixTiles(Tiles):
             tiling.group_size // chunks,
         )
         for first in range(0, count, at_once):
-            line = code.let("int", 1, f"(item_index() >> {chunks.bit_length() - 1}) + {first}", "i")
+            line = code.let("int", 1, f"({self.copied_line(chunks)}) + {first}", "i")
             if self.transposes:
                 column = code.clamped(
                     code.ahead(f"column_tile * {chunks} + b_chunk", 0) * 8, columns, 8

@@ -1,19 +1,27 @@
 """A matrix product or a convolution as `batches` of `[rows, depth]` by `[depth, columns]`."""
 
 import math
-from typing import Literal, NamedTuple
+from collections.abc import Callable
+from copy import copy as copied
+from dataclasses import replace
+from typing import Literal, NamedTuple, Self
 
 from tilework.core.capabilities import Capabilities
-from tilework.core.symbols import gcd, hint, is_open, same
-from tilework.core.types import Shape
+from tilework.core.symbols import gcd, hint, is_multiple, is_open, same
+from tilework.core.types import FLOAT16, Shape
 from tilework.graph import build as g
 from tilework.graph.fused import behind_widening
 from tilework.graph.value import Value
+from tilework.kernels.codegen.views import view_of
 from tilework.kernels.family import likely_sizes
 from tilework.ops.contraction import Conv
 
-#: What one multiplication takes: floats, bytes widened to ints, or words of four bytes.
+#: What one multiplication takes: floats, bytes widened to ints, or words of bytes or of halves.
 Cell = Literal["float", "int", "uint"]
+# A tap of fewer cells is too short for a loop of its own.
+_SHORT_TAP = 8
+# Operands that arrive at run time are paired by a copy, which so many rows repay.
+_MANY_ROWS = 256
 
 
 class Workload(NamedTuple):
@@ -32,7 +40,14 @@ class Workload(NamedTuple):
 class Product:
     """`a` keeps its own shape, with a convolution's groups on an axis before its channels."""
 
-    def __init__(self, anchor: Value, capabilities: Capabilities) -> None:
+    def __init__(
+        self,
+        anchor: Value,
+        capabilities: Capabilities,
+        is_direct: bool = False,
+        may_pair: bool = False,
+    ) -> None:
+        """It `is_direct` for `direct.py`. If it `may_pair`, short sums may be halves."""
         self.anchor = anchor
         self.conv = anchor.op if isinstance(anchor.op, Conv) else None
         a, b = map(behind_widening, anchor.inputs)
@@ -56,14 +71,52 @@ class Product:
         self.channels = self.a.shape[-1]
         self.taps = math.prod(self.window)
         has_dot = "dot" in capabilities.features
-        self.cell: Cell = "float" if a.dtype.kind == "f" else "uint" if has_dot else "int"
+        #: Each cell is two halves, and two sums of halves take their products.
+        self.in_pairs = may_pair and self._suits_pairs(capabilities)
+        #: Words of bytes are taken apart in registers, so that each read is wide.
+        self.unpacks = a.dtype.kind != "f" and not has_dot and is_direct
+        in_words = self.in_pairs if a.dtype.kind == "f" else has_dot or self.unpacks
+        self.cell: Cell = "uint" if in_words else "float" if a.dtype.kind == "f" else "int"
         #: The device multiplies only unsigned bytes by signed ones.
         self.mixes = self.cell == "uint" and "mixed_dot" in capabilities.features
         #: So `a` is moved by 128 to the other sign, and the product of that 128 is taken off.
         self.flips = self.mixes and a.dtype == b.dtype
         #: Elements of the contracted axis in one cell.
-        self.cell_depth = 4 if self.cell == "uint" else 1
+        self.cell_depth = 4 // a.dtype.itemsize if in_words else 1
         self.cells = self.depth // self.cell_depth
+        #: The taps of a row of the window are read as one run, from a copy that has its border.
+        self.joins_taps = is_direct and self._has_short_taps()
+        #: The parts of the depth that each lie together in `a`'s memory.
+        self.runs = self.window[0] if self.joins_taps else self.taps
+
+    @property
+    def is_padded(self) -> bool:
+        return self.conv is not None and not same(self.conv.padding, ((0, 0), (0, 0)))
+
+    def with_border(self, copy: Callable[[Value], Value]) -> Self:
+        """The same convolution with no padding, of an image whose pixels follow each other."""
+        assert self.conv
+        other, view = copied(self), view_of(self.a)
+        other.conv = replace(self.conv, padding=((0, 0), (0, 0)))
+        is_dense = view and same(view.strides[2::2], (self.channels, min(self.channels - 1, 1)))
+        if self.is_padded or not is_dense:
+            other.a = copy(
+                g.pad(self.a, [(0, 0), *self.conv.padding, (0, 0), (0, 0)], self.conv.fill)
+            )
+        return other
+
+    def _has_short_taps(self) -> bool:
+        if not self.conv or self.conv.groups > 1 or self.conv.dilation[1] > 1:
+            return False
+        return self.window[1] > 1 and self.channels < _SHORT_TAP * self.cell_depth
+
+    def _suits_pairs(self, device: Capabilities) -> bool:
+        has_units = "matrix" in device.features or device.matrix_shape("half")
+        if has_units or device.half_rate < 2 or "half" not in device.features:
+            return False
+        is_repaid = self.b.is_constant or (not is_open(self.rows) and self.rows >= _MANY_ROWS)
+        are_halves = self.a.dtype == self.b.dtype == FLOAT16
+        return are_halves and is_repaid and is_multiple(self.channels, 2)
 
     @property
     def workloads(self) -> list[Workload]:
@@ -78,7 +131,7 @@ class Product:
 
     @property
     def accumulator(self) -> str:
-        return "float" if self.cell == "float" else "int"
+        return "float" if self.a.dtype.kind == "f" else "int"
 
     @property
     def signs(self) -> str:

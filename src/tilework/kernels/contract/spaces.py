@@ -1,6 +1,7 @@
 """The tilings that suit one product: on a CPU, and on a GPU."""
 
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,15 +10,29 @@ import numpy as np
 from tilework.core.capabilities import Capabilities
 from tilework.core.symbols import is_multiple
 from tilework.core.types import Array
-from tilework.kernels.contract.costs import Traits, parallel_cost, serial_cost, traits_of
+from tilework.kernels.contract.costs import (
+    Traits,
+    direct_cost,
+    parallel_cost,
+    serial_cost,
+    traits_of,
+)
 from tilework.kernels.contract.matrix import MatrixTiling, chunk_cells
 from tilework.kernels.contract.problem import Cell, Product
 from tilework.kernels.contract.tiles import Tiling
-from tilework.kernels.contract.tilings import parallel_tilings, serial_tilings
+from tilework.kernels.contract.tilings import direct_tilings, parallel_tilings, serial_tilings
 from tilework.kernels.family import ceil_div, geometric_mean
 
 _SMALL_WEIGHTS = 64 << 10
+_LAST = 1e9
 _SPLITS = (2, 3, 4, 6, 8, 12, 16, 32, 64)
+
+
+def space_of(product: Product, device: Capabilities, fewest_splits: int) -> "Space":
+    if not device.shares_work:
+        return SerialSpace(product, device, fewest_splits)
+    is_direct = device.reads_directly and not chunk_cells(product, device)
+    return (DirectSpace if is_direct else ParallelSpace)(product, device, fewest_splits)
 
 
 class SerialSpace:
@@ -54,8 +69,7 @@ class ParallelSpace:
         self._product, self._device, self._fewest_splits = product, device, fewest_splits
         self._workloads = product.workloads
         gathers = not is_multiple(product.channels, 4)
-        has_units = "matrix" in device.features or device.matrix_shape(product.operands)
-        chunk = chunk_cells(product) if has_units else None
+        chunk = chunk_cells(product, device)
         self._table = _table(device, chunk, gathers, product.has_one_row)
 
     def __iter__(self) -> Iterator[Tiling]:
@@ -94,6 +108,34 @@ class ParallelSpace:
         is_deep_enough = self._table.fewest_cells <= self._workloads[-1].cells
         numbers, chosen = np.nonzero(is_deep_enough[:, None] & (splits <= most[:, None]))
         return numbers, splits[chosen]
+
+
+class DirectSpace:
+    """For a GPU whose local memory is a cache. Other GPUs' tilings come last, for the tuner."""
+
+    def __init__(self, product: Product, device: Capabilities, fewest_splits: int) -> None:
+        self._product, self._device, self._workloads = product, device, product.workloads
+        tilings = direct_tilings(product.has_one_row, product.unpacks)
+        self._own = dict.fromkeys(x._replace(splits=fewest_splits) for x in tilings)
+        self._others = ParallelSpace(product, device, fewest_splits)
+
+    def __iter__(self) -> Iterator[Tiling]:
+        return itertools.chain(self._own, self._others)
+
+    def default(self) -> Tiling:
+        return min(self._own, key=self.cost)
+
+    def cost(self, tiling: Tiling) -> float:
+        if tiling._replace(images=0) not in self._own:
+            return _LAST * self._others.cost(tiling)
+        product, device = self._product, self._device
+        return geometric_mean(direct_cost(product, x, tiling, device) for x in self._workloads)
+
+    def panel(self, tiling: Tiling) -> int | None:
+        return None
+
+
+Space = SerialSpace | ParallelSpace | DirectSpace
 
 
 class _Table:

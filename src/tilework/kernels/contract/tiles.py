@@ -1,23 +1,20 @@
 """How a product is cut among groups and work-items, and what its template is given."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 from tilework.core.symbols import gcd, is_open, same, surely_at_most
 from tilework.graph.value import Value
+from tilework.kernels.codegen.arithmetic import over
 from tilework.kernels.codegen.buffers import Storage
 from tilework.kernels.codegen.expression import Expression
 from tilework.kernels.codegen.index import Index, variable
-from tilework.kernels.codegen.vector import Vector
+from tilework.kernels.codegen.vector import Vector, lane_of
 from tilework.kernels.contract.epilogue import Epilogue, copier
-from tilework.kernels.contract.loaders import (
-    ColumnLoader,
-    RowLoader,
-    Spot,
-    multiply_add,
-    multiply_add_mixed,
-)
+from tilework.kernels.contract.loaders import ColumnLoader, RowLoader, Spot
 from tilework.kernels.contract.problem import Product
+from tilework.kernels.contract.sums import Sums, multiply_add
 from tilework.kernels.family import Family, ceil_div, type_tag
 
 # More separate stores than this in one work-item compile slowly.
@@ -70,6 +67,11 @@ class Tiling(NamedTuple):
         return self.unroll * self.slices
 
     @property
+    def sums(self) -> int:
+        """Those that a work-item holds."""
+        return self.height * self.width * self.slices // self.group_size
+
+    @property
     def row_distances(self) -> list[int]:
         """Of a work-item's rows from its first. Work-items alternate, a row or four at a time."""
         run = 4 if self.transposes else 1
@@ -113,11 +115,12 @@ class Tiles:
         self.cell_reach = product.cells + beyond * tiling.depth + tiling.group_size
         outer = (product.rows, product.batches) if product.conv else (product.batches, product.rows)
         self.shape = (*outer, product.columns)
-        narrowest = ceil_div(tiling.rows * tiling.vectors * tiling.lanes, MOST_STORES)
-        self.epilogue = Epilogue(
-            family, self.shape, tiling.lanes, self.splits, min(narrowest, tiling.lanes)
-        )
         self.batch, self.split = variable("batch", product.batches), variable("split", self.splits)
+
+    @cached_property
+    def epilogue(self) -> Epilogue:
+        lanes, narrowest = self.tiling.lanes, ceil_div(self.tiling.sums, MOST_STORES)
+        return Epilogue(self.family, self.shape, lanes, self.splits, min(narrowest, lanes))
 
     def launch(self) -> Value:
         family, product, tiling = self.family, self.product, self.tiling
@@ -125,8 +128,8 @@ class Tiles:
         most_cells = 1 if singly else min(tiling.unroll, 4)
         a = RowLoader(product, copier(family), most_cells)
         b = ColumnLoader(product, copier(family), tiling.lanes, self._panel)
-        statement = multiply_add_mixed if product.mixes else multiply_add
-        return self.render(tiling.schedule, a=a, b=b, weights=b.view.source, multiply_add=statement)
+        sums = Sums(product, tiling.rows, tiling.vectors)
+        return self.render(tiling.schedule, b.view.source, a=a, b=b, sums=sums)
 
     @property
     def axes(self) -> list[tuple[str, int]]:
@@ -150,6 +153,10 @@ class Tiles:
             (first, f"{counter} < {count - first}" if first + at_once > count else "")
             for first in range(0, count, at_once)
         ]
+
+    def copied_line(self, chunks: int) -> str:
+        """The first that a work-item copies from, if lines have so many chunks."""
+        return over("item_index()", chunks)
 
     def copied_rows(
         self, code: Expression, a: RowLoader, chunks: int
@@ -175,6 +182,16 @@ class Tiles:
             copies.append((first, wanted, address, f"{line} + {skipped}"))
         return copies
 
+    def staged_operands(self, k: int) -> tuple[list[Vector], list[Vector]]:
+        """The template's names for cell `k` of a chunk: in each row, and in each vector."""
+        tiling, cell = self.tiling, self.product.cell
+        places = (
+            (f"a_{k}_{i // 4}_", i % 4) if tiling.transposes else (f"a_{i}_", k)
+            for i in range(tiling.rows)
+        )
+        cells = [Vector(name, cell, 4).part(lane) for name, lane in places]
+        return cells, [Vector(f"b_{k}_{j}_", cell, 4) for j in range(tiling.vectors)]
+
     def render(self, template: str, weights: Value, a: RowLoader, **fields: object) -> Value:
         product, tiling = self.product, self.tiling
         signature = self.epilogue.signature(weights)
@@ -193,6 +210,8 @@ class Tiles:
             a=a,
             variable=variable,
             Vector=Vector,
+            lane_of=lane_of,
+            multiply_add=multiply_add,
             same=same,
             surely_at_most=surely_at_most,
             **fields,

@@ -1,7 +1,8 @@
 """The tilings that a kind of device can run, before a product's sizes are known."""
 
+import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from tilework.core.capabilities import Capabilities
@@ -11,7 +12,7 @@ from tilework.kernels.contract.problem import Cell
 from tilework.kernels.contract.tiles import Tiling
 
 #: For the rows and vectors of a work-item: the rows, columns and slices of items in a group.
-Shapes = dict[tuple[int, int], list[tuple[int, int, int]]]
+Shapes = Mapping[tuple[int, int], Sequence[tuple[int, int, int]]]
 
 _STAGED = {
     (8, 2): [(16, 16, 1), (16, 8, 1), (8, 16, 1), (8, 8, 2), (32, 4, 1)],
@@ -39,6 +40,11 @@ _IN_REGISTERS = {
     (1, 1): [(16, 8, 1), (4, 8, 4), (2, 4, 16)],
 }
 _FOR_ONE_ROW = {(1, 1): [(1, 16, 4), (1, 16, 8), (1, 8, 16), (1, 8, 32), (1, 4, 32), (1, 4, 64)]}
+_DIRECT = dict.fromkeys(
+    [(1, 1), (2, 1), (3, 1), (4, 1), (2, 2), (3, 2), (4, 2)],
+    ((16, 4, 1), (32, 2, 1), (64, 1, 1), (4, 4, 4), (8, 2, 4), (2, 2, 16)),
+)
+_DIRECT_FOR_ONE_ROW = dict.fromkeys([(1, 1), (1, 2), (1, 4)], ((1, 16, 4), (1, 4, 16), (1, 2, 32)))
 _ON_UNITS = {
     (4, 8): [(2, 2, 1), (4, 2, 1), (2, 4, 1)],
     (4, 4): [(2, 4, 1), (4, 2, 1), (2, 2, 1)],
@@ -95,6 +101,14 @@ def parallel_tilings(
     }
 
 
+@functools.cache
+def direct_tilings(has_one_row: bool, unpacks: bool) -> list[Tiling]:
+    """Their groups are within what any device has."""
+    shapes = _DIRECT_FOR_ONE_ROW if has_one_row else _DIRECT
+    unrolls = (1, 2, 4) if unpacks else (8,) if has_one_row else (4, 8)
+    return [x for n in unrolls for x in _tilings(Tiling, "registers", shapes, 4, n, 0)]
+
+
 def _on_units(device: Capabilities, cells: int) -> Iterator[tuple[Tiling, int]]:
     for steps, stages in _PIPELINES:
         for tiling in _tilings(MatrixTiling, "matrix", _ON_UNITS, cells, 2 * steps * cells, stages):
@@ -114,8 +128,7 @@ def _cooperative(device: Capabilities, cells: int) -> Iterator[tuple[Tiling, int
             tiling = tiling._replace(subgroup_size=size)
             # The work-items must take whole lines, on the way in and on the way out.
             longest = max(tiling.depth // cells, tiling.width // 8)
-            sums = tiling.height * tiling.width * tiling.slices // tiling.group_size
-            if longest <= tiling.group_size and sums <= _MOST_SUMS:
+            if longest <= tiling.group_size and tiling.sums <= _MOST_SUMS:
                 yield tiling, 0 if tiling.depth == 2 * cells else tiling.depth // 2 + 1
 
 

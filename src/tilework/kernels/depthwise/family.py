@@ -1,5 +1,6 @@
 """The depthwise family's parameter space."""
 
+import functools
 import itertools
 import math
 from collections import defaultdict
@@ -21,6 +22,7 @@ from tilework.kernels.family import (
     ceil_div,
     geometric_mean,
     likely_sizes,
+    spill_factor,
     type_tag,
 )
 from tilework.ops.contraction import Conv
@@ -61,18 +63,31 @@ class DepthwiseFamily(Family):
         crowding = 1 + pixels / 16 + 0.01 * abs(math.log2(choice.group_size / 128))
         fewest = 1024 * self.capabilities.compute_units
         busy = geometric_mean(max(math.prod(_grid(x, choice)), fewest) for x in shapes)
+        crowding *= spill_factor(self._registers(choice), self.capabilities)
         return busy * self._work(choice) * crowding
 
     expected_cost = cost
 
     def _work(self, choice: DepthwiseChoice) -> int:
         """The instructions of one work-item."""
-        anchor = self.step.anchors[0]
-        assert isinstance(anchor.op, Conv)
-        window, pixels = anchor.inputs[1].shape[1:3], choice.height * choice.width
-        patch = zip(choice[:2], anchor.op.stride, window, strict=True)
-        reads = math.prod(min((n - 1) * step + size, n * size) for n, step, size in patch)
-        return 3 * (reads + math.prod(window)) + pixels * (math.prod(window) + 4) + 20
+        taps, pixels = math.prod(self._window), choice.height * choice.width
+        return 3 * (math.prod(self._patch(choice)) + taps) + pixels * (taps + 4) + 20
+
+    def _registers(self, choice: DepthwiseChoice) -> int:
+        """For the sums, the weights that are still to be used again, and each column's place."""
+        (down, across), pixels = self._window, choice.height * choice.width
+        weights = min(choice.height, down) * across if pixels > 1 else 1
+        return choice.lanes * (pixels + weights + 1) + 2 * self._patch(choice)[1] + 16
+
+    @property
+    def _window(self) -> Shape:
+        return self.step.anchors[0].inputs[1].shape[1:3]
+
+    def _patch(self, choice: DepthwiseChoice) -> list[int]:
+        """The rows and the columns that a work-item reads."""
+        conv = self.step.anchors[0].op
+        assert isinstance(conv, Conv)
+        return [len(x) for x in map(_readers, choice, self._window, conv.stride, conv.dilation)]
 
     def unrolled(self, choice: DepthwiseChoice) -> tuple[int, ...]:
         return (choice.height * choice.width,)
@@ -109,6 +124,8 @@ class DepthwiseFamily(Family):
             image_shape=x.shape,
             window=weights.shape[1:3],
             base="float" if anchor.dtype.kind == "f" else "int",
+            # Such a GPU multiplies floats far faster, and they hold any window's sum of bytes.
+            in_floats=anchor.dtype.kind == "i" and self.capabilities.reads_directly,
             in_pairs=anchor.dtype.kind == "i"
             and lanes >= 4
             and "mixed_dot" in self.capabilities.features,
@@ -133,6 +150,7 @@ def _grid(shape: Shape, choice: DepthwiseChoice) -> list[int]:
     return list(map(ceil_div, shape, (1, *choice[:3])))
 
 
+@functools.cache
 def _readers(
     outputs: int, taps: int, stride: int, dilation: int
 ) -> dict[int, list[tuple[int, int]]]:

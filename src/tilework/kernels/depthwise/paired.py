@@ -15,8 +15,9 @@ from tilework.kernels.codegen.index import ZERO, variable
 from tilework.kernels.codegen.signature import Signature
 from tilework.kernels.codegen.vector import Vector
 from tilework.kernels.contract.epilogue import copier
-from tilework.kernels.contract.loaders import ColumnLoader, RowLoader, multiply_add
+from tilework.kernels.contract.loaders import ColumnLoader, RowLoader
 from tilework.kernels.contract.problem import Product
+from tilework.kernels.contract.sums import multiply_add
 from tilework.kernels.depthwise.family import likely_shapes
 from tilework.kernels.family import Family, ceil_div, geometric_mean, type_tag
 from tilework.ops.contraction import Conv

@@ -14,7 +14,14 @@ from tilework.graph.value import Value, apply
 from tilework.kernels.codegen.expression import Expression
 from tilework.kernels.codegen.index import is_long
 from tilework.kernels.codegen.signature import Signature
-from tilework.kernels.family import Family, ceil_div, per_word, powers_of_two, type_tag
+from tilework.kernels.family import (
+    Family,
+    ceil_div,
+    per_word,
+    powers_of_two,
+    spill_factor,
+    type_tag,
+)
 from tilework.kernels.reduce.monoids import KEYED_POSITIONS, Keyed
 from tilework.kernels.reduce.problem import Reduction, grown
 from tilework.kernels.reduce.walk import ReduceChoice, Walk
@@ -25,6 +32,8 @@ _FLOAT_STEPS = 256
 _STEPS = 8192
 _UNROLLED_VECTORS = 64
 _COMMON_PLACES = 9
+# Sixteen bytes for each of four outputs take this many registers once they are unpacked.
+_ROOM_FOR_WIDE_READS = 128
 _SCRATCH_SHARE = 0.015
 
 
@@ -75,6 +84,8 @@ class ReduceFamily(Family):
                 runs = {run}
             else:
                 runs = {aligned, run if device.walks_memory else aligned}
+            if device.registers < _ROOM_FOR_WIDE_READS:
+                runs.add(min(*runs, device.vector_lanes))
             many = {least, 4} if hint(problem.outputs) >= 256 else {least}
             yield from ((True, run, outputs) for run in runs for outputs in many)
         else:
@@ -131,7 +142,22 @@ class ReduceFamily(Family):
     def cost(self, choice: ReduceChoice) -> float:
         # A longer axis may follow the input's size, and unrolled it would compile for each.
         is_rare = choice.unroll == 0 and self._problem.length // choice.run > _COMMON_PLACES
-        return self._microseconds(choice) * (2 if is_rare else 1)
+        return (
+            self._microseconds(choice)
+            * (2 if is_rare else 1)
+            * spill_factor(self._registers(choice), self.capabilities)
+        )
+
+    def _registers(self, choice: ReduceChoice) -> int:
+        """For the states, and for all that is read at once."""
+        problem = self._problem
+        if not self.capabilities.shares_work:
+            return 0
+        places = choice.unroll or problem.length // choice.run
+        lanes = min(choice.run, self.capabilities.vector_lanes) * choice.outputs
+        words = 2 if problem.source.dtype.itemsize == 8 else 1
+        states = lanes * (words + problem.monoid.is_paired)
+        return states + places * choice.run * choice.outputs * words + 24
 
     def _microseconds(self, choice: ReduceChoice) -> float:
         problem, device = self._problem, self.capabilities
