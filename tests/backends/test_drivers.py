@@ -216,5 +216,6 @@ def test_capabilities_are_within_the_portable_rules(driver):
     assert 128 <= capabilities.max_group_size <= 1024
     assert capabilities.max_buffer_bytes >= 128 << 20
     assert capabilities.max_buffer_bytes % ALIGNMENT == 0
-    assert capabilities.serial_groups == ((driver.backend, driver.kind) == ("opencl", "cpu"))
+    is_made_for_cpus = driver.kind == "cpu" and "llvmpipe" not in driver.name
+    assert capabilities.serial_groups == (driver.backend == "opencl" and is_made_for_cpus)
     assert capabilities.vector_lanes in ((4, 8, 16) if capabilities.serial_groups else (4,))

@@ -18,7 +18,18 @@ from support.environment import open_device
 import tilework as tw
 from tilework.core.cache import CHOICE, Cache
 
-COMMANDS = ["devices", "inspect", "run", "bench", "profile", "tune", "verify", "kernels", "cache"]
+COMMANDS = [
+    "devices",
+    "inspect",
+    "run",
+    "bench",
+    "profile",
+    "tune",
+    "verify",
+    "kernels",
+    "report",
+    "cache",
+]
 
 
 @pytest.fixture
@@ -26,8 +37,10 @@ def open_shaped(tmp_path):
     """A product whose row count is left open."""
     text = """<ir_version: 8, opset_import: ["": 17]>
         g (float[batch, rows, 2] x) => (float[batch, rows, 2] y) <float[2, 2] w = {1, 2, 3, 4}>
-        { [dense] y = MatMul(x, w) }"""
-    onnx.save(onnx.parser.parse_model(text), tmp_path / "product.onnx")
+        { y = MatMul(x, w) }"""
+    model = onnx.parser.parse_model(text)
+    model.graph.node[0].name = "dense"
+    onnx.save(model, tmp_path / "product.onnx")
     return tmp_path / "product.onnx"
 
 

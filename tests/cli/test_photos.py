@@ -62,7 +62,7 @@ KINDS = {
     "grey with alpha.png": ((UPRIGHT.convert("LA"), {}), GREY[..., None]),
     "16-bit.png": ((DEEP, {}), GREY[..., None]),
     "16-bit.tiff": ((DEEP, {}), GREY[..., None]),
-    "16-bit.pgm": ((DEEP, {}), GREY[..., None]),
+    "16-bit.pgm": ((DEEP.convert("I"), {}), GREY[..., None]),
     "turned.png": (turned(6), PIXELS),
     "turned.tiff": (turned(6), PIXELS),
     "turned.webp": (turned(8, lossless=True), PIXELS),

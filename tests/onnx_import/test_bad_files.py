@@ -265,6 +265,7 @@ def test_an_input_longer_than_a_table_of_positions_is_an_input_error():
         load(model)(X.repeat(2, 1))
 
 
+@pytest.mark.skipif(not onnx.defs.has("Pack"), reason="this onnx is older than the operator")
 def test_an_attribute_that_onnx_s_own_definition_rejects_is_a_model_error():
     with pytest.raises(tw.ModelError, match="bits must be"):
         load(one_node("Pack", np.uint8([1, 2]), bits=17, version=29)[0])

@@ -55,13 +55,16 @@ def program(name):
 
 
 def open_device(wanted):
-    """A real device, one of `PROFILES`, or "vulkan card"."""
+    """A real device, one of `PROFILES`, "vulkan card" or "rusticl"."""
     from tilework.runtime.devices import select_device
 
     if wanted in PROFILES:
         return _pretender(wanted)
     if wanted == "vulkan card":
         return _vulkan_card()
+    if wanted == "rusticl":
+        found = (x for x in tw.devices() if x.identity.startswith("opencl | rusticl"))
+        return next(found, None) or pytest.fail("Rusticl lists no device")
     try:
         return select_device(wanted)
     except tw.DeviceError as error:

@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import partial
 from typing import IO, Any
 
-from tilework.backends.process import ForkGuard
+from tilework.backends.process import NO_CONSOLE, ForkGuard, private_output
 from tilework.core.errors import DeviceError
 from tilework.core.kernel import KernelSource
 from tilework.core.threads import in_background
@@ -88,6 +88,7 @@ class Builders:
                 stderr=subprocess.DEVNULL,
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
                 start_new_session=True,
+                creationflags=NO_CONSOLE,
             ) as process:
                 assert process.stdin is not None and process.stdout is not None
                 # Its first reply shows whether this driver gives binaries at all.
@@ -117,9 +118,7 @@ def _send(message: Any, pipe: IO[bytes]) -> None:
 
 
 def _serve(backend: str, identity: str) -> None:
-    # Drivers print to standard output, so the replies get a descriptor of their own.
-    replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)
+    replies = private_output()
     listed = importlib.import_module(f"tilework.backends.{backend}.loader").list_drivers(
         ForkGuard(backend)
     )

@@ -2,7 +2,8 @@
 
 import importlib
 import re
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator
 
 from tilework.backends.common import CachingDriver
 from tilework.backends.device import Driver
@@ -11,6 +12,7 @@ from tilework.core.errors import DeviceError
 from tilework.core.threads import Lock
 
 KINDS = ("gpu", "cpu")
+BROKEN = "is listed but does not work"
 #: The back ends, fastest first.
 _ADVICE = {
     "opencl": "install your GPU's OpenCL driver, or a CPU one: pip install 'tilework[cpu]' on "
@@ -20,6 +22,18 @@ _ADVICE = {
     "gles": "install your GPU's EGL and OpenGL ES 3.1 driver; Mesa's is "
     "apt install libegl1 libgles2 libgl1-mesa-dri",
 }
+if sys.platform == "win32":
+    _ADVICE = {
+        "opencl": "install your GPU's driver from its maker, or pip install 'tilework[cpu]'",
+        "vulkan": "install your GPU's driver from its maker, and glslang from the Vulkan SDK",
+        "gles": "put ANGLE's libEGL.dll and libGLESv2.dll on the PATH, or use another back end",
+    }
+elif sys.platform == "darwin":
+    _ADVICE = {
+        "opencl": "macOS has its own driver, which a virtual machine may lack",
+        "vulkan": "brew install molten-vk vulkan-loader glslang",
+        "gles": "macOS has no OpenGL ES 3.1 of its own: use another back end",
+    }
 
 
 class Backend:
@@ -72,17 +86,18 @@ class Backend:
         try:
             driver.check_compiler()
         except DeviceError as error:
-            self.faults.append(f"{driver.name} is listed but does not work: {_one_line(error)}")
+            self.faults.append(f"{driver.name} {BROKEN}: {_one_line(error)}")
         else:
             self._usable.append(driver)
 
 
 _BACKENDS = {name: Backend(name) for name in _ADVICE}
+BACKENDS = tuple(_BACKENDS)
 
 
-def devices() -> list[Driver]:
+def devices(backends: Iterable[str] = ()) -> list[Driver]:
     """Usable devices: GPUs before CPUs, and among each OpenCL, then Vulkan, then GLES."""
-    return list(_search(*_BACKENDS))
+    return list(_search(*(backends or _BACKENDS)))
 
 
 def find_device(wanted: str | None) -> Driver:
@@ -108,12 +123,13 @@ def find_device(wanted: str | None) -> Driver:
     raise DeviceError(". ".join([mismatch, *reasons]))
 
 
-def problems() -> dict[str, str]:
+def problems(backends: Iterable[str] = ()) -> dict[str, str]:
     """For each back end that is missing or has a broken device: why, and what to install."""
     found = {}
-    for name, backend in _BACKENDS.items():
-        if not list(_search(name)) or backend.faults:
-            found[name] = "; ".join([*(backend.faults or ["no device is listed"]), _ADVICE[name]])
+    for name in backends or _BACKENDS:
+        faults = _BACKENDS[name].faults
+        if not list(_search(name)) or faults:
+            found[name] = "; ".join([*(faults or ["no device is listed"]), _ADVICE[name]])
     return found
 
 

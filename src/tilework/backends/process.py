@@ -2,10 +2,16 @@
 
 import ctypes
 import os
+import subprocess
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from typing import BinaryIO
 
 from tilework.core.errors import DeviceError
+from tilework.core.threads import at_fork
+
+#: On Windows, a child process with this flag opens no window, and Ctrl-C does not reach it.
+NO_CONSOLE: int = getattr(subprocess, "CREATE_NO_WINDOW", 0)
 
 
 @contextmanager
@@ -23,6 +29,13 @@ def environment(variables: Mapping[str, str]) -> Iterator[None]:
                 os.environ[name] = value
 
 
+def private_output() -> BinaryIO:
+    """Standard output, for a child's replies. What drivers print goes to standard error instead."""
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    return replies
+
+
 class ForkGuard:
     """Refuses a back end in a forked child: its threads stayed in the parent, and calls hang."""
 
@@ -32,7 +45,7 @@ class ForkGuard:
         self.inherited = False
         #: Called before each fork, to wait for work that the child's exit would disturb.
         self.waits: list[Callable[[], object]] = []
-        os.register_at_fork(before=self._before_fork, after_in_child=self._after_fork)
+        at_fork(before=self._before_fork, after_in_child=self._after_fork)
 
     def enter(self) -> None:
         """Comes before any use of the back end, and before waiting for any of its locks."""

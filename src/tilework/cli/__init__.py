@@ -17,7 +17,9 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     try:
-        status = app(sys.argv[1:] or ["--help"], prog_name="tilework", standalone_mode=False)
+        # Left to read the arguments itself, it expands the wildcards that Windows's shells do not.
+        arguments = None if sys.argv[1:] else ["--help"]
+        status = app(arguments, prog_name="tilework", standalone_mode=False)
     except typer.TyperException as error:
         complain(error.format_message())
         status = _MISUSE

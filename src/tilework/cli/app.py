@@ -191,6 +191,20 @@ def kernels(
     write_kernels(job, sample, target, backend.value, output, force)
 
 
+@app.command()
+def report(
+    output: Annotated[Path, Option(metavar="FILE", help="The page.")] = Path("tilework-report.md"),
+    force: Force = False,
+    device: Annotated[
+        str | None, Option(help="An id, a back end, 'gpu', 'cpu' or part of a name. Default: all.")
+    ] = None,
+) -> int:
+    """Test and time the devices, and write a page about them. Sends nothing."""
+    from tilework.cli.report.command import write_report
+
+    return write_report(output, force, device)
+
+
 @cache_app.callback(invoke_without_command=True)
 def cache(context: Context) -> None:
     if context.invoked_subcommand is None:

@@ -8,6 +8,7 @@ cause of trouble is logged once.
 import hashlib
 import logging
 import os
+import re
 import sqlite3
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -291,9 +292,14 @@ class Cache:
         if self.path.stat().st_ino != self._inode:
             return
         aside = self.path.with_name(f"{FILE_NAME}.damaged-{time.time_ns()}")
-        with replacing(self.path) as new, replacing(aside) as old:
-            old.write(damaged := self.path.read_bytes())
-            new.write(serialized(choices := salvaged_choices(damaged)))
+        try:
+            with replacing(self.path) as new, replacing(aside) as old:
+                old.write(damaged := self.path.read_bytes())
+                new.write(serialized(choices := salvaged_choices(damaged)))
+        except PermissionError:
+            # Windows replaces no file that another process has open, and each try would add a copy.
+            aside.unlink(missing_ok=True)
+            raise
         self._report(f"was damaged, and starts anew with the {len(choices)} tuned choices left")
 
     def _trouble(self, error: Exception) -> str:
@@ -320,7 +326,8 @@ def _code_of(error: Exception) -> int:
 
 
 def _connect(path: Path, mode: str, waits: bool = True) -> sqlite3.Connection:
-    uri = f"{path.absolute().as_uri()}?mode={mode}"
+    # SQLite takes a network share's host only as a part of the path.
+    uri = re.sub("^file://(?!/)", "file:////", f"{path.absolute().as_uri()}?mode={mode}")
     timeout = _LOCK_TIMEOUT_SECONDS if waits else 0
     return sqlite3.connect(uri, uri=True, timeout=timeout, check_same_thread=False)
 

@@ -81,12 +81,18 @@ class Job(Generic[R]):
             self._work = None
 
 
+def at_fork(**handlers: Callable[[], object]) -> None:
+    """Windows has no fork."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(**handlers)
+
+
 # Each helper waits on a queue of its own. Starting a thread costs as much as a large copy.
 _Inbox = queue.SimpleQueue[Callable[[], object]]
 _helpers: set[_Inbox] = set()
 _idle: deque[_Inbox] = deque()
-os.register_at_fork(after_in_child=_helpers.clear)
-os.register_at_fork(after_in_child=_idle.clear)
+at_fork(after_in_child=_helpers.clear)
+at_fork(after_in_child=_idle.clear)
 
 
 def in_background(work: Callable[[], object]) -> bool:

@@ -87,14 +87,18 @@ def _read(extent: Extent, model: Path | None) -> memoryview:
     location, offset, size = extent
     if model is None:
         raise ModelError(f"the weights are in {location!r}: load the model by its path")
+    outside = ModelError(f"the external data {location!r} are outside the model's folder")
+    # On Windows, merely resolving a path may connect to a host that it names.
+    if Path(location).anchor:
+        raise outside
     try:
         path = (model.parent / location).resolve()
         # In Hugging Face's cache a model and its data are both links, into one other folder.
         inside = (
             path.is_relative_to(model.parent.resolve()) or path.parent == model.resolve().parent
         )
-        if Path(location).is_absolute() or not inside:
-            raise ModelError(f"the external data {location!r} are outside the model's folder")
+        if not inside:
+            raise outside
         if not path.is_file():
             raise ModelError(f"the external data {location!r} are missing")
         with path.open("rb") as file:

@@ -8,7 +8,6 @@ from __future__ import annotations
 import _thread
 import atexit
 import functools
-import os
 import queue
 import threading
 import weakref
@@ -22,7 +21,7 @@ from typing import Any
 from tilework.backends.device import Buffer, Device, Driver, Region
 from tilework.core.errors import DeviceError
 from tilework.core.futures import InterruptibleFuture
-from tilework.core.threads import Job, in_background
+from tilework.core.threads import Job, at_fork, in_background
 from tilework.core.types import Array
 from tilework.runtime.resident import Allocation, Data, Resident, form_of, padded
 
@@ -188,7 +187,7 @@ def _start(work: Callable[[], None]) -> None:
 def _watch_process() -> None:
     """After a device is open, so that the calls end before what the device needs is removed."""
     atexit.register(_at_exit)
-    os.register_at_fork(after_in_child=_after_fork)
+    at_fork(after_in_child=_after_fork)
 
 
 def _at_exit() -> None:

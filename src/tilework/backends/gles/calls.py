@@ -5,6 +5,8 @@ runs for. Its switches for that are global, and belong to the application.
 """
 
 import ctypes
+import ctypes.util
+import sys
 from collections.abc import Callable
 from ctypes import c_char_p, c_int, c_ssize_t, c_uint, c_void_p
 from typing import Any
@@ -12,10 +14,26 @@ from typing import Any
 from tilework.backends.process import environment
 from tilework.core.errors import DeviceError
 
+
+def _angle_libraries() -> dict[str, ctypes.CDLL]:
+    """Windows and macOS have no EGL but ANGLE's. Without that, PyOpenGL is not imported."""
+    if sys.platform not in ("win32", "darwin"):
+        return {}
+    prefix = "lib" if sys.platform == "win32" else ""
+    first, second = (ctypes.util.find_library(prefix + name) for name in ("EGL", "GLESv2"))
+    if not (first and second):
+        raise OSError("ANGLE is not on the search path")
+    gles = ctypes.CDLL(second)
+    return {"EGL": ctypes.CDLL(first), "GLES2": gles, "GLES3": gles}
+
+
 with environment({"PYOPENGL_PLATFORM": "egl"}):
     try:
-        from OpenGL import EGL, GLES3
+        _found = _angle_libraries()
         from OpenGL.platform import PLATFORM
+
+        vars(PLATFORM).update(_found)
+        from OpenGL import EGL, GLES3
 
         _LIBRARY = PLATFORM.EGL
         _address_of = ctypes.CFUNCTYPE(c_void_p, c_char_p)(("eglGetProcAddress", _LIBRARY))

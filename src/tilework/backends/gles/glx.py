@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import sys
 from typing import NamedTuple
 
 
@@ -36,4 +37,6 @@ def restore(binding: Binding) -> None:
 
 def _library() -> ctypes.CDLL:
     """Only if the application has loaded it."""
+    if sys.platform == "win32":
+        raise OSError("Windows has no GLX")
     return ctypes.CDLL("libGLX.so.0", os.RTLD_NOLOAD)

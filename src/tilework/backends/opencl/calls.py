@@ -2,6 +2,9 @@
 
 import ctypes
 import functools
+import sys
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import pyopencl as cl
@@ -11,15 +14,20 @@ from tilework.core.errors import DeviceError
 
 @functools.cache
 def function(name: str, *, is_brief: bool = False) -> Any:
-    """The one that pyopencl is linked to: a preloaded library's, else its own loader's.
+    """The one that pyopencl is linked to.
 
     A brief one keeps the GIL, which takes milliseconds to get back from a thread that is planning.
     """
-    library = ctypes.PyDLL if is_brief else ctypes.CDLL
-    try:
-        return library(None)[name]
-    except AttributeError:
-        return library(cl._cl.__file__)[name]
+    library, module = ctypes.PyDLL if is_brief else ctypes.CDLL, Path(cl._cl.__file__)
+    if sys.platform == "win32":
+        # A module does not pass on what it imports. A wheel has a loader of its own beside it.
+        bundled = module.parents[1].glob("pyopencl.libs/[Oo]pen[Cc][Ll]*.dll")
+        return library(str(next(bundled, "OpenCL.dll")))[name]
+    if sys.platform != "darwin":
+        # Here a preloaded library, such as Oclgrind's, comes before a module's own.
+        with suppress(AttributeError):
+            return library(None)[name]
+    return library(str(module))[name]
 
 
 def failure(action: str, status: int) -> DeviceError:

@@ -59,7 +59,7 @@ class OpenCLDriver(CachingDriver, Handles):
 
     @cached_property
     def limits(self) -> Capabilities:
-        device, on_cpu = self._device, self.kind == "cpu"
+        device, is_serial = self._device, reported.runs_groups_serially(self._device)
         largest = min(device.max_mem_alloc_size, _ADDRESSABLE_BYTES)
         return reported.family(device).member(
             max_group_size=min(
@@ -70,12 +70,12 @@ class OpenCLDriver(CachingDriver, Handles):
             compute_units=reported.compute_units(device),
             fast_local_memory=reported.has_fast_local_memory(device),
             max_texels=reported.max_texels(device),
-            serial_groups=on_cpu,
-            vector_lanes=min(max(device.native_vector_width_float, 4), 16) if on_cpu else 4,
+            serial_groups=is_serial,
+            vector_lanes=min(max(device.native_vector_width_float, 4), 16) if is_serial else 4,
             # A card's reset ends its contexts. An integrated GPU's driver may kill just one job.
-            stops_at_faults=not (on_cpu or device.host_unified_memory),
+            stops_at_faults=not (self.kind == "cpu" or device.host_unified_memory),
             int64=device.profile == "FULL_PROFILE" or "cles_khr_int64" in device.extensions,
-            subgroup_size=0 if on_cpu else subgroup_size(device.extensions.split()),
+            subgroup_size=0 if is_serial else subgroup_size(device.extensions.split()),
         )
 
     @cached_property
@@ -182,7 +182,7 @@ class OpenCLDriver(CachingDriver, Handles):
     def build(self, jobs: Sequence[tuple[KernelSource, bytes | None]]) -> list[Built]:
         context = self._opened()
         builds = [partial(build_program, self.guard, context, *job) for job in jobs]
-        if self.kind != "cpu":
+        if not self.limits.serial_groups:
             # Other compilers take threads one at a time, or crash; they get `Builders` instead.
             return list(map(self._compiler_lock.holding, builds))
         return list(mapped(lambda build: build(), builds, os.cpu_count() or 1))
@@ -217,7 +217,8 @@ class OpenCLDriver(CachingDriver, Handles):
                 ]
             finally:
                 queue.finish()
-            return [(event.profile.end - event.profile.start) * 1e-9 for event in events]
+            tick = reported.seconds_per_tick(self._device)
+            return [(event.profile.end - event.profile.start) * tick for event in events]
         except cl.Error as error:
             raise self._failure("timing", error) from None
 

@@ -79,9 +79,12 @@ def _check_minimums(device: cl.Device) -> None:
         raise DeviceError(f"it has {local} bytes of local memory, of {_LEAST_LOCAL_BYTES} needed")
 
 
-def _rank(device: cl.Device) -> tuple[bool, bool, int]:
-    """Cards before integrated GPUs, and a vendor's runtime before PoCL, which builds slower."""
+def _rank(device: cl.Device) -> tuple[bool, int, int]:
+    """Cards before integrated GPUs, and a vendor's runtime before PoCL, which builds slower.
+
+    llvmpipe comes last.
+    """
     from tilework.backends.opencl.reported import compute_units
 
-    portable = device.platform.name == POCL
+    portable = 2 if device.name.startswith("llvmpipe") else device.platform.name == POCL
     return bool(device.host_unified_memory), portable, -compute_units(device)

@@ -24,6 +24,11 @@ def family(device: cl.Device) -> Family:
     return family_of(device.vendor) if by_name is UNKNOWN else by_name
 
 
+def runs_groups_serially(device: cl.Device) -> bool:
+    """Rusticl's CPU device is llvmpipe, which works like a GPU and cuts long loops short."""
+    return not device.type & cl.device_type.GPU and device.platform.name != RUSTICL
+
+
 def compute_units(device: cl.Device) -> int:
     """Cores that each hold whole work-groups. Intel counts the execution units within them."""
     count, found = device.max_compute_units, family(device)
@@ -53,6 +58,15 @@ def maps_buffers(device: cl.Device) -> bool:
     if not (device.type & cl.device_type.GPU and device.host_unified_memory):
         return False
     return device.platform.name != RUSTICL and family(device).maps_buffers(device.name)
+
+
+def seconds_per_tick(device: cl.Device) -> float:
+    """Of an event's times. Apple gives those of Mach's clock, where nanoseconds are specified."""
+    if device.platform.name != "Apple":
+        return 1e-9
+    ratio = (ctypes.c_uint32 * 2)(1, 1)
+    ctypes.CDLL("/usr/lib/libSystem.B.dylib").mach_timebase_info(ratio)
+    return float(1e-9 * ratio[0] / ratio[1])
 
 
 def _execution_units(device: cl.Device) -> int:

@@ -10,9 +10,13 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
+from tilework.backends.families import SOFTWARE_SETTINGS
+
 INTEL_TARGET = "CL_CONFIG_CPU_TARGET_ARCH"
 POCL = "Portable Computing Language"
 
+# Which parent of site-packages is an environment's root, and where the runtime lies below that.
+_INTEL_ON_WINDOWS, _INTEL_ELSEWHERE = (1, "Library/bin/intelocl64.dll"), (2, "lib/libintelocl.so")
 _AVX2 = {"avx2", "fma", "f16c", "bmi1", "bmi2", "movbe"}
 _SKYLAKE = _AVX2 | {"avx512f", "avx512cd", "avx512bw", "avx512dq", "avx512vl"}
 _INTEL_TARGETS = {"cascadelake": _SKYLAKE | {"avx512_vnni"}, "skx": _SKYLAKE, "core-avx2": _AVX2}
@@ -22,13 +26,18 @@ def startup_variables() -> dict[str, str]:
     """What to set while the runtimes load. The user's own settings stand."""
     # pyopencl's caches fail on a read-only disk, and Tilework has its own.
     variables = {"PYOPENCL_NO_CACHE": "1"}
+    variables |= {name: os.environ.get(name, x) for name, x in SOFTWARE_SETTINGS.items()}
     if libraries := unregistered_libraries():
         # The loader adds these to the drivers that ICD files name.
         named = os.environ.get("OCL_ICD_FILENAMES")
         variables["OCL_ICD_FILENAMES"] = os.pathsep.join(filter(None, [named, *libraries]))
+        if sys.platform == "win32":
+            # A DLL does not look beside itself for those that it needs.
+            folders = [str(Path(library).parent) for library in libraries]
+            variables["PATH"] = os.pathsep.join([*folders, *os.get_exec_path()])
     if target := os.environ.get(INTEL_TARGET) or intel_target(_cpu_description()):
         variables[INTEL_TARGET] = target
-    if not _is_writable(_pocl_folder()):
+    if sys.platform != "win32" and not _is_writable(_pocl_folder()):
         variables["POCL_CACHE_DIR"] = scratch = tempfile.mkdtemp(prefix="tilework-pocl-")
         atexit.register(_remove_scratch, scratch, os.getpid())
     return variables
@@ -39,8 +48,9 @@ def unregistered_libraries() -> list[str]:
     prefixes = [sys.prefix, sysconfig.get_path("data"), site.getuserbase()]
     # An environment may also see the packages of the one that it was made from.
     sites = [Path(entry) for entry in sys.path if entry.endswith("site-packages")]
-    prefixes += [str(root) for folder in sites for root in folder.parents[2:3]]
-    intel = [Path(prefix, "lib", "libintelocl.so") for prefix in prefixes]
+    depth, place = _INTEL_ON_WINDOWS if sys.platform == "win32" else _INTEL_ELSEWHERE
+    prefixes += [str(root) for folder in sites for root in folder.parents[depth : depth + 1]]
+    intel = [Path(prefix, place) for prefix in prefixes]
     folders = os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)
     folders += [f"/usr/lib/{sysconfig.get_config_var('MULTIARCH')}", "/usr/lib", "/usr/lib64"]
     names = ["libmali.so", "libmali.so.1", "libMali.so"]
@@ -81,7 +91,7 @@ def pocl_takes_assembly(version: str) -> bool:
 
 def _cpu_description() -> str:
     try:
-        with Path("/proc/cpuinfo").open() as description:
+        with Path("/proc/cpuinfo").open(encoding="ascii", errors="replace") as description:
             return description.read(8192)
     except OSError:
         return ""

@@ -1,8 +1,10 @@
 """The entry points of the system's Vulkan loader, as bare C functions."""
 
 import ctypes
+import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from tilework.backends.vulkan.structures import TYPES, Structure
@@ -11,7 +13,6 @@ from tilework.core.errors import DeviceError
 VERSION_1_1 = 1 << 22 | 1 << 12
 LOST = "the GPU was reset, as after a kernel that ran too long; start the process again"
 
-_LIBRARIES = {"win32": "vulkan-1.dll", "darwin": "libvulkan.1.dylib"}
 _OUT_OF_MEMORY, _DEVICE_LOST = (-1, -2, -10), -4
 _CAUSES = {-3: "it cannot be initialised", -9: "no Vulkan 1.1 driver is installed"}
 # Whether it gives a `VkResult`, a pointer or nothing, then the arguments' types.
@@ -49,6 +50,7 @@ _SIGNATURES = {
     "DestroyShaderModule": "v php",
     "EndCommandBuffer": "r p",
     "EnumerateDeviceExtensionProperties": "r pppp",
+    "EnumerateInstanceExtensionProperties": "r ppp",
     "EnumeratePhysicalDevices": "r ppp",
     "FlushMappedMemoryRanges": "r pup",
     "FreeCommandBuffers": "v phup",
@@ -93,15 +95,26 @@ def checked(result: int, function: Any, _: object) -> int:
     raise DeviceError(f"{function.__name__} failed: {_CAUSES.get(result, f'error {result}')}")
 
 
+def _loader_names() -> list[str]:
+    if sys.platform != "darwin":
+        return ["vulkan-1.dll" if sys.platform == "win32" else "libvulkan.so.1"]
+    # macOS searches none of the places that the SDK, conda and Homebrew install into.
+    roots = filter(None, [os.environ.get("VULKAN_SDK"), sys.prefix, "/opt/homebrew", "/usr/local"])
+    folders = ["", *(f"{root}/lib/" for root in roots)]
+    # MoltenVK also serves with no loader.
+    return [x + name for name in ("libvulkan.1.dylib", "libMoltenVK.dylib") for x in folders]
+
+
 class _Functions:
     """`vk.CreateBuffer` is `vkCreateBuffer`. A result that is an error is raised."""
 
     def __init__(self) -> None:
-        name = _LIBRARIES.get(sys.platform, "libvulkan.so.1")
-        try:
-            self._slow, self._brief = ctypes.CDLL(name), ctypes.PyDLL(name)
-        except OSError as error:
-            raise DeviceError("the Vulkan loader is not installed") from error
+        for name in _loader_names():
+            with suppress(OSError):
+                self._slow, self._brief = ctypes.CDLL(name), ctypes.PyDLL(name)
+                break
+        else:
+            raise DeviceError("the Vulkan loader is not installed")
         if not hasattr(self._slow, "vkEnumerateInstanceVersion"):
             raise DeviceError("the Vulkan loader is older than 1.1")
 

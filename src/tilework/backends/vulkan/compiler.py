@@ -7,6 +7,7 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
+from tilework.backends.process import NO_CONSOLE
 from tilework.core.errors import DeviceError
 from tilework.core.kernel import KernelSource
 
@@ -16,7 +17,7 @@ _OPTIONS = ("--target-env", "vulkan1.1", "--stdin", "-S", "comp")
 _MAGIC, _HEADER_BYTES = (0x07230203).to_bytes(4, "little"), 20
 _MISSING = (
     "glslang, the GLSL compiler, is not installed: "
-    "apt install glslang-tools, or conda install -c conda-forge glslang"
+    "apt install glslang-tools, brew install glslang, or conda install -c conda-forge glslang"
 )
 
 
@@ -50,7 +51,8 @@ def to_spirv(source: KernelSource) -> bytes:
         with tempfile.TemporaryDirectory(prefix="tilework-") as folder:
             output = Path(folder, "kernel.spv")
             command = [compiler, *_OPTIONS, "-o", str(output)]
-            run = subprocess.run(command, input=source.text.encode(), capture_output=True)
+            text = source.text.encode()
+            run = subprocess.run(command, input=text, capture_output=True, creationflags=NO_CONSOLE)
             if run.returncode == 0:
                 return output.read_bytes()
     except OSError as error:

@@ -14,6 +14,8 @@ _MATRICES = "VK_KHR_cooperative_matrix"
 _NARROW_TYPES = "VK_KHR_shader_float16_int8"
 _FLOAT_CONTROLS = "VK_KHR_shader_float_controls"
 _MEMORY_MODEL = "VK_KHR_vulkan_memory_model"
+#: A device that has it must be opened with it. What it leaves out concerns only drawing.
+_SUBSET = "VK_KHR_portability_subset"
 _BYTES, _SHORTS = "VK_KHR_8bit_storage", "VK_KHR_16bit_storage"
 _COMPUTE_STAGE, _SUBGROUP_SCOPE, _SHUFFLES = 0x20, 3, 0x10
 # Where a GPU has a choice, this size leaves a work-item the most registers that a tile can use.
@@ -97,7 +99,9 @@ class Extensions:
         chain: dict[str, Any] = {}
         for structure, features in wanted.values():
             chain = {"pNext": structure(**chain, **dict.fromkeys(features.split(), 1))}
-        plain = [_FLOAT_CONTROLS] * ("nan_tests" in self.features)
+        plain = [_FLOAT_CONTROLS] * ("nan_tests" in self.features) + [_SUBSET] * (
+            _SUBSET in self.names
+        )
         names = s.array("s", *(name.encode() for name in (*wanted, *plain)))
         return chain | {"enabledExtensionCount": len(names), "ppEnabledExtensionNames": names}
 

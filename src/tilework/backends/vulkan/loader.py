@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+from typing import Any
 
 from tilework.backends.families import SOFTWARE_SETTINGS
 from tilework.backends.process import ForkGuard, environment
@@ -13,6 +14,7 @@ from tilework.core.errors import DeviceError
 
 # Mesa's layer for choosing a device connects to the display, and complains if there is none.
 _SETTINGS = SOFTWARE_SETTINGS | {"NODEVICE_SELECT": "1"}
+_PORTABILITY, _LISTS_PORTABLE_DEVICES = b"VK_KHR_portability_enumeration", 1
 
 
 def list_drivers(guard: ForkGuard) -> list[VulkanDriver | DeviceError]:
@@ -20,7 +22,8 @@ def list_drivers(guard: ForkGuard) -> list[VulkanDriver | DeviceError]:
     faults = []
     with environment({name: os.environ.get(name, x) for name, x in _SETTINGS.items()}):
         application = s.ApplicationInfo(pEngineName=b"Tilework", apiVersion=VERSION_1_1)
-        info, instance = s.InstanceCreateInfo(pApplicationInfo=application), ctypes.c_void_p()
+        info = s.InstanceCreateInfo(pApplicationInfo=application, **_portability())
+        instance = ctypes.c_void_p()
         vk.CreateInstance(ctypes.byref(info), None, ctypes.byref(instance))
         for handle in listed(vk.EnumeratePhysicalDevices, ctypes.c_void_p, instance.value):
             try:
@@ -32,3 +35,15 @@ def list_drivers(guard: ForkGuard) -> list[VulkanDriver | DeviceError]:
                 found.setdefault(device.key, device)
     cards_first = sorted(found.values(), key=lambda device: device.shares_memory)
     return [*(VulkanDriver(device, guard) for device in cards_first), *faults]
+
+
+def _portability() -> dict[str, Any]:
+    """Unless it is asked, the loader hides drivers that do not fully conform, such as MoltenVK."""
+    found = listed(vk.EnumerateInstanceExtensionProperties, s.ExtensionProperties, None)
+    if all(x.extensionName != _PORTABILITY for x in found):
+        return {}
+    return {
+        "flags": _LISTS_PORTABLE_DEVICES,
+        "enabledExtensionCount": 1,
+        "ppEnabledExtensionNames": s.array("s", _PORTABILITY),
+    }

@@ -54,7 +54,9 @@ def array(letter: str, *values: Any) -> Any:
 
 
 ApplicationInfo = _structure(0, "_:p _ pEngineName:s _ apiVersion")
-InstanceCreateInfo = _structure(1, "flags pApplicationInfo:p _ _:p _ _:p")
+InstanceCreateInfo = _structure(
+    1, "flags pApplicationInfo:p _ _:p enabledExtensionCount ppEnabledExtensionNames:p"
+)
 _Limits = _structure(
     None,
     """_:u*5 maxTexelBufferElements _ maxStorageBufferRange
