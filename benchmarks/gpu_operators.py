@@ -3,12 +3,11 @@
 import itertools
 import math
 from dataclasses import replace
-from functools import partial
 from unittest import mock
 
 import cupy
 import torch
-from harness import Row, check, empty_cache, faster, in_turns, median_seconds, operator_times
+from harness import Row, faster, median_seconds, operator_times
 from shapes import REDUCTION_TYPES, reduction_shapes
 
 import tilework as tw
@@ -92,17 +91,18 @@ def half_arithmetic(options):
     weights = _random((channels, 3, 3, channels), "float16")
     planes = (t.permute(0, 3, 1, 2).double() for t in (x, weights))
     want = torch.conv2d(*planes, padding=1).permute(0, 2, 3, 1).cpu().numpy()
-    models = {}
-    with mock.patch.object(options.device, "_capabilities", plain), empty_cache():
+    times = []
+    with mock.patch.object(options.device, "_capabilities", plain):
         for precision, dtype in {"fp16": "float16", "fp32": "float32"}.items():
             image, filters = (t.cpu().numpy().astype(dtype) for t in (x, weights))
-            layer = partial(lambda x, w: tw.conv2d(x, w, padding="same"), w=filters)
-            model = tw.compile(layer, device=options.device, precision=precision)
-            models[precision] = partial(model, tw.tensor(image, device=options.device))
-            check(models[precision]().numpy(), want, _TOLERANCES[dtype])
-        halves, floats = in_turns(models.values(), 0, finish=options.device.finish, calls=10)
+            times += operator_times(
+                lambda x, w=filters: tw.conv2d(x, w, padding="same"),
+                [tw.tensor(image, device=options.device)],
+                *(want, _TOLERANCES[dtype], 0, 10, options.effort, precision),
+            )[:2]
+    untuned, halves, _, floats = times
     case = f"3x3 convolution of halves, {options.device.backend}"
-    yield faster(case, halves, "The same in fp32", floats, 1.4)
+    yield faster(case, halves, "The same in fp32", floats, 1.4, untuned=untuned)
 
 
 def _reduction(case, kind, x, resident, axis, bandwidth, effort):

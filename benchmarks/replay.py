@@ -8,7 +8,7 @@ from harness import Row, check, empty_cache
 
 import tilework as tw
 
-_STEPS, _CALLS, _MOST_MICROSECONDS = 200, 500, 50
+_STEPS, _CALLS, _TOGETHER, _MOST_MICROSECONDS = 200, 500, 10, 50
 
 
 def replay(options):
@@ -22,7 +22,7 @@ def replay(options):
         return x
 
     with empty_cache(), tw.compile(chain, device=device) as model:
-        resident, times = tw.tensor(x, device=device), []
+        resident, times, together = tw.tensor(x, device=device), [], []
         check(model(resident).numpy(), chain(x.astype(float)), 1e-4)
         assert model.stats().launches == _STEPS
         for _ in range(_CALLS):
@@ -30,5 +30,12 @@ def replay(options):
             model(resident)
             times.append(1e6 * (time.perf_counter() - start))
             device.finish()
+        for _ in range(_CALLS // _TOGETHER):
+            start = time.perf_counter()
+            for _ in range(_TOGETHER):
+                model(resident)
+            together.append(1e6 * (time.perf_counter() - start) / _TOGETHER)
+            device.finish()
     taken, most = statistics.median(times), _MOST_MICROSECONDS
-    yield Row(f"A call of {_STEPS} steps", "us", taken, "the limit", most, most / taken, 1.0)
+    extra = {"one of ten in a row": statistics.median(together)}
+    yield Row(f"A call of {_STEPS} steps", "us", taken, "the limit", most, most / taken, 1.0, extra)

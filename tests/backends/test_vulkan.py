@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -254,6 +255,8 @@ def test_an_export_serves_where_there_is_no_compiler(vk, own_cache, tmp_path):
         except tw.DeviceError as error:
             print(error)
     """
+    # PoCL is listed too, and aborts without a linker.
+    (tmp_path / "ld").symlink_to(shutil.which("ld") or "")
     export, bare = str(tmp_path / "export.sqlite"), {"PATH": str(tmp_path)}
     assert "not installed: apt install glslang-tools" in python(code, **bare)
     assert python(["-c", code, export]) == "[7]\n"

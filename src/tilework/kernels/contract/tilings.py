@@ -53,10 +53,11 @@ _ON_UNITS = {
     (1, 4): [(4, 1, 1), (2, 1, 2), (1, 1, 4)],
     (1, 2): [(4, 1, 1), (2, 2, 1), (1, 1, 4)],
 }
+_COOPERATIVE = _ON_UNITS | {x: [*_ON_UNITS[x], (1, 1, 8)] for x in ((1, 2), (1, 4))}
 _IN_WARPGROUPS = {(1, vectors): [(4, 1, 1), (8, 1, 1)] for vectors in (8, 16, 32)}
 # Instructions that a warp's tile takes in an iteration, and stages.
 _PIPELINES = [(1, 2), (2, 2), (2, 3), (2, 4), (4, 2), (4, 3), (4, 4)]
-_MOST_SUMS = 128
+_MOST_SUMS, _MOST_HELD = 128, 160
 
 T = TypeVar("T", bound=Tiling)
 
@@ -124,12 +125,18 @@ def _cooperative(device: Capabilities, cells: int) -> Iterator[tuple[Tiling, int
     size = device.subgroup_size
     for steps, stages in itertools.product((1, 2, 4), (1, 2)):
         unroll = 2 * steps * cells
-        for tiling in _tilings(CooperativeTiling, "cooperative", _ON_UNITS, cells, unroll, stages):
+        for tiling in _tilings(
+            CooperativeTiling, "cooperative", _COOPERATIVE, cells, unroll, stages
+        ):
             tiling = tiling._replace(subgroup_size=size)
             # The work-items must take whole lines, on the way in and on the way out.
             longest = max(tiling.depth // cells, tiling.width // 8)
             if longest <= tiling.group_size and tiling.sums <= _MOST_SUMS:
                 yield tiling, 0 if tiling.depth == 2 * cells else tiling.depth // 2 + 1
+                chunks = (tiling.height + tiling.width) * tiling.depth // cells // tiling.group_size
+                for count in (2, 3) if steps > 1 else ():
+                    if tiling.sums + 4 * chunks * count <= _MOST_HELD:
+                        yield tiling._replace(prefetch=count), (count + 1) * tiling.depth
 
 
 def serial_tilings(widest: int, cell: Cell, has_one_row: bool) -> Iterator[Tiling]:
