@@ -122,6 +122,13 @@ def operator_times(
 
 
 def environment(device):
+    if device is None:
+        return {
+            "device": "no device",
+            "driver": "Debian 13's Mesa 25.0.7",
+            "cores": 0,
+            "versions": {},
+        }
     versions = {}
     for package in _PACKAGES:
         with suppress(importlib.metadata.PackageNotFoundError):

@@ -101,7 +101,7 @@ def _commands(parts):
 
 def _machines(results):
     versions = defaultdict(dict)
-    for machine in (part["environment"] for part in results.values()):
+    for machine in (x["environment"] for x in results.values() if x["environment"]["cores"]):
         key = machine["device"], str(machine["cores"]), machine["driver"].replace(" |", ",")
         versions[key] |= dict.fromkeys(map(" ".join, machine["versions"].items()))
     lines = [[*key, ", ".join(packages)] for key, packages in versions.items()]

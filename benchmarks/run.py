@@ -44,6 +44,8 @@ PARTS = {
     "text-memory": ("sizes_text", "memory", "cpu"),
     "signal-sizes": ("sizes_signals", "speed", "cpu"),
     "signal-memory": ("sizes_signals", "memory", "cpu"),
+    "compilers": ("compilers", "sample", None),
+    "compilers-all": ("compilers", "sweep", None),
     "command-line": ("command_line", "command_line", "opencl"),
 }
 RESULTS = Path(__file__).with_name("results.json")
@@ -67,7 +69,7 @@ def main():
             _record(options.results, part, found["environment"], found["rows"])
     for part in options.parts:
         module, function, device = PARTS[part]
-        options.device = tw.tensor(0.0, device=device).device
+        options.device = device and tw.tensor(0.0, device=device).device
         for row in getattr(importlib.import_module(module), function)(options):
             extra = "".join(f", {name} {value:.4g}" for name, value in (row.extra or {}).items())
             ours, theirs = f"{row.ours:.4g} {row.unit}", f"{row.peer} {row.theirs:.4g}"

@@ -1,5 +1,7 @@
 """No choice, whoever makes it, hands a driver's compiler more code than the bound."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from support.candidates import Case
@@ -15,8 +17,7 @@ from tilework.graph.fused import Fused
 from tilework.graph.graph import Graph
 from tilework.graph.passes import lower
 from tilework.graph.value import placeholder
-from tilework.kernels import bound
-from tilework.kernels.bound import MAX_CODE, bounded, largest_kernel
+from tilework.kernels.bound import bounded, largest_kernel
 from tilework.kernels.catalogue import family_of
 from tilework.kernels.size import code_size
 from tilework.runtime import routines
@@ -102,8 +103,8 @@ def test_the_most_unrolled_choice_of_a_long_step_is_bounded(profile, name):
     for family in families(profile, *HEAVY[name]):
         choice = max(family.space(), key=family.unrolled)
         asked.append(largest_kernel(family.build(choice)))
-        assert largest_kernel(bounded(family, choice).launches) <= MAX_CODE
-    assert max(asked) > MAX_CODE
+        assert largest_kernel(bounded(family, choice).launches) <= family.capabilities.max_code
+    assert max(asked) > family.capabilities.max_code
 
 
 @profiles
@@ -114,23 +115,28 @@ def test_ordinary_layers_keep_their_best_and_their_most_unrolled_choices(profile
             assert bounded(family, choice).choice == choice
 
 
+def limit_code(case, most):
+    limited = dataclasses.replace(case.family.capabilities, max_code=most)
+    case.family = type(case.family)(case.family.step, limited)
+
+
 SMALL = followed_by(repeated("tanh", 16), 8)
 
 
 @pytest.mark.parametrize("name", SMALL)
-def test_a_step_in_parts_gives_the_same_answer(device, monkeypatch, name):
+def test_a_step_in_parts_gives_the_same_answer(device, name):
     case = Case(device, *SMALL[name])
     least = min(case.family.choices(), key=case.family.unrolled)
     whole = Routine(case.step, case.family, least)
-    monkeypatch.setattr(bound, "MAX_CODE", largest_kernel(case.family.build(least)) * 3 // 4)
+    limit_code(case, largest_kernel(case.family.build(least)) * 3 // 4)
     assert len(Routine(case.step, case.family, least).calls) > len(whole.calls)
     case.check([least])
 
 
-def test_a_step_is_cut_only_where_a_buffer_is_free(device, monkeypatch):
+def test_a_step_is_cut_only_where_a_buffer_is_free(device):
     tail = repeated("tanh", 4)
     case = Case(device, lambda x, y, z: tail(tail(x * y * z) + x + y + z), *[((64,), F32)] * 3)
-    monkeypatch.setattr(bound, "MAX_CODE", largest_kernel(case.family.build_default()) * 3 // 4)
+    limit_code(case, largest_kernel(case.family.build_default()) * 3 // 4)
     least = min(case.family.choices(), key=case.family.unrolled)
     assert len(Routine(case.step, case.family, least).calls) > 1
     case.check([least])
@@ -144,7 +150,10 @@ def test_a_stored_choice_beyond_the_bound_is_not_used(own_cache):
     assert chosen(device.identity, case.family) == stored
     (routine,) = RoutineCache(device.capabilities, device.identity).routines([case.step])
     assert routine.choice != stored
-    assert max(code_size(call.kernel.text) for call in routine.calls) <= MAX_CODE
+    assert (
+        max(code_size(call.kernel.text) for call in routine.calls)
+        <= routine.family.capabilities.max_code
+    )
 
 
 def test_the_tuner_compiles_nothing_beyond_the_bound(device, own_cache, monkeypatch):
@@ -155,7 +164,9 @@ def test_the_tuner_compiles_nothing_beyond_the_bound(device, own_cache, monkeypa
     x = np.random.default_rng(0).normal(size=4096).astype(F32)
     family = Case(device, repeated("tanh", 2), (x.shape, F32)).family
     limit = largest_kernel(family.build(max(family.space(), key=family.unrolled))) // 3
-    monkeypatch.setattr(bound, "MAX_CODE", limit)
+    monkeypatch.setattr(
+        device, "_capabilities", dataclasses.replace(device.capabilities, max_code=limit)
+    )
     model = tw.compile(lambda x: tw.tanh(tw.tanh(x)), device=device)
     assert model.tune({"x": x}, mode="exhaustive").candidates
     assert limit // 2 < max(sizes) <= limit

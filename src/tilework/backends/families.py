@@ -51,7 +51,14 @@ def _rates(operations: int, nbytes: int) -> dict[str, Any]:
 
 
 _MOBILE = Capabilities(
-    256, 32 * _KIB, 128 * _MIB, compute_units=2, registers=64, fast_high_words=False, **_rates(2, 1)
+    256,
+    32 * _KIB,
+    128 * _MIB,
+    compute_units=2,
+    registers=64,
+    max_code=2048,
+    fast_high_words=False,
+    **_rates(2, 1),
 )
 _MALI = replace(_MOBILE, half_rate=2, features=_features("dot half nan_tests store8 store16"))
 _DESKTOP = Capabilities(1024, 32 * _KIB, 1024 * _MIB, compute_units=32, fast_local_memory=True)

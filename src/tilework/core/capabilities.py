@@ -66,6 +66,9 @@ class Capabilities:
     matrix_shapes: tuple[MatrixShape, ...] = ()
     #: The 32-bit values that a work-item can hold before its compiler spills some to memory.
     registers: int = 255
+    #: The largest `code_size` of a kernel. A compiler's time and memory outgrow its input, and CPU
+    #: drivers compile this much in a few seconds.
+    max_code: int = 16384
     #: Multiplications of halves in the time of one of floats. Kernels need the feature "half".
     half_rate: int = 1
     #: One instruction gives the high word of a product of two words.

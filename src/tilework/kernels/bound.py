@@ -19,9 +19,6 @@ from tilework.kernels.family import Choice, Family
 from tilework.kernels.size import code_size
 from tilework.kernels.work import with_work
 
-#: The largest `code_size` of a kernel. A compiler's time and memory outgrow its input, and CPU
-#: drivers compile this much in a few seconds.
-MAX_CODE = 16384
 #: GLSL ES 3.1 promises 512 components of uniforms, and a driver may take some for its own.
 MAX_ARGUMENTS = 448
 
@@ -49,7 +46,8 @@ def bounded(family: Family, choice: Choice) -> Bounded:
         if (parts := _with_fewer_bindings(family, launches)) is not None:
             return Bounded(choice, _built(parts, family, choice))
         texts = _texts(launches)
-        is_long = any(code_size(x) > MAX_CODE or len(x.arguments) > MAX_ARGUMENTS for x in texts)
+        most = family.capabilities.max_code
+        is_long = any(code_size(x) > most or len(x.arguments) > MAX_ARGUMENTS for x in texts)
         is_long = is_long or any(
             x.local_bytes > family.capabilities.local_memory_bytes for x in texts
         )

@@ -4,6 +4,7 @@ import ctypes
 from collections.abc import Iterator
 from typing import Any
 
+from tilework.backends.families import Family
 from tilework.backends.vulkan import structures as s
 from tilework.backends.vulkan.calls import listed, of_instance, vk
 from tilework.core.capabilities import MatrixShape
@@ -18,8 +19,7 @@ _MEMORY_MODEL = "VK_KHR_vulkan_memory_model"
 _SUBSET = "VK_KHR_portability_subset"
 _BYTES, _SHORTS = "VK_KHR_8bit_storage", "VK_KHR_16bit_storage"
 _COMPUTE_STAGE, _SUBGROUP_SCOPE, _SHUFFLES = 0x20, 3, 0x10
-# Where a GPU has a choice, this size leaves a work-item the most registers that a tile can use.
-_BEST_SUBGROUP = 32
+_USUAL_SUBGROUP = 32
 # The `VkComponentTypeKHR` of both operands and of their sums.
 _HALF, _FLOAT, _CHAR, _INT, _UCHAR, _UINT = 0, 1, 3, 5, 7, 9
 _OPERANDS = {
@@ -32,7 +32,7 @@ _OPERANDS = {
 
 
 class Extensions:
-    def __init__(self, instance: int, handle: int, is_cpu: bool) -> None:
+    def __init__(self, instance: int, handle: int, is_cpu: bool, family: Family) -> None:
         self._instance, self._handle = instance, handle
         found = listed(vk.EnumerateDeviceExtensionProperties, s.ExtensionProperties, handle, None)
         self.names = {x.extensionName.decode() for x in found}
@@ -42,7 +42,7 @@ class Extensions:
         self.subgroup_size = 0
         is_allowed = allowed.subgroupSizeControl and allowed.computeFullSubgroups
         if is_allowed and control.requiredSubgroupSizeStages & _COMPUTE_STAGE:
-            size = max(_BEST_SUBGROUP, control.minSubgroupSize)
+            size = max(family.typical.subgroup_size or _USUAL_SUBGROUP, control.minSubgroupSize)
             self.subgroup_size = min(size, control.maxSubgroupSize)
         #: Of the groups of such a pipeline.
         self.most_subgroups: int = control.maxComputeWorkgroupSubgroups

@@ -30,7 +30,7 @@ class PhysicalDevice:
         if self.limits.maxPerStageDescriptorStorageBuffers <= MAX_BUFFERS:
             raise DeviceError(f"{self.name} cannot be used: its shaders bind too few buffers")
         self.queue_family, self.timestamp_bits = self._compute_queues()
-        self.extensions = Extensions(instance, handle, self.is_cpu)
+        self.extensions = Extensions(instance, handle, self.is_cpu, self.family)
         ids = self.extensions.properties(s.IDProperties)
         driver = self.extensions.properties(s.DriverProperties, "VK_KHR_driver_properties")
         #: Equal for the entries of one device with one driver.

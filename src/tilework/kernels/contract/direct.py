@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilework.core.symbols import gcd, is_multiple, is_open
+from tilework.core.types import FLOAT16
 from tilework.graph.value import Value
 from tilework.kernels.codegen.block import Block
 from tilework.kernels.codegen.index import ZERO, Index
@@ -22,6 +23,8 @@ from tilework.kernels.family import Family
 _PANEL = 16
 # More copies of an epilogue's operators than this are made by a loop.
 _MOST_UNROLLED = 64
+# Rounding to halves may take as long as so many of them.
+_PACKING = 8
 
 
 def panel_of(product: Product, tiling: Tiling) -> int | None:
@@ -75,7 +78,10 @@ class DirectTiles(Tiles):
 
     def launch(self) -> Value:
         product, tiling, step = self.product, self.tiling, self.family.step
-        operators = 0 if self.epilogue.is_raw else len(step.nodes)
+        packs = (
+            step.root.dtype == FLOAT16 and "even_halves" not in self.family.capabilities.features
+        )
+        operators = 0 if self.epilogue.is_raw else len(step.nodes) + _PACKING * packs
         return self.render(
             "direct",
             self.b.view.source,

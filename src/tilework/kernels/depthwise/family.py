@@ -64,6 +64,9 @@ class DepthwiseFamily(Family):
         fewest = 1024 * self.capabilities.compute_units
         busy = geometric_mean(max(math.prod(_grid(x, choice)), fewest) for x in shapes)
         crowding *= spill_factor(self._registers(choice), self.capabilities)
+        # These take several times the code.
+        if self.capabilities.reads_directly and (choice.height > 1 or choice.width > 4):
+            crowding *= 4
         return busy * self._work(choice) * crowding
 
     expected_cost = cost
@@ -72,6 +75,10 @@ class DepthwiseFamily(Family):
         """The instructions of one work-item."""
         taps, pixels = math.prod(self._window), choice.height * choice.width
         return 3 * (math.prod(self._patch(choice)) + taps) + pixels * (taps + 4) + 20
+
+    def _goes_row_by_row(self, choice: DepthwiseChoice) -> bool:
+        """A small GPU's cache of instructions holds a loop, and not a whole window."""
+        return self.capabilities.reads_directly and choice.height == 1 < self._window[0]
 
     def _registers(self, choice: DepthwiseChoice) -> int:
         """For the sums, the weights that are still to be used again, and each column's place."""
@@ -126,6 +133,7 @@ class DepthwiseFamily(Family):
             base="float" if anchor.dtype.kind == "f" else "int",
             # Such a GPU multiplies floats far faster, and they hold any window's sum of bytes.
             in_floats=anchor.dtype.kind == "i" and self.capabilities.reads_directly,
+            in_loop=self._goes_row_by_row(choice),
             in_pairs=anchor.dtype.kind == "i"
             and lanes >= 4
             and "mixed_dot" in self.capabilities.features,
