@@ -112,7 +112,7 @@ def geometric_mean(costs: Iterable[Any]) -> Any:
 
 def spill_factor(registers: int, device: Capabilities) -> float:
     """On the cost of a choice that needs so many. If all spill, the one that needs least wins."""
-    return 1 if registers <= device.registers else 8 * (registers / device.registers) ** 4
+    return 1 if registers <= device.registers else 1e4 * (registers / device.registers) ** 4
 
 
 def upper_bound(size: Any, usual: int) -> int:

@@ -39,9 +39,12 @@ def direct_cost(product: Product, work: Workload, tiling: Tiling, device: Capabi
     reads = tiling.rows * unroll / piece + ceil_div(tiling.vectors, per_read) * unroll
     products = tiling.sums * unroll * (4 if product.unpacks else 1)
     unpacking = (tiling.rows + 4 * tiling.vectors) * unroll * 4 * product.unpacks
+    if product.cell == "float" and product.a.dtype.itemsize == 2:
+        unpacking = 1.2 * tiling.rows * unroll
     instructions = products + unpacking + 2 * reads + tiling.rows * (1 + unroll * is_masked) + 8
     # A thin tile leaves the multipliers idle, and slices fill the device as well as it does.
-    is_thin = products < _BUSY_SHARE * instructions and not product.unpacks
+    wanted = products * min(work.columns / (tiling.vectors * tiling.lanes), 1)
+    shortfall = 0 if product.unpacks else _BUSY_SHARE * (instructions - products + wanted) / wanted
     per_iteration = instructions + 4 * reads
     iterations = ceil_div(work.cells, product.runs * unroll * tiling.slices * tiling.splits)
     per_run = iterations * per_iteration + 10 + 25 * tiling.rows * is_masked
@@ -56,7 +59,7 @@ def direct_cost(product: Product, work: Workload, tiling: Tiling, device: Capabi
         items
         * per_item
         * misses
-        * (6 if is_thin else 1)
+        * (6 * shortfall**8 if shortfall > 1 else 1)
         * spill_factor(registers_for(product, tiling, unroll), device)
     )
 

@@ -61,6 +61,8 @@ def registers_for(product: Product, tiling: Tiling, unroll: int) -> int:
     """Sums, operands on their way, and addresses. It follows what Mesa's compilers take."""
     sums = tiling.sums * (2 if product.unpacks or product.in_pairs else 1)
     operands = tiling.rows * (min(unroll, 4) + 3) + 8 * tiling.vectors + unroll
+    if product.cell == "float" and product.b.dtype.itemsize == 2:
+        operands += 4 * tiling.vectors
     return sums + operands + 14 * product.unpacks
 
 
@@ -82,12 +84,14 @@ class DirectTiles(Tiles):
             step.root.dtype == FLOAT16 and "even_halves" not in self.family.capabilities.features
         )
         operators = 0 if self.epilogue.is_raw else len(step.nodes) + _PACKING * packs
+        is_long = operators * tiling.rows * tiling.vectors > _MOST_UNROLLED
         return self.render(
             "direct",
             self.b.view.source,
             self.a,
             sums=Sums(product, tiling.rows, tiling.vectors, in_floats=True),
-            finishes_in_loop=operators * tiling.rows * tiling.vectors > _MOST_UNROLLED,
+            # Unrolled, a quantized layer keeps its multipliers in registers from row to row.
+            finishes_in_loop=is_long or product.accumulator == "int",
         )
 
     def starts(self, code: Block, rows: Sequence[Spot], run: Index) -> list[tuple[Index, str]]:

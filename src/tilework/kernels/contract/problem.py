@@ -85,7 +85,7 @@ class Product:
         self.cell_depth = 4 // a.dtype.itemsize if in_words else 1
         self.cells = self.depth // self.cell_depth
         #: The taps of a row of the window are read as one run, from a copy that has its border.
-        self.joins_taps = is_direct and self._has_short_taps()
+        self.joins_taps = is_direct and self._gains_by_joining()
         #: The parts of the depth that each lie together in `a`'s memory.
         self.runs = self.window[0] if self.joins_taps else self.taps
 
@@ -105,10 +105,13 @@ class Product:
             )
         return other
 
-    def _has_short_taps(self) -> bool:
+    def _gains_by_joining(self) -> bool:
         if not self.conv or self.conv.groups > 1 or self.conv.dilation[1] > 1:
             return False
-        return self.window[1] > 1 and self.channels < _SHORT_TAP * self.cell_depth
+        cells = self.channels // self.cell_depth
+        # Floats that are read one by one would each need a mask too.
+        is_odd = self.cell == "float" and self.is_padded and not is_multiple(cells, 2)
+        return self.window[1] > 1 and (cells < _SHORT_TAP or is_odd)
 
     def _suits_pairs(self, device: Capabilities) -> bool:
         has_units = "matrix" in device.features or device.matrix_shape("half")

@@ -21,7 +21,14 @@ from tilework.kernels.codegen.index import (
 )
 from tilework.kernels.codegen.signature import Signature
 from tilework.kernels.codegen.sliding import slides
-from tilework.kernels.family import Family, ceil_div, per_word, powers_of_two, type_tag
+from tilework.kernels.family import (
+    Family,
+    ceil_div,
+    per_word,
+    powers_of_two,
+    spill_factor,
+    type_tag,
+)
 from tilework.ops.movement import Movement, Reshape, Transpose
 
 # A CPU's work-item makes this many runs. With open sizes it is as few as give enough work-items.
@@ -94,6 +101,11 @@ class MapFamily(Family):
         return None
 
     def cost(self, choice: MapChoice) -> float:
+        elements = choice.lanes * choice.vectors * choice.across
+        registers = 2 * elements + 24 if self.capabilities.reads_directly else 0
+        return (1 + self._misfit(choice)) * spill_factor(registers, self.capabilities)
+
+    def _misfit(self, choice: MapChoice) -> float:
         root, device = self.step.root, self.capabilities
         if choice.follows_source:
             run_bytes = choice.lanes * choice.vectors * root.dtype.itemsize

@@ -149,7 +149,7 @@ class ReduceFamily(Family):
         )
 
     def _registers(self, choice: ReduceChoice) -> int:
-        """For the states, and for all that is read at once."""
+        """For the states and what finishes them, and for all that is read at once."""
         problem = self._problem
         if not self.capabilities.shares_work:
             return 0
@@ -157,7 +157,7 @@ class ReduceFamily(Family):
         lanes = min(choice.run, self.capabilities.vector_lanes) * choice.outputs
         words = 2 if problem.source.dtype.itemsize == 8 else 1
         states = lanes * (words + problem.monoid.is_paired)
-        return states + places * choice.run * choice.outputs * words + 24
+        return 2 * states + places * choice.run * choice.outputs * words + 20
 
     def _microseconds(self, choice: ReduceChoice) -> float:
         problem, device = self._problem, self.capabilities
