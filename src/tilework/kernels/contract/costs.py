@@ -38,7 +38,7 @@ def direct_cost(product: Product, work: Workload, tiling: Tiling, device: Capabi
     per_read = 2 if product.cell == "float" and product.b.dtype.itemsize == 2 else 1
     reads = tiling.rows * unroll / piece + ceil_div(tiling.vectors, per_read) * unroll
     products = tiling.sums * unroll * (4 if product.unpacks else 1)
-    unpacking = (tiling.rows + 4 * tiling.vectors) * unroll * 4 * product.unpacks
+    unpacking: float = (tiling.rows + 4 * tiling.vectors) * unroll * 4 * product.unpacks
     if product.cell == "float" and product.a.dtype.itemsize == 2:
         unpacking = 1.2 * tiling.rows * unroll
     instructions = products + unpacking + 2 * reads + tiling.rows * (1 + unroll * is_masked) + 8
