@@ -3,11 +3,12 @@
 import itertools
 import math
 from dataclasses import replace
+from functools import partial
 from unittest import mock
 
 import cupy
 import torch
-from harness import Row, faster, median_seconds, operator_times
+from harness import Row, check, empty_cache, faster, in_turns, median_seconds, operator_times
 from shapes import REDUCTION_TYPES, reduction_shapes
 
 import tilework as tw
@@ -84,25 +85,27 @@ def gemm(options):
 
 
 def half_arithmetic(options):
-    """A large convolution in halves, beside the same in floats. Neither uses the matrix units."""
+    """A large convolution in halves, beside the same in floats. Neither uses the matrix units.
+
+    Neither is tuned, because Winograd would then take the place of both.
+    """
     can, side, channels = options.device.capabilities, 56, 256
     plain = replace(can, features=can.features - {"matrix", "warpgroup"}, matrix_shapes=())
     x = _random((32, side, side, channels), "float16")
     weights = _random((channels, 3, 3, channels), "float16")
     planes = (t.permute(0, 3, 1, 2).double() for t in (x, weights))
     want = torch.conv2d(*planes, padding=1).permute(0, 2, 3, 1).cpu().numpy()
-    times = []
-    with mock.patch.object(options.device, "_capabilities", plain):
+    runs = []
+    with mock.patch.object(options.device, "_capabilities", plain), empty_cache():
         for precision, dtype in {"fp16": "float16", "fp32": "float32"}.items():
             image, filters = (t.cpu().numpy().astype(dtype) for t in (x, weights))
-            times += operator_times(
-                lambda x, w=filters: tw.conv2d(x, w, padding="same"),
-                [tw.tensor(image, device=options.device)],
-                *(want, _TOLERANCES[dtype], 0, 10, options.effort, precision),
-            )[:2]
-    untuned, halves, _, floats = times
+            layer = partial(lambda x, w: tw.conv2d(x, w, padding="same"), w=filters)
+            model = tw.compile(layer, device=options.device, precision=precision)
+            runs.append(partial(model, tw.tensor(image, device=options.device)))
+            check(runs[-1]().numpy(), want, _TOLERANCES[dtype])
+        halves, floats = in_turns(runs, 0, finish=options.device.finish, calls=10)
     case = f"3x3 convolution of halves, {options.device.backend}"
-    yield faster(case, halves, "The same in fp32", floats, 1.4, untuned=untuned)
+    yield faster(case, halves, "The same in fp32", floats, 1.4)
 
 
 def _reduction(case, kind, x, resident, axis, bandwidth, effort):

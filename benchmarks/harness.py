@@ -106,13 +106,11 @@ def model_beside_peers(load, arrays, want, tolerance, *peers, budget, seconds):
         return in_turns([*(partial(model, *arrays) for model in models), *peers], seconds)
 
 
-def operator_times(
-    function, operands, want, tolerance, seconds, calls=1, effort=1, precision="fp32"
-):
+def operator_times(function, operands, want, tolerance, seconds, calls=1, effort=1):
     """Untuned and tuned, on tensors of a device, and the scratch bytes that the tuned one takes."""
     device, names = operands[0].device, list(inspect.signature(function).parameters)
     names = names[: len(operands)]
-    load = partial(tw.compile, function, device=device, precision=precision)
+    load = partial(tw.compile, function, device=device)
     with untuned_and_tuned(load, operands, names, mode="rapid", budget=4 * effort) as models:
         for model in models:
             check(model(*operands).numpy(), want, tolerance)

@@ -134,9 +134,10 @@ def _cooperative(device: Capabilities, cells: int) -> Iterator[tuple[Tiling, int
             if longest <= tiling.group_size and tiling.sums <= _MOST_SUMS:
                 yield tiling, 0 if tiling.depth == 2 * cells else tiling.depth // 2 + 1
                 chunks = (tiling.height + tiling.width) * tiling.depth // cells // tiling.group_size
+                # Each turn is a copy of the loop, which a short depth does not repay.
                 for count in (2, 3) if steps > 1 else ():
                     if tiling.sums + 4 * chunks * count <= _MOST_HELD:
-                        yield tiling._replace(prefetch=count), (count + 1) * tiling.depth
+                        yield tiling._replace(prefetch=count), 3 * count * tiling.depth
 
 
 def serial_tilings(widest: int, cell: Cell, has_one_row: bool) -> Iterator[Tiling]:
