@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tilework.backends.families import FAMILIES
-from tilework.backends.glsl.dialect import GLSLDialect
+from tilework.backends.glsl.dialect import PROBED_ON_VULKAN, GLSLDialect
 from tilework.backends.opencl.dialect import NVIDIA, OpenCLDialect, extensions_for, subgroup_size
 from tilework.core.capabilities import MOST_BUFFERS, Capabilities
 from tilework.core.errors import InputError
@@ -26,8 +26,7 @@ def target(name: str, backend: str = "gles") -> Target:
     if backend == "gles":
         limits, dialect = replace(typical, subgroup_size=0), GLSLDialect()
     elif backend == "vulkan":
-        # Vulkan leaves the rounding of halves open, so a real device is probed for it.
-        typical = replace(typical, features=typical.features | {"even_halves"})
+        typical = replace(typical, features=typical.features.union(PROBED_ON_VULKAN))
         limits = replace(typical, max_buffers=MOST_BUFFERS, stops_at_faults=is_card)
         dialect = GLSLDialect(limits, tuple(typical.features))
     elif backend == "opencl":

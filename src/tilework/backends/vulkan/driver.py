@@ -9,7 +9,7 @@ from typing import cast
 
 from tilework.backends.common import Built, CachingDriver, bytes_of, without_versions
 from tilework.backends.device import Buffer, Launch, Program, R, Recording, Region
-from tilework.backends.glsl.dialect import GLSLDialect
+from tilework.backends.glsl.dialect import PROBED_ON_VULKAN, GLSLDialect
 from tilework.backends.process import ForkGuard
 from tilework.backends.vulkan.compiler import compiler_version
 from tilework.backends.vulkan.launches import Context, VulkanLaunch, VulkanRecording, recorded
@@ -58,7 +58,7 @@ class VulkanDriver(CachingDriver):
 
     @cached_property
     def dialect(self) -> Dialect:
-        return GLSLDialect(self.limits, ("even_halves", *self._physical.extensions.features))
+        return GLSLDialect(self.limits, (*PROBED_ON_VULKAN, *self._physical.extensions.features))
 
     @cached_property
     def compiler_version(self) -> str | None:
