@@ -204,7 +204,7 @@ def test_a_new_shape_does_not_read_the_weights_again(monkeypatch):
 @pytest.mark.parametrize(("stretch", "expected"), [(8, [True, True]), (64, [False, True])])
 def test_what_a_vocoder_stretches(stretch, expected):
     def network(x):
-        for filters, length in ((8, 8), (8 * stretch, 8 * stretch), (1, 8 * stretch)):
+        for filters, length in ((8, 8), (8 * stretch, 8 * stretch), (2, 8 * stretch)):
             x = g.relu(g.conv(x, weights((filters, 1, 1, 8)), window(1)))
             x = g.reshape(x, (1, 1, length, -1))
         return x

@@ -1,5 +1,7 @@
 """Neither a pass nor a driver's compiler regroups floats where that changes the result."""
 
+import re
+
 import numpy as np
 import pytest
 from support.onnx_models import one_node
@@ -101,4 +103,4 @@ def test_an_ordinary_epilogue_has_one_bias_and_no_barrier(device, sources):
 
     assert_close(tw.compile(block, device=device)(X), exact(block, X), "float32")
     (source,) = sources
-    assert "opaque" not in source
+    assert not re.search(r"opaque\d*\(", source)

@@ -111,7 +111,8 @@ def test_their_shaders_are_valid_es_310(one_device, tmp_path):
     for number, name in enumerate(QUICK):
         step = Case(one_device, *STEPS[name]).step
         family = family_of(step.op, capabilities)
-        text = Routine(step, family, with_images(family)).calls[0].kernel.text
+        calls = Routine(step, family, with_images(family)).calls
+        (text,) = (call.kernel.text for call in calls if call.kernel.text.images)
         source = dialect.source(text)
         assert "texelFetch" in source
         (tmp_path / f"{number}.comp").write_text(source)

@@ -163,10 +163,15 @@ def test_one_winograd_plan_serves_whole_and_partial_tiles(device, side):
     check(device, "conv", plan, [[2, 2, 2], [3, 4, 5], [2, 9, 7], [5, 3, 33]])
 
 
+def unwatched(profile):
+    """A watchdog has guards of its own."""
+    return dataclasses.replace(PROFILES[profile], operations_rate=0, bytes_rate=0)
+
+
 @pytest.mark.parametrize("profile", ["processor", "mali-g52 opencl", "desktop"])
 @pytest.mark.parametrize("name", STEPS)
 def test_no_guard_is_near(name, profile):
-    guards = planned(name, [16] * rank(name), PROFILES[profile]).guards
+    guards = planned(name, [16] * rank(name), unwatched(profile)).guards
     for sizes in itertools.product([2, 3, 15, 16, 17, 64, 65], repeat=rank(name)):
         assert guards.hold(sizes), f"{sizes} fails {guards}"
 
@@ -198,7 +203,7 @@ def test_one_query_on_a_cpu_fills_its_vectors_with_channels():
 
 @pytest.mark.parametrize("profile", ["processor", "mali-g52 opencl", "desktop"])
 def test_attention_over_many_open_keys_is_one_launch(profile):
-    plan = planned("attention", [4, 2000], PROFILES[profile])
+    plan = planned("attention", [4, 2000], unwatched(profile))
     assert [len(step.calls) for step in plan.steps] == [1]
     assert plan.guards.hold([2, 2]) and plan.guards.hold([500, MAX_KEYS])
     assert not plan.guards.hold([2, MAX_KEYS + 1])

@@ -58,8 +58,9 @@ class Sums:
 
     def _each(self, cells: Sequence[Vector], vectors: Sequence[Vector], code: Block) -> str:
         name = "part" if self.most_cells else "acc"
+        statement = multiply_add_mixed if self._product.mixes else multiply_add
         products = (
-            multiply_add(self._product, f"{name}_{i}_{j}_", a, b)
+            statement(self._product, f"{name}_{i}_{j}_", a, b)
             for i, a in enumerate(cells)
             for j, b in enumerate(vectors)
         )
@@ -78,13 +79,15 @@ def multiply_add(product: Product, total: str, a: Vector, b: Vector) -> str:
     """The statement that adds one cell of `a` times each cell of `b` to `total`."""
     if b.base != "uint":
         return f"{total} += {a} * {b};"
-    if product.mixes:
-        # The caller takes off what a flip adds.
-        words = f"{a.spread(b.lanes)}{' ^ 0x80808080u' * product.flips}"
-        unsigned, signed = (words, b) if product.signs[1] == "s" else (b, words)
-        return f"{total} = mixed_dots{b.lanes}({unsigned}, {signed}, {total});"
     word = "half_products" if product.in_pairs else f"dots_{product.signs}"
     return f"{total} = {word}{b.lanes}({a}, {b}, {total});"
+
+
+def multiply_add_mixed(product: Product, total: str, a: Vector, b: Vector) -> str:
+    """As `multiply_add`, where the product `mixes`. The caller takes off what a flip adds."""
+    words = f"{a.spread(b.lanes)}{' ^ 0x80808080u' * product.flips}"
+    unsigned, signed = (words, b) if product.signs[1] == "s" else (b, words)
+    return f"{total} = mixed_dots{b.lanes}({unsigned}, {signed}, {total});"
 
 
 def _largest(dtype: DType) -> int:

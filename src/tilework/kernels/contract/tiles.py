@@ -14,7 +14,7 @@ from tilework.kernels.codegen.vector import Vector, lane_of
 from tilework.kernels.contract.epilogue import Epilogue, copier
 from tilework.kernels.contract.loaders import ColumnLoader, RowLoader, Spot
 from tilework.kernels.contract.problem import Product
-from tilework.kernels.contract.sums import Sums, multiply_add
+from tilework.kernels.contract.sums import Sums, multiply_add_mixed
 from tilework.kernels.family import Family, ceil_div, type_tag
 
 # More separate stores than this in one work-item compile slowly.
@@ -213,7 +213,7 @@ class Tiles:
             variable=variable,
             Vector=Vector,
             lane_of=lane_of,
-            multiply_add=multiply_add,
+            multiply_add_mixed=multiply_add_mixed,
             same=same,
             surely_at_most=surely_at_most,
             **fields,
