@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from support.blocks import block_matrix
 from support.operators import random_array
 from tilework.graph import build as g
 from tilework.graph.recurrence import recur
@@ -47,6 +48,10 @@ def near_one(x):
 def dot_products(x):
     """The form that a product with a vector takes where its matrix is not packed."""
     return g.reduce("sum", g.expand_dims(x, -2) * weights((1, 259, 700)), -1)
+
+
+def block_product(name):
+    return lambda x: g.matmul(x, g.transpose(block_matrix(name, 44, x.shape[-1])[0]))
 
 
 def half_matmul(a, b):
@@ -145,6 +150,8 @@ STEPS = {
         ((75,), F32),
     ),
     "matrix by vector": (dot_products, ((1, 700), F32)),
+    "blocks by vector": (block_product("q4_1"), ((1, 2080), F32)),
+    "blocks": (block_product("q6_k"), ((21, 256), F32)),
     "matmul one row": (lambda x: g.matmul(x, weights((700, 260))), ((1, 700), F32)),
     "matmul few rows": (lambda x: g.matmul(x, weights((136, 100), I8)), ((3, 136), U8)),
     "matmul": (g.matmul, ((131, 260), F32), ((260, 132), F32)),

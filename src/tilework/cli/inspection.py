@@ -19,6 +19,7 @@ from tilework.graph.evaluate import answering, evaluate
 from tilework.graph.graph import Graph
 from tilework.graph.value import Value, ancestry, placeholder
 from tilework.importers import ModelFile
+from tilework.ops.blocks import BlockMatMul
 from tilework.ops.contraction import Conv, MatMul
 
 if TYPE_CHECKING:
@@ -83,7 +84,7 @@ def _costs(blueprint: Blueprint, arrays: Mapping[str, Array]) -> dict[str, objec
 def _multiply_adds(node: Value) -> int:
     if isinstance(node.op, Conv):
         return node.size * math.prod(node.inputs[1].shape[1:])
-    return node.size * node.inputs[0].shape[-1] if isinstance(node.op, MatMul) else 0
+    return node.size * node.inputs[0].shape[-1] if isinstance(node.op, MatMul | BlockMatMul) else 0
 
 
 def _operators(data: bytes | memoryview) -> Iterator[str]:

@@ -9,6 +9,7 @@ from tilework.graph.evaluate import evaluate
 from tilework.graph.graph import Graph
 from tilework.graph.value import Value
 from tilework.ops.base import Op
+from tilework.ops.blocks import BlockRows
 from tilework.ops.contraction import Contraction
 from tilework.ops.elementwise import Convert
 from tilework.ops.movement import Broadcast, Reshape, Slice, Take, Transpose
@@ -24,6 +25,8 @@ def is_anchor(value: Value) -> bool:
 
 def table_of(node: Value) -> Value | None:
     """A large table gets a buffer of its own, so that no new input shape packs it again."""
+    if isinstance(node.op, BlockRows):
+        return node.inputs[0]
     if not isinstance(node.op, Take):
         return None
     table = behind_widening(node.inputs[0])

@@ -4,6 +4,7 @@ from tilework.core.capabilities import Capabilities
 from tilework.graph.fused import Fused
 from tilework.graph.recurrence import Recurrence
 from tilework.kernels.attention.family import AttentionFamily
+from tilework.kernels.contract.block_family import BlockFamily
 from tilework.kernels.contract.family import ContractFamily
 from tilework.kernels.depthwise.family import DepthwiseFamily
 from tilework.kernels.depthwise.paired import PairedFamily
@@ -13,6 +14,7 @@ from tilework.kernels.map.overwrite import OverwriteFamily
 from tilework.kernels.recurrent.family import RecurrentFamily
 from tilework.kernels.reduce.family import ReduceFamily
 from tilework.kernels.reduce.rows import RowsFamily
+from tilework.ops.blocks import BlockMatMul
 from tilework.ops.contraction import Attention, Conv
 from tilework.ops.growth import Overwrite
 from tilework.ops.reduction import Reduce
@@ -31,6 +33,8 @@ def family_of(step: Fused, capabilities: Capabilities) -> Family:
         return (RowsFamily if keeps_rows else ReduceFamily)(step, capabilities)
     if isinstance(anchor.op, Attention):
         return AttentionFamily(step, capabilities)
+    if isinstance(anchor.op, BlockMatMul):
+        return BlockFamily(step, capabilities)
     if len(step.anchors) > 1:
         return PairedFamily(step, capabilities)
     if isinstance(anchor.op, Conv) and anchor.op.is_depthwise(anchor.inputs[1].form):

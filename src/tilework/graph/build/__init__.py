@@ -16,6 +16,7 @@ from tilework.graph.build.arithmetic import (
     remainder,
     where,
 )
+from tilework.graph.build.blocks import block_quantized, is_block_quantized
 from tilework.graph.build.growth import append, write_rows
 from tilework.graph.build.indexing import checked_indices, require, take, take_along_axis
 from tilework.graph.build.linear import (
@@ -95,6 +96,7 @@ __all__ = [
     "axis_indices",
     "batch_norm",
     "bitcast",
+    "block_quantized",
     "broadcast_to",
     "cast",
     "centre",
@@ -114,6 +116,7 @@ __all__ = [
     "floor_divide",
     "full",
     "iota",
+    "is_block_quantized",
     "known",
     "known_sizes",
     "layer",

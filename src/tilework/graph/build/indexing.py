@@ -6,6 +6,7 @@ from tilework.core.errors import InputError
 from tilework.core.symbols import is_open, same
 from tilework.core.types import INT32, INT64, UINT32
 from tilework.graph.build.arithmetic import convert, where
+from tilework.graph.build.blocks import block_rows, is_block_quantized
 from tilework.graph.build.movement import axis_index, iota, reshape, slice_axis, take_clamped
 from tilework.graph.build.positions import first_of_run
 from tilework.graph.build.reduction import reduce
@@ -48,6 +49,8 @@ def checked_indices(indices: Operand, length: int) -> Value:
 
 def take(x: Value, indices: Operand, axis: int = 0) -> Value:
     axis, given = axis_index(axis, x.ndim), as_value(indices)
+    if axis == 0 and is_block_quantized(x):
+        return block_rows(x, checked_indices(given, x.shape[0]))
     first = None if given.is_constant else first_of_run(given)
     if first is not None and first <= x.shape[axis] - given.size:
         # Positions that follow from open sizes need neither a table nor a check in each run.

@@ -7,6 +7,7 @@ from tilework.core.errors import InputError
 from tilework.core.symbols import same
 from tilework.core.types import BYTES, INT16, INT32, Shape
 from tilework.graph.build.arithmetic import convert
+from tilework.graph.build.blocks import block_product
 from tilework.graph.build.movement import (
     broadcast_to,
     expand_dims,
@@ -39,7 +40,8 @@ def matmul(a: Value, b: Value) -> Value:
         wide = INT32 if a.dtype.itemsize < 4 else a.dtype
         terms = expand_dims(convert(a, wide), -1) * expand_dims(convert(b, wide), -3)
         return reduce("sum", terms, -2)
-    return apply(MatMul(), a, b)
+    product = block_product(a, b)
+    return apply(MatMul(), a, b) if product is None else product
 
 
 def matmul_integer(a: Value, b: Value, a_zero: Operand = 0, b_zero: Operand = 0) -> Value:

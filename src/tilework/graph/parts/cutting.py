@@ -10,6 +10,7 @@ from tilework.graph.parts.reshapes import box_of_reshape
 from tilework.graph.recurrence import Recurrence
 from tilework.graph.value import Value, apply, at_run_time
 from tilework.ops.base import Constant, Op
+from tilework.ops.blocks import BlockMatMul, BlockRows, PackBlocks
 from tilework.ops.contraction import Attention, Conv, MatMul
 from tilework.ops.elementwise import Pointwise
 from tilework.ops.movement import (
@@ -108,6 +109,15 @@ class _Cutter:
                 depth = Span(0, x.shape[-1])
                 a = self._spread(x, (*batch, rows, depth))
                 return _like(node, op, a, self._spread(node.inputs[1], (*batch, depth, columns)))
+            case BlockMatMul():
+                a = self.cut(x, (*box[:-1], Span(0, x.shape[-1])))
+                return _like(node, op, a, self._rows(node.inputs[1], box[-1]))
+            case BlockRows():
+                found = _like(node, op, x, self.cut(node.inputs[1], box[:-1]))
+                return sliced(found, (*whole(found.shape[:-1]), box[-1]))
+            case PackBlocks():
+                words = apply(op, *(self._rows(y, box[0]) for y in node.inputs))
+                return sliced(words, (Span(0, box[0].length), box[1]))
             case Conv():
                 return self._conv(node, op, box)
             case Attention():
@@ -121,6 +131,9 @@ class _Cutter:
                 steps = _like(node, op, sequence, states)
                 return sliced(steps, (*box[:2], Span(0, box[2].length), box[3]))
         return sliced(_like(node, op, *(self.cut(y, whole(y.shape)) for y in node.inputs)), box)
+
+    def _rows(self, matrix: Value, rows: Span) -> Value:
+        return self.cut(matrix, (rows, Span(0, matrix.shape[1])))
 
     def _spread(self, x: Value, box: Box) -> Value:
         """Of an operand that is broadcast."""

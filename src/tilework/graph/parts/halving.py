@@ -11,6 +11,7 @@ from tilework.graph import build as g
 from tilework.graph.parts.boxes import halves, whole, with_span
 from tilework.graph.parts.cutting import cut
 from tilework.graph.value import Value, at_run_time
+from tilework.ops.blocks import BlockRows
 from tilework.ops.contraction import Conv, MatMul
 from tilework.ops.movement import Take
 from tilework.ops.reduction import Reduce
@@ -47,7 +48,9 @@ def partials_of(node: Value) -> Iterator[Partials]:
         if can_halve(x.shape[-1]) and (x.dtype.kind == "f" or x.shape[-1] > _WORD):
             yield partial_products(node)
     elif isinstance(op, Take) and can_halve(x.shape[op.axis]):
-        yield _lookups(op, x, node.inputs[1])
+        yield _lookups(node, op.axis)
+    elif isinstance(op, BlockRows) and can_halve(x.shape[0]):
+        yield _lookups(node, 0)
     elif isinstance(op, Reduce):
         x = g.convert(x, FLOAT32) if x.dtype == FLOAT16 else x
         long_axes = [axis for axis in op.axes if x.shape[axis] != 1]
@@ -90,14 +93,16 @@ def _places(node: Value, op: Reduce, parts: list[Value]) -> tuple[list[Value], C
     return [at_run_time(kind, x) for kind in (op, extremum) for x in parts], combine
 
 
-def _lookups(op: Take, table: Value, indices: Value) -> Partials:
+def _lookups(node: Value, axis: int) -> Partials:
     """Each half of the table is read at all the indices, which it clamps."""
-    low, high = halved(table, op.axis)
-    middle = low.shape[op.axis]
+    op, (table, indices) = node.op, node.inputs
+    # A product cuts the same blocks between vectors, and the two then share the parts.
+    low, high = halved(table, axis, in_vectors=isinstance(op, BlockRows))
+    middle = low.shape[axis]
     indices = g.convert(indices, INT32) if indices.dtype.itemsize < _WORD else indices
-    is_low = g.reshape(indices < middle, indices.shape + (1,) * (table.ndim - 1 - op.axis))
+    is_low = g.reshape(indices < middle, indices.shape + (1,) * (table.ndim - 1 - axis))
     rows = [
         at_run_time(op, low, indices),
         at_run_time(op, high, g.maximum(indices, middle) - middle),
     ]
-    return Partials(rows, partial(g.where, is_low), table.shape[op.axis])
+    return Partials(rows, partial(g.where, is_low), table.shape[axis])

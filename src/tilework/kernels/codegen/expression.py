@@ -16,6 +16,7 @@ from tilework.graph.fused import is_view, table_of
 from tilework.graph.value import Value
 from tilework.kernels.codegen import operators
 from tilework.kernels.codegen.block import Block
+from tilework.kernels.codegen.blocks import Rows, in_panels, start_of
 from tilework.kernels.codegen.index import (
     Coordinates,
     Index,
@@ -30,6 +31,7 @@ from tilework.kernels.codegen.vector import Vector, arithmetic_type, join, ramp
 from tilework.kernels.codegen.views import View, source_coordinates, view_of
 from tilework.ops import elementwise, movement
 from tilework.ops.base import Input
+from tilework.ops.blocks import BlockRows, Blocks
 from tilework.ops.sizes import Iota
 
 #: Each with its corner in the whole.
@@ -127,6 +129,8 @@ class Expression(Block):
                 return self._mosaic(
                     value, list(zip(value.inputs, corners, strict=False)), None, place
                 )
+            case BlockRows(blocks):
+                return self._block_rows(blocks, in_panels(source), value, place)
             case movement.Take(axis):
                 if (table := table_of(value)) is not None:
                     self.signature.set_apart(table)
@@ -237,6 +241,19 @@ class Expression(Block):
         if clamped.lanes == 1:
             return read(place, clamped)
         return self.named(join([read(place.lane(i), clamped.part(i)) for i in range(place.lanes)]))
+
+    def _block_rows(self, blocks: Blocks, panels: Value, value: Value, place: Place) -> Vector:
+        self.signature.set_apart(panels)
+        (words, indices), elements = value.inputs, []
+        for lane in range(place.lanes):
+            *at, cell = place.lane(lane).coordinates
+            row = self.index(self._value(indices, Place(tuple(at), 1, place.guard)), words.shape[0])
+            if self.ragged:
+                cell = self.clamped(cell, blocks.depth)
+            with self.addressing_by_values():
+                rows = Rows(self, blocks, panels, start_of(self, panels, row, 1), 1, place.guard)
+                elements.append(rows.any_weight(cell))
+        return self.named(join(elements))
 
 
 def _same_width(vectors: Sequence[Vector]) -> list[Vector]:

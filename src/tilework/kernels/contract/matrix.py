@@ -7,6 +7,7 @@ from tilework.graph import build as g
 from tilework.graph.fused import widens_halves
 from tilework.graph.passes.halves import may_round_input
 from tilework.graph.value import Value
+from tilework.kernels.codegen.buffers import Storage
 from tilework.kernels.codegen.expression import Expression
 from tilework.kernels.codegen.index import Index, broadcast_from, unflatten
 from tilework.kernels.codegen.vector import Vector, join
@@ -152,6 +153,26 @@ class MatrixTiles(Tiles):
             depth = code.ahead(f"copied * {self.tiling.depth} + {line}", 0, self.cell_reach)
             step = stride
         return code.integer((origin + depth * step) // self._chunk), f"{code.integer(depth)} < end"
+
+    def line_words(
+        self, code: Expression, b: Storage, origin: Index, line: Vector, cell: Index, stride: int
+    ) -> Vector:
+        position, guard = self.line_chunk(code, origin, line, cell, stride)
+        return code.words(b.buffer, position, 4, guard)
+
+    def line_copy(
+        self,
+        code: Expression,
+        b: Storage,
+        origin: Index,
+        line: Vector,
+        cell: Index,
+        stride: int,
+        slot: str,
+    ) -> str:
+        """The statement that starts that chunk on its way to `tile[slot]`."""
+        position, guard = self.line_chunk(code, origin, line, cell, stride)
+        return f"copy_async(tile, {slot}, {b.buffer}, {position}, {guard});"
 
     def neighbours(self, code: Expression, row: int, first: int) -> list[Vector]:
         """A work-item's sums in one row of the interleaved tiles from `first` on."""

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -65,12 +65,19 @@ class SerialSpace:
 class ParallelSpace:
     """A point is the number of a tiling in a table, and a count of splits."""
 
-    def __init__(self, product: Product, device: Capabilities, fewest_splits: int) -> None:
+    def __init__(
+        self,
+        product: Product,
+        device: Capabilities,
+        fewest_splits: int,
+        allows: Callable[[Tiling], bool] | None = None,
+    ) -> None:
         self._product, self._device, self._fewest_splits = product, device, fewest_splits
         self._workloads = product.workloads
         gathers = not is_multiple(product.channels, 4)
         chunk = chunk_cells(product, device)
         self._table = _table(device, chunk, gathers, product.has_one_row)
+        self._allowed = np.array(list(map(allows, self._table.tilings))) if allows else True
 
     def __iter__(self) -> Iterator[Tiling]:
         return map(self._tiling, *(column.tolist() for column in self._points()))
@@ -105,8 +112,8 @@ class ParallelSpace:
         groups = ceil_div(work.rows, traits.height) * ceil_div(work.columns, traits.width)
         room = 4 * self._device.compute_units // (groups * work.batches)
         most = np.maximum(np.minimum(room, work.cells // (2 * traits.depth)), fewest)
-        is_deep_enough = self._table.fewest_cells <= self._workloads[-1].cells
-        numbers, chosen = np.nonzero(is_deep_enough[:, None] & (splits <= most[:, None]))
+        suits = self._allowed & (self._table.fewest_cells <= self._workloads[-1].cells)
+        numbers, chosen = np.nonzero(suits[:, None] & (splits <= most[:, None]))
         return numbers, splits[chosen]
 
 

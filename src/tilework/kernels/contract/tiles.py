@@ -10,6 +10,7 @@ from tilework.kernels.codegen.arithmetic import over
 from tilework.kernels.codegen.buffers import Storage
 from tilework.kernels.codegen.expression import Expression
 from tilework.kernels.codegen.index import Index, variable
+from tilework.kernels.codegen.signature import Signature
 from tilework.kernels.codegen.vector import Vector, lane_of
 from tilework.kernels.contract.epilogue import Epilogue, copier
 from tilework.kernels.contract.loaders import ColumnLoader, RowLoader, Spot
@@ -24,6 +25,7 @@ MOST_STORES = 48
 class Tiling(NamedTuple):
     #: "registers" reads operands straight from memory; "staged" shares them through local memory,
     #: and "matrix", "warpgroup" and "cooperative" do that for the matrix units.
+    #: "blocks" is as "registers", for block-quantized weights.
     schedule: str
     #: A work-item's accumulators: `rows` by `vectors` of `lanes`.
     rows: int
@@ -194,14 +196,26 @@ class Tiles:
         cells = [Vector(name, cell, 4).part(lane) for name, lane in places]
         return cells, [Vector(f"b_{k}_{j}_", cell, 4) for j in range(tiling.vectors)]
 
+    @property
+    def weights_tag(self) -> str:
+        return type_tag(self.product.b.dtype)
+
+    @property
+    def mergers(self) -> int:
+        """The slices that each add up some of the others, before the first adds up those."""
+        return 1
+
+    def signature(self, weights: Value) -> Signature:
+        return self.epilogue.signature(weights)
+
     def render(self, template: str, weights: Value, a: RowLoader, **fields: object) -> Value:
         product, tiling = self.product, self.tiling
-        signature = self.epilogue.signature(weights)
+        signature = self.signature(weights)
         signature.read_as_images([a.view.source, weights][: tiling.images])
         kind = "matmul" if product.conv is None else "conv"
         launch = signature.launch(
             f"contract/{template}.jinja",
-            f"{kind}_{type_tag(product.b.dtype)}_{tiling.schedule}_{tiling.height}x{tiling.width}",
+            f"{kind}_{self.weights_tag}_{tiling.schedule}_{tiling.height}x{tiling.width}",
             self.epilogue.form,
             self.row_tiles * self.column_tiles * product.batches * self.splits,
             tiling.group_size,
