@@ -91,14 +91,6 @@ def test_emulated_cooperative_matrices(name, count):
     case.check(small[:count])
 
 
-@pytest.mark.parametrize("name", ["conv halves", "matmul halves", "conv bytes"])
-def test_several_tiles_on_their_way_to_cooperative_matrices(one_device, name):
-    has_them = one_device.capabilities.matrix_shapes
-    case = Case(one_device if has_them else open_device("cooperative"), *STEPS[name])
-    choices = [x for x in case.family.choices() if x.prefetch > 1 and x.rows * x.vectors <= 4]
-    case.check(covering(choices, np.random.default_rng(0), 6 if has_them else 2))
-
-
 @pytest.mark.parametrize("wanted", ["cooperative", "vulkan"])
 @pytest.mark.parametrize("name", ["conv odd halves", "conv odd bytes", "depthwise bytes"])
 def test_rows_that_end_inside_a_word_take_no_second_launch(wanted, name):

@@ -100,17 +100,6 @@ _TRIALS = {
         y_write4(item_index(), to_uint4(tests_nan4(floats)));""",
         lambda x: (x.view(np.uint32).reshape(_ITEMS, 4) & 0xFFFFFF) > 0x800000,
     ),
-    "set_lane": _Trial(
-        """uint4 words = x_read4(item_index());
-        for (int i = 0; i < 4; i++) {
-            set_lane(uint, tile, i * 32 + item_index(), words.x);
-            words = words.yzwx;
-        }
-        group_barrier();
-        y_write4(item_index(), tile[item_index()]);""",
-        lambda x: x.view(np.int32).reshape(_ITEMS, 4).T.reshape(_ITEMS, 4),
-        "GROUP_SHARED uint4 tile[32];",
-    ),
     "store8": _scattered(1),
     "store16": _scattered(2),
     "double": _Trial(

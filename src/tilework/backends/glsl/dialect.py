@@ -6,8 +6,8 @@ from tilework.core.templates import Vocabulary, template, tidy
 
 #: In the source of a kernel that needs full sub-groups of the capabilities' size.
 SUBGROUPS = "GL_KHR_shader_subgroup_basic"
-#: They need no extension, and nearly every driver has them.
-PROBED_ON_VULKAN = ("even_halves", "set_lane")
+#: Vulkan leaves the rounding of halves open, but nearly every driver rounds to even.
+PROBED_ON_VULKAN = ("even_halves",)
 
 
 class GLSLDialect:

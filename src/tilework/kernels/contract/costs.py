@@ -90,7 +90,7 @@ def traits_of(tiling: Tiling, *, device: Capabilities, gathers: bool, has_units:
     return Traits(
         *(tiling.height, tiling.width, tiling.depth, tiling.group_size),
         per_iteration=per_iteration,
-        wait=latency / max(tiling.stages - 1, 1) / tiling.prefetch,
+        wait=latency / max(tiling.stages - 1, 1),
         ends=17 * sums + (160 if on_units else 18),
         resident=max(min(by_memory, by_registers), 1),
         # Where matrix units can take a product, the other schedules seldom win.
@@ -141,7 +141,7 @@ def _iteration(tiling: Tiling, gathering: int) -> tuple[float, int, int]:
             return max(steps * sums, 40 * copies) + 65, 550, 8
         if tiling.schedule == "cooperative":
             cycles = steps * (0.3 * sums + 12 * loads) + 42 * copies
-            in_flight = int(4 * copies / gathering) * tiling.prefetch
+            in_flight = int(4 * copies / gathering)
             return cycles + (90 if tiling.stages == 1 else 50), 370, 4 * loads + in_flight
         return steps * (0.3 * sums + 12 * loads) + 38 * copies + 65, 370, 8 * loads
     loads, registers = ceil_div(tiling.rows, 4) + tiling.vectors, 4 * tiling.rows

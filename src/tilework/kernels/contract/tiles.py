@@ -51,8 +51,6 @@ class Tiling(NamedTuple):
     winograd: int = 0
     #: So many of the operands, `a` first, are read through images.
     images: int = 0
-    #: Tiles that are on their way to a cooperative group's registers at once.
-    prefetch: int = 1
 
     @property
     def height(self) -> int:
@@ -115,7 +113,7 @@ class Tiles:
         self.column_tiles = ceil_div(product.columns, tiling.width)
         #: Work-items count columns and cells past the ends, but never as far as these.
         self.column_reach = self.column_tiles * tiling.width
-        beyond = tiling.stages + 2 * tiling.prefetch + self.splits * is_open(self.share)
+        beyond = tiling.stages + 2 + self.splits * is_open(self.share)
         self.cell_reach = product.cells + beyond * tiling.depth + tiling.group_size
         outer = (product.rows, product.batches) if product.conv else (product.batches, product.rows)
         self.shape = (*outer, product.columns)

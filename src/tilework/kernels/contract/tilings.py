@@ -57,7 +57,7 @@ _COOPERATIVE = _ON_UNITS | {x: [*_ON_UNITS[x], (1, 1, 8)] for x in ((1, 2), (1, 
 _IN_WARPGROUPS = {(1, vectors): [(4, 1, 1), (8, 1, 1)] for vectors in (8, 16, 32)}
 # Instructions that a warp's tile takes in an iteration, and stages.
 _PIPELINES = [(1, 2), (2, 2), (2, 3), (2, 4), (4, 2), (4, 3), (4, 4)]
-_MOST_SUMS, _MOST_HELD = 128, 160
+_MOST_SUMS = 128
 
 T = TypeVar("T", bound=Tiling)
 
@@ -82,6 +82,8 @@ def parallel_tilings(
     found = dict.fromkeys(_tilings(Tiling, "registers", _IN_REGISTERS, 4, 4, 0), 0)
     if has_one_row:
         found |= dict.fromkeys(_tilings(Tiling, "registers", _FOR_ONE_ROW, 4, 4, 0), 0)
+        # One row waits for its weights, so it gains by asking for many at once.
+        found |= {x: x.depth for x in _tilings(Tiling, "registers", _FOR_ONE_ROW, 4, 16, 0)}
     for unroll, stages in itertools.product((8, 16), (1, 2)):
         for tiling in _tilings(Tiling, "staged", _STAGED, 4, unroll, stages):
             fewest = 0 if tiling.depth == 8 else tiling.depth // 2 + 1
@@ -133,11 +135,6 @@ def _cooperative(device: Capabilities, cells: int) -> Iterator[tuple[Tiling, int
             longest = max(tiling.depth // cells, tiling.width // 8)
             if longest <= tiling.group_size and tiling.sums <= _MOST_SUMS:
                 yield tiling, 0 if tiling.depth == 2 * cells else tiling.depth // 2 + 1
-                chunks = (tiling.height + tiling.width) * tiling.depth // cells // tiling.group_size
-                # Each turn is a copy of the loop, which a short depth does not repay.
-                for count in (2, 3) if steps > 1 else ():
-                    if tiling.sums + 4 * chunks * count <= _MOST_HELD:
-                        yield tiling._replace(prefetch=count), 3 * count * tiling.depth
 
 
 def serial_tilings(widest: int, cell: Cell, has_one_row: bool) -> Iterator[Tiling]:
