@@ -105,7 +105,9 @@ def half_arithmetic(options):
             check(runs[-1]().numpy(), want, _TOLERANCES[dtype])
         halves, floats = in_turns(runs, 0, finish=options.device.finish, calls=10)
     case = f"3x3 convolution of halves, {options.device.backend}"
-    yield faster(case, halves, "The same in fp32", floats, 1.4)
+    # The aim is for the card's default back end.
+    target = 1.4 if options.device.backend == "opencl" else None
+    yield faster(case, halves, "The same in fp32", floats, target)
 
 
 def _reduction(case, kind, x, resident, axis, bandwidth, effort):

@@ -147,6 +147,15 @@ def test_attention_rounds_no_operand_and_no_share_of_a_float32_result(dtype, res
     assert not any(x.cooperative for x in case.family.choices())
 
 
+def test_halves_that_are_reshaped_once_they_are_widened_reach_the_matrix_units():
+    def layer(x):
+        image = g.reshape(g.widen(x), (1, 12, 12, 64))
+        return g.conv(image, g.widen(weights((64, 1, 1, 64), "float16")), window(1))
+
+    case = Case(open_device("desktop"), layer, ((144, 64), "float16"))
+    case.check(sample(case, "", 1, "matrix"))
+
+
 def test_signs_that_no_cooperative_matrix_has_go_to_other_schedules():
     case = Case(open_device("cooperative"), g.matmul, ((67, 528), "int8"), ((528, 36), "uint8"))
     assert {choice.schedule for choice in case.family.choices()} == {"registers", "staged"}

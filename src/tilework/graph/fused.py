@@ -7,7 +7,7 @@ from tilework.core.spec import Form
 from tilework.core.types import FLOAT16, FLOAT32, Array
 from tilework.graph.evaluate import evaluate
 from tilework.graph.graph import Graph
-from tilework.graph.value import Value
+from tilework.graph.value import Value, apply
 from tilework.ops.base import Op
 from tilework.ops.blocks import BlockRows
 from tilework.ops.contraction import Contraction
@@ -46,6 +46,14 @@ def widens_halves(value: Value) -> bool:
 
 def behind_widening(value: Value) -> Value:
     return value.inputs[0] if widens_halves(value) else value
+
+
+def narrowed(value: Value) -> Value:
+    """The same elements as halves, if they were widened before any views that lead here."""
+    if not is_view(value) or widens_halves(value):
+        return behind_widening(value)
+    source = narrowed(value.inputs[0])
+    return value if source is value.inputs[0] else apply(value.op, source)
 
 
 def is_view(value: Value) -> bool:

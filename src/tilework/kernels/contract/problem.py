@@ -10,7 +10,7 @@ from tilework.core.capabilities import Capabilities
 from tilework.core.symbols import gcd, hint, is_multiple, is_open, same
 from tilework.core.types import FLOAT16, Shape
 from tilework.graph import build as g
-from tilework.graph.fused import behind_widening
+from tilework.graph.fused import narrowed
 from tilework.graph.value import Value
 from tilework.kernels.codegen.views import view_of
 from tilework.kernels.family import likely_sizes
@@ -50,7 +50,7 @@ class Product:
         """It `is_direct` for `direct.py`. If it `may_pair`, short sums may be halves."""
         self.anchor = anchor
         self.conv = anchor.op if isinstance(anchor.op, Conv) else None
-        a, b = map(behind_widening, anchor.inputs)
+        a, b = map(narrowed, anchor.inputs)
         self.window: Shape = (1, 1)
         if self.conv is not None:
             groups = self.conv.groups

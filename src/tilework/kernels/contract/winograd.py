@@ -17,7 +17,7 @@ from tilework.core.spec import Form
 from tilework.core.symbols import hint, same
 from tilework.core.types import FLOAT16, FLOAT32, Array
 from tilework.graph import build as g
-from tilework.graph.fused import Fused, behind_widening
+from tilework.graph.fused import Fused, behind_widening, narrowed
 from tilework.graph.graph import substitute
 from tilework.graph.value import Value, apply, placeholder
 from tilework.kernels.codegen.block import Block
@@ -122,7 +122,7 @@ class Winograd:
     def __init__(self, family: Family, side: int) -> None:
         self._family, self._side, self._positions = family, side, (side + 2) ** 2
         step, self._anchor = family.step, family.step.anchors[0]
-        self._x, self._weights = map(behind_widening, self._anchor.inputs)
+        self._x, self._weights = map(narrowed, self._anchor.inputs)
         self._filters, self._channels = self._anchor.shape[3], self._weights.shape[3]
         #: Of the images, and of the rows and columns of tiles in each.
         self._grid = list(map(ceil_div, self._anchor.shape, (1, side, side)))
