@@ -31,6 +31,7 @@ INERT = {
     r".*\.accuracy_level|TopK\.sorted": "they permit a lesser answer, and do not ask for it",
     r"Optional\.type|SequenceEmpty\.dtype": "they are the types of nothing",
     r"LinearAttention\.chunk_size": "it is a hint for an implementation",
+    r".*\.MatMulBnb4\.training_mode": "it only says that gradients will be taken",
     r".*\.mask_index_type": "it says whether the second output is wanted",
     r".*\.QEmbedLayerNormalization\.segment_embedding_zero_point": "its shift is normalised away",
     r".*\.QLinearSoftmax\.x_zero_point": "a softmax is the same for shifted inputs",
@@ -45,6 +46,7 @@ REFUSED = [
     r".*\.GroupQueryAttention\.query_seqlens",
     r"com\.microsoft\.RotaryEmbedding\.(is_packed_batching|scale)",
     r".*\.MatMulNBits\.(g_idx|weight_prepacked)",
+    r".*\.MatMulBnb4\.transB",
     r".*\.FusedGemm\.activation_gamma",
 ]
 #: What turns a result that may be no dense tensor into one.

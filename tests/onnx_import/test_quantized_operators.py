@@ -126,6 +126,19 @@ def matmul_n_bits(draw):
     )
 
 
+def matmul_bnb4(draw):
+    depth, block = draw.pick(21, 40, 64, 96), draw.pick(16, 64)
+    return one_node(
+        f"{MICROSOFT}.MatMulBnb4",
+        *(draw.floats(2, 3, depth), draw.codes("uint8", -(-5 * depth // 2))),
+        draw.scales(-(-5 * depth // block)),
+        K=depth,
+        N=5,
+        block_size=block,
+        quant_type=draw.int(0, 1),
+    )
+
+
 def gather_blocks(draw):
     inputs, bits = {"ids": draw.indices(-6, 5, 2, 3)}, draw.pick(4, 8)
     constants = {
@@ -176,7 +189,7 @@ def qdq(draw, operator=None):
 
 test_on_the_reference, test_on_a_device, test_at_length = sweep(
     *(qlinear_conv, conv_integer, qlinear_matmul, qgemm, binary, unary, joined),
-    *(dynamic_matmul, matmul_n_bits, gather_blocks, qdq),
+    *(dynamic_matmul, matmul_n_bits, matmul_bnb4, gather_blocks, qdq),
     check=partial(assert_matches_runtime, steps=1),
 )
 

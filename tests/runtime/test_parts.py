@@ -1,7 +1,5 @@
 """Tensors that no buffer holds are computed in parts. Tiny buffers make that cheap to try."""
 
-import dataclasses
-import functools
 import pickle
 
 import numpy as np
@@ -11,7 +9,7 @@ from support.environment import open_device
 from support.generated import check_limits
 from support.onnx_models import assert_close, graph_of, model_of, one_node, session
 from support.operators import random_array
-from support.pretend import Pretender
+from support.pretend import with_buffers
 from support.random_graphs import RandomGraph, check_answers
 from support.steps import window
 from support.tflite_oracle import assert_same, litert, run
@@ -30,19 +28,9 @@ from tilework.runtime.planning import Traced, make_plan
 from tilework.runtime.resident import check_fits, padded
 from tilework.runtime.routines import RoutineCache
 from tilework.runtime.slabs import gathered, separated
-from tilework.runtime.status import status_of
 
 slow, node = pytest.mark.slow, helper.make_node
 LIMIT = 1 << 14
-
-
-@functools.cache
-def with_buffers(device, nbytes=LIMIT):
-    small = Pretender(device, "gles minimum")
-    # Its status needs more than a tiny buffer.
-    small.holding(lambda: status_of(small))
-    small.capabilities = dataclasses.replace(small.capabilities, max_buffer_bytes=nbytes)
-    return small
 
 
 @pytest.fixture

@@ -375,6 +375,8 @@ def quantized(draw, n, t):
     yield ms(
         "MatMulNBits", draw.floats(n, t, 20), packed, scales, zeros, None, f32(1, 2, 3), **sizes
     )
+    sizes = {"K": Or(16, 8), "N": Or(3, 2), "block_size": Or(32, 16), "quant_type": Or(1, 0)}
+    yield ms("MatMulBnb4", draw.floats(n, t, 16), packed.ravel(), scales[0], **sizes)
     picks, sizes = draw.indices(-3, 2, n, t), {"bits": 2, "block_size": 16, "quantize_axis": -1}
     yield ms(
         "GatherBlockQuantized",

@@ -1,6 +1,7 @@
 """Devices that we do not have, played by one that we do."""
 
 import dataclasses
+import functools
 import re
 
 from support import subgroups
@@ -8,6 +9,7 @@ from tilework.backends.device import Driver
 from tilework.backends.opencl.runtimes import POCL
 from tilework.backends.targets import TARGETS, target
 from tilework.core.capabilities import Capabilities, MatrixShape
+from tilework.runtime.status import status_of
 
 _KIB, _MIB = 1 << 10, 1 << 20
 _OPTIONAL_FEATURES = frozenset({"dot", "matrix", "warpgroup"})
@@ -211,3 +213,12 @@ class Pretender(Driver):
 
     def time(self, launches):
         return self._real.time(launches)
+
+
+@functools.cache
+def with_buffers(device, nbytes=1 << 14):
+    small = Pretender(device, "gles minimum")
+    # Its status needs more than a tiny buffer.
+    small.holding(lambda: status_of(small))
+    small.capabilities = dataclasses.replace(small.capabilities, max_buffer_bytes=nbytes)
+    return small

@@ -37,6 +37,8 @@ class Tensor:
     content: Array | None
     #: What Tilework lacks to read this tensor, if anything.
     needs: str | None
+    #: Of a matrix that is quantized in blocks along its rows: their size, and their scales.
+    blocks: tuple[int, Array] | None = None
 
     def __repr__(self) -> str:
         return repr(self.name)
@@ -54,6 +56,8 @@ class Tensor:
     @cached_property
     def quant(self) -> Quant:
         """The checked quantization, for the operators that need one."""
+        if self.blocks:
+            raise UnsupportedError("blockwise quantization")
         if not self.is_quantized:
             raise UnsupportedError(f"{self.type} without quantization")
         if not np.all(np.isfinite(self.scales) & (self.scales > 0)):

@@ -3,6 +3,7 @@
 import re
 import struct
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -16,6 +17,7 @@ from tilework.core.types import Array
 from tilework.importers.limits import INCONSISTENCIES, MAX_LAYERS, check_limit, check_shape
 from tilework.importers.tflite.model import Node, Options, Subgraph, Tensor
 from tilework.importers.tflite.storage import READABLE, Level, Sparsity, decode
+from tilework.ops.blocks import BLOCK_UNIT
 
 _SCHEMA_VERSION = 3
 _ABSENT = -1
@@ -25,7 +27,7 @@ _READS_PER_BYTE = 4
 #: Among a node's options: the names of the fields that are set, though our schema lacks them.
 UNKNOWN_OPTIONS = "unknown_options"
 # Fields of later schemas, by their place in their table.
-_EXTERNAL_BUFFER = 10
+_EXTERNAL_BUFFER, _BLOCKWISE = 10, 2
 _LATER_VECTORS = {("FullyConnectedOptions", 5): "quant_spec"}
 
 
@@ -58,7 +60,9 @@ class _Reader:
 
     def _subgraph(self, table: Any) -> Subgraph:
         check_limit(table.OperatorsLength(), MAX_LAYERS, "layers")
-        tensors = dict(enumerate(map(self._tensor, self._tables(table, "Tensors"))))
+        tables = list(self._tables(table, "Tensors"))
+        plain = list(map(self._tensor, tables))
+        tensors = {i: _with_blocks(x, tables[i].Quantization(), plain) for i, x in enumerate(plain)}
         nodes = tuple(self._node(node, tensors) for node in self._tables(table, "Operators"))
         inputs, outputs = (self._listed(table, name, tensors) for name in ("Inputs", "Outputs"))
         return Subgraph(inputs, outputs, nodes)
@@ -131,8 +135,8 @@ class _Reader:
         if (quantization := table.Quantization()) is not None:
             scales, zeros = (self._vector(quantization, part) for part in ("Scale", "ZeroPoint"))
             axis = quantization.QuantizedDimension()
-            if quantization.DetailsType():
-                needs = "blockwise or custom quantization"
+            if quantization.DetailsType() not in (0, _BLOCKWISE):
+                needs = "custom quantization"
         external = _offset(table._tab, _EXTERNAL_BUFFER)
         if external and table._tab.Get(number_types.Uint32Flags, table._tab.Pos + external):
             needs = "weights in another file"
@@ -218,6 +222,29 @@ class _Reader:
         self._allowance -= size
         if self._allowance < 0:
             raise ModelError("the TFLite file is damaged: its tables hold more than its bytes can")
+
+
+def _with_blocks(tensor: Tensor, quantization: Any, tensors: list[Tensor]) -> Tensor:
+    """Blockwise quantization names other tensors for its scales and its zero points."""
+    if quantization is None or quantization.DetailsType() != _BLOCKWISE or tensor.needs:
+        return tensor
+    details = quantization.Details()
+    scales, zeros, size = (details.GetSlot(4 + 2 * i, 0, number_types.Int32Flags) for i in range(3))
+    is_matrix = tensor.content is not None and len(tensor.shape) == 2 and tensor.content.size
+    # Writers that have no zero points give -1 for them, or leave the field out.
+    points = tensors[zeros].content if zeros > 0 else np.zeros(())
+    is_plain = points is not None and not points.any() and not _offset(details, 3)
+    if not (is_matrix and is_plain and tensor.type in ("int4", "int8") and size % BLOCK_UNIT == 0):
+        return replace(tensor, content=None, needs="this kind of blockwise quantization")
+    (rows, depth), found = tensor.shape, tensors[scales].content if scales >= 0 else None
+    if (
+        size < 1
+        or found is None
+        or found.dtype.kind != "f"
+        or found.size != rows * -(-depth // size)
+    ):
+        raise ModelError(f"the tensor {tensor} does not have one scale for each block")
+    return replace(tensor, scales=np.empty(0, np.float32), blocks=(size, found.reshape(rows, -1)))
 
 
 def _offset(table: Table, slot: int) -> int:

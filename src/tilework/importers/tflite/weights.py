@@ -6,6 +6,7 @@ from tilework.core.errors import UnsupportedError
 from tilework.core.types import FLOAT32, INT8, UINT8
 from tilework.graph import build as g
 from tilework.graph.build import Value
+from tilework.graph.build.blocks import block_rows
 from tilework.importers.tflite.model import Node
 
 # Before the format had int8, converters stored the symmetric weights of these layers as signed
@@ -26,6 +27,11 @@ def real_weights(node: Node, position: int, weights: Value, rows: Value | None =
     if weights.dtype.kind == "f":
         return g.convert(chosen(weights), FLOAT32)
     tensor = node.input(position)
+    if tensor.blocks:
+        size, block_scales = tensor.blocks
+        bits = 4 if tensor.type == "int4" else 8
+        matrix = g.block_quantized(weights, g.constant(block_scales), bits=bits, block=size)
+        return matrix if rows is None else block_rows(matrix, rows)
     if weights.dtype.itemsize > 2:
         raise UnsupportedError(f"weights of type {tensor.type} under float activations")
     scale, zero = tensor.quant.arrays(weights.ndim)

@@ -6,6 +6,7 @@ from tilework.graph import build as g
 from tilework.graph.value import Value
 from tilework.importers.onnx.arguments import Ints, along
 from tilework.importers.onnx.operators import coded
+from tilework.importers.onnx.operators.blocks import blocked_matrix
 from tilework.importers.onnx.operators.control import at
 from tilework.importers.onnx.operators.convolution import kernel_of
 from tilework.importers.onnx.operators.generators import counting
@@ -47,10 +48,13 @@ def dequantize_linear(
     axis: int = 1,
     block_size: int = 0,
     output_dtype: DType | None = None,
+    nibbles: bool,
 ) -> Value:
     if x.dtype.kind not in "iu":
         raise InputError(f"codes must be integers, not {x.dtype}")
-    real = g.dequantize(x, *_parameters(x, x_scale, x_zero_point, axis, block_size))
+    real = blocked_matrix(x, x_scale, x_zero_point, axis, block_size, nibbles)
+    if real is None:
+        real = g.dequantize(x, *_parameters(x, x_scale, x_zero_point, axis, block_size))
     return g.convert(real, output_dtype or x_scale.dtype)
 
 

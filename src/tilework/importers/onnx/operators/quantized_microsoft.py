@@ -1,21 +1,18 @@
 """The operators that ONNX Runtime's quantizers write into the `com.microsoft` domain."""
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 from tilework.core.errors import InputError, ModelError, UnsupportedError
-from tilework.core.types import FLOAT32, INT32, UINT8, DType
+from tilework.core.types import DType
 from tilework.graph import build as g
 from tilework.graph.build import activation
 from tilework.graph.value import Value
 from tilework.importers.onnx.arguments import Ints, scalar
 from tilework.importers.onnx.operators import coded, fused, pooling
-from tilework.importers.onnx.operators.generators import counting
 from tilework.importers.onnx.operators.geometry import AutoPad
 from tilework.importers.onnx.operators.quantized import dynamic_quantize_linear
 from tilework.importers.onnx.registry import MICROSOFT, operator
-
-Bits = Literal[2, 4, 8]
 
 
 def _real(codes: Value, scale: Value, zero: Value | None) -> Value:
@@ -183,78 +180,3 @@ def quantized_embed_layer_normalization(
     return fused.embed_layer_normalization(
         input_ids, segment_ids, words, positions, segments, gamma, beta, mask, epsilon=epsilon
     )[:2]
-
-
-# `accuracy_level` permits less exact arithmetic, and does not ask for it.
-@operator("MatMulNBits", domain=MICROSOFT)
-def matmul_n_bits(
-    a: Value,
-    b: Value,
-    scales: Value,
-    zero_points: Value | None = None,
-    g_idx: Value | None = None,
-    bias: Value | None = None,
-    *,
-    K: int,
-    N: int,
-    accuracy_level: int = 0,
-    bits: Bits = 4,
-    block_size: int,
-    weight_prepacked: Literal[0] = 0,
-) -> Value:
-    if g_idx is not None:
-        raise UnsupportedError("the input 'g_idx'")
-    blocks = -(-K // block_size)
-    zero: g.Operand = 2 ** (bits - 1)
-    if zero_points is not None:
-        rows = g.reshape(zero_points, (N, -1))
-        unpacked = _unpacked(rows, bits) if rows.dtype == UINT8 else rows
-        zero = g.convert(g.reshape(g.slice_axis(unpacked, 1, 0, blocks), (N, blocks, 1)), FLOAT32)
-    codes = g.convert(_unpacked(g.reshape(b, (N, blocks, -1)), bits), FLOAT32)
-    weights = (codes - zero) * g.reshape(g.widen(scales), (N, blocks, 1))
-    weights = g.slice_axis(g.reshape(weights, (N, blocks * block_size)), 1, 0, K)
-    total = g.matmul(a, g.transpose(g.convert(weights, a.dtype)))
-    return g.convert(total if bias is None else total + g.widen(bias), a.dtype)
-
-
-@operator("GatherBlockQuantized", domain=MICROSOFT)
-def gather_block_quantized(
-    data: Value,
-    indices: Value,
-    scales: Value,
-    zero_points: Value | None = None,
-    *,
-    bits: Bits = 4,
-    block_size: int = 128,
-    gather_axis: int = 0,
-    quantize_axis: int = 1,
-    nibbles: bool,
-) -> Value:
-    axis = g.axis_index(quantize_axis, data.ndim)
-    zero: Value = g.constant(0 if nibbles else 2 ** (bits - 1), INT32)
-    if not nibbles:
-        data = _unpacked(data, bits)
-    if -(-data.shape[axis] // block_size) != scales.shape[axis]:
-        raise InputError(f"the scales {scales.shape} do not suit the data {data.shape}")
-    blocks = counting(data.shape[axis]) / block_size
-    if zero_points is not None:
-        zero = g.take_clamped(
-            zero_points if nibbles else _unpacked(zero_points, bits), blocks, axis
-        )
-    table = g.dequantize(data, g.take_clamped(scales, blocks, axis), zero)
-    # Unlike Gather, it gives zeros for an index that is out of range.
-    axis = g.axis_index(gather_axis, data.ndim)
-    length = table.shape[axis]
-    inside = (indices >= -length) & (indices < length)
-    rows = g.convert(g.where(inside, indices, 0), INT32)
-    found = g.take_clamped(
-        g.convert(table, scales.dtype), g.where(rows < 0, rows + length, rows), axis
-    )
-    return g.where(g.reshape(inside, inside.shape + (1,) * (data.ndim - 1 - axis)), found, 0)
-
-
-def _unpacked(packed: Value, bits: int) -> Value:
-    """Each byte of the last axis as several numbers, the lowest bits first."""
-    shifts = g.constant(range(0, 8, bits), UINT8)
-    numbers = (g.expand_dims(packed, -1) >> shifts) & (2**bits - 1)
-    return g.reshape(numbers, (*packed.shape[:-1], packed.shape[-1] * shifts.size))

@@ -9,6 +9,7 @@ from tilework.graph.build import Value
 from tilework.importers.tflite import rounding
 from tilework.importers.tflite.model import Node
 from tilework.importers.tflite.registry import ANY, CODES, FLOAT, OPERATORS, REAL, Complex, operator
+from tilework.importers.tflite.weights import real_weights
 
 _INT4_ENDS = -8, 7
 
@@ -26,6 +27,8 @@ def quantize(node: Node, x: Value) -> Value:
 def dequantize(node: Node, x: Value) -> Value:
     if x.dtype.kind == "f":
         return g.convert(x, FLOAT32)
+    if node.input().blocks:
+        return real_weights(node, 0, x)
     return g.dequantize(x, *node.input().quant.arrays(x.ndim))
 
 

@@ -1,0 +1,99 @@
+"""Block-quantized weights take no more of the device than of the file, whatever reads them."""
+
+import numpy as np
+import pytest
+from onnx import TensorProto, helper
+from support.onnx_models import MICROSOFT, assert_close, model_of, session
+from support.plans import counted_plans
+from support.pretend import with_buffers
+
+import tilework as tw
+
+WORDS, WIDTH, BLOCK = 1008, 256, 32
+node = helper.make_node
+
+
+def tied(form, dtype=np.float32):
+    """A table that is gathered from and then multiplied by, and the bytes that it has."""
+    rng = np.random.default_rng(0)
+    codes = rng.integers(256, size=(WORDS, WIDTH // 2), dtype=np.uint8)
+    scales = rng.uniform(0.01, 0.02, (WORDS, WIDTH // BLOCK)).astype(dtype)
+    zeros = rng.integers(256, size=(WORDS, WIDTH // BLOCK // 2), dtype=np.uint8)
+    constants, blocks = {"w": codes, "s": scales, "z": zeros}, {"block_size": BLOCK}
+    if form == "operators":
+        constants["shape"] = np.array([WORDS, -1, BLOCK // 2])
+        nodes = [
+            node("GatherBlockQuantized", ["w", "ids", "s", "z"], "x", domain=MICROSOFT, **blocks),
+            node("Reshape", ["w", "shape"], "b"),
+            node("MatMulNBits", "xbsz", "y", domain=MICROSOFT, K=WIDTH, N=WORDS, **blocks),
+        ]
+    else:
+        for name, shape in (("w", (WORDS, WIDTH)), ("z", scales.shape)):
+            raw = constants[name].tobytes()
+            constants[name] = helper.make_tensor(name, TensorProto.INT4, shape, raw, True)
+        nodes = [
+            node("DequantizeLinear", "wsz", "t", axis=1, **blocks),
+            node("Gather", ["t", "ids"], "x"),
+            node("Gemm", "xt", "y", transB=1),
+        ]
+    model = model_of(nodes, {"ids": np.zeros(1, np.int64)}, constants=constants)
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "tokens"
+    return model, codes.nbytes + scales.nbytes + zeros.nbytes
+
+
+def check(model, nbytes, device, counts, precision="fp32", tolerance=1e-4):
+    loaded = tw.load(model.SerializeToString(), device=device, precision=precision)
+    with counted_plans() as plans:
+        for count in counts:
+            inputs = {"ids": np.arange(count) * 331 % WORDS - 5}
+            want = session(model).run(None, inputs)
+            assert_close(list(loaded.run(inputs).values()), want, tolerance)
+    held = {x.digest: x.form.nbytes for plan in plans for x in plan.weights.values()}
+    assert 0.9 * nbytes < sum(held.values()) <= 1.15 * nbytes
+    return loaded
+
+
+@pytest.mark.parametrize("form", ["operators", "dequantized"])
+def test_all_plans_and_a_gather_share_one_packed_copy(device, form):
+    check(*tied(form), device, (1, 20, 13))
+
+
+def test_a_table_beyond_one_buffer_is_shared_in_parts(one_device):
+    check(*tied("operators"), with_buffers(one_device, 1 << 16), (1, 3))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["operators", "dequantized"])
+def test_in_halves(device, form):
+    check(*tied(form), device, (1, 70), "fp16", 2e-3)
+    check(*tied(form, np.float16), device, (1, 70), "fp32", 2e-3)
+
+
+def test_blocks_down_the_columns_of_a_product(one_device):
+    rng = np.random.default_rng(0)
+    inputs = {"x": rng.standard_normal((3, 200), np.float32)}
+    constants = {
+        "w": rng.integers(-128, 128, (200, 21), np.int8),
+        "s": rng.uniform(0.01, 0.02, (4, 21)).astype(np.float32),
+    }
+    nodes = [node("DequantizeLinear", "ws", "t", axis=0, block_size=64), node("MatMul", "xt", "y")]
+    loaded = tw.load(
+        model_of(nodes, inputs, constants=constants).SerializeToString(), device=one_device
+    )
+    want = inputs["x"] @ (constants["w"] * np.repeat(constants["s"].astype(float), 64, 0)[:200])
+    np.testing.assert_allclose(loaded.run(inputs)["y"], want, atol=1e-4)
+    assert "_q8_" in loaded.profile(inputs)[-1].kernel
+
+
+def test_plans_are_stored_tuned_and_verified(one_device, own_cache, tmp_path):
+    (model, _), inputs = tied("operators"), {"ids": np.array([7])}
+    (path := tmp_path / "tied.onnx").write_bytes(model.SerializeToString())
+    want = session(model).run(None, inputs)
+    tw.load(path, device=one_device).run(inputs)
+    with counted_plans() as plans:
+        loaded = tw.load(path, device=one_device)
+        assert_close(list(loaded.run(inputs).values()), want, 1e-4)
+    assert not plans
+    assert loaded.verify(inputs).ok
+    loaded.tune(inputs, budget=0.3)
+    assert_close(list(loaded.run(inputs).values()), want, 1e-4)
