@@ -59,10 +59,7 @@ class BlockFamily(Family):
         product, device = self.product, self.capabilities
         if product.has_one_row or not (device.fast_local_memory or chunk_cells(product, device)):
             return None
-        # Weights that are unpacked as they are fetched cannot be on their way for long.
-        return ParallelSpace(
-            product, device, self._splits, lambda x: x.stages > 0 and x.prefetch == 1
-        )
+        return ParallelSpace(product, device, self._splits, lambda x: x.stages > 0)
 
     @property
     def _has_few_rows(self) -> bool:
