@@ -9,6 +9,7 @@ __all__ = [
     "DeviceError",
     "Error",
     "InputError",
+    "LanguageModel",
     "Model",
     "ModelError",
     "Quant",
@@ -96,6 +97,7 @@ __all__ = [
 if TYPE_CHECKING:
     import tilework.api.onnx_backend as onnx_backend
     from tilework.api import *
+    from tilework.language import LanguageModel
 else:
 
     def __getattr__(name: str) -> object:
@@ -104,7 +106,8 @@ else:
             return importlib.import_module("tilework.api.onnx_backend")
         if name not in __all__:
             raise AttributeError(f"module 'tilework' has no attribute {name!r}")
-        globals()[name] = found = getattr(importlib.import_module("tilework.api"), name)
+        package = "tilework.language" if name == "LanguageModel" else "tilework.api"
+        globals()[name] = found = getattr(importlib.import_module(package), name)
         return found
 
     def __dir__() -> list[str]:

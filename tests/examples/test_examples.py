@@ -6,7 +6,15 @@ import sys
 import numpy as np
 import pytest
 from PIL import Image
-from support.commands import COLOURS, ROOT, colour_classifier, colour_photos, execute, saved
+from support.commands import (
+    COLOURS,
+    ROOT,
+    colour_classifier,
+    colour_photos,
+    execute,
+    saved,
+    tilework,
+)
 from support.environment import missing, open_device
 
 slow = pytest.mark.slow
@@ -116,3 +124,17 @@ def test_ray_batch_inference(colours, tmp_path, device):
     out, _ = example("ray_batch_inference", model, photos, device=device.id, HOME=tmp_path, **local)
     found = re.findall(r"^(\w+)\.png: class (\d)$", out, re.MULTILINE)
     assert sorted(found) == [("blue", "2"), ("green", "1"), ("red", "0")]
+
+
+@pytest.fixture(scope="module")
+def smollm2(tmp_path_factory):
+    downloaded("HuggingFaceTB/SmolLM2-135M-Instruct", "model.safetensors", "tokenizer.json")
+    folder = tmp_path_factory.mktemp("smollm2")
+    return folder / example("convert_to_gguf", device="reference", cwd=folder).out.strip()
+
+
+@slow
+def test_smollm2_knows_paris(smollm2, device):
+    assert smollm2.name == "smollm2-135m-instruct-q4_0.gguf"
+    question = "What is the capital of France?"
+    assert "Paris" in tilework("generate", smollm2, question, "--device", device.id).out

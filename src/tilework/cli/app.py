@@ -105,6 +105,31 @@ def run(
 
 
 @app.command()
+def generate(
+    model: Annotated[
+        Path, Argument(metavar="MODEL", help="A GGUF file, or a folder from ONNX Runtime GenAI.")
+    ],
+    prompt: Annotated[
+        str | None, Argument(metavar="[PROMPT]", help="One message. Without it, a chat.")
+    ] = None,
+    max_tokens: Annotated[int | None, Option(min=0, help="The longest answer.")] = None,
+    temperature: Annotated[float, Option(min=0, help="0 takes the likeliest token.")] = 0,
+    top_k: Annotated[int | None, Option(min=1, help="Draw from so many tokens.")] = None,
+    top_p: Annotated[float | None, Option(help="Draw from this share of the probability.")] = None,
+    seed: Annotated[int | None, Option(help="Makes the draws repeatable.")] = None,
+    system: Annotated[str | None, Option(help="A system message.")] = None,
+    device: DeviceName = None,
+    precision: Storage = Precision.fp32,
+) -> int:
+    """Answer a message with a language model, or chat."""
+    from tilework.cli import generation
+    from tilework.language.sampling import Sampling
+
+    sampling = Sampling(temperature, top_k, top_p, seed)
+    return generation.generate(model, prompt, system, max_tokens, sampling, device, precision.value)
+
+
+@app.command()
 def bench(
     model: ModelPath,
     sample: Sample = None,

@@ -84,13 +84,21 @@ class ModelFile:
             from tilework.importers import tflite
 
             return tflite.load(contents, stateful)
-        start = bytes(self.data[:1024]).removeprefix(b"\xef\xbb\xbf").lstrip()
         if self.data[0] in _ONNX_TAGS:
             from tilework.importers import onnx
 
             return onnx.load(contents)
-        kinds = (kind for prefix, kind in _LOOK_ALIKES.items() if start.startswith(prefix))
-        raise ModelError(f"{self.name} is {next(kinds, 'neither an ONNX nor a TFLite model')}")
+        if self.data[:4] == b"GGUF":
+            use = "use tw.LanguageModel or `tilework generate`"
+            raise ModelError(f"{self.name} is a language model in GGUF: {use}")
+        kind = look_alike(bytes(self.data[:1024])) or "neither an ONNX nor a TFLite model"
+        raise ModelError(f"{self.name} is {kind}")
+
+
+def look_alike(start: bytes) -> str | None:
+    """What a file that starts so is, if it is often taken for a model."""
+    start = start.removeprefix(b"\xef\xbb\xbf").lstrip()
+    return next((kind for prefix, kind in _LOOK_ALIKES.items() if start.startswith(prefix)), None)
 
 
 def read_model(source: Source) -> Blueprint:

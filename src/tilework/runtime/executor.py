@@ -24,12 +24,12 @@ from tilework.graph.value import Value
 from tilework.runtime import inspection
 from tilework.runtime.choices import Lookups
 from tilework.runtime.executable import Executable, NotFiniteError
-from tilework.runtime.growth import Feedback, trace_copy
+from tilework.runtime.growth import Feedback, first_rows, trace_copy
 from tilework.runtime.loops import Trips
 from tilework.runtime.planning import Traced, make_plan
 from tilework.runtime.reference import ReferencePlan
 from tilework.runtime.reports import MemoryUse, StepProfile, Tuning, Verification
-from tilework.runtime.resident import Data, Resident, check_inputs, check_size, form_of
+from tilework.runtime.resident import Data, Resident, check_inputs, check_size, form_of, on_host
 from tilework.runtime.routines import RoutineCache, programs_of, working_routines
 from tilework.runtime.stages import Call, Run, Stages, Work
 from tilework.runtime.staging import StagedTrace
@@ -69,13 +69,16 @@ class Executor:
         *,
         is_eager: bool = False,
         always_varies: bool = False,
+        open_axes: Mapping[str, int] | None = None,
         storage: Storage | None = None,
     ) -> None:
-        """If it `always_varies`, even its first plan leaves every axis open."""
+        """Even its first plan leaves an axis open: each if it `always_varies`, else those that
+        `open_axes` gives by the inputs' names.
+        """
         self.device = device
         self._trace = trace
         self._precision = precision
-        self._always_varies = always_varies
+        self._always_varies, self._open_axes = always_varies, open_axes or {}
         self._origin = origin = object()
         self._open_workspace = common_workspace if is_eager else partial(Workspace, origin=origin)
         self._feedback = None
@@ -112,6 +115,12 @@ class Executor:
             return widening.run(self._find, inputs, resident, waits)
         call = self._find(inputs)
         return call.named(call.run_of().results(resident))
+
+    def shortened(self, cache: Data, axis: int, length: int) -> Data:
+        """The first rows of a result that is only appended to, as one that can be fed back."""
+        if self._feedback and isinstance(cache, Resident):
+            return first_rows(cache, axis, length, self._feedback.copier)
+        return on_host(cache).take(range(length), axis)
 
     def preload(self) -> None:
         """Does ahead what the first call is likely to need of the cache."""
@@ -279,7 +288,10 @@ class Executor:
     def _axes_for(self, call: Call) -> frozenset[int] | None:
         if call.questions:
             return call.questions[0].open_axes
-        return self._varying_axes((call.loop and call.loop.layers, call.kind), call.sizes)
+        axes = self._varying_axes((call.loop and call.loop.layers, call.kind), call.sizes)
+        names = [(name, axis) for name, x in call.inputs.items() for axis in range(len(x.shape))]
+        expected = {i for i, (name, axis) in enumerate(names) if self._open_axes.get(name) == axis}
+        return None if axes is None else axes | expected
 
     def _varying_axes(self, kind: Hashable, sizes: list[int]) -> frozenset[int] | None:
         if not self._leaves_open:

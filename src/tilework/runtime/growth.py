@@ -174,6 +174,13 @@ def grown(graph: Graph, data: Sequence[Data], feedback: Feedback) -> tuple[Graph
     return made.graph, growth._replace(caches=tuple(caches), starts=starts)
 
 
+def first_rows(x: Resident, axis: int, length: int, copier: Copier) -> Prefix:
+    """It has no permit, since the rows after it are another tensor's."""
+    room = Room(axis, (length,), None, [], copier)
+    buffer = x.buffer if isinstance(x, Prefix) else x
+    return Claim((), with_length(x.shape, axis, length), room).result(buffer)  # type: ignore[return-value]
+
+
 def trace_copy(inputs: Mapping[str, Value]) -> dict[Hashable, Value]:
     """Rows of words, cut or extended to a width. From its end on, each has the tail's, or zeros."""
     x, (width,) = inputs["x"], g.known_sizes(inputs["width"])

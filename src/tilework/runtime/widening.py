@@ -31,6 +31,10 @@ Find = Callable[[Inputs, frozenset[str]], Call]
 Results = dict[Hashable, Data]
 
 
+class SpoiledError(InputError):
+    """A tensor is wrong because a half overflowed. The same call will now get further."""
+
+
 class _Range(NamedTuple):
     #: The largest finite magnitude.
     peak: float
@@ -126,7 +130,7 @@ class _Examination:
             self.culprit = self.widening.repair(self.find, self.inputs, self.layers, True)[1]
         if self.culprit is not None:
             self.inputs = {}
-            raise InputError(
+            raise SpoiledError(
                 f'under precision="fp16", the layer {self.culprit!r} left the range of halves and '
                 "spoiled this tensor. That layer stays in float32 from now on: call the model again"
             )

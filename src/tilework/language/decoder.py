@@ -1,0 +1,146 @@
+"""Runs a network token by token. Its keys and values stay on the device, and grow in place."""
+
+import time
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from tilework.backends.device import Device
+from tilework.core.counters import Counters
+from tilework.core.types import FLOAT32, INT32, Array
+from tilework.graph import build as g
+from tilework.graph.value import Value
+from tilework.language.network import TOKEN_AXIS, Network
+from tilework.language.sampling import Sampling, trace_draw
+from tilework.runtime.executor import Executor
+from tilework.runtime.growth import Prefix
+from tilework.runtime.reports import MemoryUse
+from tilework.runtime.resident import Data, form_of, on_host
+from tilework.runtime.storage.plans import own_storage
+from tilework.runtime.widening import SpoiledError
+
+#: A prompt goes through in runs of so many tokens, which bounds the intermediates.
+CHUNK = 512
+# Steps that are this quick together are queued before any is read, so that the device does not
+# idle while the host prepares the next.
+_BATCH_SECONDS, _MOST_STEPS = 0.02, 8
+# The name of the ids tells the trace which logits are wanted.
+_LAST, _EVERY = "ids", "scored ids"
+
+
+class _Cache(NamedTuple):
+    """It never changes, so any number of streams may go on from one."""
+
+    ids: tuple[int, ...]
+    layers: Sequence[Data]
+
+
+class Decoder:
+    def __init__(self, network: Network, device: Device, precision: str) -> None:
+        self.network, self.counters = network, Counters()
+        self._names = [f"cache {number}" for number in range(len(network.empty_caches))]
+        axes = {_LAST: 1, _EVERY: 1, **dict.fromkeys(self._names, TOKEN_AXIS), **network.open_axes}
+        trace = partial(_trace, network, self._names)
+        self._executor = Executor(trace, device, precision, open_axes=axes, storage=network.storage)
+        self._sampler = Executor(trace_draw, device, storage=own_storage("draw"))
+        self._latest = self._empty = _Cache((), network.empty_caches)
+
+    def logits(self, ids: Sequence[int]) -> Array:
+        logits = np.empty((len(ids), self.network.vocabulary), FLOAT32)
+        layers, chunk = self._empty.layers, CHUNK if self.network.scores_all else 1
+        for start in range(0, len(ids), chunk):
+            inputs = self._inputs(_EVERY, np.array([ids[start : start + chunk]], INT32), layers)
+            made = self.counters.during(
+                partial(self._executor.run, inputs, resident=True, waits=True)
+            )
+            logits[start : start + chunk] = self.counters.during(on_host, made["logits"])
+            layers = [made[name] for name in self._names]
+        return logits
+
+    def tokens(self, prompt: Sequence[int], count: int, sampling: Sampling) -> Iterator[int]:
+        """The next `count`. Whatever the prompt shares with the latest text is not run again."""
+        cache = self._shared_with(prompt[:-1])
+        new, done, steps = prompt[len(cache.ids) :], 0, 1
+        while done < count:
+            began, draws = time.perf_counter(), range(done, min(done + steps, count))
+            try:
+                made = self.counters.during(self._advanced, cache, new, draws, sampling)
+            except SpoiledError:
+                # The layer that overflowed now stays in float32.
+                continue
+            seconds = (time.perf_counter() - began) / len(draws)
+            steps = min(max(int(_BATCH_SECONDS / max(seconds, 1e-6)), 1), _MOST_STEPS)
+            self._latest, tokens = made
+            cache, new, done = made[0], tokens[-1:], draws.stop
+            yield from tokens
+
+    def memory(self) -> MemoryUse:
+        """That of a step after the latest text, or else of a short prompt."""
+        layers = self._latest.layers
+        inputs = self._inputs(_LAST, np.zeros((1, 1 if self._latest.ids else 2), INT32), layers)
+        use = self.counters.during(self._executor.memory, inputs)
+        held = sum(form_of(x.buffer if isinstance(x, Prefix) else x).nbytes for x in layers)
+        return replace(use, planned=use.planned + held)
+
+    def close(self) -> None:
+        self._latest = self._empty
+        self._executor.close()
+        self._sampler.close()
+
+    def _shared_with(self, ids: Sequence[int]) -> _Cache:
+        cache = self._latest
+        pairs = enumerate(zip(cache.ids, ids, strict=False))
+        length = next((i for i, (a, b) in pairs if a != b), min(len(cache.ids), len(ids)))
+        if length == len(cache.ids):
+            return cache
+        # Sizes of 0 and 1 are never open, so keeping one token would cost a plan.
+        if length < 2:
+            self._latest = self._empty
+            return self._empty
+        layers = [self._executor.shortened(x, TOKEN_AXIS, length) for x in cache.layers]
+        return _Cache(cache.ids[:length], layers)
+
+    def _advanced(
+        self, cache: _Cache, new: Sequence[int], draws: range, sampling: Sampling
+    ) -> tuple[_Cache, list[int]]:
+        """Adds the `new` ids, and draws tokens. Each goes to the next step without the host."""
+        layers = cache.layers
+        drawn: list[Data] = []
+        *earlier, ids = (np.array([new[i : i + CHUNK]], INT32) for i in range(0, len(new), CHUNK))
+        for chunk in earlier:
+            layers = self._step(chunk, layers)[1]
+        for draw in draws:
+            made, layers = self._step(drawn[-1] if drawn else ids, layers)
+            if not sampling.is_greedy:
+                inputs = {"logits": made["logits"], **sampling.inputs(draw)}
+                made = self._sampler.run(inputs, resident=True)
+            drawn.append(made["token"])
+        tokens = [int(on_host(token).item()) for token in drawn]
+        return _Cache((*cache.ids, *new, *tokens[:-1]), layers), tokens
+
+    def _step(self, ids: Data, layers: Sequence[Data]) -> tuple[dict[Hashable, Data], list[Data]]:
+        made = self._executor.run(self._inputs(_LAST, ids, layers), resident=True)
+        return made, [made[name] for name in self._names]
+
+    def _inputs(self, name: str, ids: Data, layers: Sequence[Data]) -> dict[str, Data]:
+        self.network.check()
+        positions = self.network.positions(layers[0].shape[TOKEN_AXIS], ids.shape[1])
+        return {name: ids, **positions, **dict(zip(self._names, layers, strict=True))}
+
+
+def _trace(
+    network: Network, names: Sequence[str], inputs: Mapping[str, Value]
+) -> dict[Hashable, Value]:
+    only_last = _LAST in inputs
+    positions = {name: inputs[name] for name in network.open_axes}
+    ids, caches = inputs[_LAST if only_last else _EVERY], [inputs[name] for name in names]
+    logits, caches = network.forward(ids, positions, caches, only_last)
+    logits = g.reshape(g.widen(logits), (-1, network.vocabulary))
+    outputs: dict[Hashable, Value] = {"logits": logits, **dict(zip(names, caches, strict=True))}
+    if only_last:
+        with g.layer("best token"):
+            outputs["token"] = g.reduce("argmax", logits, 1, keepdims=True)
+    return outputs

@@ -1,0 +1,28 @@
+"""A language model from a GGUF file."""
+
+from pathlib import Path
+
+import numpy as np
+
+from tilework.core.types import FLOAT16, FLOAT32
+from tilework.importers.gguf import GGUFFile, Transformer
+from tilework.language.network import Network, plan_storage
+from tilework.language.tokenizer import Tokenizer
+from tilework.language.vocabulary import read_tokenizer
+
+
+def open_file(path: Path, precision: str) -> tuple[Network, Tokenizer | None]:
+    file = GGUFFile(path)
+    model = Transformer(file)
+    empty = np.empty(model.empty_cache, FLOAT16 if precision == "fp16" else FLOAT32)
+    network = Network(
+        lambda ids, positions, *others: model.forward(ids, positions["turns"], *others),
+        lambda start, count: {"turns": model.rotary.turns(start, count)},
+        open_axes={"turns": 0},
+        empty_caches=[empty] * model.layers,
+        vocabulary=model.vocabulary,
+        context=model.context,
+        storage=plan_storage(model.contents),
+        check=file.check_unchanged,
+    )
+    return network, read_tokenizer(file, model.vocabulary)

@@ -1,0 +1,106 @@
+"""A folder in the form that ONNX Runtime GenAI's builder writes, against ONNX Runtime."""
+
+import json
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from support.language_models import TEMPLATE, byte_level
+
+import tilework as tw
+
+DECODER = """
+<ir_version: 10, opset_import: ["" : 21, "com.microsoft" : 1]>
+decoder (
+    int64[batch, new] input_ids, int64[batch, total] attention_mask,
+    float[batch, 1, past, 16] past_key_0, float[batch, 1, past, 16] past_value_0
+) => (
+    float[batch, new, 264] logits,
+    float[batch, 1, total, 16] present_key_0, float[batch, 1, total, 16] present_value_0
+) <int64[1] axis = {1}, int64 one = {1}> {
+    x = Gather(table, input_ids)
+    held = ReduceSum<keepdims = 0>(attention_mask, axis)
+    before = Sub(held, one)
+    last = Cast<to = 6>(before)
+    shape = Shape(attention_mask)
+    length = Gather(shape, one)
+    total = Cast<to = 6>(length)
+    qkv = MatMul(x, projection)
+    mixed, present_key_0, present_value_0 = com.microsoft.GroupQueryAttention
+        <num_heads = 2, kv_num_heads = 1, do_rotary = 1>
+        (qkv, "", "", past_key_0, past_value_0, last, total, cos, sin)
+    y = Add(x, mixed)
+    logits = MatMul(y, head)
+}
+"""
+
+
+@pytest.fixture
+def folder(tmp_path):
+    model, random = onnx.parser.parse_model(DECODER), np.random.default_rng(0)
+    shapes = {"table": (264, 32), "projection": (32, 64), "head": (32, 264)}
+    arrays = {name: random.normal(0, 0.5, shape) for name, shape in shapes.items()}
+    angles = np.outer(np.arange(64), 0.5 ** np.arange(8))
+    for name, array in (arrays | {"cos": np.cos(angles), "sin": np.sin(angles)}).items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(array.astype("f4"), name))
+    onnx.save(model, tmp_path / "model.onnx")
+    names = {
+        side: {f"{time}_{part}_names": f"{time}_{part}_%d" for part in ("key", "value")}
+        for side, time in (("inputs", "past"), ("outputs", "present"))
+    }
+    sizes = {"head_size": 16, "num_hidden_layers": 1, "num_key_value_heads": 1}
+    config = {"context_length": 64, "eos_token_id": [2], "vocab_size": 264}
+    config["decoder"] = {"filename": "model.onnx", **sizes, **names}
+    tokens, merges = (byte_level()[f"tokenizer.ggml.{key}"] for key in ("tokens", "merges"))
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    by_byte = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
+    tokenizer = {
+        "version": "1.0",
+        "added_tokens": [
+            {"id": i, "content": tokens[i], "special": True, **flags} for i in range(3)
+        ],
+        "pre_tokenizer": by_byte,
+        "decoder": by_byte,
+        "model": {"type": "BPE", "vocab": {x: i for i, x in enumerate(tokens)}, "merges": merges},
+    }
+    (tmp_path / "genai_config.json").write_text(json.dumps({"model": config}))
+    (tmp_path / "tokenizer.json").write_text(json.dumps(tokenizer))
+    (tmp_path / "chat_template.jinja").write_text(TEMPLATE)
+    return tmp_path
+
+
+@pytest.mark.parametrize("place", ["reference", pytest.param("device", marks=pytest.mark.slow)])
+def test_a_folder_answers_as_onnx_runtime_does(folder, place, one_device):
+    session = onnxruntime.InferenceSession(folder / "model.onnx")
+
+    def logits(ids):
+        empty = dict.fromkeys(["past_key_0", "past_value_0"], np.zeros((1, 1, 0, 16), "f4"))
+        inputs = {"input_ids": np.array([ids]), "attention_mask": np.ones((1, len(ids)), "i8")}
+        return session.run(["logits"], inputs | empty)[0][0]
+
+    model = tw.LanguageModel(folder, device=one_device if place == "device" else place)
+    ids = model.encode("<|im_start|>user\né the<|im_end|>\n<|im_start|>assistant\n")
+    assert ids[:2] == [1, 3 + ord("u")] and model.decode(ids) == "user\né the\nassistant\n"
+    assert np.allclose(model.logits(ids), logits(ids), atol=1e-3)
+    length, waits = len(ids), model.stats().waits
+    for _ in range(6):
+        ids.append(int(logits(ids)[-1].argmax()))
+    pieces = model.generate([{"role": "user", "content": "é the"}], max_tokens=6, stop_at_end=False)
+    assert "".join(pieces) == model.decode(ids[length:])
+    assert model.stats().waits - waits <= 6
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "cause"),
+    [
+        ("genai_config.json", "model.onnx", "../model.onnx", "outside"),
+        ("genai_config.json", "head_size", "other", "head_size"),
+        ("genai_config.json", "{", "[", "damaged"),
+        ("tokenizer.json", "BPE", "Unheard", "damaged"),
+    ],
+)
+def test_a_damaged_folder(folder, name, old, new, cause):
+    (folder / name).write_text((folder / name).read_text().replace(old, new))
+    with pytest.raises(tw.ModelError, match=cause):
+        tw.LanguageModel(folder, device="reference")
