@@ -69,3 +69,12 @@ def test_a_layer_that_overflows_halves_is_widened(one_device, tmp_path):
     model = tw.LanguageModel(tiny.save(tmp_path), device=one_device, precision="fp16")
     text = "".join(model.generate(IDS[:5], max_tokens=5, stop_at_end=False))
     assert text == model.decode(tiny.greedy(IDS[:5], 5))
+
+
+@slow
+@pytest.mark.parametrize("kind", ["F16", "Q4_0", "Q5_K", "Q6_K"])
+def test_the_device_holds_one_packed_copy(device, kind, tmp_path):
+    path = Tiny(kind=kind, kinds={"ffn_up": "Q4_K"}, is_tied=True, layers=1).save(tmp_path)
+    model = tw.LanguageModel(path, device=device)
+    assert list(model.generate(IDS, max_tokens=3, stop_at_end=False))
+    assert model.memory().weights <= 1.15 * path.stat().st_size

@@ -6,6 +6,7 @@ from tilework.core.capabilities import Capabilities
 from tilework.core.symbols import is_multiple, same
 from tilework.core.types import FLOAT32, INT32
 from tilework.graph import build as g
+from tilework.graph.fused import behind_widening
 from tilework.graph.graph import Graph, rewrite
 from tilework.graph.value import Value, apply, at_run_time
 from tilework.ops.contraction import Conv, MatMul
@@ -75,7 +76,8 @@ def _window_sums(op: Conv, x: Value, weights: Value, *, over_channels: bool) -> 
 
 def _is_packed(weights: Value, columns: int) -> bool:
     """Large weights go to the contract core even with one row, so that all plans share a copy."""
-    return weights.is_constant and weights.size >= _MANY_WEIGHTS and columns >= _MANY_COLUMNS
+    is_constant = behind_widening(weights).is_constant
+    return is_constant and weights.size >= _MANY_WEIGHTS and columns >= _MANY_COLUMNS
 
 
 def _in_words(x: Value, axis: int) -> Value:

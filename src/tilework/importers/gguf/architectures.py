@@ -87,8 +87,9 @@ class Transformer:
             x = self._feed_forward(block, x)
         x = self._norm("output_norm", g.slice_axis(x, 1, count - 1, count) if only_last else x)
         with g.layer("output"):
-            is_tied = "output.weight" not in self._file.tensors
-            return weights.dense(x, "token_embd" if is_tied else "output"), grown
+            if "output.weight" in self._file.tensors:
+                return weights.dense(x, "output"), grown
+            return weights.scores(x, "token_embd"), grown
 
     def _attention(
         self, block: str, x: Value, turns: Value, cache: Value, seen: Value | None

@@ -9,6 +9,7 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from tilework.core.errors import ModelError, UnsupportedError
 from tilework.core.types import FLOAT16, FLOAT32, UINT32, Array, Shape
 from tilework.graph import build as g
+from tilework.graph.build.blocks import block_rows
 from tilework.graph.value import Value, at_run_time
 from tilework.importers.contents import Contents
 from tilework.importers.gguf.layouts import LAYOUTS, Blocks
@@ -51,7 +52,15 @@ class Weights:
         return _widened(self._contents.constant(_elements(self._tensors[name])))
 
     def rows(self, name: str, ids: Value) -> Value:
-        return g.widen(g.take_clamped(self._matrix([name]), ids))
+        table = self._matrix([name])
+        return g.widen((block_rows if g.is_block_quantized(table) else g.take_clamped)(table, ids))
+
+    def scores(self, x: Value, name: str) -> Value:
+        """A dense layer whose weights are those of `rows`, and stay one copy for both."""
+        table = self._matrix([name])
+        if g.is_block_quantized(table):
+            return self.dense(x, name)
+        return g.move_axis(g.matmul(_for_product(table), g.move_axis(x, -1, -2)), -1, -2)
 
     def dense(self, x: Value, name: str) -> Value:
         return self.products(x, name)[0]
@@ -62,10 +71,7 @@ class Weights:
         for _, neighbours in groupby(names, lambda name: self._stored(name).kind):
             group = list(neighbours)
             sizes = [self._stored(name).shape[0] for name in group]
-            weights = g.transpose(self._matrix(group))
-            if weights.dtype == FLOAT16:
-                weights = at_run_time(Convert(FLOAT32), weights)
-            y = g.matmul(x, weights)
+            y = g.matmul(x, _for_product(g.transpose(self._matrix(group))))
             if any(f"{name}.bias" in self._tensors for name in group):
                 y = y + g.concat(list(map(self._bias, group, sizes)), 0)
             results.append(y)
@@ -91,6 +97,11 @@ class Weights:
             return g.concat(list(map(self._contents.constant, arrays)), 0)
 
         return LAYOUTS[kind](Blocks(viewed, sum(x.shape[0] for x in parts)))
+
+
+def _for_product(weights: Value) -> Value:
+    """Halves stay halves in memory."""
+    return at_run_time(Convert(FLOAT32), weights) if weights.dtype == FLOAT16 else weights
 
 
 def _elements(stored: Stored) -> Array:
