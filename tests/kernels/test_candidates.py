@@ -137,14 +137,49 @@ def test_attention_on_cooperative_matrices(one_device, name, count):
     case.check(covering(choices, np.random.default_rng(list(name.encode())), count))
 
 
+def packed_heads(x):
+    """Four heads of queries share two of keys and values, all where one projection left them."""
+    heads = g.transpose(g.reshape(x, (2, 70, 8, 24)), (0, 2, 1, 3))
+    queries, *shared = (g.slice_axis(heads, 1, *ends) for ends in ((0, 4), (4, 6), (6, 8)))
+    twice = (g.broadcast_to(g.expand_dims(y, 2), (2, 2, 2, 70, 24)) for y in shared)
+    return g.convert(attention(queries, *(g.reshape(y, queries.shape) for y in twice)), "float16")
+
+
+WARP_ATTENTIONS = HALF_ATTENTIONS | {
+    "packed": (packed_heads, ((2, 70, 192), "float16")),
+    "whole blocks": in_halves("attention", *[(2, 2, 128, 16)] * 3),
+    "odd heads": in_halves("attention", (1, 2, 19, 13), (1, 2, 197, 13), (1, 2, 197, 20)),
+}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        x if x in ("packed", "filled") else pytest.param(x, marks=pytest.mark.slow)
+        for x in WARP_ATTENTIONS
+    ],
+)
+def test_attention_on_the_matrix_units_of_warps(one_device, name):
+    """They are emulated unless the tests run on a device that has them."""
+    has_them = "matrix" in one_device.capabilities.features and "shuffle" in one_device.capabilities.features
+    case = Case(one_device if has_them else open_device("warps"), *WARP_ATTENTIONS[name])
+    choices, rng = [x for x in case.family.choices() if x.matrix], np.random.default_rng(list(name.encode()))
+    if has_them:
+        case.check([choices[0], *covering(choices, rng, SAMPLE)])
+    else:
+        # Emulated, a large tile takes the compiler very long.
+        case.check(covering([x for x in choices if x.vectors * x.rounds <= 4], rng, 1))
+
+
+@pytest.mark.parametrize("profile", ["cooperative", "warps"])
 @pytest.mark.parametrize(("dtype", "result"), [("float32", "float16"), ("float16", "float32")])
-def test_attention_rounds_no_operand_and_no_share_of_a_float32_result(dtype, result):
+def test_attention_rounds_no_operand_and_no_share_of_a_float32_result(dtype, result, profile):
     case = Case(
-        open_device("cooperative"),
+        open_device(profile),
         lambda x: g.convert(attention(x, x, x), result),
         ((1, 2, 64, 64), dtype),
     )
-    assert not any(x.cooperative for x in case.family.choices())
+    assert not any(x.cooperative or x.matrix for x in case.family.choices())
 
 
 def test_halves_that_are_reshaped_once_they_are_widened_reach_the_matrix_units():

@@ -27,6 +27,11 @@ PROFILES = {
     "desktop": Capabilities(
         1024, 224 * _KIB, 1024 * _MIB, 16, False, True, features=_OPTIONAL_FEATURES
     ),
+    "warps": Capabilities(
+        *(1024, 224 * _KIB, 1024 * _MIB, 16, False, True),
+        features=frozenset({"matrix", "shuffle"}),
+        subgroup_size=32,
+    ),
     # Its shapes are those of several makers, and like most it lacks one pair of signs.
     "cooperative": Capabilities(
         *(1024, 48 * _KIB, 1024 * _MIB, 16, False, True),
@@ -84,6 +89,13 @@ uint4 fragments(__local uint8* exchange, uint4 row, bool transposed) {
         sums.w = dot_##name(r.s1, d.s4, dot_##name(r.s3, d.s5, sums.w)); \\
     } return sums; }
 PRODUCT(half, float) PRODUCT(ss, int) PRODUCT(su, int) PRODUCT(us, int) PRODUCT(uu, int)
+uint4 left_operand(float4 low, float4 high) {
+    uint4 words;
+    vstore_half8_rte((float8)(low, high), 0, (half*)&words);
+    return words;
+}
+#define rough_exp_two2 exp2
+#define rough_exp_two4 exp2
 #define publish_copies()
 #define begin_products()
 #define commit_products()
@@ -109,7 +121,9 @@ WIDE(half, dot_half, float, word_at) WIDE(transposed, dot_half, float, transpose
 WIDE(ss, dot_ss, int, word_at) WIDE(su, dot_su, int, word_at)
 WIDE(us, dot_us, int, word_at) WIDE(uu, dot_uu, int, word_at)
 """
-_OPTIONAL = re.compile(r"\b(copy_async|\w+_(?:copies|products)|(?:load|settle)_\w+)\(")
+_OPTIONAL = re.compile(
+    r"\b(copy_async|left_operand|\w+_(?:copies|products)|(?:load|settle|rough)_\w+)\("
+)
 # A GPU's compiler fuses a product with a sum across statements; a CPU's has to be asked.
 _FUSE_FREELY = "#pragma clang fp contract(fast)\n"
 
@@ -124,18 +138,21 @@ class _Dialect:
         assert kernel.group_size <= self._limits.max_group_size, kernel.name
         assert len(kernel.buffers) <= self._limits.max_buffers, kernel.name
         assert local_bytes(kernel) <= self._limits.local_memory_bytes, kernel.name
-        if self._preamble and subgroups.USED.search(kernel.body):
-            return self._preamble + subgroups.emulated(self._real, kernel, self._limits)
-        if not _OPTIONAL.search(kernel.body):
-            return self._preamble + self._real.source(kernel)
+        if "matrix" not in self._limits.features or not _OPTIONAL.search(kernel.body):
+            return self._preamble + self._with_subgroups(kernel)
         # The prefix hides the words from the dialect, which would define them its own way.
         body = _OPTIONAL.sub(r"plain_\1(", kernel.body)
         body = re.sub(r"\bmatrices_(\w+)\(", r"product_\1(exchange, ", body)
         body = re.sub(r"\bproducts_([a-z]+)\d+\((.*)\);", _sum_by_sum, body)
         local = kernel.local_memory.replace("SHUFFLED", "")
         local += f"\nGROUP_SHARED uint8 exchange[{kernel.group_size}];"
-        source = self._real.source(dataclasses.replace(kernel, body=body, local_memory=local))
+        source = self._with_subgroups(dataclasses.replace(kernel, body=body, local_memory=local))
         return self._preamble + _PLAIN_WORDS + source.replace("plain_", "")
+
+    def _with_subgroups(self, kernel):
+        if self._preamble and subgroups.USED.search(kernel.body):
+            return subgroups.emulated(self._real, kernel, self._limits)
+        return self._real.source(kernel)
 
 
 def _sum_by_sum(call):

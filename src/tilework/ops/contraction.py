@@ -103,6 +103,7 @@ class Attention(Contraction):
 
     Where a second mask is not zero, the score is the first mask alone.
     The operands are `[batch, head, token, channel]`, and the result has its heads after its tokens.
+    Kernels write four channels at once, so the values count as padded with zeros to such a width.
     """
 
     scale: float
@@ -115,10 +116,11 @@ class Attention(Contraction):
 
     def infer(self, *inputs: Form) -> Form:
         batch, heads, tokens, _ = inputs[0].shape
-        return Form((batch, tokens, heads, inputs[2].shape[3]), FLOAT32)
+        return Form((batch, tokens, heads, -(-inputs[2].shape[3] // 4) * 4), FLOAT32)
 
     def reference(self, *inputs: Array) -> Array:
         queries, keys, values, *mask = inputs
+        values = np.pad(values, [(0, 0)] * 3 + [(0, -values.shape[3] % 4)])
         scores = self.scale * _product(queries, keys.swapaxes(2, 3))
         scores = np.where(sum(mask[1:]), 0, scores) + sum(mask[:1])
         powers = np.exp(scores - scores.max(3, keepdims=True))

@@ -15,15 +15,18 @@ _MOST_CHANNELS = 64
 
 
 def suits_matrices(step: Fused, device: Capabilities) -> bool:
-    """The softmax's shares are rounded to halves, which only a result in halves allows."""
     anchor, members = step.anchors[0], device.subgroup_size // ROWS
-    operands = anchor.inputs[:3]
     if not (members and "shuffle" in device.features and device.matrix_shape("half")):
         return False
-    depth, width = int(operands[0].shape[3]), int(anchor.shape[3])
+    depth, width = int(anchor.inputs[0].shape[3]), int(anchor.shape[3])
     is_whole = depth % 16 == width % max(16, 8 * members) == 0
     fits = is_whole and max(depth, width) <= _MOST_CHANNELS * members
-    return fits and step.root.dtype == FLOAT16 and all(map(_is_halves, operands))
+    return fits and may_round_shares(step)
+
+
+def may_round_shares(step: Fused) -> bool:
+    """Matrix units take the softmax's shares as halves, which only a result in halves allows."""
+    return step.root.dtype == FLOAT16 and all(map(_is_halves, step.anchors[0].inputs[:3]))
 
 
 def _is_halves(value: Value) -> bool:

@@ -10,8 +10,10 @@ import numpy as np
 from tilework.core.capabilities import MAX_LOOP_ITERATIONS
 from tilework.core.symbols import hint
 from tilework.core.types import FLOAT32
+from tilework.graph import build as g
 from tilework.graph.value import Value
 from tilework.kernels.attention.cooperative import ROWS, Tiles, suits_matrices
+from tilework.kernels.attention.matrix import MEMBERS, WARP, WarpTiles, suits_warps
 from tilework.kernels.attention.reads import Reads
 from tilework.kernels.codegen.expression import Expression
 from tilework.kernels.codegen.index import broadcast_from, flatten, lane_index, variable
@@ -52,15 +54,19 @@ class AttentionChoice(NamedTuple):
     by_channels: bool = False
     #: Matrix units multiply. The members share one query, and the group shares keys and values.
     cooperative: bool = False
+    #: The matrix units of warps multiply, and each takes `vectors` tiles of 16 queries.
+    matrix: bool = False
 
     @property
     def template(self) -> str:
-        if self.cooperative:
-            return "cooperative"
+        if self.cooperative or self.matrix:
+            return "matrix" if self.matrix else "cooperative"
         return "channels" if self.by_channels else "attention"
 
     @property
     def queries(self) -> int:
+        if self.matrix:
+            return self.group_size // WARP * 16 * self.vectors
         if self.cooperative:
             return self.group_size // self.members
         return 1 if self.by_channels else self.lanes * self.vectors
@@ -79,7 +85,7 @@ class AttentionChoice(NamedTuple):
 class AttentionFamily(Family):
     def space(self) -> Iterator[AttentionChoice]:
         device, anchor = self.capabilities, self.step.anchors[0]
-        depth = int(anchor.inputs[0].shape[3])
+        depth = self._depth
         if not device.shares_work:
             lanes = math.gcd(device.vector_lanes, depth, anchor.shape[3])
             yield AttentionChoice(lanes, 1, 1, rounds=16, by_channels=True)
@@ -96,6 +102,30 @@ class AttentionFamily(Family):
             if 4 * choice.lanes * choice.pitch * lines <= device.local_memory_bytes:
                 yield choice
         yield from self._cooperative()
+        yield from self._matrix()
+
+    def is_for_tuner(self, choice: AttentionChoice) -> bool:
+        return choice.matrix
+
+    @property
+    def _depth(self) -> int:
+        """Queries and keys are read as if zeros filled their last quad."""
+        return ceil_div(int(self.step.anchors[0].inputs[0].shape[3]), _QUAD) * _QUAD
+
+    def _matrix(self) -> Iterator[AttentionChoice]:
+        device = self.capabilities
+        if not suits_warps(self.step, device):
+            return
+        for warps, rows, rounds in itertools.product((1, 2, 4, 8), (1, 2), (2, 4, 8)):
+            choice = AttentionChoice(4, MEMBERS, warps * WARP, rows, rounds, matrix=True)
+            tiles = self._warp_tiles(choice)
+            fits = tiles.registers <= device.registers or (rows, rounds) == (1, 2)
+            if fits and 16 * tiles.local_vectors <= device.local_memory_bytes:
+                yield choice
+
+    def _warp_tiles(self, choice: AttentionChoice) -> WarpTiles:
+        sizes = (ceil_div(n, 16) * 16 for n in (self._depth, int(self.step.anchors[0].shape[3])))
+        return WarpTiles(choice.group_size // WARP, choice.vectors, choice.block, *sizes)
 
     def _cooperative(self) -> Iterator[AttentionChoice]:
         device = self.capabilities
@@ -110,9 +140,7 @@ class AttentionFamily(Family):
                     yield choice
 
     def _tiles(self, choice: AttentionChoice) -> Tiles:
-        anchor = self.step.anchors[0]
-        depth, width = int(anchor.inputs[0].shape[3]), int(anchor.shape[3])
-        return Tiles(choice.queries, choice.block, depth, width)
+        return Tiles(choice.queries, choice.block, self._depth, int(self.step.anchors[0].shape[3]))
 
     def cost(self, choice: AttentionChoice) -> float:
         likely = likely_sizes(*(x.shape[2] for x in self.step.anchors[0].inputs[:2]))
@@ -138,6 +166,10 @@ class AttentionFamily(Family):
     def _parallel_cost(self, choice: AttentionChoice, tokens: int, length: int) -> float:
         batch, heads, _, depth = map(hint, self.step.anchors[0].inputs[0].shape)
         device, vectors = self.capabilities, choice.vectors
+        if choice.matrix:
+            # In the unit of the other costs, the instructions of single work-items.
+            cycles = self._warp_tiles(choice).cycles(batch * heads, tokens, length, device)
+            return 64 * device.compute_units * cycles
         if choice.cooperative:
             tiles = self._tiles(choice)
             items = batch * heads * ceil_div(tokens, choice.queries) * choice.group_size
@@ -157,8 +189,8 @@ class AttentionFamily(Family):
         return busy * ceil_div(max(length, 128), choice.block) * per_block * misfit
 
     def unrolled(self, choice: AttentionChoice) -> tuple[int, ...]:
-        if choice.cooperative:
-            return self._quads(choice), choice.rounds
+        if choice.cooperative or choice.matrix:
+            return self._quads(choice) * choice.vectors, choice.rounds
         if choice.by_channels:
             return self.step.anchors[0].shape[3] // choice.lanes, choice.lanes
         quads = 1 if self.capabilities.prefers_loops else self._quads(choice)
@@ -167,14 +199,17 @@ class AttentionFamily(Family):
     def build(self, choice: AttentionChoice) -> Value:
         anchor, root = self.step.anchors[0], self.step.root
         assert isinstance(anchor.op, Attention)
-        queries, keys, values, *mask = anchor.inputs
+        queries, keys, values = (
+            g.pad_axis(x, 3, 0, -x.shape[3] % _QUAD) for x in anchor.inputs[:3]
+        )
         grid = (*queries.shape[:2], ceil_div(queries.shape[2], choice.queries))
-        per_task = choice.group_size if choice.cooperative else choice.members
+        on_units = choice.cooperative or choice.matrix
+        per_task = choice.group_size if on_units else choice.members
         signature = Signature(self.capabilities, self.constants)
         singly = self.capabilities.broadcasts_loads and not _holds_halves(keys)
         return signature.launch(
             f"attention/{choice.template}.jinja",
-            f"attention_{type_tag(root.dtype)}_{'cooperative_' * choice.cooperative}"
+            f"attention_{type_tag(root.dtype)}_{f'{choice.template}_' * on_units}"
             f"{choice.queries}by{choice.members}",
             root.form,
             ceil_div(math.prod(grid) * per_task, choice.group_size),
@@ -186,11 +221,11 @@ class AttentionFamily(Family):
             queries=queries,
             keys=keys,
             values=values,
-            masks=mask,
+            masks=anchor.inputs[3:],
             tasks=math.prod(grid),
             grid=grid,
             quads=self._quads(choice),
-            tiles=self._tiles(choice),
+            tiles=self._warp_tiles(choice) if choice.matrix else self._tiles(choice),
             matrix=self.capabilities.matrix_shape("half"),
             reads=Reads(
                 (variable("task", grid[0]), variable("head", grid[1])), 1 if singly else _QUAD
@@ -206,7 +241,7 @@ class AttentionFamily(Family):
         )
 
     def _suits_gpu(self, choice: AttentionChoice) -> bool:
-        _, _, length, depth = self.step.anchors[0].inputs[1].shape
+        length, depth = self.step.anchors[0].inputs[1].shape[2], self._depth
         quads = self._quads(choice)
         per_block = (
             choice.rounds * (depth // _QUAD + 9) + quads * (choice.block + 1) + 2 * choice.members

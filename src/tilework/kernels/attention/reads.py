@@ -5,10 +5,14 @@ from typing import NamedTuple
 
 from tilework.core.symbols import is_multiple, same
 from tilework.core.types import FLOAT16
+from tilework.graph import build as g
+from tilework.graph.fused import is_view
 from tilework.graph.value import Value
 from tilework.kernels.codegen.expression import Expression
-from tilework.kernels.codegen.index import Coordinates, Index, broadcast_from, lane_index
+from tilework.kernels.codegen.index import Coordinates, Index, broadcast_from, flatten, lane_index, variable
 from tilework.kernels.codegen.vector import Vector, join
+from tilework.kernels.codegen.views import source_coordinates
+from tilework.ops.base import Input
 
 
 class Reads(NamedTuple):
@@ -49,6 +53,25 @@ class Reads(NamedTuple):
         words = self.as_halves(code, quads)
         return code.let("uint", 4, f"{token} < {count} ? {words} : make_uint4(0)")
 
+    def copy(self, code: Expression, tensor: Value, token: str, chunks: int, slot: str) -> str:
+        """Sends the template's `chunk` of eight channels to `slot`. Past either end it is zeros."""
+        (length, channels), chunk = tensor.shape[2:], variable("chunk", chunks)
+        wanted, inside = f"{token} < {code.signature.argument('tokens', length)}", chunk
+        if channels < 8 * chunks:
+            wanted += f" && chunk < {channels // 8}"
+            inside = code.clamped(chunk, max(channels // 8, 1))
+        source, row = tensor, code.clamped(code.ahead(token, 0), length)
+        at = (*self.at, row, inside * 8 + lane_index(8))
+        while is_view(source) and not source.is_constant:
+            at, source = source_coordinates(source, at), source.inputs[0]
+        start = flatten(at, source.shape).run_start(8)
+        is_stored = isinstance(source.op, Input) and source.dtype == FLOAT16
+        if is_stored and start is not None and start.alignment(8) == 8 and channels % 8 == 0:
+            buffer = code.signature.storage(source).buffer
+            return f"copy_async(tile, {slot}, {buffer}, {code.integer(start // 8)}, {wanted});"
+        padded = g.pad_axis(tensor, 3, 0, 8 * chunks - channels)
+        return f"tile[{slot}] = {self.halves(code, padded, token, chunk)};"
+
     def as_halves(self, code: Expression, quads: Sequence[Vector]) -> Vector:
         return join([code.packed(x, FLOAT16) for x in quads])
 
@@ -63,10 +86,22 @@ class Reads(NamedTuple):
         quad = code.clamped(code.ahead(f"{first} >> 2", 0) * 4 + distance, length, 4)
         return code.at(mask, broadcast_from((*self.at, query, quad + lane_index(4)), mask.shape), 4)
 
-    def mean(self, code: Expression, sums: str, drops_nans: bool) -> Vector:
-        """Four channels of one query's result."""
+    def mask_of_sums(
+        self, code: Expression, mask: Value, queries: Sequence[Index], distance: int, ragged: bool
+    ) -> Vector:
+        """For each of two queries, the two keys that lie so far past the template's `pair`."""
+        length = mask.shape[3]
+        key = variable("pair", length) * 2 + distance
+        if ragged:
+            keys = [code.clamped(key + i, length) for i in range(2)]
+            return join([self.mask(code, mask, [row], x) for row in queries for x in keys])
+        places = (broadcast_from((*self.at, x, key + lane_index(2)), mask.shape) for x in queries)
+        return join([code.at(mask, place, 2) for place in places])
+
+    def mean(self, code: Expression, quotient: str, drops_nans: bool) -> Vector:
+        """Four channels of one query's result, whose shares add up to the template's `total`."""
         is_spoilt = "(is_nan(total) | is_equal(total, 0.0f)) != 0 ? make_float4(0) : "
-        return code.let("float", 4, f"{is_spoilt * drops_nans}{sums} / total")
+        return code.let("float", 4, f"{is_spoilt * drops_nans}{quotient}")
 
     def means(
         self, code: Expression, lanes: int, vector: int, vectors: int, drops_nans: bool
