@@ -191,7 +191,8 @@ def test_halves_are_stored_except_where_a_constant_is_beyond_them():
             g.matmul(g.maximum(g.elementwise("tanh", x), 0), weights((12, 12)))
             + g.maximum(mask, 0) * -1e30
         )
-        return g.matmul(g.softmax(scores), weights((12, 3)))
+        # Shares on the right of a product are not attention.
+        return g.matmul(weights((3, 6)), g.softmax(scores))
 
     steps = steps_of(attend, (6, 12), (12,), precision="fp16")
     kinds = {

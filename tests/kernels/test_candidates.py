@@ -11,7 +11,7 @@ from support.environment import EXHAUSTIVE, open_device
 from support.steps import STEPS, attention, causal_mask, half_attention, weights, window
 
 from tilework.graph import build as g
-from tilework.graph.passes.attention import MAX_KEYS
+from tilework.graph.passes.attention import MAX_KEYS, MAX_SUMMED_KEYS
 from tilework.kernels.family import Family
 from tilework.kernels.map.overwrite import OverwriteFamily
 from tilework.runtime.choices import spelled, tuning_key
@@ -161,9 +161,15 @@ WARP_ATTENTIONS = HALF_ATTENTIONS | {
 )
 def test_attention_on_the_matrix_units_of_warps(one_device, name):
     """They are emulated unless the tests run on a device that has them."""
-    has_them = "matrix" in one_device.capabilities.features and "shuffle" in one_device.capabilities.features
+    has_them = (
+        "matrix" in one_device.capabilities.features
+        and "shuffle" in one_device.capabilities.features
+    )
     case = Case(one_device if has_them else open_device("warps"), *WARP_ATTENTIONS[name])
-    choices, rng = [x for x in case.family.choices() if x.matrix], np.random.default_rng(list(name.encode()))
+    choices, rng = (
+        [x for x in case.family.choices() if x.matrix],
+        np.random.default_rng(list(name.encode())),
+    )
     if has_them:
         case.check([choices[0], *covering(choices, rng, SAMPLE)])
     else:
@@ -220,4 +226,16 @@ def test_attention_is_one_step_from_the_least_to_the_most_that_it_takes(device, 
         ((1, 1, 17, channels), "float32"),
         ((1, 1, keys, channels), "float32"),
     )
+    case.check([case.family.default()])
+
+
+@pytest.mark.parametrize("queries", [1, 5])
+def test_a_processor_attends_to_far_more_keys(queries):
+    case = Case(
+        open_device("processor"),
+        lambda q, k: attention(q * 0.1, k, k),
+        ((1, 1, queries, 4), "float32"),
+        ((1, 1, MAX_SUMMED_KEYS, 4), "float32"),
+    )
+    case.arrays[1] += 3
     case.check([case.family.default()])

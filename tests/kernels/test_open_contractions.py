@@ -30,7 +30,7 @@ from tilework.graph.evaluate import evaluate
 from tilework.graph.fused import Fused
 from tilework.graph.graph import Graph
 from tilework.graph.passes import lower
-from tilework.graph.passes.attention import MAX_KEYS
+from tilework.graph.passes.attention import MAX_KEYS, MAX_SUMMED_KEYS
 from tilework.graph.value import apply, placeholder
 from tilework.kernels.catalogue import family_of
 from tilework.kernels.contract.family import MAX_DEPTH
@@ -205,5 +205,6 @@ def test_one_query_on_a_cpu_fills_its_vectors_with_channels():
 def test_attention_over_many_open_keys_is_one_launch(profile):
     plan = planned("attention", [4, 2000], unwatched(profile))
     assert [len(step.calls) for step in plan.steps] == [1]
-    assert plan.guards.hold([2, 2]) and plan.guards.hold([500, MAX_KEYS])
-    assert not plan.guards.hold([2, MAX_KEYS + 1])
+    most = MAX_SUMMED_KEYS if profile == "processor" else MAX_KEYS
+    assert plan.guards.hold([2, 2]) and plan.guards.hold([500, most])
+    assert not plan.guards.hold([2, most + 1])

@@ -9,7 +9,14 @@ from tilework.graph import build as g
 from tilework.graph.fused import is_view
 from tilework.graph.value import Value
 from tilework.kernels.codegen.expression import Expression
-from tilework.kernels.codegen.index import Coordinates, Index, broadcast_from, flatten, lane_index, variable
+from tilework.kernels.codegen.index import (
+    Coordinates,
+    Index,
+    broadcast_from,
+    flatten,
+    lane_index,
+    variable,
+)
 from tilework.kernels.codegen.vector import Vector, join
 from tilework.kernels.codegen.views import source_coordinates
 from tilework.ops.base import Input
