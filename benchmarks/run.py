@@ -21,6 +21,7 @@ PARTS = {
     "fp16": ("gpu_models", "fp16", "opencl"),
     "int8": ("gpu_models", "int8", "opencl"),
     "encoder": ("gpu_models", "encoder", "opencl"),
+    "architectures": ("architectures", "architectures", "opencl"),
     "gles": ("gpu_models", "fp32", "gles"),
     "vulkan-fp32": ("gpu_models", "fp32", "vulkan"),
     "vulkan-fp16": ("gpu_models", "fp16", "vulkan"),
@@ -60,6 +61,8 @@ def main():
     parser.add_argument(
         "--effort", type=float, default=1, help="the share of a GPU's tuning budget"
     )
+    parser.add_argument("--eager", action="store_true", help="architectures: skip torch.compile")
+    parser.add_argument("--profile", action="store_true", help="architectures: time by kernel")
     parser.add_argument("--models", type=Path, default=Path("../shared/models"))
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):

@@ -1,5 +1,7 @@
 """The networks in PyTorch, as CUDA graphs: the vendor's kernels with no launch overhead."""
 
+import copy
+
 import torch
 import torch.nn.functional as F
 from onnx import helper, numpy_helper
@@ -73,13 +75,20 @@ def encoder(model, heads=12):
     return forward
 
 
-def as_cuda_graph(forward, example):
-    """Two functions from a host array to a host array. The second copies through pinned memory."""
-    source, stream, graph = (
-        torch.from_numpy(example).cuda(),
-        torch.cuda.Stream(),
-        torch.cuda.CUDAGraph(),
-    )
+def in_halves(module, x, compiles):
+    """A module's eager and compiled forms in fp16, with their input. Images are channels last."""
+    module, x = copy.deepcopy(module).half(), x.half() if x.is_floating_point() else x
+    if x.ndim == 4:
+        module, x = (y.to(memory_format=torch.channels_last) for y in (module, x))
+    yield "eager", module, x
+    if compiles:
+        torch.compiler.reset()
+        yield "compiled", torch.compile(module, dynamic=False), x
+
+
+def captured(forward, source):
+    """A CUDA graph, and the tensor that it writes. The caller keeps the arguments alive."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
     with torch.no_grad():
         with torch.cuda.stream(stream):
@@ -87,7 +96,13 @@ def as_cuda_graph(forward, example):
                 forward(source)
         torch.cuda.synchronize()
         with torch.cuda.graph(graph):
-            result = forward(source)
+            return graph, forward(source)
+
+
+def as_cuda_graph(forward, example):
+    """Two functions from a host array to a host array. The second copies through pinned memory."""
+    source = torch.from_numpy(example).cuda()
+    graph, result = captured(forward, source)
 
     def replay(array, alive=forward):
         source.copy_(torch.from_numpy(array))
