@@ -52,15 +52,15 @@ SPELLINGS = {
 
 def block(spelling, dtype, depth):
     rng, width = np.random.default_rng(0), 2 * depth
-    kind = {"float32": "float", "float16": "float16"}[dtype]
+    tensor = f"{dtype.removesuffix('32')}[4, 9, {width}]"
     projections = "".join(
         f"{x}1 = MatMul(x, w{x})  {x}2 = Add(b{x}, {x}1)  {x} = Reshape({x}2, heads)\n"
         for x in "qkv"
     )
     model = parser.parse_model(
         f"""<ir_version: 10, opset_import: ["": 23]>
-        block ({kind}[4, 9, {width}] x) => ({kind}[4, 9, {width}] y) {{
-        {projections} {SPELLINGS[spelling]} joined = Reshape(o, tokens)  y = MatMul(joined, wo) }}"""
+        block ({tensor} x) => ({tensor} y) {{ {projections}
+        {SPELLINGS[spelling]} joined = Reshape(o, tokens)  y = MatMul(joined, wo) }}"""
     )
     floats = {
         **{f"w{x}": rng.normal(0, 0.7 * width**-0.5, (width, width)) for x in "qkvo"},

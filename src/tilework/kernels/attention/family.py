@@ -167,9 +167,9 @@ class AttentionFamily(Family):
         batch, heads, _, depth = map(hint, self.step.anchors[0].inputs[0].shape)
         device, vectors = self.capabilities, choice.vectors
         if choice.matrix:
-            # In the unit of the other costs, the instructions of single work-items.
+            # A compute unit does about 20 of the other schedules' operations in a cycle.
             cycles = self._warp_tiles(choice).cycles(batch * heads, tokens, length, device)
-            return 64 * device.compute_units * cycles
+            return 20 * device.compute_units * cycles
         if choice.cooperative:
             tiles = self._tiles(choice)
             items = batch * heads * ceil_div(tokens, choice.queries) * choice.group_size
