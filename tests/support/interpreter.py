@@ -148,8 +148,9 @@ class WorkItem:
         count, first = int(digits or 1), arguments[0] if arguments else None
         buffer, _, verb = word.rpartition("_")
         if buffer in self._sizes:
-            nbytes = count * (self._written_bytes if verb == "write" else 4)
-            unit = 4 if verb == "write" and self._writes_unaligned else nbytes
+            unit = nbytes = count * (self._written_bytes if verb == "write" else 4)
+            if verb == "write" and self._writes_unaligned:
+                nbytes, unit = 4 * count, self._written_bytes
             byte = self._access(buffer, first, nbytes, unit)
             if verb == "write":
                 return self.writes.append((byte, _lanes(arguments[1])))

@@ -65,6 +65,11 @@ def _rounded_to_halves(x: Array) -> Array:
     return np.tile(quietly(bits.astype(np.uint32).view("f4").astype, "f2").view(np.int32), 2)
 
 
+def _quotients(x: Array) -> Array:
+    floats = (x.view(np.uint32).reshape(_ITEMS, 4) & 0xFFFFFF | 0x3F000000).view(np.float32)
+    return (floats[:, None] / floats[..., None]).view(np.int32).sum(1, np.int32)
+
+
 def _half_sums(x: Array) -> Array:
     """These halves lie between 1 and 2, in quarters, so nothing is rounded."""
     halves = (x.view(np.uint32) & 0x83008300 | 0x3C003C00).view("f2").reshape(_ITEMS, 4, 2)
@@ -94,6 +99,12 @@ _TRIALS = {
         float total = pair_total(half_product(w.x, w.y, w.z));
         y_write4(item_index(), to_uint4(make_int4(to_int(16.0f * total))));""",
         _half_sums,
+    ),
+    "exact_division": _Trial(
+        """float4 f = from_bits4((x_read4(item_index()) & 0xffffffu) | 0x3f000000u);
+        uint16 bits = to_bits16((float16)(f, f, f, f) / (float16)(f.xxxx, f.yyyy, f.zzzz, f.wwww));
+        y_write4(item_index(), bits.lo.lo + bits.lo.hi + bits.hi.lo + bits.hi.hi);""",
+        _quotients,
     ),
     "nan_tests": _Trial(
         """float4 floats = from_bits4(x_read4(item_index()) | 0x7f000000u);

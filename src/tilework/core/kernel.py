@@ -46,7 +46,7 @@ class KernelText:
     counts: bool = False
     #: Set if it makes the second word nonzero on writing a float that is infinite or NaN.
     watch: Watch | None = None
-    #: The position of a write counts single words, whatever its width. It needs "unaligned".
+    #: The position of a write counts `written_bytes`, whatever its width. It needs "unaligned".
     writes_unaligned: bool = False
     #: Below 4, a write stores so many low bytes of a word, and its position counts such elements.
     written_bytes: int = 4

@@ -147,6 +147,16 @@ class Take(Movement):
         return np.take(inputs[0], inputs[1].astype(np.int64), self.axis, mode="clip")
 
 
+@dataclass(frozen=True)
+class Reorder(Take):
+    """Takes each row once, in a constant order. That is cheap enough for every reader to do."""
+
+
+@dataclass(frozen=True)
+class Sample(Take):
+    """Takes an image's pixels. Their indices are computed beside the reads, and never stored."""
+
+
 def window_count(size: int, window: int, stride: int, dilation: int) -> int:
     """How many places a window has on an axis that is already padded."""
     if any(n < 1 for n in (window, stride, dilation)):

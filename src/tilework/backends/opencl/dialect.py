@@ -62,7 +62,7 @@ class OpenCLDialect:
             self.optional = ("dot", "matrix", "warpgroup", "half")
             extensions -= {*_DOT_EXTENSIONS, _SHUFFLES, _HALVES}
         elif capabilities.has_simd_compiler:
-            self.optional = ("mixed_dot",) if "avx512_vnni" in instructions else ()
+            self.optional = ("exact_division", *["mixed_dot"] * ("avx512_vnni" in instructions))
         elif not extensions.isdisjoint(_DOT_EXTENSIONS):
             self.optional = ("dot",)
         if _HALVES in extensions and capabilities.half_rate > 1:

@@ -11,14 +11,17 @@ from tilework.graph.passes.checks import hoist_checks
 from tilework.graph.passes.doubles import place_doubles
 from tilework.graph.passes.folding import fold_into_contractions, share_common
 from tilework.graph.passes.fusion import fuse, split_wide_concats
+from tilework.graph.passes.group_norms import split_group_norms
 from tilework.graph.passes.halves import store_halves
 from tilework.graph.passes.layout import sink_transposes
 from tilework.graph.passes.pairing import pair_convolutions
 from tilework.graph.passes.products import shape_products
 from tilework.graph.passes.projections import merge_projections
 from tilework.graph.passes.recurrences import split_recurrences
+from tilework.graph.passes.reordering import reorder_rows
 from tilework.graph.passes.rounding import keep_roundings
 from tilework.graph.passes.sizes import pass_sizes
+from tilework.graph.passes.tables import tabulate_requantizing
 
 
 class Lowered(NamedTuple):
@@ -43,11 +46,14 @@ def lower(
         partial(place_doubles, capabilities=capabilities),
         sink_transposes,
         share_common,
+        tabulate_requantizing,
         fold_into_contractions,
         merge_projections,
         partial(fuse_attention, capabilities=capabilities),
         partial(shape_products, capabilities=capabilities),
         sink_transposes,
+        partial(split_group_norms, capabilities=capabilities),
+        reorder_rows,
         partial(split_recurrences, capabilities=capabilities),
         partial(split_wide_concats, most_sources=capabilities.max_buffers - 1),
         partial(fuse, most_sources=capabilities.max_buffers - 1),

@@ -29,6 +29,7 @@ from tilework.ops.movement import (
     Movement,
     Pad,
     Reshape,
+    Sample,
     Windows,
 )
 from tilework.ops.reduction import Reduce
@@ -116,7 +117,9 @@ def _stored(nodes: list[Value], kept: set[Value], bound: Regions, shared: set[Va
         for source in node.inputs:
             for use in uses[node]:
                 if not (is_pass or keeps_position(node, source)):
-                    is_placed = isinstance(node.op, Pad | Concat | Overwrite)
+                    is_placed = isinstance(node.op, Pad | Concat | Overwrite) or _is_sampled_at(
+                        node, source
+                    )
                     grows = _grows(source, node) and not is_placed
                     use = _Use(
                         paths.setdefault((use.path, node, source), len(paths)),
@@ -126,6 +129,10 @@ def _stored(nodes: list[Value], kept: set[Value], bound: Regions, shared: set[Va
                     )
                 uses[source].add(use)
     return stored
+
+
+def _is_sampled_at(node: Value, source: Value) -> bool:
+    return isinstance(node.op, Sample) and source is node.inputs[1]
 
 
 def _grows(source: Value, result: Value) -> bool:

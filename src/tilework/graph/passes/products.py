@@ -1,16 +1,18 @@
 """Gives each matrix product and convolution the form that a kernel computes fastest."""
 
-from dataclasses import replace
+import functools
+from dataclasses import dataclass, replace
 
 from tilework.core.capabilities import Capabilities
 from tilework.core.symbols import is_multiple, same
-from tilework.core.types import FLOAT32, INT32
+from tilework.core.types import FLOAT16, FLOAT32, INT32
 from tilework.graph import build as g
 from tilework.graph.fused import behind_widening
 from tilework.graph.graph import Graph, rewrite
 from tilework.graph.value import Value, apply, at_run_time
 from tilework.ops.contraction import Conv, MatMul
 from tilework.ops.elementwise import Convert
+from tilework.ops.movement import Reshape, Transpose
 
 # The depthwise kernel unrolls its window.
 _UNROLLED_TAPS = 81
@@ -19,7 +21,11 @@ _MANY_WEIGHTS, _MANY_COLUMNS = 8192, 32
 
 
 def shape_products(graph: Graph, capabilities: Capabilities) -> Graph:
+    in_floats = functools.cache(_stored_in_floats)
+
     def rule(node: Value, inputs: tuple[Value, ...]) -> Value | None:
+        if capabilities.broadcasts_loads and _reuses_halves(node):
+            inputs = in_floats(inputs[0]), inputs[1]
         if not isinstance(node.op, Conv):
             return _matmul(*inputs)
         if _has_one_long_filter(inputs[1], capabilities):
@@ -27,6 +33,27 @@ def shape_products(graph: Graph, capabilities: Capabilities) -> Graph:
         return _conv(node, node.op, *inputs)
 
     return rewrite(graph, rule, MatMul | Conv)
+
+
+@dataclass(frozen=True)
+class _Stored(Convert):
+    """A widening that a product's loader does not look behind."""
+
+
+def _reuses_halves(product: Value) -> bool:
+    x, weights = product.inputs
+    if x.dtype != FLOAT16 or x.is_constant or not _is_packed(weights, product.shape[-1]):
+        return False
+    is_grouped = isinstance(product.op, Conv) and product.op.groups > 1
+    return not is_grouped and not same(product.size, product.shape[-1])
+
+
+def _stored_in_floats(x: Value) -> Value:
+    """Widening a half for each tile that reads it takes a CPU almost as long as multiplying."""
+    if isinstance(x.op, Reshape | Transpose):
+        return apply(x.op, _stored_in_floats(x.inputs[0]))
+    with g.layer(*x.layers):
+        return apply(_Stored(FLOAT32), x)
 
 
 def _matmul(a: Value, b: Value) -> Value:

@@ -12,7 +12,7 @@ from tilework.graph.graph import Graph
 from tilework.graph.value import Value
 from tilework.ops.contraction import Contraction
 from tilework.ops.elementwise import Bitcast, Convert, Pointwise, fills
-from tilework.ops.movement import Broadcast, Pad, Reshape, Slice, Take, Transpose, Windows
+from tilework.ops.movement import Broadcast, Pad, Reorder, Reshape, Slice, Take, Transpose, Windows
 from tilework.ops.reduction import Reduce
 from tilework.ops.sizes import Iota
 
@@ -32,7 +32,8 @@ def is_free(node: Value) -> bool:
         return node.dtype.itemsize >= node.inputs[0].dtype.itemsize
     if isinstance(node.op, Pad):
         return node.inputs[1].is_constant
-    return isinstance(node.op, Bitcast | Reshape | Transpose | Slice | Broadcast | Windows | Iota)
+    moves = Reshape | Transpose | Slice | Broadcast | Windows | Reorder
+    return isinstance(node.op, Bitcast | Iota | moves)
 
 
 def keeps_position(node: Value, source: Value) -> bool:

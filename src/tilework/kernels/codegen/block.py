@@ -293,10 +293,10 @@ class Block:
         return f"{write}({self._sum(at, storage.buffer)}, {word});"
 
     def store_unaligned(self, storage: Storage, start: Index, vector: Vector) -> str:
-        """For elements of one word."""
+        """For elements of at most a word, which together fill whole words."""
         assert self.signature.writes_unaligned
-        assert storage.dtype.itemsize == 4
-        words = pack(vector, storage.dtype)
+        self.signature.written_bytes = storage.dtype.itemsize
+        words = self.packed(vector, storage.dtype)
         write = self.signature.accessor(storage.buffer, words.lanes)
         return f"{write}({self._sum(start, storage.buffer)}, {words});"
 

@@ -31,7 +31,7 @@ class Signature(Arguments, Buffers):
         self.views: dict[Value, View | None] = {}
         #: All its writes are those of `Block.store_unaligned`.
         self.writes_unaligned = writes_unaligned
-        #: Of each of its writes, if that is less than a word.
+        #: What the position of a write counts, if that is less than a word.
         self.written_bytes = 4
         #: Its body defines `sum_bits`: see `KernelText`.
         self.watches_sums = False

@@ -35,7 +35,7 @@ class RowsFamily(Family):
     def _bundle(self) -> int:
         """The rows of one sub-group: the fewest that fill whole words of the result."""
         elements = per_word(self.step.root.dtype)
-        return elements // gcd(elements, self._passes[0].length)
+        return 1 if self._slides else elements // gcd(elements, self._passes[0].length)
 
     @cached_property
     def _slides(self) -> bool:

@@ -47,7 +47,11 @@ def batch_normalization(
 def instance_normalization(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
     groups = _unflattened(x)
     normal = g.standardize(groups, range(2, groups.ndim), epsilon)
-    scaled = affine(normal, _by_channel(scale, groups), _by_channel(bias, groups), x.dtype)
+    per_channel = _by_channel(scale, groups), _by_channel(bias, groups)
+    scaled = affine(normal, *per_channel, x.dtype)
+    # PyTorch spells a group norm so, and scales each channel afterwards.
+    if _is_all(scale, 1) and _is_all(bias, 0) and same(scaled.shape, normal.shape):
+        scaled = g.convert(normal, x.dtype)
     return g.reshape(scaled, x.shape)
 
 
@@ -152,6 +156,10 @@ def local_response_normalization(
 def affine(normal: Value, scale: Value, bias: Value | None, dtype: DType) -> Value:
     scaled = g.elementwise("multiply", *g.as_reals(normal, scale))
     return g.convert(scaled if bias is None else scaled + g.convert(bias, scaled.dtype), dtype)
+
+
+def _is_all(x: Value, number: int) -> bool:
+    return x.is_constant and bool((g.known(x) == number).all())
 
 
 def _unflattened(x: Value) -> Value:

@@ -1,17 +1,19 @@
 """Operators that read an image at coordinates that are themselves data."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
+from operator import and_, mul
 from typing import Literal
 
 import numpy as np
 
 from tilework.core.errors import InputError
 from tilework.core.symbols import maximum
-from tilework.core.types import FLOAT32, INT32, real_type
+from tilework.core.types import FLOAT32, INT32, Shape, real_type
 from tilework.graph import build as g
-from tilework.graph.value import Value
+from tilework.graph.value import Value, apply
 from tilework.importers.limits import check_shape
 from tilework.importers.onnx.arguments import Ints, as_exact_real, one_int, shape_of
 from tilework.importers.onnx.operators.control import at
@@ -20,7 +22,7 @@ from tilework.importers.onnx.operators.generators import counting
 from tilework.importers.onnx.operators.geometry import window_of
 from tilework.importers.onnx.registry import MICROSOFT, operator
 from tilework.importers.tracing import count_generated
-from tilework.ops.movement import window_count
+from tilework.ops.movement import Sample, window_count
 
 Mode = Literal["linear", "nearest", "cubic", "bilinear", "bicubic"]
 Border = Literal["zeros", "border", "reflection"]
@@ -64,20 +66,36 @@ def grid_sample(
     rank = x.ndim - 2
     if not 1 <= rank <= _MAX_GRID_RANK or (grid.shape[0], grid.shape[-1]) != (x.shape[0], rank):
         raise InputError(f"the grid {grid.shape} does not suit the image {x.shape}")
-    taps, real = [], real_type(as_exact_real(x).dtype, grid.dtype)
-    for axis, length in enumerate(x.shape[2:]):
-        unit = g.convert(at(grid, -1, rank - 1 - axis), real) + 1
+    real = real_type(as_exact_real(x).dtype, grid.dtype)
+    (batch, channels, *image), places = x.shape, grid.shape[1:-1]
+    reach = range(1) if mode == "nearest" else range(2) if mode.endswith("linear") else range(-1, 3)
+    # For each axis, how far each tap lies from the cell of its place.
+    steps = np.array(list(itertools.product(reach, repeat=rank))).T
+    taps = (batch, *places, steps.shape[1], 1)
+    check_shape(terms := (*taps[:-1], channels))
+
+    def located(axis: int, shape: Shape) -> tuple[Value, Value, Value]:
+        """Each tap's cell, its weight, and whether it is in the image.
+
+        All have the whole `shape` from the start, so that none is worth a launch of its own.
+        """
+        length, given = image[axis], g.expand_dims(at(grid, -1, rank - 1 - axis), (-2, -1))
+        unit = g.convert(g.broadcast_to(given, shape), real) + 1
         place = unit / 2 * (length - 1) if align_corners else (unit * length - 1) / 2
         if not mode.endswith("cubic"):
             place = _brought_inside(place, length, padding_mode, align_corners)
-        taps.append(
-            [
-                (_brought_inside(cell, length, padding_mode, align_corners), weight)
-                for cell, weight in _taps(place, mode)
-            ]
-        )
-    batch = counting(x.shape[0], grid.ndim - 2)
-    return finish(_add(_samples(g.channels_last(x), batch, taps)), None, x)
+        cell, weight = _tap(place, g.constant(steps[axis, :, None], real), mode)
+        cell = _brought_inside(cell, length, padding_mode, align_corners)
+        return cell, weight, (cell >= 0) & (cell < length)
+
+    index = g.broadcast_to(counting(batch, len(taps) - 1), taps)
+    for axis, length in enumerate(image):
+        index = index * length + g.clip(g.convert(located(axis, taps)[0], INT32), 0, length - 1)
+    pixels = g.reshape(g.channels_last(x), (-1, channels))
+    term = g.convert(apply(Sample(0), pixels, g.squeeze(index, -1)), real)
+    _, weights, tests = zip(*(located(axis, terms) for axis in range(rank)), strict=True)
+    term = g.where(functools.reduce(and_, tests), term * functools.reduce(mul, weights), 0)
+    return finish(g.reduce("sum", term, -2), None, x)
 
 
 @operator("RoiAlign", since=10)
@@ -137,7 +155,7 @@ def _pool_regions(
         bin_, sample = (g.convert(counting(n, t - axis), real) for n, t in ((count, 3), (most, 1)))
         place = start + bin_ * step + (sample + 0.5) * step / g.maximum(samples, 1)
         counted = (sample < samples) & (place >= -1) & (place <= length)
-        linear = _taps(g.clip(place, 0, length - 1), "linear")
+        linear = _linear_taps(g.clip(place, 0, length - 1))
         taps.append([(g.where(counted, cell, -1), weight) for cell, weight in linear])
         cells, used = cells * g.maximum(samples, 1), used & (sample < g.maximum(samples, 1))
     batch = g.reshape(g.checked_indices(batch, x.shape[0]), (regions, 1, 1, 1, 1))
@@ -193,7 +211,7 @@ def deform_conv(
     for axis, (count, (before, _)) in enumerate(zip(places, window.padding, strict=True)):
         starts = g.broadcast_to(counting(count, rank - 1 - axis) * window.stride[axis], places)
         regular = g.reshape(starts, (area,)) + (steps[axis] * window.dilation[axis] - before)
-        taps.append(_taps(at(offsets, 2, axis) + g.convert(regular, offsets.dtype), "linear"))
+        taps.append(_linear_taps(at(offsets, 2, axis) + g.convert(regular, offsets.dtype)))
     images = g.channels_last(g.reshape(x, (planes, channels // offset_group, *image)))
     patches = _add(_samples(images, counting(planes, 2), taps))
     if mask is not None:
@@ -207,22 +225,22 @@ def deform_conv(
     return finish(g.reshape(total, (batch, *places, w.shape[0])), b, x)
 
 
-def _taps(place: Value, mode: Mode) -> list[Tap]:
+def _tap(place: Value, step: Value, mode: Mode) -> Tap:
+    """The one that lies `step` cells beyond the cell of `place`."""
     if mode == "nearest":
-        return [(g.elementwise("round_even", place), g.constant(1, place.dtype))]
+        return g.elementwise("round_even", place), g.constant(1, place.dtype)
+    below = g.elementwise("floor", place)
+    d = g.elementwise("abs", place - below - step)
+    if mode.endswith("linear"):
+        return below + step, 1 - d
+    near = ((_CUBIC_A + 2) * d - (_CUBIC_A + 3)) * d * d + 1
+    return below + step, g.where(d < 1, near, (((d - 5) * d + 8) * d - 4) * _CUBIC_A)
+
+
+def _linear_taps(place: Value) -> list[Tap]:
     below = g.elementwise("floor", place)
     t = place - below
-    if mode.endswith("linear"):
-        return [(below, 1 - t), (below + 1, t)]
-
-    def near(d: Value) -> Value:
-        return ((_CUBIC_A + 2) * d - (_CUBIC_A + 3)) * d * d + 1
-
-    def far(d: Value) -> Value:
-        return (((d - 5) * d + 8) * d - 4) * _CUBIC_A
-
-    weights = (far(t + 1), near(t), near(1 - t), far(2 - t))
-    return [(below + step, weight) for step, weight in enumerate(weights, -1)]
+    return [(below, 1 - t), (below + 1, t)]
 
 
 def _brought_inside(place: Value, length: int, border: Border, align_corners: bool) -> Value:

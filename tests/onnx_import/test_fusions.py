@@ -1,0 +1,114 @@
+"""Blocks of today's networks, as PyTorch exports them: their answers, and how few steps they take."""
+
+import numpy as np
+import pytest
+from onnx import helper
+from support.onnx_draws import Draw
+from support.onnx_models import assert_close, model_of, one_node, session
+
+import tilework as tw
+
+
+class Block:
+    """Nodes are added by calling their operators' names. Arrays become constants."""
+
+    def __init__(self, **inputs):
+        self.inputs, self._nodes, self._constants = inputs, [], {}
+
+    def __getattr__(self, operator):
+        def add(*operands, **attributes):
+            names = [x if isinstance(x, str) else self._constant(x) for x in operands]
+            result = f"{operator}{len(self._nodes)}"
+            self._nodes.append(helper.make_node(operator, names, [result], **attributes))
+            return result
+
+        return add
+
+    def _constant(self, x):
+        self._constants[name := f"constant{len(self._constants)}"] = np.asarray(x)
+        return name
+
+    def model(self, *outputs):
+        return model_of(self._nodes, self.inputs, outputs, self._constants), self.inputs
+
+
+def steps_taken(model, inputs, device, want=None, precision="fp32", **tolerance):
+    with tw.load(model.SerializeToString(), device=device, precision=precision) as loaded:
+        got = list(loaded.run(inputs).values())
+        assert_close(got, want or session(model).run(None, inputs), **tolerance)
+        return len(loaded.profile(inputs))
+
+
+@pytest.mark.parametrize(("groups", "channels", "precision"), [(4, 24, "fp32"), (16, 16, "fp16")])
+def test_a_group_norm_reads_its_image_twice(groups, channels, precision, device):
+    draw = Draw(0)
+    x = draw.floats(2, 16, 12, channels) + 20
+    # The first pixel is the one that squares are taken about.
+    x[1, 0, 0] = 900
+    block, (scale, bias) = Block(x=x), draw.floats(2, channels, 1, 1)
+    flat = block.Reshape(block.Transpose("x", perm=[0, 3, 1, 2]), [0, groups, -1])
+    normal = block.InstanceNormalization(flat, np.ones(groups, "f"), np.zeros(groups, "f"))
+    y = block.Add(block.Mul(block.Reshape(normal, [2, channels, 16, 12]), scale), bias)
+    exact = x.astype(float).reshape(2, -1, groups, channels // groups)
+    exact = (exact - exact.mean((1, 3), keepdims=True)) / exact.std((1, 3), keepdims=True)
+    want = np.float32(exact.reshape(x.shape) * scale.ravel() + bias.ravel())
+    model = block.model(block.Transpose(y, perm=[0, 2, 3, 1]))
+    most = 3 + device.capabilities.gathers_slowly
+    assert steps_taken(*model, device, [want], precision) <= most
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_windows_and_rolls_take_no_steps(is_shared, device):
+    draw = Draw(0)
+    block = Block(x=draw.floats(2, 6, 8, 16))
+
+    def rolled(y, shift):
+        for axis in (1, 2):
+            parts = (block.Slice(y, [a], [b], [axis]) for a, b in ((shift, 99), (0, shift)))
+            y = block.Concat(*parts, axis=axis)
+        return y
+
+    def regrouped(y, split, joined):
+        return block.Reshape(
+            block.Transpose(block.Reshape(y, split), perm=[0, 1, 3, 2, 4, 5]), joined
+        )
+
+    normal = block.LayerNormalization("x", *draw.floats(2, 16))
+    windows = regrouped(rolled(normal, 1), [2, 2, 3, 2, 4, 16], [8, 12, 16])
+    # This bias tells the places of a window apart, so the order matters.
+    mixed = block.Add(block.MatMul(windows, draw.floats(16, 16)), draw.floats(12, 16))
+    y = block.Add("x", rolled(regrouped(mixed, [2, 2, 2, 3, 4, 16], [2, 6, 8, 16]), -1))
+    y = block.LayerNormalization(y, *draw.floats(2, 16))
+    steps = steps_taken(*block.model(y, *[normal, mixed] * is_shared), device)
+    assert steps == 3 or is_shared
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+def test_requantizing_is_a_table_or_nothing(dtype, device):
+    codes = np.arange(512).astype(dtype).reshape(4, 128)
+    block = Block(x=codes)
+
+    def coded(y, scale, zero):
+        parameters = np.float32(scale), np.array(zero, dtype)
+        codes = block.QuantizeLinear(y, *parameters)
+        return codes, block.DequantizeLinear(codes, *parameters)
+
+    x = block.DequantizeLinear("x", np.float32(0.031), np.array(9, dtype))
+    same, x = coded(block.Reshape(x, [8, 64]), 0.031, 9)
+    _, share = coded(block.Sigmoid(x), 0.0041, 0)
+    y, _ = coded(block.Transpose(block.Mul(x, share)), 0.017, 21)
+    assert steps_taken(*block.model(same, y), device) <= 2
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+def test_grid_sample_is_one_step(mode, device):
+    draw = Draw(0)
+    block = Block(x=draw.floats(2, 5, 6, 8), grid=draw.floats(2, 4, 3, 2))
+    y = block.GridSample(block.Transpose("x", perm=[0, 3, 1, 2]), "grid", mode=mode)
+    assert steps_taken(*block.model(block.Transpose(y, perm=[0, 2, 3, 1])), device) == 1
+
+
+def test_a_dense_layer_of_halves(device):
+    x, weights = np.float16(Draw(0).floats(2, 9, 128)), np.float16(Draw(1).floats(128, 64))
+    want = np.float16(x.astype(float) @ weights)
+    steps_taken(*one_node("MatMul", x, weights), device, [want], tolerance=2e-3)
