@@ -142,13 +142,19 @@ def rt_detr(path, layers=3):
         hidden_expansion=0.5,
         decoder_layers=layers,
         num_labels=80,
+        freeze_backbone_batch_norms=False,
     )
     model = transformers.RTDetrForObjectDetection(config)
     # The initial weights fade the image away, and the queries would be chosen among ties.
     for layer in model.modules():
         if isinstance(layer, nn.Conv2d | nn.Linear):
             nn.init.kaiming_normal_(layer.weight, nonlinearity="linear")
-    export(_Fields(model, "logits", "pred_boxes"), (torch.randn(1, 3, 640, 640),), path)
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.momentum = 1
+    image = torch.randn(1, 3, 640, 640)
+    with torch.no_grad():
+        model.train()(image)
+    export(_Fields(model, "logits", "pred_boxes"), (image,), path)
 
 
 if __name__ == "__main__":

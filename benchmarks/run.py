@@ -38,6 +38,7 @@ PARTS = {
     "cpu-reductions": ("cpu", "reductions", "cpu"),
     "cpu-models": ("cpu", "models", "cpu"),
     "cpu-minilm": ("cpu", "minilm", "cpu"),
+    "cpu-architectures": ("cpu_architectures", "on_cpu", "cpu"),
     "recurrent-start": ("recurrent", "first_call", "cpu"),
     "recurrent-lengths": ("recurrent", "new_lengths", "cpu"),
     "recurrent-memory": ("recurrent", "memory", "cpu"),

@@ -1,10 +1,11 @@
-"""Blocks of today's networks, as PyTorch exports them: their answers, and how few steps they take."""
+"""Blocks of networks as PyTorch exports them: their answers, and how few steps they take."""
 
 import numpy as np
 import pytest
 from onnx import helper
 from support.onnx_draws import Draw
 from support.onnx_models import assert_close, model_of, one_node, session
+from support.pretend import Pretender
 
 import tilework as tw
 
@@ -112,3 +113,14 @@ def test_a_dense_layer_of_halves(device):
     x, weights = np.float16(Draw(0).floats(2, 9, 128)), np.float16(Draw(1).floats(128, 64))
     want = np.float16(x.astype(float) @ weights)
     steps_taken(*one_node("MatMul", x, weights), device, [want], tolerance=2e-3)
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_a_wide_gpu_gates_an_image_in_the_step_that_excites(batch, one_device):
+    draw = Draw(0)
+    block = Block(x=draw.floats(batch, 5, 7, 24))
+    x = block.Transpose("x", perm=[0, 3, 1, 2])
+    squeezed = block.Relu(block.Conv(block.GlobalAveragePool(x), draw.floats(6, 24, 1, 1)))
+    gate = block.Sigmoid(block.Conv(squeezed, draw.floats(24, 6, 1, 1), draw.floats(24)))
+    model = block.model(block.Transpose(block.Mul(gate, x), perm=[0, 2, 3, 1]))
+    assert steps_taken(*model, Pretender(one_device, "desktop")) == 3

@@ -11,6 +11,7 @@ from tilework.graph.passes.checks import hoist_checks
 from tilework.graph.passes.doubles import place_doubles
 from tilework.graph.passes.folding import fold_into_contractions, share_common
 from tilework.graph.passes.fusion import fuse, split_wide_concats
+from tilework.graph.passes.gates import spread_gates
 from tilework.graph.passes.group_norms import split_group_norms
 from tilework.graph.passes.halves import store_halves
 from tilework.graph.passes.layout import sink_transposes
@@ -50,6 +51,7 @@ def lower(
         fold_into_contractions,
         merge_projections,
         partial(fuse_attention, capabilities=capabilities),
+        partial(spread_gates, capabilities=capabilities),
         partial(shape_products, capabilities=capabilities),
         sink_transposes,
         partial(split_group_norms, capabilities=capabilities),

@@ -50,7 +50,8 @@ class DepthwiseFamily(Family):
         _, rows, columns, _ = likely_shapes(anchor.shape)[-1]
         for height, width in itertools.product((1, 2, 4), (1, 2, 4, 7)):
             fits = height <= rows and width <= columns
-            if height * width == 1 or (fits and height * width * taps <= _MOST_PRODUCTS):
+            unrolled = self._window[1] if height == 1 else taps
+            if height * width == 1 or (fits and height * width * unrolled <= _MOST_PRODUCTS):
                 for size, images in itertools.product(sizes, self.image_counts):
                     yield DepthwiseChoice(height, width, lanes, size, images)
 
@@ -77,8 +78,14 @@ class DepthwiseFamily(Family):
         return 3 * (math.prod(self._patch(choice)) + taps) + pixels * (taps + 4) + 20
 
     def _goes_row_by_row(self, choice: DepthwiseChoice) -> bool:
-        """A small GPU's cache of instructions holds a loop, and not a whole window."""
-        return self.capabilities.reads_directly and choice.height == 1 < self._window[0]
+        """A small GPU's cache of instructions holds a loop, and not a whole window.
+
+        Elsewhere, a loop lets a wide tile share the pixels of a large window.
+        """
+        is_long = choice.width * math.prod(self._window) > _MOST_PRODUCTS
+        return (self.capabilities.reads_directly or is_long) and choice.height == 1 < self._window[
+            0
+        ]
 
     def _registers(self, choice: DepthwiseChoice) -> int:
         """For the sums, the weights that are still to be used again, and each column's place."""
