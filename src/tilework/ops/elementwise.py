@@ -190,6 +190,11 @@ class Convert(Pointwise):
 
 
 @dataclass(frozen=True)
+class Store(Convert):
+    """Widens halves once, for memory, where a plain `Convert` is left to each reader."""
+
+
+@dataclass(frozen=True)
 class Bitcast(Pointwise):
     """Reads the bits of one 32-bit type as another, or of a float64 as an int64 and back."""
 

@@ -1,7 +1,7 @@
 """Gives each matrix product and convolution the form that a kernel computes fastest."""
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tilework.core.capabilities import Capabilities
 from tilework.core.symbols import is_multiple, same
@@ -11,7 +11,7 @@ from tilework.graph.fused import behind_widening
 from tilework.graph.graph import Graph, rewrite
 from tilework.graph.value import Value, apply, at_run_time
 from tilework.ops.contraction import Conv, MatMul
-from tilework.ops.elementwise import Convert
+from tilework.ops.elementwise import Convert, Store
 from tilework.ops.movement import Reshape, Transpose
 
 # The depthwise kernel unrolls its window.
@@ -35,11 +35,6 @@ def shape_products(graph: Graph, capabilities: Capabilities) -> Graph:
     return rewrite(graph, rule, MatMul | Conv)
 
 
-@dataclass(frozen=True)
-class _Stored(Convert):
-    """A widening that a product's loader does not look behind."""
-
-
 def _reuses_halves(product: Value) -> bool:
     x, weights = product.inputs
     if x.dtype != FLOAT16 or x.is_constant or not _is_packed(weights, product.shape[-1]):
@@ -53,7 +48,7 @@ def _stored_in_floats(x: Value) -> Value:
     if isinstance(x.op, Reshape | Transpose):
         return apply(x.op, _stored_in_floats(x.inputs[0]))
     with g.layer(*x.layers):
-        return apply(_Stored(FLOAT32), x)
+        return apply(Store(FLOAT32), x)
 
 
 def _matmul(a: Value, b: Value) -> Value:

@@ -11,7 +11,7 @@ from tilework.graph.fused import is_anchor
 from tilework.graph.graph import Graph
 from tilework.graph.value import Value
 from tilework.ops.contraction import Contraction
-from tilework.ops.elementwise import Bitcast, Convert, Pointwise, fills
+from tilework.ops.elementwise import Bitcast, Convert, Pointwise, Store, fills
 from tilework.ops.movement import Broadcast, Pad, Reorder, Reshape, Slice, Take, Transpose, Windows
 from tilework.ops.reduction import Reduce
 from tilework.ops.sizes import Iota
@@ -29,7 +29,9 @@ Sources = frozenset[Hashable]
 def is_free(node: Value) -> bool:
     """Whether an operator is cheaper to repeat in each reader than to store."""
     if isinstance(node.op, Convert):
-        return node.dtype.itemsize >= node.inputs[0].dtype.itemsize
+        return node.dtype.itemsize >= node.inputs[0].dtype.itemsize and not isinstance(
+            node.op, Store
+        )
     if isinstance(node.op, Pad):
         return node.inputs[1].is_constant
     moves = Reshape | Transpose | Slice | Broadcast | Windows | Reorder
