@@ -6,6 +6,8 @@ from onnx import numpy_helper, parser
 from support.onnx_models import assert_close, session
 
 import tilework as tw
+from tilework.backends.targets import target
+from tilework.runtime.stand_in import StandIn
 
 _SHAPES = {
     "heads": (4, 9, 2, -1),
@@ -98,3 +100,17 @@ def test_a_block_is_three_steps(one_device, spelling, dtype):
 )
 def test_heads_of_any_size(device, dtype, depth):
     assert kernels_of(device, "windows", dtype, depth)[1].startswith("attention")
+
+
+def test_one_plan_of_the_operator_serves_many_lengths(whole_ranges):
+    model = parser.parse_model(
+        """<ir_version: 10, opset_import: ["": 23]>
+        block (float[2, n, 32] q, float[2, n, 16] k) => (float[2, n, 32] y) {
+        y = Attention <is_causal = 1, q_num_heads = 4, kv_num_heads = 2> (q, k, k) }"""
+    )
+    device = StandIn("mali-g52", *target("mali-g52"))
+    rng, loaded = np.random.default_rng(0), tw.load(model.SerializeToString(), device=device)
+    for length in (5, 7, 11, 6, 13):
+        q, k = (rng.standard_normal((2, length, n), np.float32) for n in (32, 16))
+        assert_close([loaded(q, k)], session(model).run(None, {"q": q, "k": k}))
+    assert loaded.stats().plans == 2

@@ -16,6 +16,7 @@ from onnx import (
 
 from tilework.core.errors import InputError, ModelError, UnsupportedError
 from tilework.core.spec import Form
+from tilework.core.symbols import is_open
 from tilework.importers.limits import MAX_NESTING, check_limit
 
 #: A model's own functions, by domain, name and overload.
@@ -39,6 +40,7 @@ EXPANDED = frozenset(
         "Unpack",
     }
 )
+_UNKNOWN = -1
 
 
 def domain_name(domain: str) -> str:
@@ -70,6 +72,13 @@ def find_schema(node: NodeProto, opset: int) -> defs.OpSchema | None:
     if len(needed) < schema.min_input or not all(needed) or len(node.output) < schema.min_output:
         raise ModelError("an input or an output is missing")
     return schema
+
+
+def as_declared(schema: defs.OpSchema, form: Form) -> Form:
+    """Attention's definition serves every value of an open size. Others have sizes in them."""
+    if schema.name != "Attention":
+        return form
+    return form._replace(shape=tuple(_UNKNOWN if is_open(size) else size for size in form.shape))
 
 
 def standard_function(
@@ -161,4 +170,5 @@ def _bind(
 def _type_of(form: Form | None) -> TypeProto:
     if form is None:
         return TypeProto()
-    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(form.dtype), form.shape)
+    shape = [None if size == _UNKNOWN else size for size in form.shape]
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(form.dtype), shape)

@@ -228,7 +228,11 @@ def _expanding(schema: defs.OpSchema, node: NodeProto, name: str, scope: Scope) 
         unsupported.raise_if_any()
         return build
 
-    return lambda *inputs: expand(*(None if x is None else x.form for x in inputs))(*inputs)
+    def expanded(*inputs: Any) -> Any:
+        forms = (None if x is None else functions.as_declared(schema, x.form) for x in inputs)
+        return expand(*forms)(*inputs)
+
+    return expanded
 
 
 def _copy(node: NodeProto) -> NodeProto:
