@@ -8,7 +8,7 @@ import pytest
 from support.generated import check_addresses, check_limits, check_safety, roomy, routines
 from support.interpreter import Fault
 from support.large_graphs import LOOPS, LargeGraph
-from support.steps import attention, chain, conv, quantized_conv, window
+from support.steps import attention, block_product, chain, conv, quantized_conv, window
 
 import tilework as tw
 from tilework.core.capabilities import MAX_INDEX, Capabilities
@@ -70,6 +70,7 @@ LAYERS = {
     "argmax": (lambda x: g.reduce("argmax", x, 0), ((715_400_001, 3), "uint8")),
     "pool": (lambda x: g.max_pool(x, window(13, 1, 6)), (FRAMES, "uint8")),
     "softmax": (lambda x: g.convert(g.softmax(x), F16), ((262_000, 8191), F16)),
+    "blocks": (block_product("q6_k"), ((8_000_000, 256), F32)),
     "attention": (lambda x: attention(x, x, x), ((127, 64, 4095, 64), F32)),
 }
 

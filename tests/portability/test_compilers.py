@@ -21,7 +21,7 @@ pytestmark = pytest.mark.slow
 SAMPLE = [
     *("conv", "conv photo", "conv halves", "conv bytes", "matmul", "matmul few rows"),
     *("depthwise", "depthwise bytes", "attention", "layer norm", "pool", "sum columns"),
-    *("blocks", "blocks by vector"),
+    *("blocks", "blocks by vector", "gated blocks"),
 ]
 
 

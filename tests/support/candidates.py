@@ -34,7 +34,11 @@ class Case:
         # Every device is given every kind of step, also those that would not pay on it.
         kept = device.capabilities.features & {"double"}
         fusing = dataclasses.replace(
-            device.capabilities, fast_local_memory=True, features=kept, matrix_shapes=()
+            device.capabilities,
+            fast_local_memory=True,
+            registers=255,
+            features=kept,
+            matrix_shapes=(),
         )
         self._lowered = lower(self._graph, fusing, precision)
         (self.step,) = (x for x in self._lowered.graph.nodes() if isinstance(x.op, Fused))

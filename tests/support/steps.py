@@ -54,6 +54,13 @@ def block_product(name):
     return lambda x: g.matmul(x, g.transpose(block_matrix(name, 44, x.shape[-1])[0]))
 
 
+def gated_blocks(x):
+    normal = x / g.elementwise("sqrt", g.mean(x * x, -1, keepdims=True) + 1e-5) * weights((512,))
+    matrices = (block_matrix("q4_0", 48, 512, seed)[0] for seed in (0, 1))
+    gate, up = (g.matmul(normal, g.transpose(matrix)) for matrix in matrices)
+    return g.relu(gate) * up
+
+
 def half_matmul(a, b):
     return g.convert(g.matmul(a, b), "float16")
 
@@ -151,6 +158,7 @@ STEPS = {
     ),
     "matrix by vector": (dot_products, ((1, 700), F32)),
     "blocks by vector": (block_product("q4_1"), ((1, 2080), F32)),
+    "gated blocks": (gated_blocks, ((1, 512), F32)),
     "blocks": (block_product("q6_k"), ((21, 256), F32)),
     "matmul one row": (lambda x: g.matmul(x, weights((700, 260))), ((1, 700), F32)),
     "matmul few rows": (lambda x: g.matmul(x, weights((136, 100), I8)), ((3, 136), U8)),

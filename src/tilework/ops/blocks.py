@@ -135,6 +135,19 @@ class PackBlocks(Op):
 
 
 @dataclass(frozen=True)
+class OneOf(Op):
+    """The words of one of several matrices of one form, which share a buffer."""
+
+    number: int
+
+    def infer(self, *inputs: Form) -> Form:
+        return inputs[self.number]
+
+    def reference(self, *inputs: Array) -> Array:
+        return inputs[self.number]
+
+
+@dataclass(frozen=True)
 class Unblocked(Op):
     """The floats that rows of words stand for. Products and gathers are built on its input."""
 
@@ -170,9 +183,13 @@ class BlockRows(Movement):
 
 @dataclass(frozen=True)
 class BlockMatMul(Contraction):
-    """`[..., M, padded depth]` by the transpose of the floats that rows of words stand for."""
+    """`[..., M, padded depth]` by the transpose of the floats that rows of words stand for.
+
+    With an `epsilon`, `a` is first divided by its root mean square and multiplied by a third input.
+    """
 
     blocks: Blocks
+    epsilon: float | None = None
 
     @property
     def traits(self) -> object:
@@ -182,13 +199,15 @@ class BlockMatMul(Contraction):
         return self.blocks.depth
 
     def infer(self, *inputs: Form) -> Form:
-        a, words = inputs
+        a, words = inputs[:2]
         if a.shape[-1] != self.blocks.padded_depth:
             raise InputError(f"a {a.shape} must have {self.blocks.padded_depth} columns")
         return Form((*a.shape[:-1], words.shape[0]), FLOAT32)
 
     def reference(self, *inputs: Array) -> Array:
         a, words = inputs[0][..., : self.blocks.depth].astype(np.float64), inputs[1]
+        if self.epsilon is not None:
+            a = a / np.sqrt(np.mean(a * a, -1, keepdims=True) + self.epsilon) * inputs[2]
         runs = self.blocks.runs(len(words))
         return np.concatenate([a @ self.blocks.values(words[run]).T for run in runs], -1)
 

@@ -52,7 +52,7 @@ class OpenCLDialect:
         if compares_nans:
             self.guaranteed |= {"nan_tests"}
         if capabilities.has_simd_compiler and capabilities.int64:
-            self.guaranteed |= {"dot", "fixed_products", "unaligned"}
+            self.guaranteed |= {"dot", "fixed_products", "read_ahead", "unaligned"}
         # A CPU is quicker to finish whole vectors in a second launch.
         if not capabilities.has_simd_compiler:
             self.guaranteed |= {"store8", "store16"}

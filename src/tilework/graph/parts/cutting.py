@@ -10,7 +10,7 @@ from tilework.graph.parts.reshapes import box_of_reshape
 from tilework.graph.recurrence import Recurrence
 from tilework.graph.value import Value, apply, at_run_time
 from tilework.ops.base import Constant, Op
-from tilework.ops.blocks import BlockMatMul, BlockRows, PackBlocks
+from tilework.ops.blocks import BlockMatMul, BlockRows, OneOf, PackBlocks
 from tilework.ops.contraction import Attention, Conv, MatMul
 from tilework.ops.elementwise import Pointwise
 from tilework.ops.movement import (
@@ -111,10 +111,12 @@ class _Cutter:
                 return _like(node, op, a, self._spread(node.inputs[1], (*batch, depth, columns)))
             case BlockMatMul():
                 a = self.cut(x, (*box[:-1], Span(0, x.shape[-1])))
-                return _like(node, op, a, self._rows(node.inputs[1], box[-1]))
+                return _like(node, op, a, self._rows(node.inputs[1], box[-1]), *node.inputs[2:])
             case BlockRows():
                 found = _like(node, op, x, self.cut(node.inputs[1], box[:-1]))
                 return sliced(found, (*whole(found.shape[:-1]), box[-1]))
+            case OneOf(number):
+                return self.cut(node.inputs[number], box)
             case PackBlocks():
                 words = apply(op, *(self._rows(y, box[0]) for y in node.inputs))
                 return sliced(words, (Span(0, box[0].length), box[1]))

@@ -7,6 +7,7 @@ from tilework.core.capabilities import Capabilities
 from tilework.graph.graph import Graph
 from tilework.graph.passes.appends import spell_out_appends
 from tilework.graph.passes.attention import fuse_attention
+from tilework.graph.passes.blocks import pair_gates, widen_block_products
 from tilework.graph.passes.checks import hoist_checks
 from tilework.graph.passes.doubles import place_doubles
 from tilework.graph.passes.folding import fold_into_contractions, share_common
@@ -50,6 +51,7 @@ def lower(
         tabulate_requantizing,
         fold_into_contractions,
         merge_projections,
+        partial(widen_block_products, capabilities=capabilities),
         partial(fuse_attention, capabilities=capabilities),
         partial(spread_gates, capabilities=capabilities),
         partial(shape_products, capabilities=capabilities),
@@ -64,4 +66,4 @@ def lower(
         graph = transform(graph)
     if precision == "fp16":
         graph = store_halves(graph, wide)
-    return Lowered(pair_convolutions(graph, capabilities), refusals)
+    return Lowered(pair_convolutions(pair_gates(graph), capabilities), refusals)

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from tilework.core.types import FLOAT16, FLOAT32
 from tilework.graph import build as g
 from tilework.graph.graph import Graph, rewrite
-from tilework.graph.value import Value
+from tilework.graph.value import Value, apply
+from tilework.ops.blocks import BlockMatMul
 from tilework.ops.contraction import MatMul
 from tilework.ops.elementwise import Convert
 from tilework.ops.movement import Reshape
@@ -25,7 +26,7 @@ class _Dense(NamedTuple):
     @property
     def float_bias(self) -> Value:
         if self.bias is None:
-            return g.full(self.weights.shape[1:], 0, FLOAT32)
+            return g.full(self.path[-1].shape[-1:], 0, FLOAT32)
         return g.convert(self.bias, FLOAT32)
 
 
@@ -44,7 +45,8 @@ def merge_projections(graph: Graph) -> Graph:
         dense = _dense(node)
         is_private = dense and all(len(readers[x]) == 1 for x in dense.path[1:])
         if dense and is_private and all(map(splits, readers[node])):
-            siblings[dense.path[-1].inputs[0], dense.weights.dtype, node.dtype][node] = dense
+            product = dense.path[-1]
+            siblings[product.op, product.inputs[0], dense.weights.dtype, node.dtype][node] = dense
     keys = {node: key for key, group in siblings.items() if len(group) > 1 for node in group}
     merged: dict[Hashable, Value] = {}
 
@@ -55,11 +57,13 @@ def merge_projections(graph: Graph) -> Graph:
         if key not in merged:
             own = _dense(node.reading(inputs))
             assert own is not None
-            weights = g.concat([x.weights for x in group.values()], 1)
+            product = own.path[-1]
+            axis = 0 if isinstance(product.op, BlockMatMul) else 1
+            weights = g.concat([x.weights for x in group.values()], axis)
             bias = g.concat([x.float_bias for x in group.values()], 0)
             with layers_of(*(x.path[-1] for x in group.values()), *group):
                 merged[key] = g.convert(
-                    g.matmul(own.path[-1].inputs[0], weights) + bias, node.dtype
+                    apply(product.op, product.inputs[0], weights) + bias, node.dtype
                 )
         members = list(group)
         first = sum(earlier.shape[-1] for earlier in members[: members.index(node)])
@@ -79,7 +83,7 @@ def _is_scalar(x: Value) -> bool:
 def _dense(node: Value) -> _Dense | None:
     """A float layer with constant weights. Halves are narrowed before or after their bias."""
     path, bias = [node], None
-    while not isinstance((x := path[-1]).op, MatMul):
+    while not isinstance((x := path[-1]).op, MatMul | BlockMatMul):
         if x.op.name == "add" and bias is None:
             inner, bias = x.inputs[:: -1 if x.inputs[0].is_constant else 1]
         elif x.op == Convert(FLOAT16):
@@ -90,5 +94,6 @@ def _dense(node: Value) -> _Dense | None:
     weights = x.inputs[1]
     if x.is_constant or x.ndim != node.ndim or not weights.is_constant or weights.ndim != 2:
         return None
-    is_plain = bias is None or (bias.is_constant and bias.shape == weights.shape[1:])
-    return _Dense(path, bias) if is_plain and weights.dtype in (FLOAT16, FLOAT32) else None
+    is_plain = bias is None or (bias.is_constant and bias.shape == x.shape[-1:])
+    is_real = weights.dtype in (FLOAT16, FLOAT32) or isinstance(x.op, BlockMatMul)
+    return _Dense(path, bias) if is_plain and is_real else None

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from tilework.core.types import FLOAT16
+from tilework.graph import build as g
 from tilework.graph.value import Value
 from tilework.kernels.codegen.block import Block
 from tilework.kernels.codegen.blocks import PANEL, Rows, in_panels, start_of
@@ -18,25 +19,29 @@ from tilework.kernels.contract.loaders import RowLoader, Spot
 from tilework.kernels.contract.matrix import MatrixTiles
 from tilework.kernels.contract.sums import Sums
 from tilework.kernels.contract.tiles import Tiles
-from tilework.kernels.family import Family
-from tilework.ops.blocks import BLOCK_UNIT, BlockMatMul
-
-# So many slices add up the others, where there are four times as many.
-_MERGERS = 8
+from tilework.kernels.family import ceil_div
+from tilework.ops.blocks import BLOCK_UNIT, BlockMatMul, OneOf
 
 
 class BlockLoader:
     """Reads `b` as a `ColumnLoader` does."""
 
-    def __init__(self, family: Family, lanes: int) -> None:
-        anchor = family.step.anchors[0]
+    def __init__(self, anchor: Value, lanes: int) -> None:
         assert isinstance(anchor.op, BlockMatMul)
-        self.blocks, self.panels, self._lanes = anchor.op.blocks, in_panels(anchor.inputs[1]), lanes
+        self.blocks, self._lanes, words = anchor.op.blocks, lanes, anchor.inputs[1]
+        self._columns = ceil_div(words.shape[0], PANEL) * PANEL
+        self._first = words.op.number * self._columns if isinstance(words.op, OneOf) else 0
+        self.panels = in_panels(g.concat(words.inputs, 0) if isinstance(words.op, OneOf) else words)
 
     def column(self, code: Block, batch: Index, column: Index) -> str:
         """A column past the end reads the last again."""
-        column = code.clamped(column, self.panels.shape[0] * PANEL, self._lanes)
-        return start_of(code, self.panels, column, self._lanes)
+        return self.start(code, code.clamped(column, self._columns, self._lanes))
+
+    def start(self, code: Block, column: Index) -> str:
+        # As an argument, so that siblings share a program.
+        first = code.signature.argument("first_column", self._first // self._lanes)
+        moved = code.ahead(f"{code.integer(column // self._lanes)} + {first}", 0)
+        return start_of(code, self.panels, moved * self._lanes, self._lanes)
 
     def columns_of_item(self, code: Block, batch: Index, count: int, gap: int) -> list[str]:
         vectors = (code.ahead("column", i * gap) for i in range(count))
@@ -49,33 +54,40 @@ class BlockLoader:
         return self.rows(code, column, guard).any_weight(cell)
 
 
-class _OnBlocks(Tiles):
+class OnBlocks(Tiles):
     @property
     def weights_tag(self) -> str:
-        return f"q{BlockLoader(self.family, 1).blocks.bits}"
+        return f"q{BlockLoader(self.family.step.anchors[0], 1).blocks.bits}"
+
+    def last_merges(self, signature: Signature) -> str:
+        """A compiler that knew the number would read all the sums at once, and spill them."""
+        count = super().last_merges(signature)
+        is_small = self.family.capabilities.reads_directly
+        return signature.argument("merges", int(count)) if is_small else count
 
     def signature(self, weights: Value) -> Signature:
-        """If a buffer is to spare the weights are alone in it, as a gather wants them."""
+        """The weights are alone in their buffer, where every plan and a gather find them.
+
+        Only where no buffer is left for a bias do they share theirs with it, as other weights do.
+        """
         step, device = self.family.step, self.family.capabilities
-        if len(step.parameters) + 3 > device.max_buffers:
+        anchor = step.anchors[0]
+        may_share = len(anchor.inputs) == 2 and not isinstance(anchor.inputs[1].op, OneOf)
+        if may_share and len(step.parameters) + 3 > device.max_buffers:
             return super().signature(weights)
         signature = Signature(device)
         signature.set_apart(weights)
         return signature
 
 
-class BlockTiles(_OnBlocks):
-    """The schedules `blocks` and `staged`."""
-
-    @property
-    def mergers(self) -> int:
-        return _MERGERS if self.tiling.slices >= 4 * _MERGERS else 1
+class BlockTiles(OnBlocks):
+    """The schedules `blocks` and `staged`, for several rows."""
 
     def launch(self) -> Value:
         family, product, tiling = self.family, self.product, self.tiling
         singly = family.capabilities.broadcasts_loads and product.a.dtype.itemsize != 2
         self.a = RowLoader(product, copier(family), 1 if singly else 4)
-        self.b = BlockLoader(family, tiling.lanes)
+        self.b = BlockLoader(family.step.anchors[0], tiling.lanes)
         self.sums = Sums(product, tiling.rows, tiling.vectors)
         return self.render(tiling.schedule, self.b.panels, self.a, b=self.b, sums=self.sums)
 
@@ -84,11 +96,6 @@ class BlockTiles(_OnBlocks):
     ) -> str:
         """The statements that multiply `unroll` cells."""
         readers = [self.b.rows(code, column) for column in columns]
-        if self.tiling.rows == 1:
-            block = self.b.blocks.block
-            length = next(x for x in (32, 16, 8) if block % x == 0 and x <= self.tiling.unroll)
-            starts = range(0, self.tiling.unroll, length)
-            return "\n".join(self._block(code, rows[0], readers, first + x, length) for x in starts)
         statements = []
         for start in range(0, self.tiling.unroll, BLOCK_UNIT):
             for k in range(BLOCK_UNIT):
@@ -97,40 +104,16 @@ class BlockTiles(_OnBlocks):
                 statements.append(self.sums.multiply(code, cells, weights))
         return "\n".join(statements)
 
-    def _block(
-        self, code: Block, row: Spot, readers: Sequence[Rows], first: Index, length: int
-    ) -> str:
-        """With one row, a block's sum is scaled instead of each of its weights."""
-        # A CPU has no other work-items to fill the wait for each sum.
-        chains = max(4 // len(readers), 1) if self.family.capabilities.has_simd_compiler else 1
-        sums: dict[tuple[int, int], Vector] = {}
-        for k in range(length):
-            cell = self._cell(code, row, first, k)
-            for j, reader in enumerate(readers):
-                level = reader.level(first + (k - k % BLOCK_UNIT), k % BLOCK_UNIT)
-                before = f"{sums[j, k % chains]} + " if k >= chains else ""
-                sums[j, k % chains] = code.let("float", level.lanes, f"{before}{cell} * {level}")
-        statements = []
-        for j, reader in enumerate(readers):
-            total = " + ".join(sums[j, chain].text for chain in range(chains))
-            statements.append(f"acc_0_{j}_ += ({total}) * {reader.factor('scale', first)};")
-            if offset := reader.factor("offset", first):
-                cells = [self._cell(code, row, first, k).text for k in range(length)]
-                fours = (" + ".join(cells[k : k + 4]) for k in range(0, length, 4))
-                total = code.let("float", 1, " + ".join(f"({x})" for x in fours)).text
-                statements.append(f"acc_0_{j}_ += {total} * {offset};")
-        return "\n".join([code.flush(), *statements])
-
     def _cell(self, code: Block, row: Spot, first: Index, k: int) -> Vector:
         lane = k % self.a.piece
         return self.a.load(code, row, self.a.place(code, first + (k - lane)), "").part(lane)
 
 
-class BlockMatrixTiles(_OnBlocks, MatrixTiles):
+class BlockMatrixTiles(OnBlocks, MatrixTiles):
     """Eight codes become a chunk of halves on their way to local memory."""
 
     def launch(self) -> Value:
-        self.b = BlockLoader(self.family, 1)
+        self.b = BlockLoader(self.family.step.anchors[0], 1)
         return self.render(
             self.template,
             self.b.panels,
@@ -144,7 +127,7 @@ class BlockMatrixTiles(_OnBlocks, MatrixTiles):
     def line_words(
         self, code: Expression, b: Storage, origin: Index, line: Vector, cell: Index, stride: int
     ) -> Vector:
-        start = start_of(code, self.b.panels, origin // stride, 1)
+        start = self.b.start(code, origin // stride)
         rows = self.b.rows(code, start, f"{code.integer(cell)} < end")
         weights = [rows.weight(cell, k) for k in range(BLOCK_UNIT)]
         return join([code.packed(join(weights[k : k + 4]), FLOAT16) for k in (0, 4)])

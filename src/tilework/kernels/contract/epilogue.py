@@ -1,6 +1,6 @@
 """From accumulators to a step's result: in the same kernel where possible, else in a second."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from tilework.core.spec import Form
 from tilework.core.symbols import gcd
@@ -80,13 +80,18 @@ class Epilogue:
         start: Index,
         totals: Sequence[Vector],
         split: Index,
+        beside: Mapping[Value, Vector] | None = None,
     ) -> str:
-        """Consecutive accumulators from `start`, which counts through rows of `columns`."""
+        """Consecutive accumulators from `start`, which counts through rows of `columns`.
+
+        `beside` has the sums of a second anchor, at the places of the only one of the `totals`.
+        """
         if self.is_raw:
             return code.store(result, start + split * (self.form.size // self._splits), totals)
         values, offset = [], 0
         for total in totals:
-            values.append(code.run(self._root, start + offset, total.lanes, {self._anchor: total}))
+            given = {self._anchor: total, **(beside or {})}
+            values.append(code.run(self._root, start + offset, total.lanes, given))
             offset += total.lanes
         if self.piece < per_word(result.dtype):
             elements = (x.part(lane, 1) for x in values for lane in range(x.lanes))

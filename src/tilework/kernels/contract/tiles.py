@@ -1,6 +1,6 @@
 """How a product is cut among groups and work-items, and what its template is given."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -203,6 +203,17 @@ class Tiles:
         """The slices that each add up some of the others, before the first adds up those."""
         return 1
 
+    def last_merges(self, signature: Signature) -> str:
+        """How many sums the first slice adds to its own."""
+        return str((self.mergers if self.mergers > 1 else self.tiling.slices) - 1)
+
+    @cached_property
+    def accumulators(self) -> list[str]:
+        """The names of those that slices add up."""
+        return [
+            f"acc_{i}_{j}_" for i in range(self.tiling.rows) for j in range(self.tiling.vectors)
+        ]
+
     def signature(self, weights: Value) -> Signature:
         return self.epilogue.signature(weights)
 
@@ -233,7 +244,13 @@ class Tiles:
         return self.epilogue.finish(launch)
 
     def store(
-        self, code: Expression, result: Storage, row: Index, column: Index, totals: Sequence[Vector]
+        self,
+        code: Expression,
+        result: Storage,
+        row: Index,
+        column: Index,
+        totals: Sequence[Vector],
+        beside: Mapping[Value, Vector] | None = None,
     ) -> str:
         """Statements for consecutive accumulators. Those past an edge are computed, not stored."""
         product, epilogue = self.product, self.epilogue
@@ -250,7 +267,9 @@ class Tiles:
         for first in range(0, len(parts), together):
             at = column + first * lanes
             start = line * epilogue.columns + code.clamped(at, epilogue.columns, epilogue.piece)
-            writes = epilogue.store(code, result, start, parts[first:][:together], self.split)
+            writes = epilogue.store(
+                code, result, start, parts[first:][:together], self.split, beside
+            )
             wanted = f"{code.integer(row)} < {rows} && {code.integer(at)} < {columns}"
             stores.append(f"if (writes && {wanted}) {{\n{writes}\n}}")
         return "\n".join(stores)
