@@ -102,7 +102,7 @@ def test_a_norm_and_two_products_in_one_kernel(device, name, dtype):
     ("profile", "precision", "tolerance"),
     [
         ("gles minimum", "fp32", 1e-5),
-        ("in parts", "fp32", 1e-5),
+        pytest.param("in parts", "fp32", 1e-5, marks=pytest.mark.slow),
         *(
             pytest.param(x, "fp16", 3e-3, marks=pytest.mark.slow)
             for x in ("desktop", "cooperative", "vulkan", "opencl")

@@ -50,20 +50,20 @@ class Rows(NamedTuple):
             )
             high = self._masked(self._uint(f"{word} >> to_uint({place})"), extra)
             codes = self._uint(f"{codes} | ({high} << 4u)")
-        return self._scaled(self._level(codes, 0, at), at)
+        return self._scaled(self._level(codes, 0), at)
 
     def level(self, first: Index, k: int) -> Vector:
-        """As `weight`, before the scale and the offset."""
+        """As `weight`, before any of the factors."""
         bits, extra = self.blocks.bits, self.blocks.high_bits
         if not extra:
             word, bit = divmod(k * bits, 32)
-            return self._level(self._field(0, first + 4 * word, bits), bit, first)
+            return self._level(self._field(0, first + 4 * word, bits), bit)
         # Every other code gets a byte. The eight have two neighbouring fields of each high byte.
         byte, odd = divmod(k, 2)
         low = f"({self._field(0, first, 4)} >> {4 * odd}u) & 0x0f0f0f0fu"
         fields = self._shifted(self._word(1, first // (32 // extra)), first // 4, 8 // extra, extra)
         high = f"({fields} << {4 - extra * odd}u) & {((1 << extra) - 1) * 0x10101010:#x}u"
-        return self._level(self._uint(f"({low}) | ({high})"), 8 * byte, first)
+        return self._level(self._uint(f"({low}) | ({high})"), 8 * byte)
 
     def factor(self, role: str, at: Index) -> Vector | None:
         product = None
@@ -74,10 +74,12 @@ class Rows(NamedTuple):
         return product
 
     def _scaled(self, level: Vector, at: Index) -> Vector:
+        if zero := self.factor("zero", at):
+            level = self._float(f"{level} - {zero}")
         offset = self.factor("offset", at)
         return self._float(f"{level} * {self.factor('scale', at)}" + f" + {offset}" * bool(offset))
 
-    def _level(self, word: Vector, bit: int, at: Index) -> Vector:
+    def _level(self, word: Vector, bit: int) -> Vector:
         """Converting an integer is slow, so the code becomes part of a float's mantissa.
 
         That float is a power of two plus the code, and the difference is exact.
@@ -90,10 +92,7 @@ class Rows(NamedTuple):
         power = _MANTISSA - bit
         mask, exponent = (1 << bits) - 1 << bit, power + _EXPONENT_BIAS << _MANTISSA
         biased = f"from_bits{suffix(self.lanes)}(({word} & {mask:#x}u) | {exponent:#x}u)"
-        bias = f"{(1 << power) + self.blocks.zero}.0f"
-        if zero := self.factor("zero", at):
-            bias = self._float(f"{zero} + {bias}").text
-        return self._float(f"{biased} - {bias}")
+        return self._float(f"{biased} - {(1 << power) + self.blocks.zero}.0f")
 
     def _looked_up(self, codes: Vector) -> Vector:
         table = self.code.signature.storage(g.constant(self.blocks.levels, FLOAT32))

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tilework.core.capabilities import Capabilities
+from tilework.kernels.codegen.blocks import PANEL
 from tilework.kernels.contract.problem import Workload
 from tilework.kernels.contract.tiles import Tiling
 from tilework.kernels.family import ceil_div, spill_factor
@@ -46,8 +47,9 @@ def serial_cost(kind: Kind, work: Workload, tiling: Tiling, device: Capabilities
     per_iteration = (
         _operations(kind, tiling) + (0.4 * tiling.rows + kind.normalizes) * tiling.unroll
     )
-    # Over two streams of weights do not arrive any sooner.
-    per_iteration *= 1.1 if tiling.rows == 1 and tiling.width * kind.matrices > 32 else 1
+    if tiling.rows == 1:
+        # Each panel is a stream of reads, and over two of them only get in each other's way.
+        per_iteration *= max(tiling.width * kind.matrices / (2 * PANEL), 1) ** 0.2
     registers = tiling.vectors * kind.matrices * (tiling.rows + 2) + 4
     crowding = max(registers / (32 if tiling.lanes == 16 else 16), 1) ** 2
     waves = ceil_div(tiles, device.compute_units)
@@ -85,4 +87,5 @@ def _registers(kind: Kind, tiling: Tiling) -> int:
     words = ceil_div(tiling.unroll * blocks.low_bits, 32) + 2 * bool(blocks.high_bits)
     weights = 4 * vectors * (words + min(len(blocks.factors), 2) + 1)
     cells = (tiling.rows + kind.normalizes) * (tiling.unroll + 3)
-    return 4 * vectors * tiling.rows + cells + weights + 8
+    unpacked = 6 * (vectors - 1 + bool(blocks.high_bits) * (tiling.unroll // 8 - 1))
+    return 4 * vectors * tiling.rows + cells + weights + unpacked + 8

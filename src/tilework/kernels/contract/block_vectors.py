@@ -113,17 +113,21 @@ class VectorTiles(OnBlocks):
         places, statements = [first + k for k in range(0, length, self.a.piece)], []
         for j, (name, reader) in enumerate(zip(self.accumulators, readers, strict=False)):
             total = " + ".join(sums[j, chain].text for chain in range(chains))
+            if zero := reader.factor("zero", first):
+                total += f" - {self._sum(code, row, places)} * {zero}"
             statements.append(f"{name} += ({total}) * {reader.factor('scale', first)};")
             if offset := reader.factor("offset", first):
-                pieces = " + ".join(self._cells(code, row, x).text for x in places)
-                whole = code.let("float", self.a.piece, pieces)
-                lanes = " + ".join(whole.part(i).text for i in range(whole.lanes))
-                statements.append(f"{name} += {code.let('float', 1, lanes)} * {offset};")
+                statements.append(f"{name} += {self._sum(code, row, places)} * {offset};")
         if self.epsilon is not None:
             read = (self._read(code, row, x) for x in places)
             squares = Vector("squares", "float", self.tiling.lanes).part(0, self.a.piece)
             statements.append(f"{squares} += {' + '.join(f'{x} * {x}' for x in read)};")
         return "\n".join([code.flush(), *statements])
+
+    def _sum(self, code: Block, row: Spot, places: list[Index]) -> Vector:
+        pieces = " + ".join(self._cells(code, row, x).text for x in places)
+        whole = code.let("float", self.a.piece, pieces)
+        return code.let("float", 1, " + ".join(whole.part(i).text for i in range(whole.lanes)))
 
     def _read(self, code: Block, row: Spot, at: Index) -> Vector:
         return self.a.load(code, row, self.a.place(code, at), "")
