@@ -33,6 +33,7 @@ RUNS = {
         ((1, 2, 7, 9), F32),
     ),
     "dilated": (conv((12, 3, 3, 3), window(3, 1, 2, 2)), ((1, 6, 7, 3), F32)),
+    "groups": (conv((16, 3, 3, 4), window(3, 1, 1), groups=4), ((2, 5, 7, 16), F32)),
     "prime depth": (lambda x: g.matmul(x, weights((131, 19))), ((37, 131), F32)),
     "one tap of a tail": (conv((24, 3, 3, 22), window(3, 1, 1)), ((1, 5, 6, 22), F32)),
     "photo of bytes": (quantized_conv((16, 3, 3, 4), window(3, 2, 1), U8), ((1, 9, 9, 4), U8)),
@@ -44,7 +45,7 @@ HALVES = {
     "conv": STEPS["conv halves"],
     "odd": STEPS["conv odd halves"],
     "deep": (lambda x: half_matmul(x, weights((1030, 24), F16)), ((19, 1030), F16)),
-    "at run time": (half_matmul, ((260, 44), F16), ((44, 20), F16)),
+    "batches": (lambda x: half_matmul(x, weights((2, 44, 20), F16)), ((2, 9, 44), F16)),
 }
 
 
@@ -112,3 +113,16 @@ def test_a_sum_of_halves_that_overflows_is_noticed_behind_a_clamp(profile):
     )
     assert_close(model(calm), np.clip(calm.astype(float) @ matrix, 0, 6), F16)
     assert_equal(model(x), np.zeros((8, 32), F16))
+
+
+def test_small_weights_do_not_make_denormals_of_the_sums(own_cache):
+    """The two layers share their kernel, and not their scales."""
+    rng = np.random.default_rng(0)
+    x = (rng.normal(size=(16, 1024)) / 50).astype(F16)
+    first, second = ((rng.normal(size=(1024, 8)) * size).astype(F16) for size in (2e-4, 0.3))
+    first[:, 0] *= 1000
+    model = tw.compile(
+        lambda x: (x @ first, x @ second), device=open_device("mali-g610 vulkan"), precision="fp16"
+    )
+    for got, matrix in zip(model(x), (first, second), strict=True):
+        assert_close(got[:, 1:], x.astype(float) @ matrix[:, 1:], F16)

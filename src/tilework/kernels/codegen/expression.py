@@ -27,7 +27,7 @@ from tilework.kernels.codegen.index import (
     variable,
 )
 from tilework.kernels.codegen.packing import pack, unpack
-from tilework.kernels.codegen.vector import Vector, arithmetic_type, join, ramp
+from tilework.kernels.codegen.vector import Vector, arithmetic_type, join, lane_of, ramp
 from tilework.kernels.codegen.views import View, source_coordinates, view_of
 from tilework.ops import elementwise, movement
 from tilework.ops.base import Input
@@ -74,6 +74,10 @@ class Expression(Block):
     def combine(self, function: str, dtype: DType, *operands: Vector) -> Vector:
         """One of the element-wise functions, on operands that hold values of `dtype`."""
         spread = _same_width(operands)
+        lanes = spread[0].lanes
+        if lanes > 1 and operators.goes_by_lane(function, dtype, self.signature.capabilities):
+            parts = (self.combine(function, dtype, *lane_of(operands, i)) for i in range(lanes))
+            return self.named(join(list(parts)))
         opaque = operators.needs_opaque_zero(function)
         zero = self.signature.argument("opaque_zero", 0) if opaque else ""
         base = "int" if elementwise.FUNCTIONS[function].is_test else spread[0].base

@@ -6,6 +6,7 @@ The functions come from the dialect or from `kernels/prelude`.
 
 from collections.abc import Sequence
 
+from tilework.core.capabilities import Capabilities
 from tilework.core.types import BOOL, DType
 from tilework.kernels.codegen.vector import Vector, suffix, wide, zero
 
@@ -85,8 +86,14 @@ _INTEGER = {
     },
 }
 
+_LONG, _ROOM_FOR_LONG = {"sin", "cos", "tan", "fmod", "power"}, 192
 _OVERRIDES = {("abs", "uint"): "{0}"}
 _MAY_WRAP = {"negative", "abs", "add", "subtract", "multiply", "divide", "power", "shift_left"}
+
+
+def goes_by_lane(function: str, dtype: DType, device: Capabilities) -> bool:
+    """On a vector, these would hold the many values of all its lanes at once."""
+    return function in _LONG and dtype.kind == "f" and device.registers < _ROOM_FOR_LONG
 
 
 def needs_opaque_zero(function: str) -> bool:

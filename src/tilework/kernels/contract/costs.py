@@ -34,7 +34,7 @@ def serial_cost(product: Product, work: Workload, tiling: Tiling) -> float:
 def direct_cost(product: Product, work: Workload, tiling: Tiling, device: Capabilities) -> float:
     """The instructions that a compute unit issues, where a read counts as several."""
     _, piece, unroll = walk_of(product, tiling, device.registers)
-    is_masked = product.is_padded and not product.joins_taps
+    is_masked = product.is_padded and not product.has_border
     per_read = 2 if product.cell == "float" and product.b.dtype.itemsize == 2 else 1
     reads = tiling.rows * unroll / piece + ceil_div(tiling.vectors, per_read) * unroll
     products = tiling.sums * unroll * (4 if product.unpacks else 1)

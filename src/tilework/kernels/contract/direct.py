@@ -70,7 +70,7 @@ class DirectTiles(Tiles):
     """A work-item's vectors are neighbours. Its loop goes along a run of `a`'s memory."""
 
     def __init__(self, family: Family, product: Product, tiling: Tiling) -> None:
-        product = product.with_border(copier(family)) if product.joins_taps else product
+        product = product.with_border(copier(family)) if product.has_border else product
         super().__init__(family, product, tiling)
         self.length, piece, self.unroll = walk_of(product, tiling, family.capabilities.registers)
         self.a = RowLoader(product, copier(family), piece)

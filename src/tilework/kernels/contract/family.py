@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 from tilework.core.types import FLOAT16
 from tilework.graph.value import Value
@@ -10,6 +10,7 @@ from tilework.kernels.contract.cooperative import CooperativeTiles, CooperativeT
 from tilework.kernels.contract.direct import DirectTiles
 from tilework.kernels.contract.matrix import MatrixTiles, MatrixTiling
 from tilework.kernels.contract.problem import Product
+from tilework.kernels.contract.scaling import with_scaled_weights
 from tilework.kernels.contract.spaces import Space, space_of
 from tilework.kernels.contract.tiles import Tiles, Tiling
 from tilework.kernels.contract.winograd import Winograd, winograds
@@ -68,6 +69,13 @@ class ContractFamily(Family):
     def build(self, choice: Tiling) -> Value:
         if choice.winograd:
             return self._winograds[choice.winograd].build(choice)
+        return (self._scaled if self.product.in_pairs else self)._launches(choice)
+
+    @cached_property
+    def _scaled(self) -> Self:
+        return type(self)(with_scaled_weights(self.step), self.capabilities, self.constants)
+
+    def _launches(self, choice: Tiling) -> Value:
         if isinstance(choice, CooperativeTiling):
             return CooperativeTiles(self, self.product, choice).launch()
         if isinstance(choice, MatrixTiling):

@@ -20,8 +20,6 @@ from tilework.ops.contraction import Conv
 Cell = Literal["float", "int", "uint"]
 # A tap of fewer cells is too short for a loop of its own.
 _SHORT_TAP = 8
-# Operands that arrive at run time are paired by a copy, which so many rows repay.
-_MANY_ROWS = 256
 
 
 class Workload(NamedTuple):
@@ -84,8 +82,10 @@ class Product:
         #: Elements of the contracted axis in one cell.
         self.cell_depth = 4 // a.dtype.itemsize if in_words else 1
         self.cells = self.depth // self.cell_depth
-        #: The taps of a row of the window are read as one run, from a copy that has its border.
-        self.joins_taps = is_direct and self._gains_by_joining()
+        #: It reads a copy of the image that has its border.
+        self.has_border = is_direct and self._has_poor_taps()
+        #: The taps of a row of the window are read as one run.
+        self.joins_taps = self.has_border and self._taps_follow_on
         #: The parts of the depth that each lie together in `a`'s memory.
         self.runs = self.window[0] if self.joins_taps else self.taps
 
@@ -105,21 +105,25 @@ class Product:
             )
         return other
 
-    def _gains_by_joining(self) -> bool:
-        if not self.conv or self.conv.groups > 1 or self.conv.dilation[1] > 1:
+    @property
+    def _taps_follow_on(self) -> bool:
+        conv = self.conv
+        return conv is not None and conv.groups == conv.dilation[1] == 1 < self.window[1]
+
+    def _has_poor_taps(self) -> bool:
+        if not (self.conv and (self.is_padded or self._taps_follow_on)):
             return False
         cells = self.channels // self.cell_depth
         # Floats that are read one by one would each need a mask too.
         is_odd = self.cell == "float" and self.is_padded and not is_multiple(cells, 2)
-        return self.window[1] > 1 and (cells < _SHORT_TAP or is_odd)
+        return cells < _SHORT_TAP or is_odd
 
     def _suits_pairs(self, device: Capabilities) -> bool:
         has_units = "matrix" in device.features or device.matrix_shape("half")
         if has_units or device.half_rate < 2 or "half" not in device.features:
             return False
-        is_repaid = self.b.is_constant or (not is_open(self.rows) and self.rows >= _MANY_ROWS)
         are_halves = self.a.dtype == self.b.dtype == FLOAT16
-        return are_halves and is_repaid and is_multiple(self.channels, 2)
+        return are_halves and self.b.is_constant and is_multiple(self.channels, 2)
 
     @property
     def workloads(self) -> list[Workload]:
