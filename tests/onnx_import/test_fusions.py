@@ -58,7 +58,7 @@ def test_a_group_norm_reads_its_image_twice(groups, channels, precision, device)
     assert steps_taken(*model, device, [want], precision) <= most
 
 
-@pytest.mark.parametrize("is_shared", [False, True])
+@pytest.mark.parametrize("is_shared", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_windows_and_rolls_take_no_steps(is_shared, device):
     draw = Draw(0)
     block = Block(x=draw.floats(2, 6, 8, 16))
@@ -101,12 +101,21 @@ def test_requantizing_is_a_table_or_nothing(dtype, device):
     assert steps_taken(*block.model(same, y), device) <= 2
 
 
-@pytest.mark.parametrize("mode", ["nearest", "linear"])
+@pytest.mark.parametrize("mode", ["linear", pytest.param("nearest", marks=pytest.mark.slow)])
 def test_grid_sample_is_one_step(mode, device):
     draw = Draw(0)
     block = Block(x=draw.floats(2, 5, 6, 8), grid=draw.floats(2, 4, 3, 2))
     y = block.GridSample(block.Transpose("x", perm=[0, 3, 1, 2]), "grid", mode=mode)
     assert steps_taken(*block.model(block.Transpose(y, perm=[0, 2, 3, 1])), device) == 1
+
+
+@pytest.mark.parametrize("dtype", ["float16", "uint8"])
+def test_rows_that_end_inside_a_word(dtype, device):
+    x = np.abs(40 * Draw(0).floats(5, 67)).astype(dtype)
+    block = Block(x=x)
+    lowered, padded = block.Sub("x", block.ReduceMin("x", [1])), block.Pad("x", [0, 1, 0, 1])
+    want = [x - x.min(1, keepdims=True), np.pad(x, [(0, 0), (1, 1)])]
+    steps_taken(*block.model(lowered, padded), device, want, tolerance=0)
 
 
 def test_a_dense_layer_of_halves(device):

@@ -178,6 +178,7 @@ STEPS = {
     "conv bytes": (quantized_conv((40, 3, 3, 48), window(3, 1, 1)), ((1, 9, 9, 48), I8)),
     "conv odd bytes": (quantized_conv((21, 3, 3, 12), window(3, 2, 1), U8), ((2, 9, 9, 12), U8)),
     "depthwise": (conv((16, 3, 3, 1), window(3, 1, 1), groups=16), ((2, 9, 15, 16), F32)),
+    "depthwise 7x7": (conv((8, 7, 7, 1), window(7, 1, 3), groups=8), ((1, 5, 9, 8), F32)),
     "pair": (
         chain(conv((20, 1, 1, 24), window(1)), conv((20, 3, 3, 1), window(3, 1, 1), groups=20)),
         ((2, 9, 15, 24), F32),

@@ -89,7 +89,10 @@ class MapFamily(Family):
     def _goes_by_strips(self) -> bool:
         # A fixed row that is aligned to half a vector is better off so.
         is_aligned = not is_open(self._row) and 2 * self._row % self.capabilities.vector_lanes == 0
-        return not is_aligned and slides(self.step.root, self._row, self.capabilities)
+        # So is a transpose of fixed sizes, which can follow its source.
+        root = self.step.root
+        is_turned = self._source_axis is not None and not is_open(root.size)
+        return not (is_aligned or is_turned) and slides(root, self._row, self.capabilities)
 
     @cached_property
     def _source_axis(self) -> int | None:
