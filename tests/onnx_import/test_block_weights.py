@@ -97,3 +97,23 @@ def test_plans_are_stored_tuned_and_verified(one_device, own_cache, tmp_path):
     assert loaded.verify(inputs).ok
     loaded.tune(inputs, budget=0.3)
     assert_close(list(loaded.run(inputs).values()), want, 1e-4)
+
+
+@pytest.mark.parametrize("size", [1e-9, 1e5])
+def test_weights_that_halves_cannot_hold(one_device, size):
+    rng = np.random.default_rng(0)
+    inputs = {"x": rng.standard_normal((40, 64), np.float32)}
+    constants = {
+        "w": rng.integers(256, size=(64, 2, 16), dtype=np.uint8),
+        "s": np.full((64, 2), size, np.float32),
+        "m": rng.standard_normal((64, 64), np.float32),
+    }
+    nodes = [
+        node("MatMul", "xm", "a"),
+        node("MatMulNBits", "aws", "b", domain=MICROSOFT, K=64, N=64, block_size=BLOCK),
+        node("MatMul", "bm", "y"),
+    ]
+    model = model_of(nodes, inputs, constants=constants)
+    got = tw.load(model.SerializeToString(), device=one_device, precision="fp16").run(inputs)["y"]
+    (want,) = session(model).run(None, inputs)
+    assert np.abs(got - want).max() < 3e-3 * np.abs(want).max()

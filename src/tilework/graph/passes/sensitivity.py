@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from tilework.core.symbols import hint
-from tilework.core.types import FLOAT16
+from tilework.core.types import FLOAT16, FLOAT32
 from tilework.graph.fused import Fused, behind_reshapes, behind_widening
 from tilework.graph.passes.magnitudes import magnitudes
-from tilework.graph.value import Value
+from tilework.graph.value import Value, ancestry
+from tilework.ops.blocks import BlockMatMul, PackBlocks
 from tilework.ops.contraction import Attention, Contraction
 from tilework.ops.elementwise import Convert
 from tilework.ops.movement import Movement, Pad, Reshape
@@ -108,6 +109,8 @@ class Sensitivity:
         name = node.op.name
         if not (name in _PRODUCTS or name in _QUOTIENTS or isinstance(node.op, Contraction)):
             return False
+        if isinstance(node.op, BlockMatMul) and _has_tiny_scales(node.inputs[1]):
+            return True
         factor = next((x for x in node.inputs[::-1] if x.is_constant and x.dtype.kind == "f"), None)
         if factor is None or self._origin(node.inputs[0]).op.name == "sum":
             return False
@@ -124,6 +127,15 @@ class Sensitivity:
         while isinstance((value := self._makers.get(value, value)).op, Movement | Convert):
             value = value.inputs[0]
         return value
+
+
+def _has_tiny_scales(words: Value) -> bool:
+    """Scales that are halves themselves give weights that halves hold."""
+    for node in ancestry([words], lambda x: isinstance(x.op, PackBlocks)):
+        if isinstance(node.op, PackBlocks) and node.inputs[1].dtype == FLOAT32:
+            if 0 < magnitudes(node.inputs[1]).peak < _SMALLEST_HALF:
+                return True
+    return False
 
 
 def _is_fixed(value: Value) -> bool:
