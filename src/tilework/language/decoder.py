@@ -10,6 +10,7 @@ import numpy as np
 
 from tilework.backends.device import Device
 from tilework.core.counters import Counters
+from tilework.core.errors import DeviceError
 from tilework.core.types import FLOAT32, INT32, Array
 from tilework.graph import build as g
 from tilework.graph.value import Value
@@ -48,6 +49,9 @@ class Decoder:
         self._sampler = Executor(trace_draw, device, storage=own_storage("draw"))
         self._latest = self._empty = _Cache((), network.empty_caches)
 
+    def preload(self) -> None:
+        self.counters.during(self._executor.preload)
+
     def logits(self, ids: Sequence[int]) -> Array:
         logits = np.empty((len(ids), self.network.vocabulary), FLOAT32)
         layers, chunk = self._empty.layers, CHUNK if self.network.scores_all else 1
@@ -71,6 +75,10 @@ class Decoder:
             except SpoiledError:
                 # The layer that overflowed now stays in float32.
                 continue
+            except DeviceError:
+                # The cache may be among the work that was lost.
+                self._latest = self._empty
+                raise
             seconds = (time.perf_counter() - began) / len(draws)
             steps = min(max(int(_BATCH_SECONDS / max(seconds, 1e-6)), 1), _MOST_STEPS)
             self._latest, tokens = made

@@ -2,10 +2,10 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import tokenizers
@@ -28,6 +28,8 @@ from tilework.ops.contraction import MatMul
 from tilework.ops.elementwise import Pointwise
 from tilework.ops.movement import Reshape
 
+T = TypeVar("T")
+
 
 class _Names(NamedTuple):
     """What the ONNX file calls its inputs and outputs."""
@@ -40,10 +42,13 @@ class _Names(NamedTuple):
     presents: tuple[str, ...]
 
 
-def open_folder(folder: Path) -> tuple[Network, Tokenizer]:
+def open_folder(folder: Path) -> tuple[Network, Callable[[], Tokenizer]]:
+    return _read(_network, folder), partial(_read, _tokenizer, folder)
+
+
+def _read(part: Callable[[Path, Any], T], folder: Path) -> T:
     try:
-        config = json.loads(_text(folder / "genai_config.json"))["model"]
-        return _network(folder, config), _tokenizer(folder, config)
+        return part(folder, json.loads(_text(folder / "genai_config.json"))["model"])
     except Error:
         raise
     except (*INCONSISTENCIES, RecursionError) as error:

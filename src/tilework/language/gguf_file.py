@@ -1,5 +1,7 @@
 """A language model from a GGUF file."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +13,7 @@ from tilework.language.tokenizer import Tokenizer
 from tilework.language.vocabulary import read_tokenizer
 
 
-def open_file(path: Path, precision: str) -> tuple[Network, Tokenizer | None]:
+def open_file(path: Path, precision: str) -> tuple[Network, Callable[[], Tokenizer | None]]:
     file = GGUFFile(path)
     model = Transformer(file)
     empty = np.empty(model.empty_cache, FLOAT16 if precision == "fp16" else FLOAT32)
@@ -25,4 +27,4 @@ def open_file(path: Path, precision: str) -> tuple[Network, Tokenizer | None]:
         storage=plan_storage(model.contents),
         check=file.check_unchanged,
     )
-    return network, read_tokenizer(file, model.vocabulary)
+    return network, partial(read_tokenizer, file, model.vocabulary)

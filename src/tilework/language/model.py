@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import astuple
 from itertools import takewhile
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import Any
 from tilework.backends.device import Device
 from tilework.core.errors import InputError, ModelError, UnsupportedError
 from tilework.core.symbols import is_integer
+from tilework.core.threads import Job, in_background
 from tilework.core.types import Array
 from tilework.language.chat import Message
 from tilework.language.decoder import Decoder
@@ -45,12 +46,19 @@ class LanguageModel:
             raise InputError(f"precision must be one of {PRECISIONS}, not {precision!r}")
         check_count(context, "context", 1)
         with warming_up(device):
-            network, self._tokenizer = _opened(Path(source), precision)
+            network, read_tokenizer = _opened(Path(source), precision)
         self.context = int(context or network.context)
         if network.is_bounded and self.context > network.context:
             raise InputError(f"context must be at most {network.context} for this model")
         self.device, self.precision = select_device(device), precision
         self._name, self._decoder = str(source), Decoder(network, self.device, precision)
+        # A stored plan's weights are packed while the vocabulary is read.
+        loading = Job(self._decoder.preload)
+        try:
+            in_background(loading.attempt)
+            self._tokenizer = read_tokenizer()
+        finally:
+            loading.attempt()
 
     def encode(self, text: str) -> list[int]:
         """With no chat template, and with a first token only if the file asks for one."""
@@ -122,7 +130,9 @@ class LanguageModel:
             if words.template is None:
                 raise InputError(f"{self._name} has no chat template: give it text to continue")
             prompt = words.encode(words.template.render(prompt), is_chat=True)
-        ids = self._fitting(self._checked(self.encode(prompt) if type(prompt) is str else prompt))
+        ids = self._fitting(
+            self._checked(self.encode(prompt) if isinstance(prompt, str) else prompt)
+        )
         if not ids:
             raise InputError("the prompt is empty")
         room = self.context - len(ids)
@@ -153,7 +163,7 @@ def _is_chat(prompt: object) -> bool:
     return has_items and all(isinstance(x, Mapping) for x in prompt)  # type: ignore[attr-defined]
 
 
-def _opened(path: Path, precision: str) -> tuple[Network, Tokenizer | None]:
+def _opened(path: Path, precision: str) -> tuple[Network, Callable[[], Tokenizer | None]]:
     try:
         if path.is_dir():
             from tilework.language.genai_folder import open_folder
@@ -164,6 +174,8 @@ def _opened(path: Path, precision: str) -> tuple[Network, Tokenizer | None]:
         from tilework.language.gguf_file import open_file
 
         return open_file(path, precision)
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror}") from None
     except ModuleNotFoundError as error:
         if error.name not in ("gguf", "tokenizers"):
             raise

@@ -7,9 +7,10 @@ call that appends to it writes into the same buffer. Any other use copies it fir
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -137,15 +138,14 @@ class Growth(NamedTuple):
         for cache in self.caches:
             x, axis = inputs[cache.input], cache.axis
             assert isinstance(x, Resident)
-            count, length = evaluated(cache.added, sizes), evaluated(cache.length, sizes)
-            starts = [x.shape[axis]] if cache.starts is None else found[cache.starts].tolist()
-            # Rows that wrap around land from the very first on.
-            firsts = tuple([start * (start + count <= length) for start in starts])
-            capacity = _capacity(length, cache.least)
+            old, count = x.form.shape, evaluated(cache.added, sizes)
+            if cache.starts is None:
+                starts, length = (old[axis],), old[axis] + count
+            else:
+                starts, length = tuple(found[cache.starts].tolist()), evaluated(cache.length, sizes)
+            shape, capacity, firsts, ends = _places(old, axis, starts, count, length, cache.least)
             inputs[cache.input], tail = _writable(x, cache, capacity, firsts, copier)
-            ends = tuple([min(start + count, length) for start in starts])
-            room = Room(axis, ends, tail, [None], copier)
-            claims.append(Claim(cache.outputs, with_length(x.shape, axis, length), room))
+            claims.append(Claim(cache.outputs, shape, Room(axis, ends, tail, [None], copier)))
         inputs += found
         return claims
 
@@ -204,6 +204,17 @@ def _capacity(length: int, least: int | None) -> int:
     return length if least is None else maximum(1 << (length - 1).bit_length(), least)
 
 
+@lru_cache(16)
+def _places(
+    shape: Shape, axis: int, starts: Positions, count: int, length: int, least: int | None
+) -> tuple[Shape, int, Positions, Positions]:
+    """A result's shape and capacity, and where its new rows start and end. Layers share these."""
+    # Rows that wrap around land from the very first on.
+    firsts = tuple([start * (start + count <= length) for start in starts])
+    ends = tuple([min(start + count, length) for start in starts])
+    return with_length(shape, axis, length), _capacity(length, least), firsts, ends
+
+
 def _has_room(append: Value, feedback: Feedback) -> bool:
     most = min(feedback.driver.capabilities.max_buffer_bytes, MAX_INDEX)
     return append.form.nbytes * (1 if _least_capacity(append) is None else 2) <= most
@@ -216,13 +227,13 @@ def _writable(
     axis = cache.axis
     if isinstance(x, Prefix) and x.room.axis == axis:
         _, ends, tail, permit, _ = x.room
-        pairs = list(zip(*_alike(ends, firsts), strict=True))
         if (tail is not None) == cache.keeps_tail:
-            fits = x.buffer.shape[axis] == capacity and all(end <= first for end, first in pairs)
-            if fits and _takes(permit):
+            follows = ends == firsts or all(map(operator.le, *_alike(ends, firsts)))
+            if follows and x.buffer.form.shape[axis] == capacity and _takes(permit):
                 return x.buffer, tail
             if tail is None:
-                return _copy(copier, x.buffer, axis, capacity, tuple(map(min, pairs))), None
+                kept = tuple(map(min, *_alike(ends, firsts)))
+                return _copy(copier, x.buffer, axis, capacity, kept), None
     x = x.dense if isinstance(x, Prefix) else x
     if cache.keeps_tail:
         return _copy(copier, x, axis, capacity, (capacity,)), x
