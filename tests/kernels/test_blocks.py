@@ -11,6 +11,7 @@ from tilework.core.errors import InputError
 from tilework.graph import build as g
 from tilework.graph.build.blocks import block_rows
 from tilework.graph.evaluate import evaluate
+from tilework.runtime.executor import Executor
 
 slow = pytest.mark.slow
 QUICK = ("q4_0", "q5_k")
@@ -88,3 +89,25 @@ def test_factors_that_do_not_suit_are_refused():
         g.block_quantized(codes, g.constant(np.ones((4, 3), np.float32)), bits=4, block=32)
     with pytest.raises(InputError, match="blocks of 12"):
         g.block_quantized(codes, g.constant(np.ones((4, 6), np.float32)), bits=4, block=12)
+
+
+@slow
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize(
+    ("name", "columns", "depth"), [("q5_0", 1, 32), ("zeros", 17, 45), ("q4_1", 7, 16_448)]
+)
+def test_awkward_sizes(device, name, columns, depth, dtype):
+    matrix, real = block_matrix(name, columns, depth)
+
+    def trace(inputs):
+        product = g.matmul(g.move_axis(inputs["x"], 1, 2), g.transpose(matrix))
+        rows = g.pad_axis(g.take(matrix, inputs["ids"]), -1, 1, 2)
+        return {"y": g.convert(product, dtype), "rows": g.convert(g.transpose(rows), dtype)}
+
+    executor, rng = Executor(trace, device), np.random.default_rng(0)
+    for batch, count in ((1, 1), (2, 3), (2, 11)):
+        x = rng.standard_normal((batch, depth, count)).astype(dtype)
+        ids = rng.integers(-columns, columns, count)
+        got = executor.run({"x": x, "ids": ids})
+        assert_close(got["y"], x.swapaxes(1, 2) @ real.T, np.dtype(dtype))
+        assert_close(got["rows"], np.pad(real[ids], ((0, 0), (1, 2))).T, np.dtype(dtype))

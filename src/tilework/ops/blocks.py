@@ -72,7 +72,7 @@ class Blocks:
     def parts(self, words: Array) -> list[Array]:
         return [words[:, first:end] for first, end in itertools.pairwise(self.starts)]
 
-    def runs(self, rows: int) -> Iterator[slice]:
+    def shares(self, rows: int) -> Iterator[slice]:
         step = max(_CODES_AT_ONCE // self.padded_depth, 1)
         return (slice(first, first + step) for first in range(0, rows, step))
 
@@ -102,6 +102,8 @@ class PackBlocks(Op):
     blocks: Blocks
     #: The codes are given as they are stored, several to a byte.
     is_packed: bool = False
+    #: Packed nibbles may instead come in runs of so many bytes: all the low ones, then the high.
+    run: int = 0
 
     def infer(self, *inputs: Form) -> Form:
         return Form((inputs[0].shape[0], self.blocks.starts[-1]), UINT32)
@@ -112,12 +114,22 @@ class PackBlocks(Op):
         low, high, *stored = blocks.parts(words)
         for factor, part, given in zip(blocks.factors, stored, factors, strict=True):
             part.view(factor.dtype)[:, : given.shape[1]] = given
-        for run in blocks.runs(len(codes)):
-            if self.is_packed:
-                low[run].view(UINT8)[:, : codes.shape[1]] = codes[run]
+        for rows in blocks.shares(len(codes)):
+            if self.run:
+                self._regroup(codes[rows], low[rows])
+            elif self.is_packed:
+                low[rows].view(UINT8)[:, : codes.shape[1]] = codes[rows]
             else:
-                self._pack(codes[run], low[run], high[run])
+                self._pack(codes[rows], low[rows], high[rows])
         return words
+
+    def _regroup(self, given: Array, low: Array) -> None:
+        """Each eight bytes give a word of their low nibbles, and one of their high ones."""
+        count, given = self.run // 8, np.ascontiguousarray(given)
+        for half in (0, 1):
+            words = _paired(given.view(UINT32) >> 4 * half, 4).view(UINT32)
+            for i in range(count):
+                low[:, half * count + i :: 2 * count] = words[:, i::count]
 
     def _pack(self, given: Array, low: Array, high: Array) -> None:
         blocks, extra = self.blocks, self.blocks.high_bits
@@ -159,7 +171,9 @@ class Unblocked(Op):
 
     def reference(self, *inputs: Array) -> Array:
         (words,) = inputs
-        return np.concatenate([self.blocks.values(words[x]) for x in self.blocks.runs(len(words))])
+        return np.concatenate(
+            [self.blocks.values(words[x]) for x in self.blocks.shares(len(words))]
+        )
 
 
 @dataclass(frozen=True)
@@ -208,8 +222,8 @@ class BlockMatMul(Contraction):
         a, words = inputs[0][..., : self.blocks.depth].astype(np.float64), inputs[1]
         if self.epsilon is not None:
             a = a / np.sqrt(np.mean(a * a, -1, keepdims=True) + self.epsilon) * inputs[2]
-        runs = self.blocks.runs(len(words))
-        return np.concatenate([a @ self.blocks.values(words[run]).T for run in runs], -1)
+        shares = self.blocks.shares(len(words))
+        return np.concatenate([a @ self.blocks.values(words[x]).T for x in shares], -1)
 
 
 def _fields(packed: Array, bits: int) -> Array:

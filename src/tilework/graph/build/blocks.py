@@ -40,15 +40,18 @@ def block_quantized(
     levels: Sequence[float] = (),
     packed: bool = False,
     depth: int | None = None,
+    run: int = 0,
 ) -> Value:
     """The constant `(codes - zero) * scales + offsets`, as `[rows, depth]` floats.
 
     It stays packed in `matmul(x, transpose(it))` and in `take(it, indices)`.
 
     `codes` are bytes. If they are `packed`, each holds several, the lowest bits first, and `depth`
-    may leave out the last. With `levels`, a code is an index into those. Several `scales` or
-    `offsets` are multiplied. Each, like a `zero` that is no number, has a column for each `block`
-    codes, or fewer columns that divide the depth.
+    may leave out the last. With a `run`, each so many bytes hold the next codes in their low
+    nibbles, and as many more in their high ones. With `levels`, a code is an index into those.
+
+    Several `scales` or `offsets` are multiplied. Each, like a `zero` that is no number, has a
+    column for each `block` codes, or fewer columns that divide the depth.
     """
     if bits not in ((2, 4, 8) if packed else (2, 4, 5, 6, 8)) or block < 1 or block % BLOCK_UNIT:
         raise InputError(f"codes of {bits} bits cannot be stored in blocks of {block}")
@@ -57,6 +60,8 @@ def block_quantized(
     rows, length = codes.shape[0], depth or codes.shape[1] * (8 // bits if packed else 1)
     if codes.shape[1] != (-(-length * bits // 8) if packed else length):
         raise InputError(f"the codes {codes.shape} do not fill rows of {length}")
+    if run and not (packed and bits == 4 and run % 16 == 0 and length % (2 * run) == 0):
+        raise InputError(f"rows of {length} codes do not consist of runs of {run} bytes")
 
     def factor(role: Literal["scale", "offset", "zero"], x: Value) -> tuple[Factor, Value]:
         if x.ndim == 2 and x.size and x.shape[0] == rows and x.dtype in (FLOAT32, FLOAT16, *BYTES):
@@ -75,7 +80,7 @@ def block_quantized(
         shift += zero
     factors, values = zip(*parts, strict=True)
     blocks = Blocks(length, bits, factors, shift, tuple(levels))
-    words = apply(PackBlocks(blocks, packed), codes, *values)
+    words = apply(PackBlocks(blocks, packed, run), codes, *values)
     if not words.is_constant:
         raise InputError("block-quantized weights must be constants")
     return apply(Unblocked(blocks), words)

@@ -7,9 +7,8 @@ import numpy as np
 
 from tilework.core.types import FLOAT16, INT8, UINT8
 from tilework.graph import build as g
+from tilework.graph.build.blocks import Factors
 from tilework.graph.value import Value
-
-_PAIRS = np.dtype("<u2")
 
 
 class Blocks(NamedTuple):
@@ -34,12 +33,10 @@ class Blocks(NamedTuple):
         runs = g.reshape(self.field(start, size), (-1, 1, run))
         return self.by_row((runs >> shifts) & (2**bits - 1))
 
-    def nibbles(self, start: int, size: int, run: int) -> Value:
-        """As `codes` of four bits, but with each two neighbours in one byte."""
-        pairs = g.reshape(self.field(start, size, _PAIRS), (-1,))
-        halves = (pairs & 0x0F0F, (pairs >> 4) & 0x0F0F)
-        joined = [g.reshape(g.convert(x | (x >> 4), UINT8), (-1, run // 2)) for x in halves]
-        return self.by_row(g.concat(joined, 1))
+    def nibbles(self, start: int, size: int, run: int, scales: Factors, **options: Any) -> Value:
+        """The matrix whose `codes` have four bits. They are never taken apart."""
+        codes = self.by_row(self.field(start, size))
+        return g.block_quantized(codes, scales, bits=4, block=32, packed=True, run=run, **options)
 
 
 def q8_0(x: Blocks) -> Value:
@@ -47,12 +44,11 @@ def q8_0(x: Blocks) -> Value:
 
 
 def q4_0(x: Blocks) -> Value:
-    return g.block_quantized(x.nibbles(2, 16, 16), x.half(0), bits=4, block=32, zero=8, packed=True)
+    return x.nibbles(2, 16, 16, x.half(0), zero=8)
 
 
 def q4_1(x: Blocks) -> Value:
-    codes = x.nibbles(4, 16, 16)
-    return g.block_quantized(codes, x.half(0), bits=4, block=32, offsets=x.half(2), packed=True)
+    return x.nibbles(4, 16, 16, x.half(0), offsets=x.half(2))
 
 
 def q5_0(x: Blocks) -> Value:
@@ -66,8 +62,8 @@ def q5_1(x: Blocks) -> Value:
 
 
 def q4_k(x: Blocks) -> Value:
-    codes, (scales, offsets) = x.nibbles(16, 128, 32), _six_bit_factors(x)
-    return g.block_quantized(codes, scales, bits=4, block=32, offsets=offsets, packed=True)
+    scales, offsets = _six_bit_factors(x)
+    return x.nibbles(16, 128, 32, scales, offsets=offsets)
 
 
 def q5_k(x: Blocks) -> Value:
