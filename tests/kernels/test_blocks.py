@@ -52,7 +52,12 @@ def test_products(device, name, rows):
 )
 @pytest.mark.parametrize(
     ("profile", "schedule"),
-    [("desktop", "staged"), ("desktop", "matrix"), ("cooperative", "cooperative")],
+    [
+        ("desktop", "staged"),
+        ("desktop", "matrix"),
+        ("cooperative", "cooperative"),
+        pytest.param("desktop", "warpgroup", marks=slow),
+    ],
 )
 def test_tiled_schedules(profile, schedule, name):
     case = Case(

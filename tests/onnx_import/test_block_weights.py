@@ -54,17 +54,19 @@ def check(model, nbytes, device, counts, precision="fp32", tolerance=1e-4):
 
 
 @pytest.mark.parametrize("form", ["operators", "dequantized"])
-def test_all_plans_and_a_gather_share_one_packed_copy(device, form):
-    check(*tied(form), device, (1, 20, 13))
+def test_all_plans_and_a_gather_share_one_packed_copy(one_device, form):
+    check(*tied(form), one_device, (1, 20, 13))
 
 
+@pytest.mark.slow
 def test_a_table_beyond_one_buffer_is_shared_in_parts(one_device):
     check(*tied("operators"), with_buffers(one_device, 1 << 16), (1, 3))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("form", ["operators", "dequantized"])
-def test_in_halves(device, form):
+def test_on_each_device_and_in_halves(device, form):
+    check(*tied(form), device, (1, 20, 13))
     check(*tied(form), device, (1, 70), "fp16", 2e-3)
     check(*tied(form, np.float16), device, (1, 70), "fp32", 2e-3)
 

@@ -131,11 +131,9 @@ class Sensitivity:
 
 def _has_tiny_scales(words: Value) -> bool:
     """Scales that are halves themselves give weights that halves hold."""
-    for node in ancestry([words], lambda x: isinstance(x.op, PackBlocks)):
-        if isinstance(node.op, PackBlocks) and node.inputs[1].dtype == FLOAT32:
-            if 0 < magnitudes(node.inputs[1]).peak < _SMALLEST_HALF:
-                return True
-    return False
+    found = ancestry([words], lambda x: isinstance(x.op, PackBlocks))
+    scales = (x.inputs[1] for x in found if isinstance(x.op, PackBlocks))
+    return any(x.dtype == FLOAT32 and 0 < magnitudes(x).peak < _SMALLEST_HALF for x in scales)
 
 
 def _is_fixed(value: Value) -> bool:
