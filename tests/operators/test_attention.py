@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support.environment import open_device
 from support.operators import assert_close, random_array
 
 import tilework as tw
@@ -44,3 +45,23 @@ def test_a_mask_is_never_rounded_to_halves(device, fill):
         for place, precision in ((device, "fp16"), ("reference", "fp32"))
     )
     assert_close(got.astype(np.float16), want, "float16")
+
+
+@pytest.mark.slow
+def test_halves_of_any_length_attend_on_matrix_units(one_device):
+    """The units are emulated unless the tests run on a device that has them."""
+    has_them = {"matrix", "shuffle"} <= one_device.capabilities.features
+    depth, lengths = (64, (1500, 197, 128, 20_000)) if has_them else (16, (600, 37, 128, 20_000))
+
+    def attend(x, y, mask):
+        return tw.softmax(x @ y.transpose(0, 2, 1) * 0.125 + mask) @ y
+
+    model = tw.compile(attend, device=one_device if has_them else open_device("warps"))
+    rng = np.random.default_rng(0)
+    for length in lengths:
+        x, y = (random_array(rng, (2, n, depth), "float16") for n in (min(length, 40), length))
+        inputs = {"x": x, "y": y, "mask": random_array(rng, (length,), "float16")}
+        powers = np.exp(x.astype(np.float64) @ y.swapaxes(1, 2) * 0.125 + inputs["mask"])
+        assert_close(model(*inputs.values()), powers / powers.sum(2, keepdims=True) @ y, "float16")
+        (step,) = model.profile(inputs)
+        assert step.kernel.startswith("attention_f16_matrix")

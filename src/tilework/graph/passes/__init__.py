@@ -52,7 +52,7 @@ def lower(
         fold_into_contractions,
         merge_projections,
         partial(widen_block_products, capabilities=capabilities),
-        partial(fuse_attention, capabilities=capabilities),
+        partial(fuse_attention, capabilities=capabilities, precision=precision),
         partial(spread_gates, capabilities=capabilities),
         partial(shape_products, capabilities=capabilities),
         sink_transposes,

@@ -10,7 +10,7 @@ from tilework.core.types import FLOAT16, FLOAT32, Shape
 from tilework.graph import build as g
 from tilework.graph.graph import Graph, rewrite
 from tilework.graph.passes.projections import layers_of
-from tilework.graph.passes.regions import sources_of
+from tilework.graph.passes.regions import behind_free, sources_of
 from tilework.graph.passes.scores import Scores, only_recasts, regrouped, scores_behind
 from tilework.graph.value import Value, apply
 from tilework.ops.contraction import Attention, MatMul
@@ -27,7 +27,7 @@ _FEW_KEYS, _FEW_QUERIES = 512, 16
 Readers = Mapping[Value, list[Value | None]]
 
 
-def fuse_attention(graph: Graph, capabilities: Capabilities) -> Graph:
+def fuse_attention(graph: Graph, capabilities: Capabilities, precision: str) -> Graph:
     readers = graph.readers()
     # The layers of a model have the same masks.
     masks: dict[Hashable, list[Value]] = {}
@@ -44,7 +44,7 @@ def fuse_attention(graph: Graph, capabilities: Capabilities) -> Graph:
             mask = masks.setdefault(tuple(x.key for x in scores.edits), scores.masks())
             heads = _batch_and_heads(node, readers)
             mixed = _attention(node, scores, inputs[1], mask, heads, capabilities)
-            if mixed is None or not _is_better_fused(mixed, capabilities):
+            if mixed is None or not _is_better_fused(mixed, capabilities, precision):
                 return None
             if scores.silenced is not None:
                 return g.where(scores.silenced, 0, _as_product(mixed, node.shape))
@@ -71,19 +71,28 @@ def _batch_and_heads(product: Value, readers: Readers) -> Shape:
     return math.prod(product.shape[:place]), math.prod(product.shape[place:-2])
 
 
-def _is_better_fused(attention: Value, device: Capabilities) -> bool:
+def attends_by_warps(device: Capabilities) -> bool:
+    return {"matrix", "shuffle"} <= device.features
+
+
+def _is_better_fused(attention: Value, device: Capabilities, precision: str) -> bool:
     (batch, heads, queries, depth), keys = attention.inputs[0].shape, attention.inputs[1].shape[2]
     if 4 * hint(keys) * max(depth, attention.shape[3]) > device.max_buffer_bytes:
         return False
     scores = hint(batch * heads * queries * keys)
-    # Over many keys, separate products make better use of matrix units, or of a GPU's idle cores.
-    # Where a mask is gathered lane by lane, two are too slow. Over an open number of keys, separate
-    # products would have to copy their operands into whole vectors.
+    stored = {behind_free(x).dtype for x in attention.inputs[:3]}
+    by_warps = attends_by_warps(device) and (precision == "fp16" or stored == {FLOAT16})
+    # Over many keys, separate products make better use of a GPU's idle cores, and of one whose
+    # matrix units the kernel cannot keep its scores in. Where a mask is gathered lane by lane, two
+    # are too slow. Over an open number of keys, separate products would have to copy their operands
+    # into whole vectors.
     gathers = device.gathers_slowly and any(hint(x.shape[2]) > 1 for x in attention.inputs[4:])
     idles = device.shares_work and hint(queries) < _FEW_QUERIES
     has_many_keys = not is_open(keys) and keys > _FEW_KEYS
-    prefers_apart = has_many_keys and (device.has_matrix_units or idles or gathers)
-    most_keys = MAX_KEYS if device.limits_loops else MAX_SUMMED_KEYS
+    prefers_apart = has_many_keys and (
+        (device.has_matrix_units and not by_warps) or idles or gathers
+    )
+    most_keys = MAX_KEYS if device.limits_loops and not by_warps else MAX_SUMMED_KEYS
     return (not prefers_apart or 4 * scores > device.max_buffer_bytes // 8) and keys <= most_keys
 
 

@@ -11,6 +11,7 @@ from tilework.core.capabilities import MAX_LOOP_ITERATIONS
 from tilework.core.symbols import hint
 from tilework.core.types import FLOAT32
 from tilework.graph import build as g
+from tilework.graph.passes.attention import MAX_KEYS
 from tilework.graph.value import Value
 from tilework.kernels.attention.cooperative import ROWS, Tiles, suits_matrices
 from tilework.kernels.attention.matrix import MEMBERS, WARP, WarpTiles, suits_warps
@@ -36,8 +37,6 @@ _QUAD = 4
 # On a GPU, more quads of results than this in one work-item overflow its registers.
 _MOST_QUADS = 8
 _ROOM_FOR_FOUR_QUERIES = 82
-# A GPU's loops are limited, so a kernel for an open number of keys is made for this many.
-_USUAL_KEYS = 16384
 
 
 class AttentionChoice(NamedTuple):
@@ -103,9 +102,6 @@ class AttentionFamily(Family):
                 yield choice
         yield from self._cooperative()
         yield from self._matrix()
-
-    def is_for_tuner(self, choice: AttentionChoice) -> bool:
-        return choice.matrix
 
     @property
     def _depth(self) -> int:
@@ -246,9 +242,14 @@ class AttentionFamily(Family):
         per_block = (
             choice.rounds * (depth // _QUAD + 9) + quads * (choice.block + 1) + 2 * choice.members
         )
-        loops = (ceil_div(upper_bound(length, _USUAL_KEYS), choice.block) + 1) * per_block
-        fits = quads * choice.vectors <= _MOST_QUADS and loops < MAX_LOOP_ITERATIONS
-        return fits and choice.members <= choice.group_size
+        most = upper_bound(length, MAX_KEYS)
+        # More keys are meant for matrix units, whose driver lets a widened layer's loops run on.
+        ends = (
+            most > MAX_KEYS or (ceil_div(most, choice.block) + 1) * per_block < MAX_LOOP_ITERATIONS
+        )
+        return (
+            ends and quads * choice.vectors <= _MOST_QUADS and choice.members <= choice.group_size
+        )
 
     def _quads(self, choice: AttentionChoice) -> int:
         """Of the result's channels, for each member."""

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from tilework.core.capabilities import Capabilities
 from tilework.graph.fused import Fused
+from tilework.graph.passes.attention import attends_by_warps
 from tilework.kernels.attention.cooperative import may_round_shares
 from tilework.kernels.family import ceil_div
 
@@ -16,7 +17,7 @@ _SCHEDULERS, _REGISTERS = 4, 1 << 16
 
 
 def suits_warps(step: Fused, device: Capabilities) -> bool:
-    return {"matrix", "shuffle"} <= device.features and may_round_shares(step)
+    return attends_by_warps(device) and may_round_shares(step)
 
 
 class WarpTiles(NamedTuple):
