@@ -120,6 +120,12 @@ class Located(Monoid):
 
     def _beats(self, code: Expression, challenger: Vector, best: Vector) -> Vector:
         pair = (best, challenger) if self.kind == "max" else (challenger, best)
+        if self.dtype.kind == "f" and "nan_tests" in code.signature.capabilities.features:
+            # There a comparison is sure to fail for a NaN, which saves a test.
+            loses = code.combine("less_equal", self.dtype, *pair[::-1])
+            return code.let(
+                "int", loses.lanes, f"({loses} | {code.combine('isnan', self.dtype, best)}) ^ 1"
+            )
         better = code.combine("less", self.dtype, *pair)
         if self.dtype.kind != "f":
             return better
