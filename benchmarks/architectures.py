@@ -77,7 +77,8 @@ def architectures(options):
         torch.manual_seed(0)
         module, tolerance = _for_inference(build().cuda(), draw(16).cuda())
         for batch, case in cases.items():
-            target = 1.0 if batch == 1 else 0.8
+            # The aims are for the faster of both peers.
+            target = None if options.eager else 1.0 if batch == 1 else 0.8
             yield _beside(case, module, draw(batch).cuda(), tolerance, target, options)
 
 

@@ -8,7 +8,12 @@ from pathlib import Path
 
 RESULTS = Path(__file__).with_name("results.json")
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
-PAGES = (PAGE, *map(PAGE.with_name, ("memory.md", "mobile.md", "starting.md", "vulkan.md")))
+PAGES = (
+    PAGE,
+    *map(
+        PAGE.with_name, ("memory.md", "architectures.md", "mobile.md", "starting.md", "vulkan.md")
+    ),
+)
 CHARTED = ("fp32", "fp16", "int8", "encoder", "gemm", "gles", "cpu-models", "cpu-minilm")
 #: The headings of parts whose cases read "operator, shape", and are too many for a row each.
 RANGED = {

@@ -11,7 +11,7 @@ from tilework.kernels.contract.tiles import Tiling
 from tilework.kernels.family import ceil_div, spill_factor
 
 _ON_UNITS = ("matrix", "warpgroup", "cooperative")
-_CACHED_BYTES = 512 << 10
+_CACHED_BYTES, _CACHED_SUMS = 512 << 10, 4 << 20
 _ITEMS_TO_FILL_A_UNIT, _BUSY_SHARE = 256, 0.61
 
 
@@ -121,7 +121,9 @@ def parallel_cost(
         waves * (iterations * (tiling.wait + 0.7 * tiling.per_iteration) + 2 * tiling.ends),
         elements * work.batches * itemsize / (18 * device.compute_units),
     )
-    merging = 14000 + 0.2 * work.batches * work.rows * work.columns * splits / device.compute_units
+    raw = work.batches * work.rows * work.columns * splits
+    # Raw sums that outgrow the cache go to memory and back.
+    merging = 14000 + (0.2 + 0.5 * raw / (raw + _CACHED_SUMS)) * raw / device.compute_units
     longest = sum(term**1.6 for term in terms) ** (1 / 1.6)
     return tiling.handicap * (longest + merging * (splits > 1) + 15000)
 
