@@ -112,6 +112,8 @@ class BlockTiles(OnBlocks):
 class BlockMatrixTiles(OnBlocks, MatrixTiles):
     """Eight codes become a chunk of halves on their way to local memory."""
 
+    unpacks = True
+
     def launch(self) -> Value:
         self.b = BlockLoader(self.family.step.anchors[0], 1)
         return self.render(
@@ -131,18 +133,6 @@ class BlockMatrixTiles(OnBlocks, MatrixTiles):
         rows = self.b.rows(code, start, f"{code.integer(cell)} < end")
         weights = [rows.weight(cell, k) for k in range(BLOCK_UNIT)]
         return join([code.packed(join(weights[k : k + 4]), FLOAT16) for k in (0, 4)])
-
-    def line_copy(
-        self,
-        code: Expression,
-        b: Storage,
-        origin: Index,
-        line: Vector,
-        cell: Index,
-        stride: int,
-        slot: str,
-    ) -> str:
-        return f"tile[{slot}] = {self.line_words(code, b, origin, line, cell, stride)};"
 
 
 class BlockCooperativeTiles(BlockMatrixTiles, CooperativeTiles):

@@ -70,6 +70,8 @@ def chunk_cells(product: Product, device: Capabilities) -> int | None:
 
 class MatrixTiles(Tiles):
     template = "units"
+    #: The weights pass through registers, as `line_words` gives them.
+    unpacks = False
 
     def __init__(self, family: Family, product: Product, tiling: Tiling) -> None:
         super().__init__(family, product, tiling)
@@ -159,20 +161,6 @@ class MatrixTiles(Tiles):
     ) -> Vector:
         position, guard = self.line_chunk(code, origin, line, cell, stride)
         return code.words(b.buffer, position, 4, guard)
-
-    def line_copy(
-        self,
-        code: Expression,
-        b: Storage,
-        origin: Index,
-        line: Vector,
-        cell: Index,
-        stride: int,
-        slot: str,
-    ) -> str:
-        """The statement that starts that chunk on its way to `tile[slot]`."""
-        position, guard = self.line_chunk(code, origin, line, cell, stride)
-        return f"copy_async(tile, {slot}, {b.buffer}, {position}, {guard});"
 
     def neighbours(self, code: Expression, row: int, first: int) -> list[Vector]:
         """A work-item's sums in one row of the interleaved tiles from `first` on."""

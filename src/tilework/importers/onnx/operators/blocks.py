@@ -79,15 +79,12 @@ def matmul_bnb4(
     *,
     K: int,
     N: int,
-    block_size: int,
+    block_size: Literal[16, 32, 64, 128, 256],
     quant_type: Literal[0, 1],
     training_mode: int = 0,
     transB: Literal[1] = 1,
 ) -> Value:
-    if min(K, N, block_size) < 1 or (b.size, absmax.size) != (
-        -(-N * K // 2),
-        -(-N * K // block_size),
-    ):
+    if min(K, N) < 1 or (b.size, absmax.size) != (-(-N * K // 2), -(-N * K // block_size)):
         raise InputError(f"B {b.shape} and absmax {absmax.shape} do not suit {N} rows of {K}")
     # A byte's first code is its high one, and a block may run on into the next row.
     swapped, block = g.reshape((b >> 4) | (b << 4), (-1,)), math.gcd(K, block_size)

@@ -21,7 +21,7 @@ from tilework.importers.tracing import count_generated
 
 @operator("Gather")
 def gather(data: Value, indices: Value, *, axis: int = 0) -> Value:
-    if indices.is_constant and indices.size == 1:
+    if indices.is_constant and indices.size == 1 and not g.is_block_quantized(data):
         # A slice needs no table of indices, and the passes can see through it.
         axis = g.axis_index(axis, data.ndim)
         start = checked_index(indices, data.shape[axis])
