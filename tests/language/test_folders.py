@@ -9,6 +9,11 @@ import pytest
 from support.language_models import TEMPLATE, byte_level
 
 import tilework as tw
+from tilework.core.spec import Form
+from tilework.graph import build as g
+from tilework.graph.evaluate import evaluate
+from tilework.graph.value import ancestry, placeholder
+from tilework.language.genai_folder import _last_row
 
 DECODER = """
 <ir_version: 10, opset_import: ["" : 21, "com.microsoft" : 1]>
@@ -104,3 +109,14 @@ def test_a_damaged_folder(folder, name, old, new, cause):
     (folder / name).write_text((folder / name).read_text().replace(old, new))
     with pytest.raises(tw.ModelError, match=cause):
         tw.LanguageModel(folder, device="reference")
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_a_prompt_multiplies_only_its_last_row(is_packed):
+    random = np.random.default_rng(0)
+    codes, rows = random.integers(0, 16, (96, 32), "u1"), random.random((1, 5, 32), "f4")
+    head = g.block_quantized(g.constant(codes), g.constant(np.ones((96, 1))), bits=4, block=32)
+    x = placeholder(Form(rows.shape, rows.dtype))
+    last = _last_row(g.matmul(x, g.transpose(head if is_packed else g.constant(codes, "f4"))) + 1)
+    assert max(y.size for y in ancestry([last]) if not y.is_constant) < 5 * 96
+    assert np.allclose(evaluate([last], {x: rows})[0], rows[0, -1:] @ codes.T + 1)

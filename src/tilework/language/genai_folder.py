@@ -24,6 +24,7 @@ from tilework.language.chat import ChatTemplate
 from tilework.language.network import Network
 from tilework.language.tokenizer import Tokenizer, byte_level_bytes, sentencepiece_bytes
 from tilework.ops.base import Require
+from tilework.ops.blocks import BlockMatMul
 from tilework.ops.contraction import MatMul
 from tilework.ops.elementwise import Pointwise
 from tilework.ops.movement import Reshape
@@ -146,8 +147,8 @@ def _last_row(x: Value) -> Value:
     source, *others = x.inputs or (x,)
     if not same(rows.shape[0], 1) and all(other.is_constant for other in others):
         with g.layer(*x.layers):
-            if isinstance(x.op, MatMul) and others[0].ndim == 2:
-                return g.matmul(_sliced(source), others[0])
+            if isinstance(x.op, MatMul | BlockMatMul) and others[0].ndim == 2:
+                return apply(x.op, _sliced(source), *others)
             if isinstance(x.op, Reshape) and same(source.shape[-1:], x.shape[-1:]):
                 return _last_row(source)
             is_by_column = same(source.shape, x.shape) and all(y.ndim < 2 for y in others)
