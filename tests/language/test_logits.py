@@ -1,5 +1,6 @@
 """GGUF models against a float64 forward pass of the weights that `gguf` dequantizes."""
 
+import gguf
 import numpy as np
 import pytest
 from support.language_models import Tiny
@@ -41,6 +42,14 @@ def test_variants(variant, tmp_path):
     check(Tiny(**VARIANTS[variant]), tmp_path, "reference")
 
 
+@pytest.mark.parametrize("gain", [2.0**-30, 2.0**30])
+def test_bfloats_beyond_the_range_of_halves(gain, tmp_path):
+    tiny = Tiny(kind="BF16", layers=1)
+    kind, data = tiny.tensors["output.weight"]
+    tiny.tensors["output.weight"] = kind, gguf.quantize(gguf.dequantize(data, kind) * gain, kind)
+    check(tiny, tmp_path, "reference")
+
+
 @slow
 def test_halves_on_a_device(one_device, tmp_path):
     check(Tiny("qwen3", "Q4_0", layers=1), tmp_path, one_device, "fp16")
@@ -72,7 +81,7 @@ def test_a_layer_that_overflows_halves_is_widened(one_device, tmp_path):
 
 
 @slow
-@pytest.mark.parametrize("kind", ["F16", "Q4_0", "Q5_K", "Q6_K"])
+@pytest.mark.parametrize("kind", ["F16", "BF16", "Q4_0", "Q5_K", "Q6_K"])
 def test_the_device_holds_one_packed_copy(device, kind, tmp_path):
     path = Tiny(kind=kind, kinds={"ffn_up": "Q4_K"}, is_tied=True, layers=1).save(tmp_path)
     model = tw.LanguageModel(path, device=device)

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby
 from typing import Any
 
+import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from tilework.core.errors import ModelError, UnsupportedError
@@ -18,6 +19,8 @@ from tilework.importers.limits import check_shape
 from tilework.ops.elementwise import Convert
 
 _FLOATS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+# As halves, weights with such a peak are off by 2**-19 of it at most.
+_LEAST_PEAK, _LARGEST_PEAK = 2.0**-6, 2.0**16
 
 
 def check_tensors(file: GGUFFile, expected: Iterable[tuple[str, Shape, bool]]) -> None:
@@ -47,6 +50,7 @@ def floats_of(stored: Stored) -> Array:
 class Weights:
     def __init__(self, file: GGUFFile, contents: Contents) -> None:
         self._tensors, self._contents = file.tensors, contents
+        self._peaks: dict[str, float] = {}
 
     def vector(self, name: str) -> Value:
         return _widened(self._contents.constant(_elements(self._tensors[name])))
@@ -80,6 +84,14 @@ class Weights:
     def _stored(self, name: str) -> Stored:
         return self._tensors[f"{name}.weight"]
 
+    def _suits_halves(self, name: str) -> bool:
+        """A half holds a bfloat16 exactly, unless that is huge or below 2**-17."""
+        if name not in self._peaks:
+            bits = _elements(self._stored(name))
+            largest = max(int(bits.max()) & 0x7FFF, int(bits.view("<i2").max()))
+            self._peaks[name] = np.uint32(largest << 16).view(FLOAT32).item()
+        return _LEAST_PEAK <= self._peaks[name] < _LARGEST_PEAK
+
     def _bias(self, name: str, size: int) -> Value:
         has_one = f"{name}.bias" in self._tensors
         return self.vector(f"{name}.bias") if has_one else g.full((size,), 0, FLOAT32)
@@ -89,7 +101,9 @@ class Weights:
         parts = list(map(self._stored, names))
         if (kind := parts[0].kind) in _FLOATS:
             rows = g.concat([self._contents.constant(_elements(x)) for x in parts], 0)
-            return rows if rows.dtype == FLOAT16 else _widened(rows)
+            if kind == "BF16" and all(map(self._suits_halves, names)):
+                return g.convert(_widened(rows), FLOAT16)
+            return rows if kind == "F16" else _widened(rows)
         _, size = GGML_QUANT_SIZES[GGMLQuantizationType[kind]]
 
         def viewed(dtype: Any) -> Value:
