@@ -39,6 +39,7 @@ PARTS = {
     "cpu-models": ("cpu", "models", "cpu"),
     "cpu-minilm": ("cpu", "minilm", "cpu"),
     "cpu-architectures": ("cpu_architectures", "on_cpu", "cpu"),
+    "clients": ("clients", "clients", "cpu"),
     "recurrent-start": ("recurrent", "first_call", "cpu"),
     "recurrent-lengths": ("recurrent", "new_lengths", "cpu"),
     "recurrent-memory": ("recurrent", "memory", "cpu"),

@@ -8,7 +8,9 @@ __all__ = [
     "Device",
     "DeviceError",
     "Error",
+    "InferenceSession",
     "InputError",
+    "Interpreter",
     "LanguageModel",
     "Model",
     "ModelError",
@@ -32,6 +34,7 @@ __all__ = [
     "cos",
     "cumprod",
     "cumsum",
+    "custom_operator",
     "dequantize",
     "devices",
     "divide",
@@ -97,8 +100,16 @@ __all__ = [
 if TYPE_CHECKING:
     import tilework.api.onnx_backend as onnx_backend
     from tilework.api import *
+    from tilework.api.interpreter import Interpreter
+    from tilework.api.session import InferenceSession
     from tilework.language import LanguageModel
 else:
+    # These import a format's own packages, which other programs are spared.
+    _APART = {
+        "InferenceSession": "tilework.api.session",
+        "Interpreter": "tilework.api.interpreter",
+        "LanguageModel": "tilework.language",
+    }
 
     def __getattr__(name: str) -> object:
         """Loads the library on first use, so that the command line starts at once."""
@@ -106,7 +117,7 @@ else:
             return importlib.import_module("tilework.api.onnx_backend")
         if name not in __all__:
             raise AttributeError(f"module 'tilework' has no attribute {name!r}")
-        package = "tilework.language" if name == "LanguageModel" else "tilework.api"
+        package = _APART.get(name, "tilework.api")
         globals()[name] = found = getattr(importlib.import_module(package), name)
         return found
 

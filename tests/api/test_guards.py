@@ -17,7 +17,7 @@ MOST = 16500
 UNARY = """abs ceil cos elu erf exp floor gelu hard_sigmoid hard_swish leaky_relu relu round sigmoid
     sin softplus swish tanh"""
 BINARY = "add subtract multiply maximum minimum"
-NOT_OPERATORS = {"compile", "devices", "infer", "load"}
+NOT_OPERATORS = {"compile", "custom_operator", "devices", "infer", "load"}
 
 
 def weights(*shape):

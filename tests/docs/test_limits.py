@@ -4,7 +4,7 @@ import pytest
 from support.commands import ROOT
 
 from tilework.backends.common import KEPT_PROGRAMS
-from tilework.core.cache_format import MAX_PLAN_BYTES, MAX_PLAN_ENTRIES
+from tilework.core.cache_format import MAX_BINARY_BYTES, MAX_PLAN_BYTES, MAX_PLAN_ENTRIES
 from tilework.core.capabilities import MAX_INDEX
 from tilework.graph import loops
 from tilework.graph.build import fourier, scatter
@@ -30,6 +30,7 @@ LIMITS = {
     "Entries": MAX_LISTED,
     "Bytes that an ONNX": MAX_EXPANDED_BYTES,
     "Bytes of the [stored": MAX_PLAN_BYTES,
+    "Bytes of the binaries": MAX_BINARY_BYTES,
     "Records": MAX_PLAN_ENTRIES,
     "Bytes of one stored": MAX_BYTES,
     "Kernels": KEPT_PROGRAMS,

@@ -40,6 +40,7 @@ from tilework.api.arithmetic import (
     where,
 )
 from tilework.api.creation import devices, full, tensor
+from tilework.api.custom import custom_operator
 from tilework.api.images import average_pool, im2col, max_pool, resize
 from tilework.api.indexing import take, take_along_axis
 from tilework.api.linear import conv2d, conv_transpose, fully_connected, matmul, matmul_integer

@@ -12,6 +12,7 @@ from numbers import Real
 from typing import Any
 
 from tilework.api.capture.snapshot import HasWeights
+from tilework.api.custom import supplied_for
 from tilework.api.runner import (
     Quants,
     Runner,
@@ -34,6 +35,7 @@ from tilework.core.types import FLOAT32
 from tilework.graph.state import write
 from tilework.graph.value import constant
 from tilework.importers import ModelFile, Source
+from tilework.importers.view import View
 from tilework.runtime.devices import select_device, warming_up
 from tilework.runtime.executor import MODES, PRECISIONS, Executor
 from tilework.runtime.reports import MemoryUse, Stats, StepProfile, Tuning, Verification
@@ -74,6 +76,16 @@ class Model(HasWeights):
     def outputs(self) -> Specs:
         """What `run` gives, in order. Without specs: what the latest call gave."""
         return dict(self._specs()[1])
+
+    @functools.cached_property
+    def metadata(self) -> dict[str, str]:
+        """The file's own metadata."""
+        return self._source.metadata()
+
+    @property
+    def signatures(self) -> dict[str, dict[str, list[str]]]:
+        """A TFLite file's signatures by name, each with the names of its inputs and outputs."""
+        return self._source.signatures()
 
     def run(self, inputs: Inputs) -> dict[str, Any]:
         """Outputs by name: NumPy arrays, or tensors if some input is a `Tensor`."""
@@ -336,17 +348,22 @@ def load(
     device: Device | str | None = None,
     precision: str = "fp32",
     stateful: bool | None = None,
+    signature: str | None = None,
 ) -> Model:
-    """The ONNX or TFLite model at a path or in some bytes.
+    """The ONNX or TFLite model at a path, in some bytes or in an `onnx.ModelProto`.
 
     `precision="fp16"` stores float tensors as halves; inputs and outputs keep the file's types.
     `stateful` says whether TFLite's recurrent layers carry their state from call to call. By
-    default those do that take one step a call.
+    default those do that take one step a call. `signature` names the TFLite signature to run.
     """
     if not isinstance(stateful, bool | None):
         raise InputError(f"stateful must be True, False or None, not {stateful!r}")
+    if not isinstance(signature, str | None):
+        raise InputError(f"signature must be a name, not {signature!r}")
     with warming_up(device):
-        model = _opened(FileSource(ModelFile.read(source), stateful), device, precision)
+        file = ModelFile.read(source)
+        view = View(signature, supplied_for(file))
+        model = opened(FileSource(file, stateful, view=view), device, precision)
     model._preload()
     return model
 
@@ -360,7 +377,7 @@ def compile(
     """Traces a function of operators into a model: now if `specs` are given, else at each new
     input signature. The arrays that the function names keep the values of its first trace.
     """
-    return _opened(FunctionSource(fn, specs), device, precision)
+    return opened(FunctionSource(fn, specs), device, precision)
 
 
 def infer(fn: Callable[..., Any], *specs: Spec) -> Any:
@@ -372,7 +389,7 @@ def infer(fn: Callable[..., Any], *specs: Spec) -> Any:
     return outputs[0] if len(outputs) == 1 else outputs
 
 
-def _opened(source: ModelSource, device: Device | str | None, precision: str) -> Model:
+def opened(source: ModelSource, device: Device | str | None, precision: str) -> Model:
     """A model whose faults, and its device's, have come to light."""
     model = Model(source, device, precision)
     source.specs()

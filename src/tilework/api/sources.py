@@ -22,6 +22,7 @@ from tilework.graph.graph import Graph
 from tilework.graph.state import TracedState, Variable, uses
 from tilework.graph.value import apply, layer
 from tilework.importers import ModelFile
+from tilework.importers.view import WHOLE, View
 from tilework.runtime.storage.plans import Storage
 
 Specs = dict[str, Spec]
@@ -49,6 +50,12 @@ class ModelSource(ABC):
         """A function has none, since nothing short of tracing it tells what it computes."""
         return None
 
+    def metadata(self) -> dict[str, str]:
+        return {}
+
+    def signatures(self) -> dict[str, dict[str, list[str]]]:
+        return {}
+
     @abstractmethod
     def specs(self) -> tuple[Specs, Specs] | None:
         """Those of the inputs and the outputs, or `None` if any inputs will do."""
@@ -63,16 +70,21 @@ class ModelSource(ABC):
 
 class FileSource(ModelSource):
     def __init__(
-        self, file: ModelFile, stateful: bool | None = None, digest: bytes | None = None
+        self,
+        file: ModelFile,
+        stateful: bool | None = None,
+        digest: bytes | None = None,
+        view: View = WHOLE,
     ) -> None:
         """An unpickled source has the `digest` that its external data must have."""
         super().__init__()
         self._file, self._stateful, self._digest = file, stateful, digest
+        self._view = view
         self._opened: dict[None, OpenFile] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         digest = self._digest or self._open.contents.external_digest()
-        return FileSource, (self._file, self._stateful, digest)
+        return FileSource, (self._file, self._stateful, digest, self._view)
 
     def without_state(self) -> ModelSource:
         variables = [*self._blueprint.variables, *self.variables()]
@@ -81,9 +93,15 @@ class FileSource(ModelSource):
     def storage(self) -> Storage | None:
         return self._open.storage()
 
+    def metadata(self) -> dict[str, str]:
+        return self._file.metadata()
+
+    def signatures(self) -> dict[str, dict[str, list[str]]]:
+        return self._file.signatures()
+
     @cached_property
     def _open(self) -> OpenFile:
-        file = OpenFile(self._file, self._stateful)
+        file = OpenFile(self._file, self._stateful, self._view)
         if self._digest is not None and file.contents.external_digest() != self._digest:
             raise ModelError(
                 f"the external data of {self._file.name} have changed since it was loaded"

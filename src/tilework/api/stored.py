@@ -13,6 +13,7 @@ from tilework.core.spec import Spec
 from tilework.graph.blueprint import Blueprint
 from tilework.importers import HOST_FUNCTIONS, ModelFile
 from tilework.importers.contents import Contents, Extent
+from tilework.importers.view import WHOLE, View
 from tilework.runtime.storage import entries
 from tilework.runtime.storage.encoding import Codec, NotStorableError
 from tilework.runtime.storage.plans import Storage
@@ -38,10 +39,13 @@ class _Interface(NamedTuple):
 class OpenFile:
     """A model with all its files read."""
 
-    def __init__(self, file: ModelFile, stateful: bool | None) -> None:
+    def __init__(self, file: ModelFile, stateful: bool | None, view: View = WHOLE) -> None:
         self.contents = contents = file.contents()
-        parse = partial(_parsed, {}, file, stateful, contents)
-        secret = hashlib.sha256(repr((entries.CODE, contents.digest, stateful)).encode()).digest()
+        parse = partial(_parsed, {}, file, stateful, contents, view)
+        # Nothing short of tracing a user's operator tells what it computes.
+        self._stores = entries.CODE is not None and not view.operators
+        origin = entries.CODE, contents.digest, stateful, view.entry
+        secret = hashlib.sha256(repr(origin).encode()).digest()
         self._entries = entries.Entries(Codec(contents, _ALLOWED), secret)
         self._name = self._entries.name("interface")
         stored = self._stored(parse)
@@ -50,14 +54,14 @@ class OpenFile:
         self._is_missing = not (stored or self.blueprint.variables)
 
     def storage(self) -> Storage | None:
-        if entries.CODE is None:
+        if not self._stores:
             return None
         plans = self._entries.under(self.contents.external_digest())
         count = len(self.blueprint.inputs) + len(self.blueprint.variables)
         return Storage(plans, count, self._missing)
 
     def _stored(self, parse: Callable[[], Blueprint]) -> Blueprint | None:
-        if entries.CODE and (found := self._entries.get(self._name, _Interface)):
+        if self._stores and (found := self._entries.get(self._name, _Interface)):
             # Parsing says which tensor's data are at fault.
             with suppress(ModelError):
                 self.contents.read(found.extents)
@@ -76,10 +80,14 @@ class OpenFile:
 
 
 def _parsed(
-    done: dict[None, Blueprint], file: ModelFile, stateful: bool | None, contents: Contents
+    done: dict[None, Blueprint],
+    file: ModelFile,
+    stateful: bool | None,
+    contents: Contents,
+    view: View,
 ) -> Blueprint:
     # Its trial takes nothing from a trace that is under way, and leaves nothing set. Threads that
     # parse it together must come to share one state.
     if not done:
-        done.setdefault(None, Context().run(file.blueprint, stateful, contents))
+        done.setdefault(None, Context().run(file.blueprint, stateful, contents, view))
     return done[None]

@@ -17,15 +17,18 @@ from tilework.backends.device import Device
 from tilework.core.errors import InputError
 from tilework.core.spec import Quant, Spec
 from tilework.core.symbols import is_open
-from tilework.core.types import Array, DType, Scalar, Shape, unnarrowed
+from tilework.core.types import Array, DType, Scalar, Shape, array_of, unnarrowed
 from tilework.graph.evaluate import known
 from tilework.graph.value import Value
 from tilework.runtime.resident import Resident
 
+_DLPACK_HOST = (1, 0)
+
 
 def _operator(name: str, *, swapped: bool = False) -> Callable[[Tensor, TensorLike], Tensor]:
     def method(self: Tensor, other: TensorLike) -> Tensor:
-        if not isinstance(other, Tensor | np.ndarray | np.generic | int | float | list | tuple):
+        is_plain = isinstance(other, np.generic | int | float | list | tuple)
+        if not (is_plain or hasattr(other, "__dlpack__")):
             return NotImplemented
         operands = (other, self) if swapped else (self, other)
         from tilework.api.arithmetic import binary
@@ -143,6 +146,15 @@ class Tensor:
             raise InputError("a tensor cannot become an array without a copy")
         return np.asarray(self.numpy(), dtype)
 
+    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
+        """A copy on the host, for `torch.from_dlpack` and its like."""
+        if copy is False:
+            raise BufferError("a tensor cannot be exported without a copy")
+        return self.numpy().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DLPACK_HOST
+
     def __bool__(self) -> bool:
         return bool(self.item())
 
@@ -214,7 +226,7 @@ def as_doubles(operand: TensorLike) -> TensorLike:
     if isinstance(operand, Tensor) or np.ma.is_masked(operand):
         return operand
     try:
-        array = np.asarray(operand)
+        array = array_of(operand)
     except (TypeError, ValueError):
         # Whatever takes the operand says what is wrong with it.
         return operand

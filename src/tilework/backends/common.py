@@ -13,6 +13,7 @@ import numpy as np
 from tilework.backends.builders import Builders, builder_count
 from tilework.backends.device import Driver, Program
 from tilework.backends.process import ForkGuard
+from tilework.backends.progress import compiled, compiling
 from tilework.core.cache import open_cache
 from tilework.core.capabilities import MAX_GRID_GROUPS, Capabilities
 from tilework.core.counters import Counters, current_counters
@@ -52,6 +53,13 @@ class Built(NamedTuple):
     program: Program | DeviceError
     #: What to cache, if the program was compiled from source. Empty if the driver gives nothing.
     binary: bytes | None = None
+
+
+def noted(built: Built) -> Built:
+    """`build` passes each result through this as it comes, so that progress shows."""
+    if built.binary is not None:
+        compiled()
+    return built
 
 
 class CachingDriver(Driver):
@@ -141,11 +149,16 @@ class CachingDriver(Driver):
         def build_here(source: KernelSource) -> None:
             (built[source],) = self.build([(source, None)])
 
+        def build_all() -> dict[KernelSource, bytes | None]:
+            count = 0 if self.builds_side_by_side else builder_count(self.limits.max_buffer_bytes)
+            fresh = self._builders.binaries(uncached, count, build_here)
+            jobs = [(x, binaries[x] or fresh.get(x)) for x in sources if x not in built]
+            built.update(zip((source for source, _ in jobs), self.build(jobs), strict=True))
+            return fresh
+
+        cache.note_use(*driver, [x.text for x, binary in binaries.items() if binary is not None])
         uncached = [source for source, binary in binaries.items() if binary is None]
-        count = 0 if self.builds_side_by_side else builder_count(self.limits.max_buffer_bytes)
-        fresh = self._builders.binaries(uncached, count, build_here)
-        jobs = [(x, binaries[x] or fresh.get(x)) for x in sources if x not in built]
-        built.update(zip((source for source, _ in jobs), self.build(jobs), strict=True))
+        fresh = compiling(len(uncached), build_all)
         new = {x.text: result.binary or fresh.get(x, result.binary) for x, result in built.items()}
         current_counters().compiles += sum(x is not None for x in new.values())
         cache.store_binaries(*driver, {text: x for text, x in new.items() if x is not None})

@@ -47,11 +47,15 @@ def _show_version(asked: bool) -> None:
 
 @app.callback()
 def options(
+    context: Context,
     version: Annotated[
         bool, Option("--version", callback=_show_version, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    pass
+    from tilework.cli.progress import end_progress, show_progress
+
+    show_progress()
+    context.call_on_close(end_progress)
 
 
 @app.command()

@@ -21,6 +21,7 @@ from tilework.cli.output import (
     show_fields,
     show_table,
 )
+from tilework.cli.progress import end_progress
 from tilework.cli.writing import MARK, Destination
 from tilework.core.cache import open_cache
 from tilework.core.spec import Spec
@@ -100,6 +101,7 @@ def tune(job: Job, sample: Path | None, mode: str, budget: float | None) -> None
     inputs = job.sample(sample)
     # Tuning that cannot be stored is wasted.
     open_cache().flush()
+    end_progress()
     try:
         with Progress(console=Console(stderr=True), redirect_stdout=False) as bar:
             task = bar.add_task("Tuning", total=1)

@@ -7,6 +7,7 @@ cause of trouble is logged once.
 
 import hashlib
 import logging
+import math
 import os
 import re
 import sqlite3
@@ -24,15 +25,18 @@ from tilework.core.cache_format import (
     FACT,
     FAILURES,
     FORMAT,
+    MAX_BINARY_BYTES,
     PLAN,
     TEMPLATE,
     Key,
     NewerFormatError,
     check_format,
     checked,
+    evict,
     evict_plans,
     has_only_entries,
     insert,
+    renew,
     salvaged_choices,
     serialized,
 )
@@ -45,6 +49,8 @@ FILE_NAME = "cache.sqlite"
 _EXPORT_SUFFIXES = (".sqlite", ".sqlite3", ".db")
 _SHARED = f"entries WHERE kind != '{TEMPLATE}'"
 _LOCK_TIMEOUT_SECONDS = 10
+# A use is written down only once this share of the limit is newer, so most starts write nothing.
+_RECENT_SHARE = 8
 _READ_ONLY = "is read-only"
 # These say something about the disk or about other processes. Any other failure is damage.
 _CIRCUMSTANCES = {
@@ -112,6 +118,12 @@ class Cache:
 
     def binary(self, identity: str, driver_version: str, source: str) -> bytes | None:
         return self._value(Key(BINARY, identity, driver_version, _digest(source)))
+
+    def note_use(self, identity: str, driver_version: str, sources: Iterable[str]) -> None:
+        """Their binaries will be the last to be dropped."""
+        keys = [Key(BINARY, identity, driver_version, _digest(source)) for source in sources]
+        if keys and not self._exported:
+            self._attempt(lambda db: renew(db, keys, self._binary_limit() // _RECENT_SHARE))
 
     def store_binaries(
         self, identity: str, driver_version: str, by_source: Mapping[str, bytes]
@@ -201,8 +213,16 @@ class Cache:
             self._attempt(lambda db: self._save(db, entries), entries)
 
     def _save(self, db: sqlite3.Connection, entries: Mapping[Key, bytes]) -> None:
-        _write(db, {**self._unsaved, **entries})
+        _write(db, {**self._unsaved, **entries}, self._binary_limit())
         self._unsaved = {}
+
+    def _binary_limit(self) -> int:
+        if wanted := os.environ.get("TILEWORK_CACHE_MB"):
+            with suppress(ValueError):
+                if 0 <= (nbytes := float(wanted) * 2**20) < math.inf:
+                    return int(nbytes)
+            self._report(f"keeps its usual size, as TILEWORK_CACHE_MB={wanted!r} is not a size")
+        return MAX_BINARY_BYTES
 
     def _flush(self, db: sqlite3.Connection) -> None:
         self._save(db, {})
@@ -350,7 +370,7 @@ def _read_many(db: sqlite3.Connection, keys: Iterable[Key] | None) -> dict[Key, 
     return {Key(*key): checked(Key(*key), value, checksum) for *key, value, checksum in rows}
 
 
-def _write(db: sqlite3.Connection, entries: Mapping[Key, bytes]) -> None:
+def _write(db: sqlite3.Connection, entries: Mapping[Key, bytes], binary_limit: int) -> None:
     """Stores entries in one transaction, and drops what other versions of their drivers left."""
     drivers = {(key.identity, key.driver_version) for key in entries if key.kind != CHOICE}
     with db:
@@ -361,6 +381,18 @@ def _write(db: sqlite3.Connection, entries: Mapping[Key, bytes]) -> None:
         insert(db, entries)
         if any(key.kind == PLAN for key in entries):
             evict_plans(db)
+        if has_binaries := any(key.kind == BINARY for key in entries):
+            evict(db, BINARY, binary_limit)
+    if has_binaries:
+        _shrink(db)
+
+
+def _shrink(db: sqlite3.Connection) -> None:
+    """SQLite reuses free pages, so a file is rewritten only when most of it is free."""
+    free, pages = (db.execute(f"PRAGMA {x}_count").fetchall()[0][0] for x in ("freelist", "page"))
+    if 2 * free > pages:
+        with suppress(sqlite3.OperationalError):
+            db.execute("VACUUM")
 
 
 _caches: dict[tuple[int, Path], Cache] = {}

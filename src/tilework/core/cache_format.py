@@ -2,7 +2,7 @@
 
 import hashlib
 import sqlite3
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import closing, suppress
 from itertools import accumulate
 from typing import NamedTuple
@@ -15,6 +15,8 @@ _FORMAT_LIMIT = 1 << 16
 CHOICE, FACT, BINARY, PLAN = "choice", "fact", "binary", "plan"
 #: Beyond either of these, the plans that were stored first make room.
 MAX_PLAN_BYTES, MAX_PLAN_ENTRIES = 256 << 20, 4096
+#: Beyond this, the binaries that were used longest ago make room. `TILEWORK_CACHE_MB` changes it.
+MAX_BINARY_BYTES = 512 << 20
 #: Python code, so it is never exported, imported or read from an export.
 TEMPLATE = "template"
 
@@ -95,11 +97,35 @@ def insert(db: sqlite3.Connection, entries: Mapping[Key, bytes]) -> None:
 
 
 def evict_plans(db: sqlite3.Connection) -> None:
+    evict(db, PLAN, MAX_PLAN_BYTES, MAX_PLAN_ENTRIES)
+
+
+def evict(db: sqlite3.Connection, kind: str, nbytes: int, count: int | None = None) -> None:
+    rows = _beyond(db, kind, nbytes, count)
+    db.executemany("DELETE FROM entries WHERE rowid = ?", [(row,) for row in rows])
+
+
+def renew(db: sqlite3.Connection, keys: Iterable[Key], nbytes: int) -> None:
+    """Makes these binaries the newest, unless they are among the newest `nbytes` already.
+
+    The rows' numbers are their order of use, so the format needs no column for it.
+    """
+    if old := set(_beyond(db, BINARY, nbytes)):
+        where = "kind = ? AND identity = ? AND driver_version = ? AND name = ?"
+        query = f"SELECT rowid FROM entries WHERE {where}"
+        rows = [row for key in keys for row in db.execute(query, key).fetchall() if row[0] in old]
+        if rows:
+            with db:
+                last = "(SELECT max(rowid) FROM entries)"
+                db.executemany(f"UPDATE entries SET rowid = {last} + 1 WHERE rowid = ?", rows)
+
+
+def _beyond(db: sqlite3.Connection, kind: str, nbytes: int, count: int | None = None) -> list[int]:
+    """The rows of a kind that are left once the newest have filled these limits."""
     query = "SELECT rowid, coalesce(length(value), 0) FROM entries WHERE kind = ?"
-    newest_first = sorted(db.execute(query, (PLAN,)).fetchall(), reverse=True)
-    totals = accumulate(size for _, size in newest_first[:MAX_PLAN_ENTRIES])
-    kept = sum(total <= MAX_PLAN_BYTES for total in totals)
-    db.executemany("DELETE FROM entries WHERE rowid = ?", [row[:1] for row in newest_first[kept:]])
+    newest_first = sorted(db.execute(query, (kind,)).fetchall(), reverse=True)
+    totals = accumulate(size for _, size in newest_first[:count])
+    return [row for row, _ in newest_first[sum(total <= nbytes for total in totals) :]]
 
 
 def serialized(entries: Mapping[Key, bytes], page_size: int = 4096) -> bytes:

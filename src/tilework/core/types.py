@@ -75,12 +75,23 @@ def is_plain(value: Any) -> TypeGuard[Array]:
     return flags.c_contiguous and flags.aligned
 
 
+def array_of(value: Any) -> Array:
+    """`np.asarray`, also for what speaks only DLPack. It fails with a type or a value error."""
+    try:
+        if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
+            return np.from_dlpack(value)
+        return np.asarray(value)
+    except (BufferError, RuntimeError) as error:
+        # PyTorch refuses a tensor that needs gradients so.
+        raise ValueError(str(error)) from None
+
+
 def plain_array(value: Any, argument: str = "array") -> Array:
     """`value` as an aligned, C-ordered array of its `taken_type`. Copies only if it must."""
     if is_plain(value):
         return value
     try:
-        array = np.asarray(value)
+        array = array_of(value)
     except (TypeError, ValueError) as error:
         raise InputError(f"{argument} is not an array: {error}") from None
     if array is not value and isinstance(value, np.ndarray) and np.ma.is_masked(value):

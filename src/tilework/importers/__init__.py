@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from tilework.core.errors import InputError, ModelError
 from tilework.core.files import read_range
 from tilework.graph.blueprint import Blueprint
 from tilework.importers.contents import Contents
+from tilework.importers.view import WHOLE, View
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview
 
@@ -55,8 +57,12 @@ class ModelFile:
             return source
         if isinstance(source, bytes | bytearray | memoryview):
             return ModelFile("the source", bytes(source), None)
+        # Whoever has a `ModelProto` has imported its package, which is slow to import.
+        if isinstance(source, getattr(sys.modules.get("onnx"), "ModelProto", ())):
+            return ModelFile("the source", _serialized(source), None)
         if not isinstance(source, str | os.PathLike):
-            raise InputError(f"source must be a path or bytes, not {type(source).__name__}")
+            kinds = "a path or bytes, or an onnx.ModelProto"
+            raise InputError(f"source must be {kinds}, not {type(source).__name__}")
         path = Path(source)
         try:
             if path.exists() and not path.is_file():
@@ -69,30 +75,67 @@ class ModelFile:
         except ValueError as error:
             raise ModelError(f"cannot read {source!r}: {error}") from None
 
+    @property
+    def is_tflite(self) -> bool:
+        return self.data[4:8] == b"TFL3"
+
+    @property
+    def is_onnx(self) -> bool:
+        return bool(self.data) and self.data[0] in _ONNX_TAGS and not self.is_tflite
+
+    def metadata(self) -> dict[str, str]:
+        if self.is_tflite:
+            from tilework.importers.tflite.reader import read_header
+
+            return read_header(self.data).metadata
+        from tilework.importers.onnx.header import Header
+
+        return Header(self.data).metadata.custom_metadata_map
+
+    def signatures(self) -> dict[str, dict[str, list[str]]]:
+        if not self.is_tflite:
+            return {}
+        from tilework.importers.tflite.reader import read_header
+
+        found = read_header(self.data).signatures.items()
+        return {name: {"inputs": [*x.inputs], "outputs": [*x.outputs]} for name, x in found}
+
     def contents(self) -> Contents:
         """So far without any external data."""
         return Contents(self.data, self.path)
 
     def blueprint(
-        self, stateful: bool | None = None, contents: Contents | None = None
+        self, stateful: bool | None = None, contents: Contents | None = None, view: View = WHOLE
     ) -> Blueprint:
         """External data are read into `contents`, unless they are there already."""
         contents = contents or self.contents()
         if not self.data:
             raise ModelError(f"{self.name} is empty")
-        if self.data[4:8] == b"TFL3":
+        if self.is_tflite:
             from tilework.importers import tflite
 
-            return tflite.load(contents, stateful)
-        if self.data[0] in _ONNX_TAGS:
+            return tflite.load(contents, stateful, view)
+        if self.is_onnx:
             from tilework.importers import onnx
 
-            return onnx.load(contents)
+            if view.entry is not None:
+                raise InputError(f"{self.name} is an ONNX model, and only TFLite has signatures")
+            return onnx.load(contents, view)
         if self.data[:4] == b"GGUF":
             use = "use tw.LanguageModel or `tilework generate`"
             raise ModelError(f"{self.name} is a language model in GGUF: {use}")
         kind = look_alike(bytes(self.data[:1024])) or "neither an ONNX nor a TFLite model"
         raise ModelError(f"{self.name} is {kind}")
+
+
+def _serialized(model: Any) -> bytes:
+    from google.protobuf.message import EncodeError
+
+    try:
+        return model.SerializeToString()
+    except (EncodeError, ValueError) as error:
+        remedy = "save one of over 2 GB with external data, and load it by its path"
+        raise ModelError(f"the ModelProto cannot be serialized ({error}): {remedy}") from None
 
 
 def look_alike(start: bytes) -> str | None:

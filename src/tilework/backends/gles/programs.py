@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tilework.backends.common import Built, fold_grid
+from tilework.backends.common import Built, fold_grid, noted
 from tilework.backends.device import Launch, Program, Recording, Region
 from tilework.backends.gles.buffers import GLESBuffer
 from tilework.backends.gles.calls import GLES3, discard_errors, gl, integer
@@ -106,7 +106,7 @@ def build_programs(
         loaded = binary is not None and program.load(binary)
         started.append((program, None if loaded else program.start_compiling(source.text), source))
     return [
-        Built(program) if shader is None else program.finish_compiling(shader, source)
+        Built(program) if shader is None else noted(program.finish_compiling(shader, source))
         for program, shader, source in started
     ]
 

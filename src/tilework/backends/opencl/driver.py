@@ -13,6 +13,7 @@ from tilework.backends.common import (
     Built,
     CachingDriver,
     bytes_of,
+    noted,
     without_versions,
 )
 from tilework.backends.device import Buffer, Launch, Program, R, Recording, Region
@@ -184,8 +185,8 @@ class OpenCLDriver(CachingDriver, Handles):
         builds = [partial(build_program, self.guard, context, *job) for job in jobs]
         if not self.limits.serial_groups:
             # Other compilers take threads one at a time, or crash; they get `Builders` instead.
-            return list(map(self._compiler_lock.holding, builds))
-        return list(mapped(lambda build: build(), builds, os.cpu_count() or 1))
+            return [noted(self._compiler_lock.holding(build)) for build in builds]
+        return list(map(noted, mapped(lambda build: build(), builds, os.cpu_count() or 1)))
 
     def prepare(
         self, program: Program, groups: int, arguments: Sequence[int], status: Buffer | None = None

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import cached_property, partial
 from typing import cast
 
-from tilework.backends.common import Built, CachingDriver, bytes_of, without_versions
+from tilework.backends.common import Built, CachingDriver, bytes_of, noted, without_versions
 from tilework.backends.device import Buffer, Launch, Program, R, Recording, Region
 from tilework.backends.glsl.dialect import PROBED_ON_VULKAN, GLSLDialect
 from tilework.backends.process import ForkGuard
@@ -114,7 +114,7 @@ class VulkanDriver(CachingDriver):
     def build(self, jobs: Sequence[tuple[KernelSource, bytes | None]]) -> list[Built]:
         context = self._context
         build = partial(build_program, context.queue, context.layout, self._physical, self.limits)
-        return list(mapped(lambda job: build(*job), jobs, os.cpu_count() or 1))
+        return list(map(noted, mapped(lambda job: build(*job), jobs, os.cpu_count() or 1)))
 
     def prepare(
         self, program: Program, groups: int, arguments: Sequence[int], status: Buffer | None = None

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
-from onnx import AttributeProto, TensorProto, TypeProto, helper
+from onnx import AttributeProto, SparseTensorProto, TensorProto, TypeProto, helper
 
 from tilework.core.errors import ModelError, UnsupportedError
 from tilework.core.types import DType
@@ -36,6 +36,21 @@ _READERS: dict[Any, tuple[tuple[int, ...], Callable[[Any], Any]]] = {
     Subgraph: ((AttributeProto.GRAPH,), _unchanged),
     TypeProto: ((AttributeProto.TYPE_PROTO,), _unchanged),
 }
+
+
+def plain_attribute(attribute: AttributeProto, read: Callable[[Any], Any]) -> Any:
+    """For a user's function: numbers, text, the arrays that `read` gives, and lists of them."""
+
+    def plain(item: Any) -> Any:
+        if isinstance(item, list):
+            return list(map(plain, item))
+        if isinstance(item, TensorProto | SparseTensorProto):
+            return read(item)
+        if not isinstance(item, int | float | bytes):
+            raise UnsupportedError(f"a custom operator's attribute {attribute.name!r}")
+        return _text(item) if isinstance(item, bytes) else item
+
+    return plain(helper.get_attribute_value(attribute))
 
 
 def read_attribute(attribute: AttributeProto, annotation: Any) -> Any:

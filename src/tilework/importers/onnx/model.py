@@ -20,14 +20,15 @@ from tilework.importers.onnx.registry import NEWEST_OPSET, OLDEST_OPSET
 from tilework.importers.onnx.tensors import tensor_type
 from tilework.importers.onnx.wire import without_weights
 from tilework.importers.trial import Unsupported, checked
+from tilework.importers.view import WHOLE, View
 
 
-def load(contents: Contents) -> Blueprint:
+def load(contents: Contents, view: View = WHOLE) -> Blueprint:
     structure, left_out = without_weights(contents.data)
-    model = _decode(structure)
+    model = decode(structure)
     unsupported = Unsupported()
     try:
-        body = parse(model, left_out, contents, unsupported)
+        body = parse(model, left_out, contents, unsupported, view.operators)
         declared = {value.name: value for value in model.graph.input}
         inputs = _specs([declared[name] for name in body.inputs], unsupported)
         outputs = _specs(list(model.graph.output), unsupported)
@@ -56,7 +57,7 @@ def load(contents: Contents) -> Blueprint:
     return replace(blueprint, outputs=outputs | found)
 
 
-def _decode(data: bytes | memoryview) -> ModelProto:
+def decode(data: bytes | memoryview) -> ModelProto:
     try:
         model = ModelProto.FromString(data)
     except DecodeError:

@@ -24,12 +24,13 @@ from tilework.importers.contents import Contents
 from tilework.importers.layers import Layer, ordered
 from tilework.importers.limits import INCONSISTENCIES, MAX_LAYERS, MAX_NESTING, check_limit
 from tilework.importers.onnx import functions
-from tilework.importers.onnx.attributes import read_attribute
+from tilework.importers.onnx.attributes import plain_attribute, read_attribute
 from tilework.importers.onnx.body import Body, Subgraph
 from tilework.importers.onnx.registry import Handler, find_handler
 from tilework.importers.onnx.tensors import is_packed, read_tensor
 from tilework.importers.onnx.wire import LeftOut
 from tilework.importers.trial import Unsupported
+from tilework.importers.view import Supplied
 
 Build = Callable[..., Any]
 
@@ -57,8 +58,9 @@ class Parser:
         left_out: LeftOut,
         contents: Contents,
         unsupported: Unsupported,
+        supplied: Mapping[tuple[str, str], Supplied] = {},
     ) -> None:
-        self._local = local
+        self._local, self._supplied = local, supplied
         self._left_out, self._contents = left_out, contents
         self._unsupported = unsupported
         self._packed: set[str] = set()
@@ -124,6 +126,10 @@ class Parser:
             raise ModelError(f"{layer}: {error}") from error
 
     def _resolve(self, layer: Layer, node: NodeProto, domain: str, scope: Scope) -> Layer:
+        if supplied := self._supplied.get((domain, node.op_type)):
+            read = partial(read_tensor, left_out=self._left_out, contents=self._contents)
+            attributes = {x.name: plain_attribute(x, read) for x in node.attribute}
+            return replace(layer, build=partial(_supplied, supplied, attributes, layer.outputs))
         if (function := self._local.get((domain, node.op_type, node.overload))) is not None:
             return replace(layer, build=self._call(function, node, layer.name, scope))
         if domain not in scope.opsets and not domain:
@@ -192,13 +198,28 @@ class Parser:
 
 
 def parse(
-    model: ModelProto, left_out: LeftOut, contents: Contents, unsupported: Unsupported
+    model: ModelProto,
+    left_out: LeftOut,
+    contents: Contents,
+    unsupported: Unsupported,
+    supplied: Mapping[tuple[str, str], Supplied],
 ) -> Body:
     local = {(functions.domain_name(f.domain), f.name, f.overload): f for f in model.functions}
     if local:
         check_limit(functions.expanded_size(model.graph.node, local), MAX_LAYERS, "layers")
     scope = Scope(functions.opset_versions(model.opset_import))
-    return Parser(local, left_out, contents, unsupported).graph(model.graph, scope)
+    return Parser(local, left_out, contents, unsupported, supplied).graph(model.graph, scope)
+
+
+def _supplied(
+    supplied: Supplied, attributes: dict[str, Any], outputs: tuple[Any, ...], *inputs: Any
+) -> tuple[Value, ...]:
+    if not all(x is None or isinstance(x, Value) for x in inputs):
+        raise UnsupportedError("a sequence as the input of a custom operator")
+    operands = [None if x is None else (x, None) for x in inputs]
+    while outputs and outputs[-1] is None:
+        outputs = outputs[:-1]
+    return supplied(operands, attributes, [None] * len(outputs))
 
 
 def _with_subgraphs(layer: Layer, build: Build, keywords: dict[str, Any]) -> Layer:

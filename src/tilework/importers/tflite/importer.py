@@ -19,21 +19,21 @@ from tilework.importers.contents import Contents
 from tilework.importers.layers import Layer, ordered
 from tilework.importers.limits import INCONSISTENCIES
 from tilework.importers.tflite import operators  # noqa: F401 (fills the registry)
+from tilework.importers.tflite.entries import viewed
 from tilework.importers.tflite.exactness import exact_tensors
 from tilework.importers.tflite.model import Node, Subgraph, Tensor
-from tilework.importers.tflite.reader import read
 from tilework.importers.tflite.registry import REAL, Complex, build, find
 from tilework.importers.tflite.variable_tensors import VariableTensors
-from tilework.importers.tflite.variables import with_explicit_state
 from tilework.importers.tracing import trace_layers
 from tilework.importers.trial import Unsupported, checked
+from tilework.importers.view import WHOLE, View
 
 _BODY_OPTION = "_subgraph_index"
 
 
-def load(contents: Contents, stateful: bool | None = None) -> Blueprint:
+def load(contents: Contents, stateful: bool | None = None, view: View = WHOLE) -> Blueprint:
     """Raises `ModelError` for a bad file, and one `UnsupportedError` for all that it lacks."""
-    functions = _functions(with_explicit_state(read(contents.data)), contents, stateful)
+    functions = _functions(viewed(contents.data, view), contents, stateful)
     main = functions[0].subgraph
     if any(map(_lacking_at_boundary, main.inputs + main.outputs)):
         _refuse_unsupported(functions)

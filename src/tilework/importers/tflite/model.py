@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from flatbuffers import flexbuffers
@@ -131,6 +131,8 @@ class Node:
     is_exact: bool = False
     #: For a recurrent layer: whether its variables count only in a call that takes one step.
     forgets_sequences: bool = False
+    #: The user's own function for it, which takes the node and its inputs.
+    supplied: Callable[..., Any] | None = None
 
     @property
     def output(self) -> Tensor:
@@ -161,3 +163,20 @@ class Subgraph:
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     nodes: tuple[Node, ...]
+    #: All of them by their indices, in a subgraph that is as the file has it.
+    tensors: tuple[Tensor, ...] = ()
+
+
+class Signature(NamedTuple):
+    """A subgraph's index, and its tensors' indices under the signature's own names."""
+
+    subgraph: int
+    inputs: dict[str, int]
+    outputs: dict[str, int]
+
+
+class Header(NamedTuple):
+    signatures: dict[str, Signature]
+    #: The entries that are text.
+    metadata: dict[str, str]
+    operators: list[str]

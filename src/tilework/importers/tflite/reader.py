@@ -2,10 +2,11 @@
 
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import tflite
@@ -15,9 +16,11 @@ from flatbuffers.table import Table
 from tilework.core.errors import ModelError, UnsupportedError
 from tilework.core.types import Array
 from tilework.importers.limits import INCONSISTENCIES, MAX_LAYERS, check_limit, check_shape
-from tilework.importers.tflite.model import Node, Options, Subgraph, Tensor
+from tilework.importers.tflite.model import Header, Node, Options, Signature, Subgraph, Tensor
 from tilework.importers.tflite.storage import READABLE, Level, Sparsity, decode
 from tilework.ops.blocks import BLOCK_UNIT
+
+T = TypeVar("T")
 
 _SCHEMA_VERSION = 3
 _ABSENT = -1
@@ -33,8 +36,16 @@ _LATER_VECTORS = {("FullyConnectedOptions", 5): "quant_spec"}
 
 def read(data: bytes | memoryview) -> tuple[Subgraph, ...]:
     """The first subgraph is the model; the others are the bodies of its control flow."""
+    return _read(data, _Reader.subgraphs)
+
+
+def read_header(data: bytes | memoryview) -> Header:
+    return _read(data, _Reader.header)
+
+
+def _read(data: bytes | memoryview, part: Callable[["_Reader"], T]) -> T:
     try:
-        return _Reader(data).subgraphs()
+        return part(_Reader(data))
     except (struct.error, *INCONSISTENCIES) as error:
         raise ModelError(f"the TFLite file is truncated or damaged: {error}") from error
 
@@ -58,6 +69,29 @@ class _Reader:
             raise ModelError("the TFLite file has no graph with an output")
         return subgraphs
 
+    def header(self) -> Header:
+        tables = self._tables(self._model, "SignatureDefs")
+        signatures = {self._text(x.SignatureKey()): self._signature(x) for x in tables}
+        description = self._text(self._model.Description())
+        metadata = {"description": description} if description else {}
+        for entry in self._tables(self._model, "Metadata"):
+            self._spend((content := self._buffers[entry.Buffer()]).size)
+            with suppress(UnicodeDecodeError):
+                if "\0" not in (text := content.tobytes().rstrip(b"\0").decode()):
+                    metadata[self._text(entry.Name())] = text
+        return Header(signatures, metadata, self._operators)
+
+    def _signature(self, table: Any) -> Signature:
+        inputs, outputs = (
+            {self._text(x.Name()): x.TensorIndex() for x in self._tables(table, side)}
+            for side in ("Inputs", "Outputs")
+        )
+        index, highest = table.SubgraphIndex(), max([-1, *inputs.values(), *outputs.values()])
+        is_defined = index < self._model.SubgraphsLength()
+        if not is_defined or highest >= self._model.Subgraphs(index).TensorsLength():
+            raise ModelError("a signature names a subgraph or a tensor that is never defined")
+        return Signature(index, inputs, outputs)
+
     def _subgraph(self, table: Any) -> Subgraph:
         check_limit(table.OperatorsLength(), MAX_LAYERS, "layers")
         tables = list(self._tables(table, "Tensors"))
@@ -65,7 +99,7 @@ class _Reader:
         tensors = {i: _with_blocks(x, tables[i].Quantization(), plain) for i, x in enumerate(plain)}
         nodes = tuple(self._node(node, tensors) for node in self._tables(table, "Operators"))
         inputs, outputs = (self._listed(table, name, tensors) for name in ("Inputs", "Outputs"))
-        return Subgraph(inputs, outputs, nodes)
+        return Subgraph(inputs, outputs, nodes, tuple(tensors.values()))
 
     def _node(self, table: Any, tensors: dict[int, Tensor]) -> Node:
         operator = self._operators[table.OpcodeIndex()]

@@ -71,6 +71,8 @@ def movement(name: str, *, typed_by: int = 0) -> Callable[[Function], Function]:
 
 def find(node: Node) -> Operator:
     """The node's operator, if Tilework has it for these tensors."""
+    if node.supplied:
+        return Operator(node.supplied, ANY, 0, moves=False)
     if node.operator not in OPERATORS:
         raise UnsupportedError("no such operator")
     found = OPERATORS[node.operator]
@@ -86,7 +88,8 @@ def find(node: Node) -> Operator:
 
 def build(node: Node, *inputs: Any) -> tuple[Any, ...]:
     found = find(node)
-    consistency.check(node)
+    if not node.supplied:
+        consistency.check(node)
     if found.moves and any(isinstance(x, Complex) for x in inputs):
         real = _results(found, node, [x.real if isinstance(x, Complex) else x for x in inputs])
         imaginary = [x.imaginary if isinstance(x, Complex) else x for x in inputs]

@@ -5,6 +5,7 @@ Each such variable becomes a further input and output of the model.
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -35,11 +36,28 @@ def with_explicit_state(subgraphs: Sequence[Subgraph]) -> tuple[Subgraph, ...]:
             _check_zero(name, setup.written[name], start)
             inputs.append(start)
             outputs.append(replace(start, name=f"{name}_next"))
-            links.append(_copy(run.written[name], outputs[-1]))
+            links.append(copying(run.written[name], outputs[-1]))
         else:
-            links.append(_copy(setup.written[name], start))
+            links.append(copying(setup.written[name], start))
     nodes = (*setup.nodes, *run.nodes, *links)
     return Subgraph((*main.inputs, *inputs), (*main.outputs, *outputs), nodes), *subgraphs[1:]
+
+
+class OuterState(NamedTuple):
+    subgraph: Subgraph
+    #: The variables that are its last inputs, and those that are its last outputs.
+    read: list[str]
+    written: list[str]
+
+
+def with_outer_state(main: Subgraph) -> OuterState:
+    """For a caller that runs the initializers itself, and shares variables between subgraphs."""
+    run = _Variables()
+    run.follow(main.nodes)
+    ends = [replace(x, content=None) for x in run.written.values()]
+    nodes = (*run.nodes, *map(copying, run.written.values(), ends))
+    subgraph = Subgraph((*main.inputs, *run.starts.values()), (*main.outputs, *ends), nodes)
+    return OuterState(subgraph, list(run.starts), list(run.written))
 
 
 class _Variables:
@@ -65,7 +83,7 @@ class _Variables:
                 name, output = self._name(node), _only_output(node)
                 if name not in self.written:
                     self.starts.setdefault(name, replace(output, name=name))
-                self.nodes.append(_copy(self.written.get(name) or self.starts[name], output))
+                self.nodes.append(copying(self.written.get(name) or self.starts[name], output))
 
     def _name(self, node: Node) -> str:
         if node.input() not in self._names:
@@ -79,7 +97,7 @@ def _only_output(node: Node) -> Tensor:
     return node.output
 
 
-def _copy(source: Tensor, target: Tensor) -> Node:
+def copying(source: Tensor, target: Tensor) -> Node:
     return Node("READ_VARIABLE", target.name, (source,), (target,), (), Options(None), b"")
 
 

@@ -1,0 +1,110 @@
+"""ONNX Runtime's `OrtValue` and `IOBinding`, for arrays on the host."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tilework.core.errors import InputError, UnsupportedError
+
+_SPELLINGS = {"float32": "float", "float64": "double"}
+
+
+class OrtValue:
+    """A result, which a later call takes as an input too."""
+
+    def __init__(self, content: Any) -> None:
+        self._content = content
+
+    def numpy(self) -> Any:
+        return self._content
+
+    def update_inplace(self, array: Any) -> None:
+        self._content[...] = array
+
+    def shape(self) -> list[int]:
+        return list(self._content.shape)
+
+    def data_type(self) -> str:
+        name = self._content.dtype.name
+        return f"tensor({_SPELLINGS.get(name, name)})"
+
+    def device_name(self) -> str:
+        return "cpu"
+
+    def is_tensor(self) -> bool:
+        return isinstance(self._content, np.ndarray)
+
+    def has_value(self) -> bool:
+        return self._content is not None
+
+
+def unwrapped(item: Any) -> Any:
+    """The array in an `OrtValue`, ours or ONNX Runtime's. Anything else stays as it is."""
+    return item.numpy() if type(item).__name__ == "OrtValue" else item
+
+
+class IOBinding:
+    """Inputs and outputs that stay bound from one run to the next."""
+
+    def __init__(self) -> None:
+        self._inputs: dict[str, Any] = {}
+        self._outputs: dict[str, Any] = {}
+        self._results: list[Any] | None = None
+
+    def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
+        self._inputs[name] = arr_on_cpu
+
+    def bind_ortvalue_input(self, name: str, ortvalue: Any) -> None:
+        self._inputs[name] = ortvalue
+
+    def bind_input(self, name: str, *arguments: Any, **options: Any) -> None:
+        raise UnsupportedError(f"input {name!r} is bound by its address: use bind_cpu_input")
+
+    def bind_output(
+        self,
+        name: str,
+        device_type: str = "cpu",
+        device_id: int = 0,
+        element_type: Any = None,
+        shape: Any = None,
+        buffer_ptr: int | None = None,
+    ) -> None:
+        if buffer_ptr:
+            raise UnsupportedError(f"output {name!r} is bound by its address: leave that out")
+        self._outputs[name] = None
+
+    def bind_ortvalue_output(self, name: str, ortvalue: Any) -> None:
+        self._outputs[name] = ortvalue
+
+    def run(self, run: Callable[[list[str], dict[str, Any]], list[Any]]) -> None:
+        if not self._outputs:
+            raise InputError("no output is bound")
+        results = run(list(self._outputs), self._inputs)
+        for (name, target), result in zip(self._outputs.items(), results, strict=True):
+            if target is not None:
+                array = target.numpy()
+                if (array.shape, array.dtype) != (result.shape, result.dtype):
+                    raise InputError(f"output {name!r} is {result.dtype} of shape {result.shape}")
+                target.update_inplace(result)
+        self._results = results
+
+    def get_outputs(self) -> list[OrtValue]:
+        return list(map(OrtValue, self.copy_outputs_to_cpu()))
+
+    def copy_outputs_to_cpu(self) -> list[Any]:
+        if self._results is None:
+            raise InputError("there are no outputs yet: call run_with_iobinding first")
+        return [x.copy() if isinstance(x, np.ndarray) else x for x in self._results]
+
+    def synchronize_inputs(self) -> None:
+        """There is nothing to wait for."""
+
+    def synchronize_outputs(self) -> None:
+        """There is nothing to wait for."""
+
+    def clear_binding_inputs(self) -> None:
+        self._inputs = {}
+
+    def clear_binding_outputs(self) -> None:
+        self._outputs, self._results = {}, None

@@ -1,0 +1,163 @@
+"""`tw.InferenceSession` beside ONNX Runtime's, and what `Model` gains for the same users."""
+
+import queue
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from support.onnx_models import assert_close
+
+import tilework as tw
+
+DENSE = """g (float[batch,3] x, int64[?] k) => (float[batch,3] y, int64[?] twice, float[] top) {
+  y = Relu(x)  twice = Add(k, k)  top = ReduceMax <keepdims=0> (x)
+}"""
+FEED = {"x": np.float32([[1, -2, 3], [-4, 5, 0]]), "k": np.int64([7, 8])}
+META = ("producer_name", "graph_name", "domain", "description", "graph_description", "version")
+
+
+def parsed(text):
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> {text}')
+    onnx.helper.set_model_props(model, {"character": "a\nb", "stride": "32"})
+    return model
+
+
+def both(text, device="reference"):
+    data = parsed(text).SerializeToString()
+    options = onnxruntime.SessionOptions(), ["CPUExecutionProvider"]
+    ours = tw.InferenceSession(data, *options, device=device)
+    return ours, onnxruntime.InferenceSession(data, *options)
+
+
+def described(arguments):
+    return [(x.name, x.type, x.shape) for x in arguments]
+
+
+def assert_same(got, want):
+    assert type(got) is type(want)
+    if isinstance(want, list):
+        for pair in zip(got, want, strict=True):
+            assert_same(*pair)
+    elif want is not None:
+        assert_close([got], [want])
+
+
+def test_it_describes_a_file_as_onnx_runtime_does():
+    ours, theirs = both(DENSE)
+    for method in ("get_inputs", "get_outputs", "get_overridable_initializers"):
+        assert described(getattr(ours, method)()) == described(getattr(theirs, method)())
+    for method in ("get_providers", "get_provider_options", "end_profiling"):
+        assert getattr(ours, method)() == getattr(theirs, method)()
+    for name in (*META, "custom_metadata_map"):
+        assert getattr(ours.get_modelmeta(), name) == getattr(theirs.get_modelmeta(), name)
+
+
+def test_it_runs_as_onnx_runtime_does(device):
+    ours, theirs = both(DENSE, device)
+    wrapped = {name: onnxruntime.OrtValue.ortvalue_from_numpy(x) for name, x in FEED.items()}
+    for feed in (FEED, wrapped, {name: x.tolist() for name, x in FEED.items()}):
+        for names in (None, [], ["top", "y"]):
+            assert_same(ours.run(names, feed), theirs.run(names, feed))
+
+
+def test_bindings_values_and_callbacks():
+    results = []
+    for session in both(DENSE):
+        binding = session.io_binding()
+        for name, x in FEED.items():
+            binding.bind_cpu_input(name, x)
+        target = onnxruntime.OrtValue.ortvalue_from_numpy(np.zeros((2, 3), "float32"))
+        binding.bind_output("twice")
+        binding.bind_ortvalue_output("y", target)
+        session.run_with_iobinding(binding)
+        values = {name: onnxruntime.OrtValue.ortvalue_from_numpy(x) for name, x in FEED.items()}
+        (value,) = session.run_with_ort_values(["y"], values)
+        assert (value.shape(), value.data_type()) == ([2, 3], "tensor(float)")
+        results.append([*binding.copy_outputs_to_cpu(), target.numpy().copy(), value.numpy()])
+    assert_same(*results)
+    ours, replies = both(DENSE)[0], queue.Queue()
+    for feed in (FEED, {}):
+        ours.run_async(["twice"], feed, lambda *reply: replies.put(reply), "mine")
+    (twice,), data, error = replies.get(timeout=60)
+    assert (twice.tolist(), data, error) == ([14, 16], "mine", "")
+    assert "missing" in replies.get(timeout=60)[2]
+
+
+def test_sequences_go_in_and_out_as_lists(device):
+    ours, theirs = both(
+        """g (seq(float[?,2]) parts) => (seq(float[?,2]) rows, int64 count) {
+          all = ConcatFromSequence <axis=0> (parts)  active = Relu(all)
+          rows = SplitToSequence (active)  count = SequenceLength(parts)
+        }""",
+        device,
+    )
+    assert described(ours.get_inputs()) == described(theirs.get_inputs())
+    assert described(ours.get_outputs()) == described(theirs.get_outputs())
+    rng = np.random.default_rng(0)
+    for lengths in ([2, 1], [1, 1, 2], [3, 1], [2, 1]):
+        feed = {"parts": [rng.standard_normal((n, 2), "float32") for n in lengths]}
+        assert_same(ours.run(None, feed), theirs.run(None, feed))
+    with pytest.raises(tw.InputError, match="'parts': expected float32"):
+        ours.run(None, {"parts": [np.ones((1, 2), "int32")]})
+
+
+def test_an_optional_input_may_be_left_out(one_device):
+    ours, theirs = both(
+        """g (float[2] x, optional(float[2]) more) => (float[2] y, optional(float[2]) same) {
+          has = OptionalHasElement(more)  same = Identity(more)
+          y = If(has) <
+            then_branch = a () => (float[2] s) { m = OptionalGetElement(more) s = Add(x, m) },
+            else_branch = b () => (float[2] n) { n = Neg(x) }>
+        }""",
+        one_device,
+    )
+    assert described(ours.get_inputs()) == described(theirs.get_inputs())
+    x = np.float32([1, 2])
+    for feed in ({"x": x}, {"x": x, "more": 3 * x}, {"x": x, "more": None}):
+        assert_same(ours.run(None, feed), theirs.run(None, feed))
+
+
+@pytest.mark.parametrize(
+    ("names", "feed", "words"),
+    [
+        (["z"], FEED, "outputs"),
+        ("y", FEED, "outputs"),
+        (None, {"x": FEED["x"]}, "'k'.* missing"),
+        (None, FEED | {"z": 1}, "'z'.* unknown"),
+        (None, FEED | {"x": [[1], [2, 3]]}, "not an array"),
+        (None, [1], "dict"),
+    ],
+)
+def test_a_bad_call_says_why(names, feed, words):
+    with pytest.raises(tw.InputError, match=words):
+        both(DENSE)[0].run(names, feed)
+
+
+def test_a_model_proto_is_a_source_with_metadata():
+    model = tw.load(parsed(DENSE), device="reference")
+    assert (model.metadata, model.signatures) == ({"character": "a\nb", "stride": "32"}, {})
+    assert model.run(FEED)["top"] == 5
+    with pytest.raises(tw.InputError, match="only TFLite has signatures"):
+        tw.load(parsed(DENSE), device="reference", signature="serve")
+
+
+class Capsule:
+    """Speaks nothing but DLPack."""
+
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+def test_dlpack_goes_in_and_out(one_device):
+    x = FEED["x"]
+    tensor = tw.tensor(Capsule(x.T), device=one_device)
+    np.testing.assert_array_equal(np.from_dlpack(tensor + Capsule(x.T)), 2 * x.T)
+    np.from_dlpack(tensor)[:] = 0
+    np.testing.assert_array_equal(tensor.numpy(), x.T)
+    with pytest.raises(BufferError):
+        tensor.__dlpack__(copy=False)
+    results = tw.load(parsed(DENSE), device="reference")(*map(Capsule, FEED.values()))
+    np.testing.assert_array_equal(results[0], np.maximum(x, 0))
+    shifted = tw.compile(lambda y: y + Capsule(x), device="reference")
+    np.testing.assert_array_equal(shifted(x), 2 * x)
