@@ -5,11 +5,11 @@ All but the detection script need the `clients` extra, which brings PyTorch and 
 
 import importlib
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import pytest
-from support.commands import ROOT
 from support.environment import open_device
 
 import tilework as tw
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture
 def clients(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
     return importlib.import_module("clients")
 
 
