@@ -89,8 +89,8 @@ def test_values_that_a_png_cannot_hold(cli, refused, tmp_path, array):
     ("arguments", "message"),
     [
         ("photos/red.png --output out.png", "needs an image or a mask"),
-        ("photos/red.png --output out.jpg", ".npz, .npy or .png"),
-        ("photos/red.png --output out", ".npz, .npy or .png"),
+        ("photos/red.png --output out.gif", ".npy, .png or .jpg"),
+        ("photos/red.png --output out", ".npy, .png or .jpg"),
         ("photos --output out.npy", "3 inputs"),
         ("photos --output absent/out.npz", "no folder"),
         ("photos --output folder.npz --force", "not a file"),

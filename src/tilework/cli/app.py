@@ -10,6 +10,7 @@ Precision = StrEnum("Precision", ["fp32", "fp16"])
 Mode = StrEnum("Mode", ["rapid", "normal", "exhaustive"])
 Backend = StrEnum("Backend", ["gles", "opencl", "vulkan"])
 Resize = StrEnum("Resize", ["stretch", "crop", "letterbox"])
+Detector = StrEnum("Detector", "ssd yolox yolov5 yolov8 yolov10 detr rtdetr none")
 
 ModelPath = Annotated[Path, Argument(metavar="MODEL", help="An ONNX or TFLite file.")]
 Sample = Annotated[
@@ -81,13 +82,15 @@ def run(
         list[Path], Argument(metavar="INPUT...", help="Photos, folders, .npy and .npz files.")
     ],
     labels: Annotated[Path | None, Option(help="A text file with a label on each line.")] = None,
-    top: Annotated[int, Option(min=1, help="How many of the best labels to print.")] = 5,
+    top: Annotated[int | None, Option(min=1, help="How many of the best to print.")] = None,
+    score: Annotated[float | None, Option(help="The score that a box must pass.")] = None,
+    detector: Annotated[Detector | None, Option(help="The layout of the boxes.")] = None,
     output: Annotated[
-        Path | None, Option(help="Save the outputs in this .npz, .npy or .png file.")
+        Path | None, Option(help="Save the outputs in a .npz or .npy, or draw a .png or .jpg.")
     ] = None,
     force: Force = False,
     as_json: AsJson = False,
-    resize: Annotated[Resize, Option(help="How a photo gets the model's size.")] = Resize.stretch,
+    resize: Annotated[Resize | None, Option(help="How a photo gets the model's size.")] = None,
     bgr: Annotated[bool, Option("--bgr", help="The model wants blue first.")] = False,
     mean: Annotated[
         str | None, Option(help="Subtracted from pixels of 0-255: one number, or one a channel.")
@@ -100,12 +103,13 @@ def run(
     shape: Shapes = None,
 ) -> int:
     """Run a model on photos or arrays."""
+    from tilework.cli.findings import Wanted
     from tilework.cli.job import Job
     from tilework.cli.photos import PhotoOptions
     from tilework.cli.running import run_files
 
     job = Job(model, device, precision, shape, PhotoOptions(resize, bgr, mean, std))
-    return run_files(job, inputs, labels, top, output, force, as_json)
+    return run_files(job, inputs, labels, Wanted(top, score, detector), output, force, as_json)
 
 
 @app.command()

@@ -6,14 +6,27 @@ from typing import Any
 
 import numpy as np
 
-from tilework.cli.labels import Names, check_no_background, names_for
+from tilework.cli.detectors import Detections, Size, decode, layouts_of
+from tilework.cli.labels import Names, check_no_background, names_for, without_gaps
 from tilework.cli.metadata import Detector, Metadata
 from tilework.cli.output import note
 from tilework.core.errors import InputError
 from tilework.core.types import BYTES, Array
 
-#: Has "index", "label" and "score"; and "box" for a detection, or "row" within a batch.
+#: Has "index", "label" and "score"; "box" for a detection, with "pixels" in a photo; or "row"
+#: within a batch.
 Finding = dict[str, Any]
+
+_TOP, _MOST_BOXES, _SCORE = 5, 300, 0.3
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """The options of `run` that choose among findings. `None` is each one's default."""
+
+    top: int | None = None
+    score: float | None = None
+    detector: str | None = None
 
 
 @dataclass
@@ -22,38 +35,72 @@ class Findings:
 
     metadata: Metadata
     given: Sequence[str] | None
-    top: int
+    wanted: Wanted
+    #: Whether the findings are for a picture.
+    are_drawn: bool = False
+    _has_asked: bool = False
     _names: dict[int | None, Names] = field(default_factory=dict)
 
-    def best(self, outputs: Mapping[str, Array]) -> list[Finding] | None:
+    def best(self, outputs: Mapping[str, Array], size: Size | None) -> list[Finding] | None:
         """The best classes or detections in real-valued outputs; `None` if they hold neither."""
         arrays, detector = list(outputs.values()), self.metadata.detector
+        if self.wanted.detector == "none":
+            return None
         if detector:
-            return self._detections(*_found_by(detector, arrays), detector.classes)
+            return self._listed(*_found_by(detector, arrays), detector.classes)
         if detections := _as_detections(outputs):
-            embedded = self.metadata.labels
-            return self._detections(*detections, len(embedded) if embedded else None)
+            return self._listed(*detections, None)
+        if layout := self.wanted.detector or self._layout(arrays, size):
+            limit = self.wanted.top or _MOST_BOXES
+            return self._detections(decode(layout, arrays, size, self._score, limit))
         scores = self._scores(outputs)
         if scores is None:
             if self.given is not None:
                 raise InputError("--labels needs a model that gives class scores or detections")
             return None
-        names = self._names_for(scores.shape[1])
+        names, top = self._names_for(scores.shape[1]), self.wanted.top or _TOP
         return [
             _finding(int(index), names, values[index]) | ({"row": row} if len(scores) > 1 else {})
             for row, values in enumerate(scores)
-            for index in np.argsort(-values.astype(np.float64), kind="stable")[: self.top]
+            for index in np.argsort(-values.astype(np.float64), kind="stable")[:top]
         ]
 
-    def _detections(
+    @property
+    def _score(self) -> float:
+        return _SCORE if self.wanted.score is None else self.wanted.score
+
+    def _layout(self, arrays: Sequence[Array], size: Size | None) -> str | None:
+        layouts = layouts_of(arrays, size, self.metadata)
+        if len(layouts) > 1:
+            options = " or ".join(f"--detector {layout}" for layout in layouts)
+            question = f"the outputs can be read in more than one way; give {options}"
+            if self.are_drawn or self.given is not None or self.wanted.score is not None:
+                raise InputError(question)
+            if not self._has_asked:
+                note(f"No boxes are decoded: {question}")
+            self._has_asked = True
+        return layouts[0] if len(layouts) == 1 else None
+
+    def _listed(
         self, boxes: Array, classes: Array, scores: Array, count: int | None
     ) -> list[Finding]:
+        """From a model that has chosen its boxes itself."""
+        order, top = np.argsort(-scores, kind="stable"), _TOP
+        if self.are_drawn or self.wanted.score is not None:
+            order, top = order[scores[order] > self._score], _MOST_BOXES
+        order = order[: self.wanted.top or top]
+        return self._detections(Detections(boxes[order], classes[order], scores[order], count))
+
+    def _detections(self, found: Detections) -> list[Finding]:
+        boxes, classes, scores, count = found
+        if count is None and self.metadata.labels:
+            count = len(self.metadata.labels)
         names = self._names_for(count)
         if names and count is None and (highest := int(classes.max(initial=0))) > max(names):
             raise InputError(f"the labels end at {max(names)}, but the model found class {highest}")
         return [
             _finding(int(classes[at]), names, scores[at]) | {"box": boxes[at].tolist()}
-            for at in np.argsort(-scores, kind="stable")[: self.top]
+            for at in range(len(scores))
         ]
 
     def _scores(self, outputs: Mapping[str, Array]) -> Array | None:
@@ -84,7 +131,7 @@ class Findings:
         return self._names[classes]
 
     def _read(self, lines: Sequence[str], classes: int | None) -> Names:
-        names = names_for(lines, classes)
+        names = names_for(without_gaps(lines, classes), classes)
         if self.metadata.detector:
             check_no_background(lines, classes)
         return names

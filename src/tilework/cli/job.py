@@ -8,7 +8,7 @@ from tilework.api.model import Model, load
 from tilework.cli.inputs import ARRAY_SUFFIXES, made_up, read_arrays, with_shapes
 from tilework.cli.metadata import Metadata, read_metadata
 from tilework.cli.normalisation import ZERO_TO_ONE
-from tilework.cli.photos import PhotoOptions, PhotoReader
+from tilework.cli.photos import PhotoOptions, PhotoReader, Placement
 from tilework.core.errors import InputError
 from tilework.core.spec import Spec
 from tilework.core.types import Array
@@ -58,18 +58,19 @@ class Job:
         (spec,) = self.specs.values()
         return PhotoReader(spec, self.photo_options, self.metadata)
 
-    def read(self, path: Path) -> dict[str, Array]:
-        """The inputs that a file holds."""
+    def read(self, path: Path) -> tuple[dict[str, Array], Placement | None]:
+        """The inputs that a file holds, and for a photo, where they lie in it."""
         if holds_arrays(path):
-            return read_arrays(path, self.specs)
-        return dict.fromkeys(self.specs, self.photo_reader.read(path))
+            return read_arrays(path, self.specs), None
+        array, placement = self.photo_reader.read(path)
+        return dict.fromkeys(self.specs, array), placement
 
     def sample(self, path: Path | None) -> dict[str, Array]:
         """The inputs that a file holds, or made-up ones."""
         if path is None:
             return made_up(self.specs)
         try:
-            return self.read(path)
+            return self.read(path)[0]
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
 

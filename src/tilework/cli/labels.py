@@ -50,6 +50,13 @@ def names_for(lines: Sequence[str], classes: int | None) -> Names:
     )
 
 
+def without_gaps(lines: Sequence[str], classes: int | None) -> Sequence[str]:
+    """COCO's 80 classes are often listed with placeholders for the numbers that it never used."""
+    named = [line for line in lines if not _BACKGROUND.fullmatch(line)]
+    has_gaps = any(map(_BACKGROUND.fullmatch, lines[2:]))
+    return named if has_gaps and classes == len(named) < len(lines) - 1 else lines
+
+
 def check_no_background(lines: Sequence[str], classes: int | None) -> None:
     """The detection operator leaves the background out of its classes."""
     if len(lines) == classes and lines[0] and _BACKGROUND.fullmatch(lines[0]):

@@ -4,12 +4,15 @@ TFLite's metadata is a flatbuffer of its own, and the files that it names are a 
 end of the model. Its schema has no small reader, so the few fields needed are read by number.
 """
 
+import ast
 import io
+import json
 import re
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
@@ -19,7 +22,7 @@ from flatbuffers.number_types import Float32Flags, Uint8Flags
 from flatbuffers.table import Table
 
 from tilework.cli.labels import parse_labels
-from tilework.cli.normalisation import Normalisation
+from tilework.cli.normalisation import ZERO_TO_ONE, Normalisation
 from tilework.cli.output import note
 from tilework.core.types import Array
 from tilework.importers.limits import INCONSISTENCIES
@@ -33,6 +36,8 @@ _FILE_NAME, _FILE_TYPE, _LABEL_TYPES = 0, 2, (2, 3)
 
 _MAX_ENTRIES = 64
 _MAX_LABEL_BYTES = 16 << 20
+_MAX_LITERAL, _MAX_SIDE = 1 << 20, 1 << 14
+_EXPORT_FILES = ("metadata.json", "temp_meta.txt")
 _DAMAGE = (struct.error, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, *INCONSISTENCIES)
 
 
@@ -64,13 +69,54 @@ class Metadata:
     is_bgr: bool = False
     detector: Detector | None = None
     external_files: frozenset[str] = frozenset()
+    #: The height and the width that it was trained at.
+    size: tuple[int, int] | None = None
+    #: In an export from Ultralytics: "detect", "pose" and so on.
+    task: str | None = None
 
 
 def read_metadata(data: bytes | memoryview) -> Metadata:
     """Damaged metadata is reported, and the model still runs."""
     if data[4:8] != b"TFL3":
         return _onnx_metadata(data)
-    return replace(_tflite_metadata(data), detector=_detector(data))
+    metadata = replace(_tflite_metadata(data), detector=_detector(data))
+    return _with_export(metadata, _packed_export(data))
+
+
+def _with_export(metadata: Metadata, said: Mapping[str, Any]) -> Metadata:
+    """Adds what YOLO's exporters write."""
+    names, size = _literal(said.get("names")), _literal(said.get("imgsz"))
+    if isinstance(names, dict):
+        by_number = {str(number): name for number, name in names.items()}
+        names = [by_number.get(str(number)) for number in range(len(names))]
+    if isinstance(names, list) and names and all(isinstance(name, str) for name in names):
+        metadata = replace(metadata, labels=metadata.labels or names)
+    sides = size if isinstance(size, list | tuple) else [size, size]
+    if len(sides) == 2 and all(type(side) is int and 0 < side <= _MAX_SIDE for side in sides):
+        metadata = replace(metadata, size=(sides[0], sides[1]))
+    if said.get("author") == "Ultralytics":
+        normalisation = metadata.normalisation or ZERO_TO_ONE
+        metadata = replace(metadata, normalisation=normalisation, task=str(said.get("task")))
+    return metadata
+
+
+def _literal(text: Any) -> Any:
+    """What JSON or a literal of Python says; `None` if it is neither."""
+    if not isinstance(text, str):
+        return text
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse(text[:_MAX_LITERAL])
+    return None
+
+
+def _packed_export(data: bytes | memoryview) -> Mapping[str, Any]:
+    with suppress(*_DAMAGE), zipfile.ZipFile(io.BytesIO(data)) as archive:
+        for name in filter(archive.namelist().__contains__, _EXPORT_FILES):
+            with archive.open(name) as packed:
+                if isinstance(said := _literal(packed.read(_MAX_LITERAL).decode()), dict):
+                    return said
+    return {}
 
 
 def _onnx_metadata(data: bytes | memoryview) -> Metadata:
@@ -86,11 +132,12 @@ def _onnx_metadata(data: bytes | memoryview) -> Metadata:
     said = {str(entry.key).lower(): str(entry.value).lower() for entry in model.metadata_props}
     numbers = _PIXEL_RANGES.get(said.get("image.nominalpixelrange", ""))
     mean, std = np.array(numbers or (), np.float32).reshape(2, -1)
-    return Metadata(
+    metadata = Metadata(
         (mean, std) if numbers else None,
         is_bgr=said.get("image.bitmappixelformat") in ("bgr8", "bgra8"),
         external_files=frozenset(_locations(model.graph)),
     )
+    return _with_export(metadata, {entry.key: entry.value for entry in model.metadata_props})
 
 
 def _locations(graph: Any) -> Iterator[str]:
@@ -167,7 +214,7 @@ def _labels(data: bytes | memoryview, name: str | None) -> list[str] | None:
         return None
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         name = name or next((n for n in archive.namelist() if "label" in n.lower()), None)
-        if name is None:
+        if name is None or name in _EXPORT_FILES:
             return None
         with archive.open(name) as packed:
             return parse_labels(packed.read(_MAX_LABEL_BYTES), name)

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
@@ -37,12 +38,26 @@ _TRANSPOSES = {
 
 @dataclass(frozen=True)
 class PhotoOptions:
-    resize: str = "stretch"
+    resize: str | None = None
     bgr: bool = False
     mean: str | None = None
     std: str | None = None
     #: For a command whose result does not depend on the values, where nothing else gives them.
     fallback: Normalisation | None = None
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a model's input lies in an upright photo. All are an x and a y, in its pixels."""
+
+    photo: tuple[int, int]
+    corner: tuple[float, float]
+    extent: tuple[float, float]
+
+    def pixels(self, box: Sequence[float]) -> list[float]:
+        """Left, top, right and bottom, from top, left, bottom and right as fractions."""
+        corners = np.nan_to_num(np.reshape(box, (2, 2))[:, ::-1]) * self.extent + self.corner
+        return list(np.sort(corners.clip(0, self.photo), 0).round(1).ravel().tolist())
 
 
 def is_photo(path: Path) -> bool:
@@ -63,7 +78,8 @@ class PhotoReader:
     """Reads photos for one input, whose shape gives the layout and the size."""
 
     def __init__(self, spec: Spec, options: PhotoOptions, metadata: Metadata) -> None:
-        self._spec, self._options = spec, options
+        self._spec = spec
+        self._resize = options.resize or ("letterbox" if metadata.task == "detect" else "stretch")
         image = spec.shape[-3:]
         axis = channel_axis(image) if len(spec.shape) in (3, 4) else None
         if axis is None or spec.dtype.kind == "b":
@@ -73,52 +89,74 @@ class PhotoReader:
             )
         self._channel_axis, self._channels = axis, int(image[axis])  # type: ignore[arg-type]
         self._height, self._width = image[1:] if axis == 0 else image[:2]
+        if metadata.size and not (isinstance(self._height, int) or isinstance(self._width, int)):
+            self._height, self._width = metadata.size
         self._is_bgr = options.bgr or metadata.is_bgr
         given = given_normalisation(options.mean, options.std, self._channels)
         self._table = level_values(
             spec, self._channels, given, metadata.normalisation, options.fallback
         )
 
-    def read(self, path: Path) -> Array:
-        pixels = np.atleast_3d(self._resized(self._decoded(path)))
+    def read(self, path: Path) -> tuple[Array, Placement]:
+        sides = [side for side in (self._width, self._height) if isinstance(side, int)]
+        least = _DRAFT_MARGIN * max(sides) if len(sides) == 2 else None
+        image, size = decoded(path, _MODES[self._channels], least)
+        pixels = np.atleast_3d(self._resized(image))
         order = [2, 1, 0, 3] if self._is_bgr and self._channels > 1 else range(4)
         planes = [
             values.take(pixels[..., c]) for values, c in zip(self._table, order, strict=False)
         ]
         array = np.stack(planes, self._channel_axis)
         batch = [size if isinstance(size, int) else 1 for size in self._spec.shape[:-3]]
-        return np.broadcast_to(array, (*batch, *array.shape))
+        return np.broadcast_to(array, (*batch, *array.shape)), self._placed(size, pixels.shape)
 
-    def _decoded(self, path: Path) -> Image.Image:
-        with path.open("rb") as file:
-            try:
-                image = Image.open(file)
-                if isinstance(self._width, int) and isinstance(self._height, int):
-                    side = _DRAFT_MARGIN * max(self._width, self._height)
-                    image.draft(None, (side, side))
-                if image.width * image.height > _MAX_PIXELS:
-                    raise ValueError(f"it has more than {_MAX_PIXELS:,} pixels")
-                if image.mode == "F" or (image.mode, image.format) == ("I", "TIFF"):
-                    raise ValueError("nothing says which of its levels is white; give a .npy file")
-                return _converted(_upright(image), _MODES[self._channels])
-            except Image.UnidentifiedImageError:
-                raise InputError("it is not a photo, a .npy or a .npz file") from None
-            except Exception as error:  # Each decoder has its own ways to fail.
-                raise InputError(f"the photo cannot be decoded: {error}") from None
+    def _placed(self, photo: tuple[int, int], shape: Sequence[int]) -> Placement:
+        if self._resize == "stretch":
+            return Placement(photo, (0, 0), photo)
+        scale = (min if self._resize == "crop" else max)(photo[0] / shape[1], photo[1] / shape[0])
+        width, height = shape[1] * scale, shape[0] * scale
+        centred = (photo[0] - width) / 2, (photo[1] - height) / 2
+        return Placement(photo, centred if self._resize == "crop" else (0, 0), (width, height))
 
     def _resized(self, image: Image.Image) -> Array:
         width = self._width if isinstance(self._width, int) else image.width
         height = self._height if isinstance(self._height, int) else image.height
         size, method = (width, height), Image.Resampling.BILINEAR
-        if self._options.resize == "crop":
+        if self._resize == "crop":
             return np.asarray(ImageOps.fit(image, size, method))
-        if self._options.resize == "stretch":
+        if self._resize == "stretch":
             return np.asarray(image.resize(size, method))
         scale = min(width / image.width, height / image.height)
         inner = max(round(image.width * scale), 1), max(round(image.height * scale), 1)
         canvas = Image.new(image.mode, size, (_LETTERBOX_GREY,) * self._channels)
         canvas.paste(image.resize(inner, method))
         return np.asarray(canvas)
+
+
+def decoded(path: Path, mode: str, least: int | None = None) -> tuple[Image.Image, tuple[int, int]]:
+    """The upright photo, which may be reduced to sides of `least`, and its full size."""
+    with path.open("rb") as file:
+        try:
+            image = Image.open(file)
+            full = image.size
+            if least:
+                image.draft(None, (least, least))
+            if image.width * image.height > _MAX_PIXELS:
+                raise ValueError(f"it has more than {_MAX_PIXELS:,} pixels")
+            if image.mode == "F" or (image.mode, image.format) == ("I", "TIFF"):
+                raise ValueError("nothing says which of its levels is white; give a .npy file")
+            stored, upright = image.size, _converted(_upright(image), mode)
+            return upright, full if upright.size == stored else (full[1], full[0])
+        except Image.UnidentifiedImageError:
+            raise InputError("it is not a photo, a .npy or a .npz file") from None
+        except Exception as error:  # Each decoder has its own ways to fail.
+            raise InputError(f"the photo cannot be decoded: {error}") from None
+
+
+def image_size(shape: Sequence[Any]) -> tuple[int, int] | None:
+    """The height and the width of an input, if it is an image."""
+    axis = channel_axis(shape[-3:]) if len(shape) in (3, 4) else None
+    return None if axis is None else (shape[-2], shape[-1]) if axis == 0 else (shape[-3], shape[-2])
 
 
 def _upright(image: Image.Image) -> Image.Image:

@@ -12,17 +12,18 @@ from typing import Any
 
 import numpy as np
 
-from tilework.cli.findings import Finding, Findings
+from tilework.cli.findings import Finding, Findings, Wanted
 from tilework.cli.job import Job, holds_arrays
 from tilework.cli.labels import parse_labels
 from tilework.cli.output import complain, show
-from tilework.cli.photos import is_photo
-from tilework.cli.saving import saving
+from tilework.cli.photos import Placement, image_size, is_photo
+from tilework.cli.saving import PICTURES, saving
 from tilework.core.errors import InputError
 from tilework.core.spec import Spec
 from tilework.core.types import Array
 
 Arrays = Mapping[str, Array]
+Read = tuple[Arrays, Placement | None]
 
 _DECODING_THREADS = 8
 _LISTED_VALUES = 16
@@ -32,7 +33,7 @@ def run_files(
     job: Job,
     inputs: Sequence[Path],
     label_file: Path | None,
-    top: int,
+    wanted: Wanted,
     output: Path | None,
     force: bool,
     as_json: bool,
@@ -41,7 +42,8 @@ def run_files(
     paths = [path for given in inputs for path in _files_in(given)]
     labels = parse_labels(label_file.read_bytes(), str(label_file)) if label_file else None
     specs, options = job.model.outputs, job.photo_options
-    findings, status = Findings(job.metadata, labels, top), 0
+    are_drawn = output is not None and output.suffix.lower() in PICTURES
+    findings, status = Findings(job.metadata, labels, wanted, are_drawn), 0
     with saving(output, force, job, paths, label_file) if output else nullcontext() as save:
         if not all(map(holds_arrays, paths)):
             job.photo_reader  # noqa: B018 - an option that suits no photo is reported once
@@ -50,15 +52,21 @@ def run_files(
         for position, (path, pending) in enumerate(_read_ahead(job.read, paths)):
             job.model.reset()  # Each input stands alone.
             try:
-                raw = job.model.run(pending.result())
+                arrays, placement = pending.result()
+                raw = job.model.run(arrays)
             except (InputError, OSError) as error:
                 complain(error if isinstance(error, OSError) else f"{path}: {error}")
                 status = 1
                 continue
             real = {name: _real(array, specs[name]) for name, array in raw.items()}
-            best = findings.best(real)
+            sizes = (image_size(array.shape) for array in arrays.values())
+            size = next(filter(None, sizes), None)
+            best = findings.best(real, size)
+            for finding in best or ():
+                if placement and "box" in finding:
+                    finding["pixels"] = placement.pixels(finding["box"])
             if save:
-                save(position, raw, real)
+                save(position, raw, real, best)
             (_show_json if as_json else _show_text)(path, raw, real, best)
     return status
 
@@ -75,11 +83,11 @@ def _files_in(path: Path) -> list[Path]:
 
 
 def _read_ahead(
-    read: Callable[[Path], Arrays], paths: Sequence[Path]
-) -> Iterator[tuple[Path, Future[Arrays]]]:
+    read: Callable[[Path], Read], paths: Sequence[Path]
+) -> Iterator[tuple[Path, Future[Read]]]:
     """Decodes a few files while the device works, and no more, so that memory stays constant."""
     count = min(os.cpu_count() or 1, _DECODING_THREADS)
-    ahead: deque[tuple[Path, Future[Arrays]]] = deque()
+    ahead: deque[tuple[Path, Future[Read]]] = deque()
     with ThreadPoolExecutor(count) as threads:
         for path in paths:
             ahead.append((path, threads.submit(read, path)))
@@ -101,11 +109,15 @@ def _show_text(path: Path, raw: Arrays, real: Arrays, best: list[Finding] | None
         for name, array in real.items():
             show(f"  {name}  {Spec(array.shape, raw[name].dtype)}  {_summary(array)}")
         return
+    if not best:
+        show("  nothing found")
     for row, group in groupby(best, lambda finding: finding.get("row")):
         if row is not None:
             show(f"  row {row}")
         for finding in group:
             box = f"  {_summary(np.array(finding['box']))}" if "box" in finding else ""
+            if "pixels" in finding:
+                box = f"  {[round(side) for side in finding['pixels']]}"
             show(f"  {finding['score']:8.4f}  {finding['index']:4}  {finding['label']}{box}")
 
 

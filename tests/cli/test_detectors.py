@@ -1,0 +1,175 @@
+"""Each detector's layout, encoded here from one known box, comes back in the photo's pixels."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx import helper, numpy_helper
+from PIL import Image
+from support.commands import mirror, saved
+
+HEIGHT, WIDTH = 64, 96
+CELLS = np.float32(
+    [(x, y, s) for s in (8, 16, 32) for y in range(HEIGHT // s) for x in range(WIDTH // s)]
+)
+#: In the model's input: the centre and the size, and the corners.
+BOX, CORNERS, SIDES = [36, 20, 24, 16], [24, 12, 48, 28], np.float32([WIDTH, HEIGHT] * 2)
+SCALING = "--mean", "0", "--std", "255"
+ULTRALYTICS = {"author": "Ultralytics", "task": "detect", "names": "{0: 'a', 1: 'b', 2: 'Cat'}"}
+
+
+def decoded_rows(*scores, anchors=1):
+    """The box twice, so that one must be suppressed."""
+    rows = np.zeros((len(CELLS), 4 + len(scores)), "float32")
+    rows[:, :2], rows[:, 2:4] = (CELLS[:, :2] + 0.5) * CELLS[:, 2:], 8
+    rows[[28, 29]] = [*BOX, *scores]
+    rows[29, 4:] *= 0.9
+    return np.repeat(rows, anchors, 0)[None]
+
+
+def yolox():
+    rows = np.zeros((1, len(CELLS), 8), "float32")
+    rows[0, 28] = 0.5, 0.5, np.log(3), np.log(2), 0.9, 0, 0, 8 / 9
+    return [rows]
+
+
+def queries(empty, found):
+    logits, boxes = np.float32([[empty] * 9 + [found]]), np.full((1, 10, 4), 0.5, "float32")
+    boxes[0, 9] = BOX / SIDES
+    return [logits, boxes]
+
+
+def ssd():
+    rows = decoded_rows(0, 0, 0, 0.8)[0]
+    rows[:, 4] = 1 - rows[:, 7]
+    corners = np.hstack([rows[:, :2] - rows[:, 2:4] / 2, rows[:, :2] + rows[:, 2:4] / 2])
+    return [rows[None, :, 4:], corners[None] / SIDES]
+
+
+V8 = decoded_rows(0, 0, 0.8).transpose(0, 2, 1)
+FINAL = np.float32([[[*CORNERS, 0.8, 2]] + [[0] * 6] * 9])
+LAYOUTS = {
+    "ssd": ssd(),
+    "yolox": yolox(),
+    "yolov5": [decoded_rows(0.9, 0, 0, 8 / 9, anchors=3)],
+    "yolov8": [V8],
+    "yolov8 in fractions": [V8 / np.float32([*SIDES, 1, 1, 1])[:, None]],
+    "detr": queries([0, 0, 0, 9], np.log([0.05, 0.05, 0.8, 0.1])),
+    "rtdetr": queries([-4, -5, -6], [-3, -3, np.log(4)]),
+}
+
+
+def giving(outputs, photo=(192, 128), shape=(1, 3, HEIGHT, WIDTH), **metadata):
+    """The command for a model with these outputs, on a grey photo."""
+    nodes = [
+        helper.make_node("Constant", [], [f"y{n}"], value=numpy_helper.from_array(x))
+        for n, x in enumerate(outputs)
+    ]
+    results = [helper.make_tensor_value_info(f"y{n}", 1, x.shape) for n, x in enumerate(outputs)]
+    graph = helper.make_graph(nodes, "g", [helper.make_tensor_value_info("x", 1, shape)], results)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)])
+    helper.set_model_props(model, metadata)
+    onnx.save(model, "m.onnx")
+    Image.new("RGB", photo, "grey").save("photo.png")
+    return "run", "m.onnx", "photo.png", "--json"
+
+
+def only(outcome):
+    (found,) = outcome.records[0]["top"]
+    assert (found["index"], found["score"]) == (2, pytest.approx(0.8))
+    return found
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_layouts_are_told_apart(cli, layout):
+    found = only(cli(*giving(LAYOUTS[layout]), *SCALING))
+    assert found["pixels"] == [48, 24, 96, 56]
+    np.testing.assert_allclose(found["box"], [12 / 64, 24 / 96, 28 / 64, 48 / 96], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("outputs", "layout"),
+    [
+        ([decoded_rows(0, 0, 0.8)], "yolov8"),
+        ([decoded_rows(0.9, 0, 0, 8 / 9)], "yolov5"),
+        ([FINAL], "yolov10"),
+        (queries([-9, -9, -9, -1], [-3, -3, np.log(4), -3]), "rtdetr"),
+    ],
+)
+def test_a_doubtful_layout_is_asked_for(cli, refused, outputs, layout):
+    command = *giving(outputs), *SCALING
+    outcome = cli(*command)
+    assert outcome.records[0]["top"] is None and f"--detector {layout}" in outcome.err
+    assert f"--detector {layout}" in refused(*command, "--output", "out.png")
+    assert only(cli(*command, "--detector", layout))["pixels"] == [48, 24, 96, 56]
+
+
+@pytest.mark.parametrize("layout", ["detr", "yolox", "yolov10"])
+def test_a_layout_that_does_not_fit(refused, layout):
+    assert layout in refused(*giving([V8]), *SCALING, "--detector", layout)
+
+
+@pytest.mark.parametrize(
+    ("resize", "pixels"),
+    [
+        ("stretch", [48, 48, 96, 112]),
+        ("letterbox", [96, 48, 192, 112]),
+        ("crop", [48, 88, 96, 120]),
+    ],
+)
+def test_boxes_follow_the_resize(cli, resize, pixels):
+    assert only(cli(*giving([V8], (192, 256)), *SCALING, "--resize", resize))["pixels"] == pixels
+
+
+def test_a_large_turned_jpeg_keeps_its_own_pixels(cli):
+    giving([V8])
+    exif = Image.Exif()
+    exif[0x112] = 6
+    Image.new("RGB", (1280, 1920)).save("large.jpg", exif=exif)
+    found = only(cli("run", "m.onnx", "large.jpg", "--json", *SCALING))
+    assert found["pixels"] == [480, 240, 960, 560]
+
+
+@pytest.mark.parametrize("outputs", [[V8], [FINAL], [decoded_rows(0, 0, 0.8)]])
+def test_the_file_gives_labels_size_and_scaling(cli, outputs):
+    command = giving(outputs, (192, 256), ("n", 3, "h", "w"), imgsz="[64, 96]", **ULTRALYTICS)
+    found = only(cli(*command))
+    assert (found["label"], found["pixels"]) == ("Cat", [96, 48, 192, 112])
+
+
+def test_a_tflite_export_gives_its_labels(cli, tmp_path):
+    np.save("x.npy", np.float32([[0, 0, 0.8]]))
+    files = {"metadata.json": '{"names": {"0": "a", "1": "b", "2": "Cat"}}'}
+    model = saved(tmp_path / "m.tflite", mirror((1, 3), "float32"), files=files)
+    assert only(cli("run", model, "x.npy", "--json", "--top", "1"))["label"] == "Cat"
+
+
+def test_other_tasks_and_broken_metadata(cli):
+    assert cli(*giving([V8], **ULTRALYTICS | {"task": "obb"})).records[0]["top"] is None
+    assert only(cli(*giving([V8], names="{0: f(", imgsz="[0]"), *SCALING))["label"] == "class 2"
+
+
+@pytest.mark.parametrize("name", ["out.png", "out.jpg"])
+def test_boxes_are_drawn_on_the_photo(cli, name):
+    command = *giving(LAYOUTS["detr"]), *SCALING, "--output", name
+    for options, is_drawn in (((), True), (("--score", "0.9"), False)):
+        cli(*command, *options)
+        change = np.abs(np.asarray(Image.open(name), int) - 128).max(2)
+        assert change.shape == (128, 192) and change[40, 72] < 8
+        assert [change[at] > 30 for at in ((40, 48), (40, 96), (56, 72))] == [is_drawn] * 3
+
+
+def test_scores_at_each_pixel_become_a_mask(cli):
+    scores = np.random.default_rng(0).normal(size=(1, 21, HEIGHT, WIDTH)).astype("float32")
+    cli(*giving([scores]), *SCALING, "--output", "out.png")
+    np.testing.assert_array_equal(np.asarray(Image.open("out.png")), scores[0].argmax(0))
+
+
+def test_the_published_yolox_finds_the_cup(cli, shared):
+    model, photo, labels = (
+        shared / "models" / name
+        for name in ("onnx/yolox_nano.onnx", "inputs/coffee.png", "labels/coco_labels.txt")
+    )
+    options = "--bgr", "--resize", "letterbox", "--mean", "0", "--std", "1", "--json"
+    found = cli("run", model, photo, "--labels", labels, *options).records[0]["top"]
+    assert [x["label"] for x in found] == ["cup", "dining table"]
+    np.testing.assert_allclose([x["score"] for x in found], [0.899, 0.732], atol=0.011)
