@@ -7,7 +7,7 @@ from pathlib import Path
 from onnx import defs
 
 from tilework.importers.onnx.functions import EXPANDED
-from tilework.importers.onnx.registry import HANDLERS, MICROSOFT, NEWEST_OPSET
+from tilework.importers.onnx.registry import HANDLERS, NEWEST_OPSET
 
 PAGE = Path(__file__).resolve().parents[2] / "docs" / "onnx.md"
 GENERATED = re.compile(r"(?<=<!-- generated -->\n).*(?=<!-- end -->)", re.S)
@@ -24,7 +24,7 @@ def table():
         for schema in defs.get_all_schemas_with_history()
         if not schema.domain and schema.since_version <= NEWEST_OPSET
     }
-    missing = standard - EXPANDED - {name for domain, name in HANDLERS if domain != MICROSOFT}
+    missing = standard - EXPANDED - {name for domain, name in HANDLERS if not domain}
     rows = (
         f"| {domain} | {family.replace('~', 'expanded')} | {', '.join(sorted(names))} |\n"
         for (domain, family), names in sorted(families.items())

@@ -14,13 +14,13 @@ DIFFERENT = {
     "logsoftmax_small_log_probability_float(32|64)_.*_expanded.*": (
         "its own graph adds to 1 a term that rounds away, yet it allows no error in the logarithm"
     ),
-    "bernoulli_.*expanded": "it expects the draws of NumPy's legacy generator",
+    "bernoulli.*": "it expects the draws of NumPy's legacy generator",
 }
 DIFFERENT_ON_DEVICES = {
     "attention_4d_causal_fp16": "two results are two steps of a half away; its tolerance is less",
 }
 
-REFUSED = "bernoulli|dequantizepacked|image_decoder|not_.d|tfidfvectorizer|training_dropout"
+REFUSED = "dequantizepacked|image_decoder|not_.d|tfidfvectorizer|training_dropout"
 SHARE_PASSED = {"opencl": 0.85, "gles": 0.83, "vulkan": 0.83}
 
 

@@ -26,6 +26,7 @@ REFUSED_ATTRIBUTES = {"value_string", "value_strings"}
 SAME_DEFAULTS = [("bilinear", "linear"), ((b"Tanh", b"Tanh"), ())]
 OTHERWISE_IN_ONNX_RUNTIME = {
     "averagepool_1d_dilations_same_.*": "it leaves the dilation out of SAME padding",
+    "bernoulli.*": "it draws other numbers",
     "mvn_zero_variance-.*": "it leaves out the epsilon",
     "onehot_(negative|out_of_range)_indices-9": "it wraps negative indices before set 11 too",
     "scatter.*_mean.*": "it takes a reduction that it does not know for none",

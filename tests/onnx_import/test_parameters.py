@@ -20,12 +20,15 @@ from support.onnx_parameters import Or, table
 import tilework as tw
 from tilework.importers.onnx import operators  # noqa: F401  (fills the registry)
 from tilework.importers.onnx.functions import EXPANDED
-from tilework.importers.onnx.registry import HANDLERS, NEWEST_OPSET, OLDEST_OPSET, find_handler
+from tilework.importers.onnx.registry import HANDLERS, ML, NEWEST_OPSET, OLDEST_OPSET, find_handler
 
-OPERATORS = sorted({*HANDLERS, *(("", name) for name in EXPANDED)})
+#: These have tests of their own, in `test_estimators.py` and `test_experts.py`.
+APART = {key for key in HANDLERS if key[0] == ML or key[1] in ("CDist", "MoE", "QMoE")}
+OPERATORS = sorted({*HANDLERS, *(("", name) for name in EXPANDED)} - APART)
 
 INERT = {
-    r".*\.(saturate|round_mode)": "they concern only 8-bit floats, which are refused",
+    r".*\.(saturate|round_mode)": "they concern only 8-bit floats: see test_narrow_floats.py",
+    r".*\.qk_norm_epsilon": "it matters only with norms, which are refused",
     r".*\.stash_type": "it asks for a least precision, which float32 statistics have",
     r"Dropout\.(ratio|seed)": "they matter only in training mode, which is refused",
     r".*\.accuracy_level|TopK\.sorted": "they permit a lesser answer, and do not ask for it",
@@ -41,8 +44,8 @@ REFUSED = [
     r"Dropout\.training_mode",
     r"com\.microsoft\.Q?Attention\.(do_rotary|rotary_embedding_dim|past_present_share_buffer)",
     r".*Attention\.(past_sequence_length|cache_indirection)",
-    r".*\.GroupQueryAttention\.(causal|head_sink|smooth_softmax|qk_output|sliding_window_cache)",
-    r".*\.GroupQueryAttention\.([kv]_scale|[kv]_quant_type|kv_cache_bit_width|\w+_norm_\w+)",
+    r".*\.GroupQueryAttention\.(causal|qk_output|sliding_window_cache)",
+    r".*\.GroupQueryAttention\.([kv]_scale|[kv]_quant_type|kv_cache_bit_width|[qk]_norm_\w+)",
     r".*\.GroupQueryAttention\.query_seqlens",
     r"com\.microsoft\.RotaryEmbedding\.(is_packed_batching|scale)",
     r".*\.MatMulNBits\.(g_idx|weight_prepacked)",
@@ -180,7 +183,7 @@ def answer(oracle, model, inputs):
 
 
 def check(row, got, want):
-    if re.match("Random|Multinomial", row.name):
+    if re.match("Random|Multinomial|Bernoulli", row.name):
         (ours,), (theirs,) = got, want
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
         for moment in (np.mean, np.std):

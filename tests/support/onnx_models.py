@@ -33,7 +33,12 @@ def graph_of(nodes, inputs, outputs, constants=None):
 
 
 def model_of(nodes, inputs, outputs=("y",), constants=None, version=21, functions=()):
-    domains = {"": version, MICROSOFT: 1, **{function.domain: 1 for function in functions}}
+    domains = {
+        "": version,
+        MICROSOFT: 1,
+        "ai.onnx.ml": 3,
+        **{function.domain: 1 for function in functions},
+    }
     return helper.make_model(
         graph_of(nodes, inputs, outputs, constants),
         opset_imports=[helper.make_opsetid(*pair) for pair in domains.items()],

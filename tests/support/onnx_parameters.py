@@ -103,6 +103,8 @@ def generators(draw, n, t):
         spread |= {"seed": 5.0, "dtype": half, "evaluated": True}
         yield row(f"Random{name}", shape=[99, 99], **spread)
         yield row(f"Random{name}Like", draw.floats(99, 99), **spread)
+    chances = np.full(20000, 0.3, np.float32)
+    yield row("Bernoulli", chances, dtype=TensorProto.DOUBLE, seed=5.0, evaluated=True)
     yield row(
         "Multinomial", f32(0, 1, 0.5)[None], dtype=TensorProto.INT64, sample_size=9999, seed=5.0
     )
@@ -434,6 +436,10 @@ def attention(draw, n, t):
         **{"num_heads": 4, "kv_num_heads": 2, "do_rotary": 1, "rotary_interleaved": 1},
         **{"local_window_size": 3, "scale": 0.3, "softcap": 1.5, "outputs": 3},
     )
+    prompt = f(1, t, 64), f(1, t, 32), f(1, t, 32), None, None, i32(t - 1), np.int32(t)
+    heads = {"num_heads": 4, "kv_num_heads": 2, "outputs": 3}
+    yield ms("GroupQueryAttention", *prompt, *[None] * 4, f(4), **heads)
+    yield ms("GroupQueryAttention", *prompt, smooth_softmax=1, **heads)
     turned = {"interleaved": 1, "num_heads": 3, "rotary_embedding_dim": Or(4, 6)}
     yield ms("RotaryEmbedding", f(n, t, 24), draw.indices(0, 8, n, t), *f(2, 9, 2), **turned)
 

@@ -58,6 +58,7 @@ class Model(HasWeights):
         self._source = source
         self._wanted = device
         self._runners: dict[Quants, Runner] = {}
+        self._overriding: dict[frozenset[str], Model] = {}
         self._counters = Counters()
         self._submissions = Submissions()
         self._checked: tuple[Any, ...] | None = None
@@ -91,7 +92,8 @@ class Model(HasWeights):
         """Outputs by name: NumPy arrays, or tensors if some input is a `Tensor`."""
         changes: Changes = []
         try:
-            return self._named(self._run(self._ordered(inputs), changes))
+            model = self._taking(inputs)
+            return model._named(model._run(model._ordered(inputs), changes))
         except BaseException:
             take_back(changes)
             raise
@@ -102,6 +104,8 @@ class Model(HasWeights):
             traced: Future[dict[str, Any]] = Future()
             traced.set_result(self.run(inputs))
             return traced
+        if (model := self._taking(inputs)) is not self:
+            return model.submit(inputs)
         ordered = self._ordered(inputs)
         runner, data, quants = self._admit(ordered)
         resident = _has_tensors(ordered)
@@ -130,9 +134,9 @@ class Model(HasWeights):
         quants = tuple(spec.quant for spec in specs.values())
         runner, declared = self._runner(quants), self._source.specs()
         refusal, prepared = None, False
-        for forms in forms_in(shapes, specs):
+        for forms in forms_in(shapes, specs, self._source.names_bind):
             if declared:
-                check_inputs(specs, forms.values(), quants)
+                check_inputs(specs, forms.values(), quants, self._source.names_bind)
             try:
                 self._counters.during(runner.prepare, forms)
                 prepared = True
@@ -190,8 +194,9 @@ class Model(HasWeights):
     def close(self) -> None:
         """Frees device memory. Results and state stay valid, and a later call plans again."""
         self._submissions.close()
-        for runner in list(self._runners.values()):
-            runner.executor.close()
+        for model in (self, *self._overriding.values()):
+            for runner in list(model._runners.values()):
+                runner.executor.close()
 
     def __enter__(self) -> Model:
         return self
@@ -216,6 +221,21 @@ class Model(HasWeights):
     def _preload(self) -> None:
         quants = tuple(spec.quant for spec in self.inputs.values())
         self._counters.during(self._runner(quants).executor.preload)
+
+    def _taking(self, inputs: Inputs) -> Model:
+        """This model, or one with plans of its own for inputs that override the file's defaults."""
+        specs = self._source.specs()
+        if not (specs and isinstance(inputs, Mapping) and len(inputs) > len(specs[0])):
+            return self
+        names = frozenset(inputs)
+        if names not in self._overriding:
+            if (source := self._source.overriding(names)) is None:
+                return self
+            check_names(inputs, source.input_names(len(inputs)))
+            model = Model(source, self.device, self.precision)
+            model._counters, model._submissions = self._counters, self._submissions
+            self._overriding.setdefault(names, model)
+        return self._overriding[names]
 
     def _ordered(self, inputs: Inputs) -> dict[str, TensorLike]:
         if not isinstance(inputs, Mapping):
@@ -256,7 +276,8 @@ class Model(HasWeights):
         return dict(zip(names, results, strict=True))
 
     def _inspect(self, method: Callable[[Executor, dict[str, Data]], R], inputs: Inputs) -> R:
-        runner, data, _ = self._admit(self._ordered(inputs))
+        model = self._taking(inputs)
+        runner, data, _ = model._admit(model._ordered(inputs))
         self._submissions.finish()
         return self._counters.during(runner.inspect, method, data)
 
@@ -302,9 +323,9 @@ class Model(HasWeights):
             return quants
         # An open size must not be compared with one of another call.
         if current_tracer.get() is not None:
-            check_inputs(specs[0], forms, quants)
+            check_inputs(specs[0], forms, quants, self._source.names_bind)
         elif self._checked != (forms, quants):
-            check_inputs(specs[0], forms, quants)
+            check_inputs(specs[0], forms, quants, self._source.names_bind)
             self._checked = (forms, quants)
         return tuple([spec.quant for spec in specs[0].values()])
 

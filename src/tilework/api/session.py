@@ -18,6 +18,7 @@ from tilework.api.signature import as_input
 from tilework.api.tensors import Tensor
 from tilework.backends.device import Device
 from tilework.core.errors import InputError, ModelError
+from tilework.core.spec import ANY_RANK
 from tilework.core.types import plain_array, unnarrowed
 from tilework.importers import ModelFile, Source
 from tilework.importers.onnx.header import Header, ModelMetadata, NodeArg
@@ -205,7 +206,7 @@ class InferenceSession:
         if self._nested is None and output.name not in self._header.keys:
             found = self.model.outputs[output.name].shape
             if output.name in self._header.shapeless:
-                shape = list(found)
+                shape = [] if found == ANY_RANK else list(found)
             elif len(found) == len(shape):
                 shape = [x if isinstance(x, int) else y for x, y in zip(found, shape, strict=True)]
         return replace(output, shape=shape)

@@ -7,7 +7,7 @@ import numpy as np
 
 from tilework.api.tensors import Tensor, TensorLike, as_doubles
 from tilework.core.errors import InputError
-from tilework.core.spec import Form, Quant, Spec
+from tilework.core.spec import ANY_RANK, Form, Quant, Spec
 from tilework.core.types import FLOAT32, FLOAT64, DType, plain_array, typed_scalar, unnarrowed
 
 ShapeRanges = Mapping[str, Sequence[int | Iterable[int]]]
@@ -35,9 +35,15 @@ def as_input(item: TensorLike, dtype: DType, name: str) -> TensorLike:
 
 
 def check_inputs(
-    specs: Mapping[str, Spec], forms: Iterable[Form], quants: Iterable[Quant | None]
+    specs: Mapping[str, Spec],
+    forms: Iterable[Form],
+    quants: Iterable[Quant | None],
+    names_bind: bool = True,
 ) -> None:
-    """Raw codes, with no quant of their own, suit a quantized input."""
+    """Raw codes, with no quant of their own, suit a quantized input.
+
+    If `names_bind`, the sizes of one name must be equal.
+    """
     sizes: dict[str, int] = {}
     for (name, spec), form, quant in zip(specs.items(), forms, quants, strict=True):
         if form.dtype != spec.dtype or not _fits(form, spec):
@@ -46,7 +52,7 @@ def check_inputs(
                 f"input {name!r}: expected {spec.dtype}{codes} of shape {spec.shape}, "
                 f"not {form.dtype} of shape {form.shape}"
             )
-        for dimension, size in zip(spec.shape, form.shape, strict=True):
+        for dimension, size in zip(spec.shape if names_bind else (), form.shape, strict=False):
             if isinstance(dimension, str) and sizes.setdefault(dimension, size) != size:
                 raise InputError(
                     f"input {name!r}: expected the dimension {dimension!r} of {spec} to be "
@@ -67,7 +73,9 @@ def same_quant(a: Quant | None, b: Quant | None, rank: int) -> bool:
     )
 
 
-def forms_in(shapes: ShapeRanges, specs: Mapping[str, Spec]) -> Iterator[dict[str, Form]]:
+def forms_in(
+    shapes: ShapeRanges, specs: Mapping[str, Spec], names_bind: bool = True
+) -> Iterator[dict[str, Form]]:
     """Every combination of sizes.
 
     Dimensions of one name vary together, as do unnamed ones with the same axis and sizes. An input
@@ -77,6 +85,8 @@ def forms_in(shapes: ShapeRanges, specs: Mapping[str, Spec]) -> Iterator[dict[st
     variables: dict[str, Sequence[Hashable]] = {}
     for name, shape in shapes.items():
         declared = specs[name].shape
+        if declared == ANY_RANK and isinstance(shape, Sequence):
+            declared = (None,) * len(shape)
         if not isinstance(shape, Sequence) or len(shape) != len(declared):
             raise InputError(f"input {name!r}: expected a shape like {declared}, not {shape!r}")
         keys = variables[name] = []
@@ -84,7 +94,10 @@ def forms_in(shapes: ShapeRanges, specs: Mapping[str, Spec]) -> Iterator[dict[st
             sizes = _sizes(name, wanted)
             keys.append(dimension if isinstance(dimension, str) else (axis, sizes))
             if choices.setdefault(keys[-1], sizes) != sizes:
-                raise InputError(f"input {name!r}: {dimension!r} has other sizes elsewhere")
+                if names_bind:
+                    raise InputError(f"input {name!r}: {dimension!r} has other sizes elsewhere")
+                keys[-1] = dimension, sizes
+                choices[keys[-1]] = sizes
     for name, spec in specs.items():
         if name not in variables:
             variables[name] = spec.shape
@@ -101,7 +114,7 @@ def forms_in(shapes: ShapeRanges, specs: Mapping[str, Spec]) -> Iterator[dict[st
 
 def _fits(form: Form, spec: Spec) -> bool:
     if len(form.shape) != len(spec.shape):
-        return False
+        return spec.shape == ANY_RANK
     for size, wanted in zip(form.shape, spec.shape, strict=False):
         if isinstance(wanted, int) and size != wanted:
             return False

@@ -3,8 +3,9 @@
 import copy
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextvars import copy_context
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -29,6 +30,9 @@ Specs = dict[str, Spec]
 
 
 class ModelSource(ABC):
+    #: Whether sizes of one name must be equal. Exporters give one name to sizes that differ.
+    names_bind = True
+
     def __init__(self) -> None:
         self._met: dict[Variable, None] = {}
 
@@ -56,6 +60,10 @@ class ModelSource(ABC):
     def signatures(self) -> dict[str, dict[str, list[str]]]:
         return {}
 
+    def overriding(self, names: Collection[str]) -> "ModelSource | None":
+        """A source that also takes those of `names` that the file has defaults for, if any."""
+        return None
+
     @abstractmethod
     def specs(self) -> tuple[Specs, Specs] | None:
         """Those of the inputs and the outputs, or `None` if any inputs will do."""
@@ -68,7 +76,31 @@ class ModelSource(ABC):
     def _build(self, inputs: Sequence[Term]) -> list[Term]: ...
 
 
-class FileSource(ModelSource):
+class _Traced(ModelSource):
+    names_bind = False
+    _blueprint: Blueprint
+
+    def specs(self) -> tuple[Specs, Specs]:
+        return self._blueprint.inputs, self._blueprint.outputs
+
+    def input_names(self, count: int) -> list[str]:
+        return list(self._blueprint.inputs)
+
+    def _build(self, inputs: Sequence[Term]) -> list[Term]:
+        blueprint = self._blueprint
+        values = (term.value for term in inputs)
+        outputs = blueprint.trace(dict(zip(blueprint.inputs, values, strict=True)))
+        return [Term(outputs[name], spec.quant) for name, spec in blueprint.outputs.items()]
+
+
+class _Overriding(_Traced):
+    def __init__(self, blueprint: Blueprint) -> None:
+        super().__init__()
+        self._blueprint = blueprint
+        self._met.update(dict.fromkeys(blueprint.variables))
+
+
+class FileSource(_Traced):
     def __init__(
         self,
         file: ModelFile,
@@ -99,6 +131,12 @@ class FileSource(ModelSource):
     def signatures(self) -> dict[str, dict[str, list[str]]]:
         return self._file.signatures()
 
+    def overriding(self, names: Collection[str]) -> ModelSource | None:
+        blueprint = self._blueprint
+        fed = {name: spec for name, spec in blueprint.defaults.items() if name in names}
+        inputs = blueprint.inputs | fed
+        return _Overriding(replace(blueprint, inputs=inputs, defaults={})) if fed else None
+
     @cached_property
     def _open(self) -> OpenFile:
         file = OpenFile(self._file, self._stateful, self._view)
@@ -112,20 +150,8 @@ class FileSource(ModelSource):
         return file
 
     @cached_property
-    def _blueprint(self) -> Blueprint:
+    def _blueprint(self) -> Blueprint:  # type: ignore[override]
         return self._open.blueprint
-
-    def specs(self) -> tuple[Specs, Specs]:
-        return self._blueprint.inputs, self._blueprint.outputs
-
-    def input_names(self, count: int) -> list[str]:
-        return list(self._blueprint.inputs)
-
-    def _build(self, inputs: Sequence[Term]) -> list[Term]:
-        blueprint = self._blueprint
-        values = (term.value for term in inputs)
-        outputs = blueprint.trace(dict(zip(blueprint.inputs, values, strict=True)))
-        return [Term(outputs[name], spec.quant) for name, spec in blueprint.outputs.items()]
 
 
 class FunctionSource(ModelSource):

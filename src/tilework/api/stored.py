@@ -32,6 +32,7 @@ class _Interface(NamedTuple):
 
     inputs: dict[str, Spec]
     outputs: dict[str, Spec]
+    defaults: dict[str, Spec]
     extents: tuple[Extent, ...]
     external_digest: bytes
 
@@ -66,14 +67,21 @@ class OpenFile:
             with suppress(ModelError):
                 self.contents.read(found.extents)
                 if self.contents.external_digest() == found.external_digest:
-                    return Blueprint(found.inputs, found.outputs, lambda x: parse().trace(x))
+                    return Blueprint(
+                        found.inputs,
+                        found.outputs,
+                        lambda x: parse().trace(x),
+                        defaults=found.defaults,
+                    )
         return None
 
     def _missing(self) -> Mapping[Key, bytes]:
         if self._is_missing:
             self._is_missing, blueprint, contents = False, self.blueprint, self.contents
             external = contents.extents, contents.external_digest()
-            interface = _Interface(blueprint.inputs, blueprint.outputs, *external)
+            interface = _Interface(
+                blueprint.inputs, blueprint.outputs, blueprint.defaults, *external
+            )
             with suppress(NotStorableError):
                 return self._entries.sealed({self._name: interface})
         return {}

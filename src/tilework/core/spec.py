@@ -14,6 +14,9 @@ from tilework.core.types import Array, DType, Shape, element_type, extremes
 
 Dimension = int | str | None
 
+#: The shape of a tensor that may have any number of axes.
+ANY_RANK = ("...",)
+
 
 @dataclass(frozen=True, init=False)
 class Quant:

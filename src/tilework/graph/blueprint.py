@@ -1,7 +1,7 @@
 """A model before its input shapes are known."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tilework.core.spec import Spec
 from tilework.graph.state import Variable
@@ -22,3 +22,5 @@ class Blueprint:
     trace: Trace
     #: The hidden inputs that a trial met. A branch that it did not take may have more.
     variables: tuple[Variable, ...] = ()
+    #: Further inputs, for which the file has values that a call may override.
+    defaults: dict[str, Spec] = field(default_factory=dict)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tilework.core.errors import InputError, ModelError
+from tilework.core.errors import InputError, ModelError, UnsupportedError
 from tilework.core.files import read_range
 from tilework.graph.blueprint import Blueprint
 from tilework.importers.contents import Contents
@@ -115,6 +115,9 @@ class ModelFile:
             from tilework.importers import tflite
 
             return tflite.load(contents, stateful, view)
+        if self.data[4:8] == b"ORTM":
+            use = "load the .onnx file that it was converted from"
+            raise UnsupportedError(f"{self.name} is in ONNX Runtime's own .ort format: {use}")
         if self.is_onnx:
             from tilework.importers import onnx
 

@@ -5,11 +5,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
 from tilework.core.errors import Error, InputError, ModelError, UnsupportedError
-from tilework.core.spec import Form, Spec
+from tilework.core.spec import ANY_RANK, Form, Spec
 from tilework.graph.blueprint import Blueprint
 from tilework.graph.evaluate import DependsOnDataError
 from tilework.graph.state import State, TracedState
 from tilework.graph.value import Value, placeholder
+from tilework.importers.advice import advice_for
 from tilework.importers.layers import Layer
 from tilework.importers.limits import check_shape
 from tilework.importers.tracing import Tracing
@@ -40,7 +41,8 @@ class Unsupported:
     def raise_if_any(self) -> None:
         if self._places:
             entries = (f"{what} (in {_some(list(names))})" for what, names in self._places.items())
-            raise UnsupportedError(f"the model is not supported: {'; '.join(entries)}")
+            listed = f"the model is not supported: {'; '.join(entries)}"
+            raise UnsupportedError(". ".join([listed, *advice_for(self._places)]))
 
 
 def checked(
@@ -73,11 +75,12 @@ def checked(
     guessed = not all(spec.is_static for spec in blueprint.inputs.values())
     state, met = State(), TracedState()
     trial = _Trial(state, unsupported, guessed)
-    try:
-        with met.active():
-            outputs = trial.trace(blueprint, _trial_inputs(blueprint.inputs, *_USUAL))
-    except DependsOnDataError:
-        outputs = {}
+    outputs: Mapping[str, Value] = {}
+    inputs = _trial_inputs(blueprint.inputs, *_USUAL)
+    # A rank cannot be guessed.
+    if not any(x.shape == ANY_RANK for x in blueprint.inputs.values()):
+        with suppress(DependsOnDataError), met.active():
+            outputs = trial.trace(blueprint, inputs)
     unsupported.raise_if_any()
     return replace(blueprint, trace=trace_call, variables=tuple(met.values)), outputs
 

@@ -1,5 +1,7 @@
 """The kinds of attribute that operators declare, and readers of inputs that decide a shape."""
 
+from typing import NewType
+
 from tilework.core.errors import InputError
 from tilework.core.types import FLOAT64
 from tilework.graph import build as g
@@ -9,6 +11,8 @@ from tilework.importers.limits import MAX_LAYERS, check_limit, check_shape
 Ints = tuple[int, ...]
 Floats = tuple[float, ...]
 Strings = tuple[str, ...]
+#: The number of a type, which may be a narrow float.
+TypeCode = NewType("TypeCode", int)
 
 
 def ints(value: Value | None) -> Ints:

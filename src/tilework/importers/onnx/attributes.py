@@ -9,8 +9,9 @@ from onnx import AttributeProto, SparseTensorProto, TensorProto, TypeProto, help
 from tilework.core.errors import ModelError, UnsupportedError
 from tilework.core.types import DType
 from tilework.graph.value import Value
-from tilework.importers.onnx.arguments import Floats, Ints, Strings
+from tilework.importers.onnx.arguments import Floats, Ints, Strings, TypeCode
 from tilework.importers.onnx.body import Subgraph
+from tilework.importers.onnx.narrow import NARROW
 from tilework.importers.onnx.tensors import tensor_type
 
 
@@ -22,11 +23,18 @@ def _unchanged(raw: Any) -> Any:
     return raw
 
 
+def _type_code(code: int) -> int | None:
+    if code and code not in NARROW:
+        tensor_type(code)
+    return code or None
+
+
 # An annotation, the kinds of attribute that it takes, and how their content is converted.
 _READERS: dict[Any, tuple[tuple[int, ...], Callable[[Any], Any]]] = {
     int: ((AttributeProto.INT,), int),
     bool: ((AttributeProto.INT,), bool),
     DType: ((AttributeProto.INT,), lambda code: tensor_type(code) if code else None),
+    TypeCode: ((AttributeProto.INT,), _type_code),
     float: ((AttributeProto.FLOAT,), float),
     str: ((AttributeProto.STRING,), _text),
     Ints: ((AttributeProto.INTS,), tuple),
@@ -62,7 +70,7 @@ def read_attribute(attribute: AttributeProto, annotation: Any) -> Any:
     kinds, convert = _READERS[type(choices[0]) if choices else annotation]
     if attribute.type not in kinds:
         raise ModelError(f"the attribute {attribute.name!r} has the wrong type")
-    if annotation == DType and not optional and attribute.i == TensorProto.UNDEFINED:
+    if annotation in (DType, TypeCode) and not optional and attribute.i == TensorProto.UNDEFINED:
         raise ModelError(f"the attribute {attribute.name!r} names no type")
     content = convert(helper.get_attribute_value(attribute))
     if choices and content not in choices:

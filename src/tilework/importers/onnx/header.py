@@ -7,10 +7,8 @@ from onnx import TensorProto, TypeProto, ValueInfoProto, helper
 
 from tilework.core.spec import Dimension
 from tilework.core.types import DType
-from tilework.importers.onnx.model import decode
+from tilework.importers.onnx.model import OVERRIDES_SINCE, decode
 from tilework.importers.onnx.wire import without_weights
-
-_FIRST_WITH_DEFAULTS = 4
 
 
 @dataclass(frozen=True)
@@ -41,7 +39,7 @@ class Header:
         stored |= {x.values.name for x in graph.sparse_initializer}
         self.inputs = [_argument(x) for x in graph.input if x.name not in stored]
         self.outputs = [_argument(x) for x in graph.output]
-        overrides = model.ir_version >= _FIRST_WITH_DEFAULTS
+        overrides = model.ir_version >= OVERRIDES_SINCE
         self.defaults = [_argument(x) for x in graph.input if x.name in stored and overrides]
         #: The element type of each input that has one.
         self.dtypes = {x.name: dtype for x in graph.input if (dtype := _dtype(x.type)) is not None}

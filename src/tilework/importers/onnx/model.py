@@ -7,7 +7,7 @@ from google.protobuf.message import DecodeError
 from onnx import ModelProto, ValueInfoProto
 
 from tilework.core.errors import ModelError, UnsupportedError
-from tilework.core.spec import Dimension, Spec
+from tilework.core.spec import ANY_RANK, Dimension, Spec
 from tilework.core.types import FLOAT32, DType
 from tilework.graph.blueprint import Blueprint
 from tilework.graph.value import Value
@@ -22,6 +22,9 @@ from tilework.importers.onnx.wire import without_weights
 from tilework.importers.trial import Unsupported, checked
 from tilework.importers.view import WHOLE, View
 
+#: Earlier files had to list every initializer as an input.
+OVERRIDES_SINCE = 4
+
 
 def load(contents: Contents, view: View = WHOLE) -> Blueprint:
     structure, left_out = without_weights(contents.data)
@@ -31,12 +34,12 @@ def load(contents: Contents, view: View = WHOLE) -> Blueprint:
         body = parse(model, left_out, contents, unsupported, view.operators)
         declared = {value.name: value for value in model.graph.input}
         inputs = _specs([declared[name] for name in body.inputs], unsupported)
-        outputs = _specs(list(model.graph.output), unsupported)
+        any_rank = any(spec.shape == ANY_RANK for spec in inputs.values())
+        outputs = _specs(list(model.graph.output), unsupported, any_rank)
+        given = [x for name, x in declared.items() if name in body.constants and _is_typed(x)]
+        defaults = _specs(given if model.ir_version >= OVERRIDES_SINCE else [], Unsupported())
     except INCONSISTENCIES as error:
         raise ModelError(f"the ONNX file is damaged: {error}") from error
-    for name in inputs:
-        if _is_typed(declared[name]) and not declared[name].type.tensor_type.HasField("shape"):
-            unsupported.add("an input of unknown rank", name)
     if not all(_is_typed(declared[name]) for name in body.inputs):
         unsupported.raise_if_any()
         raise ModelError("an input of the model has no type")
@@ -47,11 +50,13 @@ def load(contents: Contents, view: View = WHOLE) -> Blueprint:
     types = {name: spec.dtype for name, spec in outputs.items() if name in typed}
 
     def trace(values: Mapping[str, Value]) -> dict[str, Value]:
-        results = body.trace(tuple(values[name] for name in body.inputs), {})
+        overrides = {name: values[name] for name in defaults if name in values}
+        fed = replace(body, constants={**body.constants, **overrides}) if overrides else body
+        results = fed.trace(tuple(values[name] for name in body.inputs), {})
         named = dict(zip(body.outputs, results, strict=True))
         return {name: _as_declared(name, named[name], types.get(name)) for name in outputs}
 
-    blueprint, tried = checked(Blueprint(inputs, outputs, trace), unsupported)
+    blueprint, tried = checked(Blueprint(inputs, outputs, trace, defaults=defaults), unsupported)
     static = all(spec.is_static for spec in inputs.values())
     found = {name: _completed(outputs[name], value, static) for name, value in tried.items()}
     return replace(blueprint, outputs=outputs | found)
@@ -65,9 +70,9 @@ def decode(data: bytes | memoryview) -> ModelProto:
     if not model.graph.output or not model.opset_import:
         raise ModelError("the file is not an ONNX model: it has no outputs or no operator set")
     opset = opset_versions(model.opset_import).get("", OLDEST_OPSET)
-    if not OLDEST_OPSET <= opset <= NEWEST_OPSET:
+    if not 1 <= opset <= NEWEST_OPSET:
         raise UnsupportedError(
-            f"the model uses operator set {opset}; {OLDEST_OPSET} to {NEWEST_OPSET} are supported"
+            f"the model uses operator set {opset}; 1 to {NEWEST_OPSET} are supported"
         )
     return model
 
@@ -77,17 +82,22 @@ def _is_typed(value: ValueInfoProto) -> bool:
     return bool(value.type.tensor_type.elem_type if kind == "tensor_type" else kind)
 
 
-def _specs(values: list[ValueInfoProto], unsupported: Unsupported) -> dict[str, Spec]:
+def _specs(
+    values: list[ValueInfoProto], unsupported: Unsupported, any_rank: bool = True
+) -> dict[str, Spec]:
+    """Unless `any_rank`, a missing shape is one that the trial is expected to find."""
     specs = {}
     for value in values:
         if not isinstance(value.name, str):
             raise ModelError(f"the name {value.name!r} is not UTF-8")
         with unsupported.collecting(value.name):
-            specs[value.name] = _spec(value)
+            specs[value.name] = _spec(value, any_rank)
     return specs
 
 
-def _spec(value: ValueInfoProto) -> Spec:
+def _spec(value: ValueInfoProto, any_rank: bool) -> Spec:
+    if value.type.sequence_type.elem_type.HasField("map_type"):
+        return Spec([None, None], FLOAT32)
     if value.type.WhichOneof("value") not in ("tensor_type", None):
         raise UnsupportedError("an input or output that is not a tensor")
     tensor = value.type.tensor_type
@@ -96,7 +106,7 @@ def _spec(value: ValueInfoProto) -> Spec:
         for size in tensor.shape.dim
     ]
     dtype = tensor_type(tensor.elem_type) if tensor.elem_type else FLOAT32
-    return Spec(shape if tensor.HasField("shape") else [None], dtype)
+    return Spec(shape if tensor.HasField("shape") else ANY_RANK if any_rank else [None], dtype)
 
 
 def _named(dimension: str) -> Dimension:

@@ -23,10 +23,11 @@ from tilework.graph.value import Value
 from tilework.importers.contents import Contents
 from tilework.importers.layers import Layer, ordered
 from tilework.importers.limits import INCONSISTENCIES, MAX_LAYERS, MAX_NESTING, check_limit
-from tilework.importers.onnx import functions
+from tilework.importers.onnx import functions, legacy
 from tilework.importers.onnx.attributes import plain_attribute, read_attribute
 from tilework.importers.onnx.body import Body, Subgraph
-from tilework.importers.onnx.registry import Handler, find_handler
+from tilework.importers.onnx.narrow import NARROW, STORED
+from tilework.importers.onnx.registry import OLDEST_OPSET, Handler, find_handler
 from tilework.importers.onnx.tensors import is_packed, read_tensor
 from tilework.importers.onnx.wire import LeftOut
 from tilework.importers.trial import Unsupported
@@ -36,6 +37,10 @@ Build = Callable[..., Any]
 
 # Bytes stand in for 4-bit weights, which only these operators can read without a difference.
 _READS_PACKED = ("DequantizeLinear", "Cast", "GatherBlockQuantized")
+_MOVES = ("Concat", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Squeeze")
+_KEEP_THEIR_TYPE = (*_MOVES, "Tile", "Transpose", "Unsqueeze")
+# The input that has the type of an operator's result, unless an attribute names that.
+_TYPED_BY = {"CastLike": 1, "QuantizeLinear": 2, **dict.fromkeys(_KEEP_THEIR_TYPE, 0)}
 _EXPANSIONS_KEPT = 8
 #: What sparse tensors, and the calls of a model's functions, may grow to.
 MAX_EXPANDED_BYTES = 2**29
@@ -64,6 +69,8 @@ class Parser:
         self._left_out, self._contents = left_out, contents
         self._unsupported = unsupported
         self._packed: set[str] = set()
+        #: The types of the tensors that are known to be narrow floats.
+        self._narrow: dict[str, int] = {}
         self._nodes = 0
         self._expanded_bytes = 0
 
@@ -98,6 +105,8 @@ class Parser:
     def _constant(self, name: str, tensor: TensorProto | SparseTensorProto) -> Value:
         if is_packed(tensor):
             self._packed.add(name)
+        if isinstance(tensor, TensorProto) and tensor.data_type in (*NARROW, *STORED):
+            self._narrow[name] = tensor.data_type
         if isinstance(tensor, SparseTensorProto):
             self._expand(8 * max(math.prod(tensor.dims), 0))
         return self._contents.constant(read_tensor(tensor, self._left_out, self._contents))
@@ -137,7 +146,10 @@ class Parser:
         opset = scope.opsets.get(domain, 1)
         if node.op_type not in _READS_PACKED and not self._packed.isdisjoint(node.input):
             raise UnsupportedError("a 4-bit input")
-        if handler := find_handler(domain, node.op_type, opset):
+        handler = find_handler(domain, node.op_type, opset)
+        if not domain and opset < OLDEST_OPSET:
+            node, handler = legacy.upgraded(node, opset)
+        if handler:
             return self._bind(layer, handler, node, scope)
         if schema := functions.find_schema(node, opset):
             return replace(layer, build=_expanding(schema, _copy(node), layer.name, scope))
@@ -147,12 +159,16 @@ class Parser:
         opsets = {**scope.opsets, **functions.opset_versions(function.opset_import)}
         graph = functions.instantiate(function, node, name, self._expand)
         # A function has names of its own, and a 4-bit weight must be known for one under them too.
-        outer, passed = self._packed, zip(function.input, node.input, strict=False)
-        self._packed = {formal for formal, actual in passed if actual in outer}
+        packed, narrow = self._packed, self._narrow
+        passed = list(zip(function.input, node.input, strict=False))
+        self._packed = {formal for formal, actual in passed if actual in packed}
+        self._narrow = {formal: narrow[actual] for formal, actual in passed if actual in narrow}
         try:
             body = self.graph(graph, Scope(opsets, scope.depth + 1))
         finally:
-            self._packed = outer
+            made = zip(function.output, node.output, strict=False)
+            narrow |= {outer: self._narrow[own] for own, outer in made if own in self._narrow}
+            self._packed, self._narrow = packed, narrow
         used = [bool(output) for output in node.output]
 
         def build(*inputs: Any) -> tuple[Any, ...]:
@@ -162,7 +178,9 @@ class Parser:
         return build
 
     def _bind(self, layer: Layer, handler: Handler, node: NodeProto, scope: Scope) -> Layer:
+        narrow = {at: self._narrow[x] for at, x in enumerate(node.input) if x in self._narrow}
         context = {
+            "narrow": narrow,
             "output_count": len(layer.outputs),
             "output_name": node.output[0],
             "nibbles": not self._packed.isdisjoint(node.input),
@@ -187,6 +205,10 @@ class Parser:
                 complete = False
         if not complete:
             return layer
+        code = keywords.get("to") or keywords.get("output_dtype")
+        code = code or narrow.get(_TYPED_BY.get(node.op_type, -1))
+        if isinstance(code, int) and code in (*NARROW, *STORED):
+            self._narrow[node.output[0]] = code
         inputs = layer.inputs
         while inputs and inputs[-1] is None:
             inputs = inputs[:-1]

@@ -2,9 +2,9 @@
 
 A function takes the operator's inputs by position and its attributes by keyword, under the
 specification's names and with its defaults. The annotations say what a file may hold, so a
-`Literal` lists the values that are supported. Three keywords are not attributes: `output_count` is
-the number of the node's outputs, `output_name` the name of the first, and `nibbles` says whether
-an input has a 4-bit type.
+`Literal` lists the values that are supported. Four keywords are not attributes: `output_count` is
+the number of the node's outputs, `output_name` the name of the first, `nibbles` says whether an
+input has a 4-bit type, and `narrow` gives the types of the inputs that are narrow floats, by place.
 """
 
 import inspect
@@ -16,7 +16,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-MICROSOFT = "com.microsoft"
+MICROSOFT, ML = "com.microsoft", "ai.onnx.ml"
+#: Earlier operator sets go through `legacy.py`.
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
 
 Build = TypeVar("Build", bound=Callable[..., Any])

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from typing import Literal
 
 from tilework.core.errors import InputError, UnsupportedError
-from tilework.core.types import FLOAT64, INT32, DType
+from tilework.core.types import FLOAT64, INT32
 from tilework.graph import build as g
 from tilework.graph.value import Value
-from tilework.importers.onnx.arguments import as_exact_real, scalar
+from tilework.importers.onnx.arguments import TypeCode, as_exact_real, scalar
+from tilework.importers.onnx.narrow import NARROW, rounded
 from tilework.importers.onnx.operators import coded
 from tilework.importers.onnx.registry import operator
 from tilework.importers.onnx.tensors import tensor_type
@@ -152,19 +153,32 @@ def clip(x: Value, min: Value | None = None, max: Value | None = None) -> Value:
     return g.clip(x, lowest, highest)
 
 
-# `saturate` and `round_mode` only concern the 8-bit floats, which are refused as types.
+# `round_mode` only concerns FLOAT8E8M0, which no cast may give.
 @operator("Cast", since=6)
-def cast(x: Value, *, to: DType, saturate: bool = True, round_mode: str = "up") -> Value:
-    return g.cast(x, to)
+def cast(x: Value, *, to: TypeCode, saturate: bool = True, round_mode: str = "up") -> Value:
+    return rounded(x, to, saturate) if to in NARROW else g.cast(x, tensor_type(to))
 
 
 @operator("CastLike")
-def cast_like(x: Value, target: Value, *, saturate: bool = True, round_mode: str = "up") -> Value:
-    return g.cast(x, target.dtype)
+def cast_like(
+    x: Value,
+    target: Value,
+    *,
+    saturate: bool = True,
+    round_mode: str = "up",
+    narrow: dict[int, int],
+) -> Value:
+    return (
+        cast(x, to=TypeCode(narrow[1]), saturate=saturate)
+        if 1 in narrow
+        else g.cast(x, target.dtype)
+    )
 
 
 @operator("BitCast")
-def bit_cast(x: Value, *, to: int) -> Value:
+def bit_cast(x: Value, *, to: int, narrow: dict[int, int]) -> Value:
+    if narrow:
+        raise UnsupportedError("the bits of a narrow float")
     dtype = tensor_type(to)
     if x.dtype.itemsize != dtype.itemsize:
         raise InputError(f"{x.dtype} and {dtype} differ in width")

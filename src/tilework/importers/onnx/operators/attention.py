@@ -34,6 +34,7 @@ def attention(
     num_heads: int,
     past_present_share_buffer: Off = 0,
     qkv_hidden_sizes: Ints = (),
+    rotary_embedding_dim: Off = 0,
     scale: float = 0.0,
     unidirectional: bool = False,
 ) -> tuple[Value, ...]:

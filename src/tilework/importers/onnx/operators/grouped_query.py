@@ -37,18 +37,26 @@ def group_query_attention(
     sin_cache: Value | None = None,
     position_ids: Value | None = None,
     attention_bias: Value | None = None,
+    head_sink: Value | None = None,
     *others: Value,
+    causal: Literal[1] = 1,
     do_rotary: bool = False,
+    k_quant_type: Literal["NONE"] = "NONE",
+    kv_cache_bit_width: Off = 0,
     kv_num_heads: int,
     local_window_size: int = -1,
     num_heads: int,
+    qk_norm_epsilon: float = 1e-6,
+    qk_output: Off = 0,
     rotary_interleaved: bool = False,
     scale: float = 0.0,
-    smooth_softmax: Literal[-1, 0] = -1,
+    sliding_window_cache: Off = 0,
+    smooth_softmax: Literal[-1, 0, 1] = -1,
     softcap: float = 0.0,
+    v_quant_type: Literal["NONE"] = "NONE",
 ) -> tuple[Value, Value, Value]:
     if others:
-        raise UnsupportedError("head sinks, a quantized cache or normalised queries and keys")
+        raise UnsupportedError("a quantized cache, normalised queries and keys, or padded chunks")
     if not local_window_size:
         raise UnsupportedError("local_window_size=0")
     check_paired(key, value, "key and value")
@@ -112,7 +120,9 @@ def group_query_attention(
         if has_window:
             seen = seen & (counting(total) >= _by_query(g.minimum(oldest, newest)))
         scores = g.where(seen, scores, -math.inf)
-    mixed = g.matmul(g.softmax(scores), values)
+    if head_sink is None and smooth_softmax == 1:
+        head_sink = g.full((num_heads,), 0, scores.dtype)
+    mixed = g.matmul(g.softmax(scores) if head_sink is None else _sunk(scores, head_sink), values)
     if has_window and is_padded:
         mixed = g.where(_by_query(oldest <= newest), mixed, 0)
     return in_tokens(g.convert(mixed, v.dtype)), k, v
@@ -153,6 +163,15 @@ def rotary_embedding(
     turned = pairs * at(factors, 0, 0) + swapped * at(factors, 0, 1)
     y = g.convert(g.concat([g.reshape(turned, turning.shape), *still], 3), x.dtype)
     return y if x.ndim == 4 else in_tokens(y)
+
+
+def _sunk(scores: Value, sinks: Value) -> Value:
+    """A softmax with a further logit for each head, which has no value."""
+    sinks = g.reshape(g.convert(sinks, scores.dtype), (scores.shape[1], 1, 1))
+    peak = g.maximum(g.reduce("max", scores, -1, keepdims=True), sinks)
+    powers = g.elementwise("exp", scores - peak)
+    total = g.reduce("sum", powers, -1, keepdims=True) + g.elementwise("exp", sinks - peak)
+    return powers / total
 
 
 def _positions(ids: Value, tokens: int, rows: int) -> Value:

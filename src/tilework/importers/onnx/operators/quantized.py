@@ -4,7 +4,8 @@ from tilework.core.errors import InputError, UnsupportedError
 from tilework.core.types import FLOAT16, FLOAT32, INT32, UINT8, DType
 from tilework.graph import build as g
 from tilework.graph.value import Value
-from tilework.importers.onnx.arguments import Ints, along
+from tilework.importers.onnx.arguments import Ints, TypeCode, along
+from tilework.importers.onnx.narrow import NARROW, rounded
 from tilework.importers.onnx.operators import coded
 from tilework.importers.onnx.operators.blocks import blocked_matrix
 from tilework.importers.onnx.operators.control import at
@@ -12,6 +13,7 @@ from tilework.importers.onnx.operators.convolution import kernel_of
 from tilework.importers.onnx.operators.generators import counting
 from tilework.importers.onnx.operators.geometry import AutoPad, window_of
 from tilework.importers.onnx.registry import MICROSOFT, operator
+from tilework.importers.onnx.tensors import tensor_type
 
 
 @operator("QuantizeLinear")
@@ -23,14 +25,18 @@ def quantize_linear(
     *,
     axis: int = 1,
     block_size: int = 0,
-    output_dtype: DType | None = None,
+    output_dtype: TypeCode | None = None,
     precision: DType | None = None,
     saturate: bool = True,
+    narrow: dict[int, int],
 ) -> Value:
-    dtype = (output_dtype or UINT8) if y_zero_point is None else y_zero_point.dtype
+    code = output_dtype if y_zero_point is None else narrow.get(2)
+    scale, zero = _parameters(x, y_scale, y_zero_point, axis, block_size)
+    if code is not None and code in NARROW:
+        return rounded(coded.exactly("divide", *g.as_reals(x, scale)), code, saturate)
+    dtype = tensor_type(code) if code else UINT8 if y_zero_point is None else y_zero_point.dtype
     if dtype.kind not in "iu":
         raise UnsupportedError(f"codes of type {dtype}")
-    scale, zero = _parameters(x, y_scale, y_zero_point, axis, block_size)
     if (precision or y_scale.dtype) == FLOAT16:
         dividend, divisor = (g.widen(g.cast(part, FLOAT16)) for part in (x, scale))
         steps = g.cast(coded.exactly("divide", dividend, divisor), FLOAT16)
@@ -49,7 +55,11 @@ def dequantize_linear(
     block_size: int = 0,
     output_dtype: DType | None = None,
     nibbles: bool,
+    narrow: dict[int, int],
 ) -> Value:
+    if 0 in narrow:
+        scale, zero = _parameters(x, x_scale, x_zero_point, axis, block_size)
+        return g.convert((x - zero) * g.widen(scale), output_dtype or x_scale.dtype)
     if x.dtype.kind not in "iu":
         raise InputError(f"codes must be integers, not {x.dtype}")
     real = blocked_matrix(x, x_scale, x_zero_point, axis, block_size, nibbles)

@@ -85,6 +85,14 @@ def random_uniform_like(
     )
 
 
+@operator("Bernoulli")
+def bernoulli(
+    x: Value, *, dtype: DType | None = None, seed: float | None = None, output_name: str
+) -> Value:
+    draws = random.uniform(_stream(x.shape, seed, output_name), x.shape)
+    return g.convert(_widened(draws, x.dtype) < g.widen(x), dtype or x.dtype)
+
+
 @operator("Multinomial")
 def multinomial(
     x: Value,
