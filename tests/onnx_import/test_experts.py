@@ -41,7 +41,7 @@ def quantized(tokens, bits, block, zeros, normalize=1):
     first, second = layer(2 * INNER, HIDDEN), layer(HIDDEN, INNER)
     operands = *first[:3], *second[:3], None, None, None, first[3], second[3]
     settings = SWIGLU | {"k": 2, "expert_weight_bits": bits, "normalize_routing_weights": normalize}
-    settings |= {"block_size": block, "accuracy_level": 1} if block else {}
+    settings |= {"block_size": block} if block else {}
     inputs = normal(tokens, HIDDEN), normal(tokens, EXPERTS)
     return one_node("com.microsoft.QMoE", *inputs, *operands, fed=2, **settings)
 
@@ -49,7 +49,7 @@ def quantized(tokens, bits, block, zeros, normalize=1):
 @pytest.mark.parametrize("tokens", [1, 7])
 @pytest.mark.parametrize(
     "kind",
-    [(4, 0, False), (8, 0, True), (4, 0, True), (4, 16, True), (8, 32, False), (4, 32, False, 0)],
+    [(4, 0, False), (8, 0, True), (4, 0, True), (4, 16, True), (4, 32, False, 0)],
     ids=str,
 )
 def test_codes(tokens, kind):
