@@ -85,3 +85,24 @@ def test_nms_in_a_compiled_function_follows_the_data(device):
     assert_equal(net(BOXES, SCORES), BOXES[[1, 2, 3]])
     assert_equal(net(BOXES, SCORES - 0.3), BOXES[[1, 2]])
     assert_equal(net(BOXES, SCORES[::-1]), BOXES[[3, 2, 4]])
+
+
+@pytest.mark.parametrize("iou", [-1, 0, 0.3, 0.8])
+@pytest.mark.parametrize(("count", "limit"), [(1500, 1500), (1500, 300), (129, 129)])
+def test_nms_of_many_boxes_is_the_greedy_choice(iou, count, limit):
+    rng = np.random.default_rng(count)
+    low = rng.integers(0, 200, (count, 2)).astype("float32")
+    high = low + np.float32(rng.integers(0, 12, (count, 2)) * rng.choice([1, 1, 9], (count, 1)))
+    low[5], high[6], high[7] = np.nan, np.inf, low[7]
+    scores, classes = np.float32(rng.integers(1, 99, count)), rng.integers(0, 2, count)
+    areas, waiting, kept = (high - low).prod(1), np.argsort(-scores, kind="stable"), []
+    while waiting.size and len(kept) < limit:
+        best, waiting = waiting[0], waiting[1:]
+        kept.append(best)
+        with np.errstate(all="ignore"):
+            sides = np.minimum(high[waiting], high[best]) - np.maximum(low[waiting], low[best])
+            shared = np.maximum(sides, 0).prod(1)
+            clashes = shared / (areas[waiting] + areas[best] - shared) > np.float32(iou)
+        waiting = waiting[~clashes | (classes[waiting] != classes[best])]
+    boxes = tw.tensor(np.hstack([high, low]), device="reference")
+    assert_equal(tw.nms(boxes, scores, iou=iou, score=0, limit=limit, classes=classes), kept)

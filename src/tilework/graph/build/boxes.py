@@ -13,8 +13,11 @@ from tilework.graph.evaluate import known_sizes
 from tilework.graph.value import Operand, Value, apply, as_value
 from tilework.ops.base import Host
 
-# Boxes are tried a block at a time, best first, so those past the limit are never looked at.
+# Boxes are tried a block at a time, best first, so few of those past the limit are looked at.
 _BLOCK = 128
+# So many pairs are compared at once, without asking which lie near each other.
+_PAIRS = 1 << 14
+_TINY = np.finfo(FLOAT32).smallest_subnormal
 
 
 def suppress(
@@ -27,46 +30,73 @@ def suppress(
     """
     waiting = np.flatnonzero(scores > score)
     waiting = waiting[np.argsort(-scores[waiting].astype(np.float64), kind="stable")]
-    corners = boxes.astype(FLOAT32).reshape(-1, 2, 2)
+    corners = np.ascontiguousarray(boxes[waiting].T, FLOAT32)
+    sides = np.vstack([np.minimum(corners[:2], corners[2:]), np.maximum(corners[:2], corners[2:])])
+    with np.errstate(all="ignore"):
+        rivals = _Rivals(sides, None if classes is None else classes[waiting], iou)
+        return waiting[rivals.kept(np.arange(waiting.size), limit)].astype(INT32)
 
-    def clashes(rows: Array, columns: Array) -> Array:
-        overlapping = _overlaps(corners[rows], corners[columns]) > iou
-        return (
-            overlapping
-            if classes is None
-            else overlapping & np.equal.outer(classes[rows], classes[columns])
-        )
 
-    kept = waiting[:0]
-    for start in range(0, waiting.size, _BLOCK):
-        if kept.size >= limit:
-            break
-        block = waiting[start : start + _BLOCK]
-        block = block[~clashes(kept, block).any(0)]
-        among, dropped = np.triu(clashes(block, block), 1), np.zeros(block.size, bool)
+class _Rivals:
+    """Boxes in the order of their scores, as rows of two low sides and two high ones."""
+
+    def __init__(self, sides: Array, classes: Array | None, iou: float) -> None:
+        self._sides, self._classes, self._iou = sides, classes, iou
+        self._areas = (sides[2] - sides[0]) * (sides[3] - sides[1])
+
+    def kept(self, waiting: Array, limit: int) -> Array:
+        if waiting.size > _BLOCK:
+            # Few boxes are left to compete once the best have had their turn.
+            best, rest = np.split(waiting, [max(waiting.size // 4, _BLOCK)])
+            kept = self.kept(best, limit)
+            if kept.size >= limit:
+                return kept
+            return np.concatenate([kept, self.kept(self._spared(kept, rest), limit - kept.size)])
+        among, dropped = np.triu(self._clashes(waiting, waiting), 1), np.zeros(waiting.size, bool)
         for place in np.flatnonzero(among.any(1)):
             if not dropped[place]:
                 dropped |= among[place]
-        kept = np.concatenate([kept, block[~dropped]])
-    return kept[:limit].astype(INT32)
+        return waiting[~dropped][:limit]
+
+    def _spared(self, kept: Array, waiting: Array) -> Array:
+        """Those that no kept box drops. They are halved by place, so distant boxes never meet."""
+        spared, pending = [], [(kept, waiting)]
+        while pending:
+            near, group = pending.pop()
+            sides = self._sides.take(group, 1)
+            lows, highs = np.fmin.reduce(sides, 1), np.fmax.reduce(sides, 1)
+            if self._iou >= 0:
+                # A union is no smaller than the kept box. The margin is for rounding.
+                hull = np.concatenate([lows[:2], highs[2:]])[:, None]
+                shared = _shared(self._sides.take(near, 1), hull)
+                near = near[shared[:, 0] >= np.maximum(0.99 * self._iou * self._areas[near], _TINY)]
+            if near.size * group.size <= _PAIRS or group.size == 1:
+                spared.append(group[~self._clashes(near, group).any(0)])
+                continue
+            half = group.size // 2
+            order = np.argpartition(sides[(highs - lows).argmax()], half)
+            pending += [(near, group[order[:half]]), (near, group[order[half:]])]
+        return np.sort(np.concatenate(spared))
+
+    def _clashes(self, rows: Array, columns: Array) -> Array:
+        shared = _shared(self._sides.take(rows, 1), self._sides.take(columns, 1))
+        clashes = (
+            shared / (np.add.outer(self._areas[rows], self._areas[columns]) - shared) > self._iou
+        )
+        if self._classes is not None:
+            clashes &= np.equal.outer(self._classes[rows], self._classes[columns])
+        return clashes
 
 
-def _overlaps(first: Array, second: Array) -> Array:
-    """The intersection over union of each pair of `[boxes, corner, axis]`."""
-    (low, high), (other_low, other_high) = (
-        (np.minimum(x[:, 0], x[:, 1]).T, np.maximum(x[:, 0], x[:, 1]).T) for x in (first, second)
+def _shared(first: Array, second: Array) -> Array:
+    """The area that each pair of boxes has in common."""
+    height, width = (
+        np.maximum(
+            np.minimum.outer(first[n + 2], second[n + 2]) - np.maximum.outer(first[n], second[n]), 0
+        )
+        for n in range(2)
     )
-    with np.errstate(all="ignore"):
-        height, width = (
-            np.maximum(
-                np.minimum.outer(high[n], other_high[n]) - np.maximum.outer(low[n], other_low[n]), 0
-            )
-            for n in range(2)
-        )
-        shared = height * width
-        return shared / (
-            np.add.outer((high - low).prod(0), (other_high - other_low).prod(0)) - shared
-        )
+    return height * width
 
 
 def non_max_suppression(
