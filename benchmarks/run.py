@@ -40,6 +40,8 @@ PARTS = {
     "cpu-minilm": ("cpu", "minilm", "cpu"),
     "cpu-architectures": ("cpu_architectures", "on_cpu", "cpu"),
     "clients": ("clients", "clients", "cpu"),
+    "camera": ("camera", "operators", "cpu"),
+    "nms": ("camera", "suppression", "cpu"),
     "recurrent-start": ("recurrent", "first_call", "cpu"),
     "recurrent-lengths": ("recurrent", "new_lengths", "cpu"),
     "recurrent-memory": ("recurrent", "memory", "cpu"),

@@ -32,6 +32,7 @@ __all__ = [
     "conv2d",
     "conv_transpose",
     "cos",
+    "crop_and_resize",
     "cumprod",
     "cumsum",
     "custom_operator",
@@ -94,7 +95,10 @@ __all__ = [
     "tensor",
     "top_k",
     "transpose",
+    "warp_affine",
+    "warp_perspective",
     "where",
+    "yuv_to_rgb",
 ]
 
 if TYPE_CHECKING:

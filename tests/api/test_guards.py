@@ -103,6 +103,20 @@ def resizes(x):
     return tw.resize(x, (3, 7)), tw.resize(x, (2, 9), mode="nearest")
 
 
+def warps(x):
+    turn = np.float32([[0.9, 0.2, 0.3], [-0.1, 1.1, 0], [0.01, 0, 1]])
+    moved = tw.warp_affine(x, turn[:2], (2, 5)), tw.warp_perspective(x, turn, 3, border="edge")
+    return *moved, tw.crop_and_resize(x, np.float32([[1, 0, 4, 2]]), 3)
+
+
+def areas(x):
+    return tw.resize(x, (1, 3), mode="area")
+
+
+def colours(x):
+    return tw.yuv_to_rgb(tw.abs(tw.floor(x * 32)).astype("uint8").reshape(-1, 2, 2), "yuyv")
+
+
 def attention(x):
     queries, keys = x[:, :, :3], x[:, :, ::-1]
     return tw.softmax(queries @ tw.transpose(keys, (0, 1, 3, 2)) * 0.5) @ x
@@ -114,9 +128,9 @@ def attention_of_one_query(x):
 
 
 SHAPES = {
-    (N, 4): [elementwise, moves, suppression, products, integers],
+    (N, 4): [elementwise, moves, suppression, products, integers, colours],
     (2, N): [totals, extrema, scans, softmaxes, normalizations, pads, gathers, ranks],
-    (1, 2, N, 4): [convolutions, windows, resizes, attention, attention_of_one_query],
+    (1, 2, N, 4): [convolutions, windows, resizes, warps, areas, attention, attention_of_one_query],
 }
 CASES = {fn.__name__: (fn, shape) for shape, functions in SHAPES.items() for fn in functions}
 

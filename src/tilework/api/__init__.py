@@ -39,6 +39,7 @@ from tilework.api.arithmetic import (
     tanh,
     where,
 )
+from tilework.api.camera import crop_and_resize, warp_affine, warp_perspective, yuv_to_rgb
 from tilework.api.creation import devices, full, tensor
 from tilework.api.custom import custom_operator
 from tilework.api.images import average_pool, im2col, max_pool, resize

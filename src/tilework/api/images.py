@@ -14,7 +14,7 @@ from tilework.core.symbols import same
 from tilework.core.types import BOOL, FLOAT32, INT32, DType
 from tilework.graph import build as g
 from tilework.graph.build import totals
-from tilework.graph.build.resize import half_pixel, interpolate, pick
+from tilework.graph.build.resize import average, half_pixel, interpolate, pick
 
 
 def im2col(
@@ -74,7 +74,7 @@ def resize(
 ) -> Tensor:
     """Images resampled to `size`, `(height, width)`, in their own type.
 
-    `mode` is "nearest", "linear" or "cubic". Pixel centres are at halves.
+    `mode` is "nearest", "linear", "cubic" or "area". Pixel centres are at halves.
     """
     options = {"size": size, "mode": mode, "antialias": bool(antialias), "layout": layout}
     return call("resize", _resize, {"x": x}, **options)
@@ -108,8 +108,8 @@ def _average_pool(x: Term, *, layout: str, count_padding: bool, **geometry: Any)
 
 
 def _resize(x: Term, *, size: Pair, mode: Any, antialias: bool, layout: str) -> Term:
-    one_of(mode, ("nearest", "linear", "cubic"), "mode")
-    if antialias and mode == "nearest":
+    one_of(mode, ("nearest", "linear", "cubic", "area"), "mode")
+    if antialias and mode in ("nearest", "area"):
         raise InputError('antialias needs the mode "linear" or "cubic"')
     images, dtype = to_nhwc(x.value, layout), x.value.dtype
     if mode != "nearest" and dtype == BOOL:
@@ -119,6 +119,13 @@ def _resize(x: Term, *, size: Pair, mode: Any, antialias: bool, layout: str) -> 
         places = half_pixel(length, outputs)
         if mode == "nearest" or same(outputs, length) or not length:
             images = pick(images, axis, places.rounded("round_prefer_floor"))
+        elif mode == "area" and axis == 1:
+            # Whole rows are summed in vectors, however few the channels.
+            batch, _, *row = images.shape
+            rows = average(g.reshape(images, (batch, length, math.prod(row))), 1, outputs)
+            images = g.reshape(rows, (batch, outputs, *row))
+        elif mode == "area":
+            images = average(images, axis, outputs)
         elif antialias:
             # The filters of Pillow, which most published models were trained behind.
             images = interpolate(
@@ -132,10 +139,10 @@ def _resize(x: Term, *, size: Pair, mode: Any, antialias: bool, layout: str) -> 
             )
         else:
             images = interpolate(images, axis, places, mode)
-    return Term(from_nhwc(_restored(images, dtype), layout), per_tensor(x, "x"))
+    return Term(from_nhwc(restored(images, dtype), layout), per_tensor(x, "x"))
 
 
-def _restored(images: g.Value, dtype: DType) -> g.Value:
+def restored(images: g.Value, dtype: DType) -> g.Value:
     if images.dtype != FLOAT32 or dtype.kind == "f":
         return g.convert(images, dtype)
     whole = g.elementwise("round_even", images)

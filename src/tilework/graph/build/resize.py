@@ -115,6 +115,19 @@ def interpolate(
     return _resample(wide, axis, indices, weights)
 
 
+def average(x: Value, axis: int, outputs: int) -> Value:
+    """Each output is the mean over its share of the axis, with cut cells counted in part."""
+    wide, length = as_real(x), x.shape[axis]
+    starts = Coordinates.spaced(outputs, 0, length, outputs)
+    unit, span = starts.unit, length // gcd(length, outputs)
+    offsets, first = iota((length + outputs - 1) // outputs + 1), expand_dims(starts.rest, 1)
+    edges = convert(offsets, first.dtype) * unit
+    covered = arithmetic.minimum(first + span, edges + unit) - arithmetic.maximum(first, edges)
+    # A tap without weight reads the first cell, so that a NaN spreads no further.
+    indices = expand_dims(starts.cell, 1) + where(covered > 0, offsets, 0)
+    return _resample(wide, axis, indices, convert(arithmetic.relu(covered), wide.dtype) / span)
+
+
 def pick(x: Value, axis: int, cells: Value) -> Value:
     """Nearest-neighbour resampling: the whole-numbered `cells`, clamped into the axis."""
     length = x.shape[axis_index(axis, x.ndim)]

@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from typing import NamedTuple
 
 from tilework.core.symbols import gcd, is_multiple, is_open, maximum, minimum, same
+from tilework.core.types import UINT8
 from tilework.graph.value import Value
 from tilework.kernels.codegen.buffers import Storage
 from tilework.kernels.codegen.expression import Expression
@@ -29,10 +30,11 @@ from tilework.kernels.family import (
     spill_factor,
     type_tag,
 )
-from tilework.ops.movement import Movement, Reshape, Transpose
+from tilework.ops.movement import Movement, Reshape, Take, Transpose
 
 # A CPU's work-item makes this many runs. With open sizes it is as few as give enough work-items.
 _FEW_REPEATS, _MANY_REPEATS, _ENOUGH_ITEMS = 64, 1024, 256
+_COLOURS, _MANY_LEVELS = 3, 1 << 16
 
 
 class MapChoice(NamedTuple):
@@ -65,6 +67,9 @@ class MapFamily(Family):
                 if vectors == 1 or is_multiple(root.size, lanes * vectors):
                     for count, size in itertools.product(repeats, groups):
                         yield MapChoice(lanes, vectors, count, size)
+        if self._has_pixels:
+            for count, size in itertools.product(repeats, groups):
+                yield MapChoice(device.vector_lanes, _COLOURS, count, size)
         if self._source_axis is None:
             return
         row, column = root.shape[-1], root.shape[self._source_axis]
@@ -84,6 +89,17 @@ class MapFamily(Family):
             for node in self.step.nodes
         )
         return self.step.root.shape[-1] if moves and self.step.root.ndim else 0
+
+    @cached_property
+    def _has_pixels(self) -> bool:
+        """Whether three vectors hold whole pixels, so that each lane's colour is a constant."""
+        root, device = self.step.root, self.capabilities
+        if not device.walks_memory or root.dtype != UINT8 or is_open(root.size):
+            return False
+        if any(isinstance(node.op, Take) for node in self.step.nodes):
+            return False  # It goes lane by lane anyway.
+        is_large = root.size >= _MANY_LEVELS and self._row == _COLOURS
+        return is_large and root.size % (_COLOURS * device.vector_lanes) == 0
 
     @cached_property
     def _goes_by_strips(self) -> bool:
@@ -118,6 +134,8 @@ class MapFamily(Family):
         best = math.gcd(self._row, max(16 // root.dtype.itemsize, device.vector_lanes))
         if root.size < 4096 * device.compute_units:
             best = min(best, device.vector_lanes)
+        if self._has_pixels:
+            best = _COLOURS * device.vector_lanes
         repeats = _MANY_REPEATS if root.size > 1 << 18 else _FEW_REPEATS
         misfit = abs(math.log2(choice.group_size / 128)) + (choice.repeats != repeats)
         return 4 + abs(math.log2(span / best)) + 0.1 * misfit
