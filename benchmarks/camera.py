@@ -1,6 +1,11 @@
-"""From a camera to boxes: operators on a 1080p frame beside OpenCV, and the growth of NMS."""
+"""From a camera to boxes: operators on a 1080p frame beside OpenCV, NMS, and a video."""
 
+import sys
+import tempfile
+import timeit
+from collections import deque
 from functools import partial
+from pathlib import Path
 
 import cv2
 import numpy as np
@@ -9,6 +14,7 @@ from harness import Row, faster, in_turns
 import tilework as tw
 
 HEIGHT, WIDTH = 1080, 1920
+_FRAMES = 40
 
 
 def cases():
@@ -69,3 +75,28 @@ def suppression(options):
 
     few, many = (1e3 * x for x in in_turns([run(3_000), run(30_000)], 1))
     yield Row("NMS of 30,000 boxes", "ms", many, "ten times 3,000", 10 * few, 10 * few / many)
+
+
+def video(options):
+    """The example's stream, beside the slower of decoding alone and inference alone."""
+    sys.path.append(str(Path(__file__).parents[1] / "examples"))
+    from detect_in_video import detector, frames_of, stream
+
+    model = detector(tw.load(options.models / "onnx/yolox_nano.onnx", device=options.device))
+    photo = cv2.resize(cv2.imread(str(options.models / "inputs/coffee.png")), (1280, 720))
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "video.mp4"
+        writer = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*"mp4v"), 30, (1280, 720))
+        for number in range(_FRAMES):
+            writer.write(np.roll(photo, 8 * number, 1))
+        writer.release()
+        model(photo)
+        runs = (
+            lambda: deque(stream(model, frames_of(path)), 0),
+            lambda: deque(frames_of(path), 0),
+            lambda: [model(photo) for _ in range(_FRAMES)],
+        )
+        turns = [[timeit.timeit(run, number=1) / _FRAMES for run in runs] for _ in range(3)]
+    both, decoding, inference = np.median(turns, axis=0).tolist()
+    case, slower = "YOLOX-Nano on 720p, a frame", max(decoding, inference)
+    yield faster(case, both, "the slower part", slower, 0.9, decoding=decoding, inference=inference)

@@ -42,6 +42,7 @@ PARTS = {
     "clients": ("clients", "clients", "cpu"),
     "camera": ("camera", "operators", "cpu"),
     "nms": ("camera", "suppression", "cpu"),
+    "video": ("camera", "video", "cpu"),
     "recurrent-start": ("recurrent", "first_call", "cpu"),
     "recurrent-lengths": ("recurrent", "new_lengths", "cpu"),
     "recurrent-memory": ("recurrent", "memory", "cpu"),

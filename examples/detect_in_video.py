@@ -1,0 +1,61 @@
+"""Finds objects in a video with YOLOX, decoding the next frames while the device works.
+
+MODEL is a YOLOX export such as yolox_nano.onnx. Each line is a frame's number, and for each object
+its class, its score and its box in pixels.
+"""
+
+import argparse
+import sys
+import time
+from collections import deque
+from pathlib import Path
+
+import cv2
+from detect_objects import detector
+
+import tilework as tw
+
+IN_FLIGHT = 3
+
+
+def frames_of(path):
+    video = cv2.VideoCapture(str(path))
+    if not video.isOpened():
+        sys.exit(f"error: {path} cannot be read as a video")
+    try:
+        while (frame := video.read()[1]) is not None:
+            yield cv2.cvtColor(frame, cv2.COLOR_BGR2RGB)
+    finally:
+        video.release()
+
+
+def stream(model, frames):
+    """Each frame's results, in order. Only a few frames wait, so memory stays constant."""
+    waiting = deque()
+    for frame in frames:
+        waiting.append(model.submit({"frame": frame}))
+        if len(waiting) > IN_FLIGHT:
+            yield waiting.popleft().result()
+    while waiting:
+        yield waiting.popleft().result()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in ("model", "video"):
+        parser.add_argument(name, type=Path)
+    options = parser.parse_args()
+    number = 0
+    for number, found in enumerate(
+        stream(detector(tw.load(options.model)), frames_of(options.video))
+    ):
+        if not number:
+            start = time.perf_counter()  # The first frame compiles the kernels.
+        boxes, scores, classes = found.values()
+        # On the host, so that it does not wait behind the frames that are on the device.
+        on_host = tw.tensor(boxes, device="reference")
+        kept = tw.nms(on_host, scores, iou=0.45, score=0.3, limit=50, classes=classes).numpy()
+        objects = (f"{classes[n]} {scores[n]:.2f} {boxes[n].round().tolist()}" for n in kept)
+        print(f"{number}:", "; ".join(objects))
+    if number:
+        print(f"{number / (time.perf_counter() - start):.1f} frames a second", file=sys.stderr)

@@ -1,0 +1,126 @@
+"""The examples for video. The server listens only on a socket in the test's own folder."""
+
+import importlib
+import importlib.util
+import json
+import os
+import re
+import subprocess
+import sys
+
+import cv2
+import numpy as np
+import pytest
+from support.commands import ROOT, execute, mirror, saved
+from support.environment import missing, open_device
+
+EXAMPLES = ROOT / "examples"
+
+
+@pytest.fixture
+def zmq():
+    if not importlib.util.find_spec("zmq"):
+        missing("pyzmq is not installed")
+    return importlib.import_module("zmq")
+
+
+@pytest.fixture
+def server(zmq, tmp_path):
+    """Gives its folder, where the default socket is."""
+    (folder := tmp_path / "server").mkdir()
+    with subprocess.Popen(
+        [sys.executable, EXAMPLES / "serve_frigate.py"],
+        cwd=folder,
+        env=os.environ | {"TILEWORK_DEVICE": "reference"},
+        stdout=subprocess.PIPE,
+    ) as process:
+        try:
+            assert process.stdout.readline().startswith(b"listening on ipc://")
+            yield folder
+        finally:
+            process.kill()
+
+
+def test_the_server_outlives_bad_requests(zmq, server, tmp_path, monkeypatch):
+    table = np.zeros((1, 3, 8, 7), "float32")
+    model = saved(tmp_path / "m.tflite", mirror(table.shape, "float32")).read_bytes()
+    frame = {"shape": table.shape, "dtype": "float32", "model_type": "yolox"}
+    monkeypatch.chdir(server)
+    with zmq.Context() as context, context.socket(zmq.REQ) as socket:
+        socket.rcvtimeo, socket.linger = 60_000, 0
+        socket.connect("ipc://tilework-detector.sock")
+
+        def ask(header, *data):
+            text = header if isinstance(header, bytes) else json.dumps(header).encode()
+            socket.send_multipart([text, *data])
+            return json.loads(socket.recv())
+
+        assert "no model" in ask(frame, table.tobytes())["error"]
+        assert not ask({"model_request": True, "model_name": "../m.tflite"})["model_available"]
+        assert ask({"model_data": True, "model_name": "../new.tflite"}, model)["model_loaded"]
+        for request in [
+            [b"\xff"],
+            [[1], b""],
+            [frame],
+            [frame, b"short"],
+            [frame | {"dtype": "object"}, table.tobytes()],
+            [frame | {"model_type": "other"}, table.tobytes()],
+            [frame, table.tobytes()],
+            [{"model_data": True, "model_name": "broken"}, b"no model"],
+        ]:
+            assert list(ask(*request)) == ["error"]
+        assert ask({"model_request": True, "model_name": "../new.tflite"})["model_loaded"]
+    files = sorted(path.name for path in tmp_path.rglob("*"))
+    assert files == ["m.tflite", "server", "tilework-detector.sock"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "outputs"),
+    [
+        ("ssd", [[[[0.25, 0.125, 0.75, 0.5]]], [[1]], [[0.8]], [1]]),
+        ("yologeneric", [np.transpose([[[20, 16, 24, 16, 0, 0.8]] * 7], (0, 2, 1))]),
+        ("yolonas", [[[0, 8, 8, 32, 24, 0.8, 1], [0, 0, 0, 9, 9, 0.9, -1]]]),
+        ("dfine", [[[1]], [[[8, 8, 32, 24]]], [[0.8]]]),
+        ("rfdetr", [[[[0.3125, 0.5, 0.375, 0.5]]], np.log([[[0.1, 0.1, 0.8]]])]),
+    ],
+)
+def test_frigates_model_types(zmq, monkeypatch, kind, outputs):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    module = importlib.import_module("serve_frigate")
+    monkeypatch.setattr(module, "run", lambda *_: (list(map(np.float32, outputs)), (64, 32)))
+    detector, header = module.Detector(), {"shape": [1], "dtype": "uint8", "model_type": kind}
+    detector.model = object()
+    rows = np.frombuffer(detector.answer([json.dumps(header), b"\0"]), "float32").reshape(20, 6)
+    np.testing.assert_allclose(rows, [[1, 0.8, 0.25, 0.125, 0.75, 0.5]] + [[0] * 6] * 19, 1e-6)
+
+
+@pytest.mark.slow
+def test_the_client_gets_boxes(server, shared):
+    def first(model, photo, *options):
+        files = shared / "models" / model, shared / "models" / "inputs" / photo
+        script = EXAMPLES / "ask_as_frigate.py"
+        return execute(sys.executable, script, *files, *options, cwd=server).out
+
+    ssd = first("tflite/ssd_mobilenet_v1_uint8.tflite", "chelsea.png", "--size", 300)
+    assert ssd.startswith("class 16 0.6328")
+    options = "--type", "yolox", "--size", 416, "--nchw", "--bgr", "--dtype", "float_denorm"
+    assert first("onnx/yolox_nano.onnx", "coffee.png", *options).startswith("class 41 ")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("place", ["reference", "opencl"])
+def test_a_videos_frames_come_in_order(shared, tmp_path, place):
+    cup = cv2.imread(str(shared / "models/inputs/coffee.png"))
+    shown, path = [True, False, False, True, True], tmp_path / "video.avi"
+    writer = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*"MJPG"), 30, cup.shape[1::-1])
+    for is_shown in shown:
+        writer.write(cup * is_shown)
+    writer.release()
+    command = (
+        sys.executable,
+        EXAMPLES / "detect_in_video.py",
+        shared / "models/onnx/yolox_nano.onnx",
+    )
+    out, err = execute(*command, path, TILEWORK_DEVICE=open_device(place).id)
+    assert [bool(re.match(r"\d: 41 0\.[89]", line)) for line in out.splitlines()] == shown
+    assert "frames a second" in err
