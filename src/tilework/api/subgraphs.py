@@ -14,6 +14,7 @@ from tilework.core.types import Array, Shape, array_of
 from tilework.graph.evaluate import DependsOnDataError
 from tilework.graph.value import placeholder
 from tilework.importers.tflite.model import DTYPES, Subgraph, Tensor
+from tilework.importers.tflite.registry import REAL
 from tilework.importers.tflite.variables import with_outer_state
 from tilework.importers.view import Entry
 
@@ -34,7 +35,7 @@ class Running:
         places = {tensor: at for at, tensor in enumerate(subgraph.tensors)}
         self.inputs = [places[x] for x in subgraph.inputs]
         self.outputs = [places[x] for x in subgraph.outputs]
-        inner = [places[x] for node in subgraph.nodes for x in node.outputs if x.type in DTYPES]
+        inner = [places[x] for node in subgraph.nodes for x in node.outputs if x.type in REAL]
         self._wanted = tuple(dict.fromkeys(self.outputs + (inner if keeps_all else [])))
         self._state = with_outer_state(subgraph)
         calls = (node for node in subgraph.nodes if node.operator == "CALL_ONCE")
