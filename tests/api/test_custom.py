@@ -28,11 +28,11 @@ def shifted(x, bias=None, *, gain, mode, shift):
     return x * gain + shift, tw.sum(x, axis=1)
 
 
-def test_an_onnx_operator_joins_the_plan(device):
+def test_an_onnx_operator_joins_the_plan(one_device):
     with pytest.raises(tw.UnsupportedError, match=r"com\.example\.Shifted"):
-        tw.load(MODEL, device=device)
+        tw.load(MODEL, device=one_device)
     tw.custom_operator("Shifted", domain="com.example")(shifted)
-    model = tw.load(MODEL, device=device)
+    model = tw.load(MODEL, device=one_device)
     # Neither a loaded model nor a stored plan may stand in for the other function.
     tw.custom_operator("com.example.Shifted", lambda x, *_, **__: (x, tw.max(x, axis=1)))
     for rows in (2, 3, 5):
@@ -40,7 +40,7 @@ def test_an_onnx_operator_joins_the_plan(device):
         y, z = model(x)
         np.testing.assert_allclose(y, np.maximum(2 * x + [1, 2, 3], 0), atol=1e-6)
         np.testing.assert_allclose(z, x.sum(1), atol=1e-6)
-    np.testing.assert_array_equal(tw.load(MODEL, device=device)(x)[1], x.max(1))
+    np.testing.assert_array_equal(tw.load(MODEL, device=one_device)(x)[1], x.max(1))
 
 
 def doubled(x, *, gain):

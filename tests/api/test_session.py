@@ -53,8 +53,8 @@ def test_it_describes_a_file_as_onnx_runtime_does():
         assert getattr(ours.get_modelmeta(), name) == getattr(theirs.get_modelmeta(), name)
 
 
-def test_it_runs_as_onnx_runtime_does(device):
-    ours, theirs = both(DENSE, device)
+def test_it_runs_as_onnx_runtime_does(one_device):
+    ours, theirs = both(DENSE, one_device)
     wrapped = {name: onnxruntime.OrtValue.ortvalue_from_numpy(x) for name, x in FEED.items()}
     for feed in (FEED, wrapped, {name: x.tolist() for name, x in FEED.items()}):
         for names in (None, [], ["top", "y"]):

@@ -143,7 +143,7 @@ def test_kill_9_while_tuning_loses_at_most_the_entry_in_progress(device, tmp_pat
         from tilework.core import cache
         write, written = cache._write, []
 
-        def dying(db, entries):
+        def dying(db, entries, *limits):
             for key, value in entries.items():
                 if key.kind == cache.CHOICE and written:
                     db.execute("DELETE FROM entries")
@@ -151,7 +151,7 @@ def test_kill_9_while_tuning_loses_at_most_the_entry_in_progress(device, tmp_pat
                 if key.kind == cache.CHOICE:
                     written.append(key)
                     print(key.name, flush=True)
-            return write(db, entries)
+            return write(db, entries, *limits)
 
         cache._write = dying
         model.tune({"x": X}, mode="rapid", budget=1)

@@ -99,7 +99,9 @@ def _spec(value: ValueInfoProto, any_rank: bool) -> Spec:
     if value.type.sequence_type.elem_type.HasField("map_type"):
         return Spec([None, None], FLOAT32)
     if value.type.WhichOneof("value") not in ("tensor_type", None):
-        raise UnsupportedError("an input or output that is not a tensor")
+        raise UnsupportedError(
+            "outside tw.InferenceSession, an input or output that is not a tensor"
+        )
     tensor = value.type.tensor_type
     shape: list[Dimension] = [
         max(size.dim_value, -1) if size.HasField("dim_value") else _named(size.dim_param)
