@@ -147,10 +147,10 @@ def test_what_a_branch_lacks_is_found_at_load():
         load(main, applying("ADD", x, constant(X)), applying("Mystery", x, constant(X)))
 
 
-def test_quantized_int16_is_refused():
+def test_a_type_that_an_operator_lacks_is_refused():
     x = given(np.int16([1, 2]), 0.1)
-    with pytest.raises(tw.UnsupportedError, match="ADD: the type int16"):
-        load(one("ADD", x, x, output=result("int16", 0.1)))
+    with pytest.raises(tw.UnsupportedError, match="HARD_SWISH: the type int16"):
+        load(one("HARD_SWISH", x, output=result("int16", 0.1)))
 
 
 def test_names_are_only_text(device, sources):

@@ -3,13 +3,15 @@
 import random
 
 import pytest
-from support.tflite_catalogue import CASES
+from support.tflite_catalogue import CASES, RANDOM
 
 from tilework.importers.tflite.registry import OPERATORS
 
 SEEDS = 4
 #: These depend most on how a device rounds, shifts and divides.
 ALWAYS_ON_DEVICES = (
+    "CONV_2D-int16-short_layers",
+    "FULLY_CONNECTED-int16-short_sums_next_to_ties",
     "DIV-int8-quotients",
     "DIV-int8-floats_between_codes",
     "FULLY_CONNECTED-int8-accumulators_next_to_ties",
@@ -25,7 +27,7 @@ SAMPLE = dict.fromkeys([*ALWAYS_ON_DEVICES, *random.Random(0).sample(sorted(BY_N
 
 
 def test_every_operator_has_a_case():
-    assert {case.op for case in CASES} == set(OPERATORS)
+    assert {case.op for case in CASES} == set(OPERATORS) - RANDOM
 
 
 @pytest.mark.parametrize("name", BY_NAME)

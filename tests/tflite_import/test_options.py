@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as schema
 from flatbuffers import flexbuffers
-from support.tflite_catalogue import CASES
+from support.tflite_catalogue import CASES, RANDOM
 from support.tflite_edits import NOTICED, Effect, Sample
 from support.tflite_models import packed
 
@@ -21,7 +21,8 @@ SEEDS = 12
 #: The fields that cannot matter. The test holds them to that.
 IDLE = {
     "asymmetricQuantizeInputs": "the activations of dynamic-range layers stay float",
-    "quantizedBiasType|potScaleInt16": "they concern int16 activations, which are refused",
+    "quantizedBiasType": "the bias's own type says it, if there is a bias",
+    "indicesAreSorted|uniqueIndices": "they are promises about the indices",
     "depthMultiplier": "the weights' shape says it, and old converters wrote 0",
     "(in|out)DataType": "the tensors' types say it, and most converters leave it out",
     "validateIndices": "LiteRT ignores it, and their range is always checked",
@@ -56,7 +57,12 @@ TABLES = {
     for table in vars(kinds)
     if table.endswith("Options") and fields_of(table)
 }
-SUPPORTED = [(name, table) for table in TABLES for name in operators_of(table) if name in OPERATORS]
+SUPPORTED = [
+    (name, table)
+    for table in TABLES
+    for name in operators_of(table)
+    if name in OPERATORS.keys() - RANDOM
+]
 FIELDS = [(name, table, field) for name, table in SUPPORTED for field in fields_of(table)]
 
 
@@ -168,7 +174,7 @@ def test_settings_of_a_custom_operator(operator):
     assert noticed and unnoticed <= noticed
 
 
-@pytest.mark.parametrize("operator", sorted(OPERATORS.keys() - {"READ_VARIABLE"}))
+@pytest.mark.parametrize("operator", sorted(OPERATORS.keys() - {"READ_VARIABLE", *RANDOM}))
 def test_inputs(operator):
     """Leaves out each input in turn, until the cases have had every optional one."""
     noticed, count = set(), 0

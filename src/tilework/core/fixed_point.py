@@ -6,6 +6,12 @@ from numpy.typing import ArrayLike
 from tilework.core.types import INT32, Array, extremes
 
 
+def round_away(x: ArrayLike) -> Array:
+    """To the nearest whole number, ties away from zero, in float64."""
+    wide = np.asarray(x, np.float64)
+    return np.trunc(wide + np.copysign(0.5, wide))
+
+
 def quantize_multiplier(real: ArrayLike) -> tuple[Array, Array]:
     """The int32 `multiplier` and right `shift` with `real = multiplier * 2**(-31 - shift)`."""
     fraction, exponent = np.frexp(np.asarray(real, np.float64))

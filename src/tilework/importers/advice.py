@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 _ADVICE = {
-    r"com\.microsoft\.nchwc|Nhwc": (
+    r"com\.microsoft\.nchwc|microsoft\.(Nhwc|QLinearConv)": (
         "ONNX Runtime saved this file for one processor: load the original, or save it at the "
         "level ORT_ENABLE_EXTENDED"
     ),

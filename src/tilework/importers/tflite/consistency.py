@@ -35,6 +35,8 @@ _COPIED = {
 # The scale and the zero point that an operator's arithmetic gives its output.
 _FIXED = {
     ("SOFTMAX", "int8"): (1 / 256, -128),
+    ("LOGISTIC", "int16"): (2**-15, 0),
+    ("TANH", "int16"): (2**-15, 0),
     ("LOG_SOFTMAX", "int8"): (1 / 16, 127),
     ("LOG_SOFTMAX", "uint8"): (1 / 16, 255),
     ("L2_NORMALIZATION", "int8"): (1 / 128, 0),

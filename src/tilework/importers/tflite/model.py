@@ -53,6 +53,13 @@ class Tensor:
     def is_quantized(self) -> bool:
         return self.dtype.kind in "iu" and bool(self.scales.any())
 
+    @property
+    def is_coded(self) -> bool:
+        """Whether arithmetic takes it for codes. An int16 may also be a plain number."""
+        return self.type in ("int8", "uint8", "int4") or (
+            self.type == "int16" and self.is_quantized
+        )
+
     @cached_property
     def quant(self) -> Quant:
         """The checked quantization, for the operators that need one."""

@@ -15,6 +15,7 @@ Types = tuple[str, ...]
 
 FLOAT: Types = ("float32",)
 CODES: Types = ("int8", "uint8")
+SIXTEEN: Types = ("int16",)
 INDICES: Types = ("int32", "int64")
 BOOLEAN: Types = ("bool",)
 COMPLEX: Types = ("complex64",)

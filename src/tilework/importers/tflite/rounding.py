@@ -6,9 +6,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tilework.core.errors import UnsupportedError
-from tilework.core.types import FLOAT32, INT32, UINT32, Array, DType, extremes
+from tilework.core.fixed_point import round_away
+from tilework.core.types import FLOAT32, INT16, INT32, INT64, UINT32, Array, DType, extremes
 from tilework.graph import build as g
 from tilework.graph.build import Operand, Value
+from tilework.importers.tflite import sixteen
+from tilework.importers.tflite.consistency import check_symmetric
 from tilework.importers.tflite.model import Node, Tensor
 
 Bounds = tuple[int | None, int | None]
@@ -41,12 +44,6 @@ def compute(node: Node, function: str, *operands: Operand) -> Value:
     if function == "subtract":
         return g.elementwise("add_exactly", values[0], -values[1])
     return g.elementwise(f"{function}_exactly", *values)
-
-
-def round_away(x: ArrayLike) -> Array:
-    """To the nearest whole number, ties away from zero, in float64."""
-    wide = np.asarray(x, np.float64)
-    return np.trunc(wide + np.copysign(0.5, wide))
 
 
 def code_limits(output: Tensor, bounds: Bounds) -> tuple[int, int]:
@@ -82,6 +79,8 @@ def scale_once(acc: Value, real: ArrayLike) -> Value:
     The product is exact. Float64 would round it to 53 bits first, which only matters where that
     lifts it onto a tie, so half a unit of that last place is added before the one rounding.
     """
+    if acc.dtype == INT64:
+        return sixteen.scale_once(acc, real)
     factor = np.minimum(np.asarray(real, np.float64), 2.0 ** (30 - _POINT))
     shift = np.maximum(np.frexp(factor)[1] + _POINT, 0)
     rest, upper = np.modf(np.ldexp(factor, _POINT + 32 - shift))
@@ -103,15 +102,18 @@ def scale_once(acc: Value, real: ArrayLike) -> Value:
 
 
 def look_up(x: Value, function: Callable[[Value], Value]) -> Value:
-    """A function of 8-bit codes, as a table that is worked out on the host."""
+    """A function of codes, as a table that is worked out on the host."""
     lowest, highest = map(int, extremes(x.dtype))
     table = function(g.constant(np.arange(lowest, highest + 1), x.dtype))
     return g.take_clamped(table, g.centre(x, lowest))
 
 
 def tabulate(node: Node, x: Value, function: Callable[[Array], Array]) -> Value:
-    """The codes of a float32 function of the real values of 8-bit codes."""
+    """The codes of a float32 function of the real values of codes."""
     source, output = node.input(), node.output
+    if x.dtype == INT16:
+        check_symmetric(source, output)
+        return sixteen.interpolate(x, function, source.scale, 0, output.scale)
 
     def table(codes: Value) -> Value:
         with np.errstate(all="ignore"):

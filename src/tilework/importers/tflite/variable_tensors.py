@@ -14,6 +14,7 @@ from tilework.importers.tracing import model_state
 
 #: Where each recurrent operator has its state among its inputs.
 STATE_INPUTS = {
+    "SVDF": (4,),
     "RNN": (4,),
     "UNIDIRECTIONAL_SEQUENCE_RNN": (4,),
     "BIDIRECTIONAL_SEQUENCE_RNN": (4, 8),

@@ -1,24 +1,15 @@
 """Operators that draw random numbers: anew in each call, and at each use within one."""
 
-import zlib
-from collections import Counter
-
 import numpy as np
 
 from tilework.core.errors import ModelError
-from tilework.core.types import FLOAT32, INT32, UINT32, DType, Shape
+from tilework.core.types import FLOAT32, INT32, DType
 from tilework.graph import build as g
-from tilework.graph import state
 from tilework.graph.build import random
 from tilework.graph.value import Value
-from tilework.importers.limits import check_shape
 from tilework.importers.onnx.arguments import Ints
 from tilework.importers.onnx.registry import operator
-from tilework.importers.tracing import model_state, trace_notes
-
-_NEXT_CALL = np.array([0, 1], UINT32)
-# Any odd step gives each use its own key. A large one keeps the keys of two seeds apart.
-_NEXT_USE = 0x85EBCA6B
+from tilework.importers.streams import stream_for
 
 
 @operator("RandomNormal")
@@ -31,7 +22,7 @@ def random_normal(
     seed: float | None = None,
     output_name: str,
 ) -> Value:
-    draws = random.normal(_stream(shape, seed, output_name), shape)
+    draws = random.normal(stream_for(shape, seed, output_name), shape)
     return g.cast(_widened(draws, dtype) * scale + mean, dtype)
 
 
@@ -61,7 +52,7 @@ def random_uniform(
     seed: float | None = None,
     output_name: str,
 ) -> Value:
-    draws = _widened(random.uniform(_stream(shape, seed, output_name), shape), dtype)
+    draws = _widened(random.uniform(stream_for(shape, seed, output_name), shape), dtype)
     draws = draws * (high - low) + low
     if low < high:
         # Rounding must not reach the end of the range.
@@ -89,7 +80,7 @@ def random_uniform_like(
 def bernoulli(
     x: Value, *, dtype: DType | None = None, seed: float | None = None, output_name: str
 ) -> Value:
-    draws = random.uniform(_stream(x.shape, seed, output_name), x.shape)
+    draws = random.uniform(stream_for(x.shape, seed, output_name), x.shape)
     return g.convert(_widened(draws, x.dtype) < g.widen(x), dtype or x.dtype)
 
 
@@ -105,7 +96,7 @@ def multinomial(
     """Each row of `x` holds log-probabilities, which need not be normalised."""
     batch, classes = x.shape
     shape = batch, sample_size, classes
-    noise = random.gumbel(_stream(shape, seed, output_name), shape)
+    noise = random.gumbel(stream_for(shape, seed, output_name), shape)
     scores = g.expand_dims(g.convert(x - g.reduce("max", x, 1, keepdims=True), FLOAT32), 1)
     return g.convert(g.reduce("argmax", scores + noise, 2), dtype)
 
@@ -114,21 +105,3 @@ def _widened(draws: Value, dtype: DType) -> Value:
     if dtype.kind != "f":
         raise ModelError(f"it draws floats, not {dtype}")
     return g.convert(draws, np.promote_types(dtype, FLOAT32))
-
-
-def _stream(shape: Shape, seed: float | None, name: str) -> random.Stream:
-    """As in ONNX Runtime, each node with a seed has its own generator, so equal seeds draw alike.
-
-    The counter tells calls apart and the key tells uses apart, so no pass can merge two draws.
-    """
-    check_shape(shape)
-    calls = state.ENTROPY if seed is None else model_state().variable("calls", np.zeros(2, UINT32))
-    notes = trace_notes()
-    if calls not in notes:
-        counter = state.read(calls)
-        state.write(calls, counter + _NEXT_CALL)
-        notes[calls] = counter, Counter()
-    counter, uses = notes[calls]
-    generator = None if seed is None else (seed, name)
-    uses[generator] += 1
-    return random.Stream(counter, zlib.crc32(repr(seed).encode()) + uses[generator] * _NEXT_USE)

@@ -6,21 +6,22 @@ import numpy as np
 
 from tilework.core.errors import ModelError
 from tilework.core.fixed_point import quantize_multiplier
-from tilework.core.types import FLOAT32, Array
+from tilework.core.types import FLOAT32, INT16, Array
 from tilework.graph import build as g
 from tilework.graph.build import Value, activation
-from tilework.importers.tflite import rounding
+from tilework.importers.tflite import rounding, sixteen
+from tilework.importers.tflite.consistency import check_symmetric
 from tilework.importers.tflite.gemmlowp import SHORT, halve
 from tilework.importers.tflite.model import Node
-from tilework.importers.tflite.registry import CODES, FLOAT, operator
+from tilework.importers.tflite.registry import CODES, FLOAT, SIXTEEN, operator
 from tilework.importers.tflite.rounding import as_float32, tabulate
 from tilework.importers.tflite.weights import real_weights
 
 _CLAMPS = {"RELU": (0, None), "RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1), "RELU_0_TO_1": (0, 1)}
 
 
-@operator("RELU", FLOAT + CODES)
-@operator("RELU6", FLOAT + CODES)
+@operator("RELU", FLOAT + CODES + SIXTEEN)
+@operator("RELU6", FLOAT + CODES + SIXTEEN)
 @operator("RELU_N1_TO_1", FLOAT + CODES)
 @operator("RELU_0_TO_1", FLOAT + CODES)
 def clamp(node: Node, x: Value) -> Value:
@@ -31,7 +32,7 @@ def clamp(node: Node, x: Value) -> Value:
     return rounding.requantize(steps, source.step / output.step, output, bounds)
 
 
-@operator("LEAKY_RELU", FLOAT + CODES)
+@operator("LEAKY_RELU", FLOAT + CODES + SIXTEEN)
 def leaky_relu(node: Node, x: Value) -> Value:
     slope, source, output = node.options.alpha, node.input(), node.output
     if x.dtype == FLOAT32:
@@ -47,7 +48,7 @@ def leaky_relu(node: Node, x: Value) -> Value:
     return rounding.look_up(x, table)
 
 
-@operator("PRELU", FLOAT + CODES)
+@operator("PRELU", FLOAT + CODES + SIXTEEN)
 def prelu(node: Node, x: Value, slopes: Value) -> Value:
     if x.dtype == FLOAT32:
         return activation.leaky_relu(x, real_weights(node, 1, slopes))
@@ -56,17 +57,23 @@ def prelu(node: Node, x: Value, slopes: Value) -> Value:
     return _rectified(node, steps, g.rescale(steps * g.centre(slopes, slope.zero), real))
 
 
-@operator("LOGISTIC", FLOAT + CODES)
+@operator("LOGISTIC", FLOAT + CODES + SIXTEEN)
 def logistic(node: Node, x: Value) -> Value:
     if x.dtype == FLOAT32:
         return activation.sigmoid(x)
+    if x.dtype == INT16:
+        check_symmetric(node.input())
+        return sixteen.logistic(x, node.input().step)
     return tabulate(node, x, lambda real: 1 / (1 + as_float32(np.exp, -real)))
 
 
-@operator("TANH", FLOAT + CODES)
+@operator("TANH", FLOAT + CODES + SIXTEEN)
 def tanh(node: Node, x: Value) -> Value:
     if x.dtype == FLOAT32:
         return g.elementwise("tanh", x)
+    if x.dtype == INT16:
+        check_symmetric(node.input())
+        return sixteen.tanh(x, node.input().step)
     return tabulate(node, x, lambda real: as_float32(np.tanh, real))
 
 
@@ -77,7 +84,7 @@ def elu(node: Node, x: Value) -> Value:
     return tabulate(node, x, lambda real: np.where(real < 0, as_float32(np.expm1, real), real))
 
 
-@operator("GELU", FLOAT + CODES)
+@operator("GELU", FLOAT + CODES + SIXTEEN)
 def gelu(node: Node, x: Value) -> Value:
     if x.dtype == FLOAT32:
         return activation.gelu(x, approximate=node.options.approximate)

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from tilework.core.fixed_point import quantize_multiplier
-from tilework.core.types import BYTES, FLOAT32, INT32
+from tilework.core.types import FLOAT32, INT16, INT32
 from tilework.graph import build as g
 from tilework.graph.build import Value
-from tilework.importers.tflite import gemmlowp, rounding
+from tilework.importers.tflite import gemmlowp, rounding, sixteen
 from tilework.importers.tflite.model import Node
 from tilework.importers.tflite.registry import (
     CODES,
@@ -17,20 +17,21 @@ from tilework.importers.tflite.registry import (
     FLOAT,
     INDICES,
     NUMBERS,
+    SIXTEEN,
     Complex,
     operator,
 )
 from tilework.importers.tflite.rounding import compute
 
-_SUM_HEADROOM, _SQUARE_HEADROOM = 20, 7
+_SUM_HEADROOM, _SHORT_SUM_HEADROOM, _SQUARE_HEADROOM = 20, 15, 7
 
 
-@operator("ADD", FLOAT + CODES + INDICES)
+@operator("ADD", FLOAT + CODES + INDICES + SIXTEEN)
 def add(node: Node, a: Value, b: Value) -> Value:
     return _add_or_subtract(node, "add", a, b)
 
 
-@operator("SUB", FLOAT + CODES + INDICES)
+@operator("SUB", FLOAT + CODES + INDICES + SIXTEEN)
 def subtract(node: Node, a: Value, b: Value) -> Value:
     return _add_or_subtract(node, "subtract", a, b)
 
@@ -40,11 +41,11 @@ def add_n(node: Node, *terms: Value) -> Value:
     return reduce(partial(compute, node, "add"), terms)
 
 
-@operator("MUL", (*FLOAT, *CODES, *INDICES, "uint32", *COMPLEX))
+@operator("MUL", (*FLOAT, *CODES, *INDICES, "uint32", *COMPLEX, *SIXTEEN))
 def multiply(node: Node, a: Value | Complex, b: Value | Complex) -> Value | Complex:
     if isinstance(a, Complex) or isinstance(b, Complex):
         return _complex_product(a, b)
-    if a.dtype not in BYTES:
+    if not node.input().is_coded:
         return rounding.activate(node, compute(node, "multiply", a, b))
     first, second, output = node.input(0), node.input(1), node.output
     acc = g.centre(a, first.zero) * g.centre(b, second.zero)
@@ -52,9 +53,9 @@ def multiply(node: Node, a: Value | Complex, b: Value | Complex) -> Value | Comp
     return rounding.requantize(acc, real, output, rounding.fused_bounds(node))
 
 
-@operator("DIV", (*FLOAT, *CODES, "int32"))
+@operator("DIV", (*FLOAT, *CODES, "int32", *SIXTEEN))
 def divide(node: Node, a: Value, b: Value) -> Value:
-    if a.dtype not in BYTES:
+    if not node.input().is_coded:
         return rounding.activate(node, compute(node, "divide", a, _divisor(b)))
     first, second, output = node.input(0), node.input(1), node.output
     divisor = _divisor(g.centre(b, second.zero))
@@ -92,7 +93,7 @@ def power(node: Node, base: Value, exponent: Value) -> Value:
 
 @operator("SQUARED_DIFFERENCE", (*FLOAT, "int8", "int32"))
 def squared_difference(node: Node, a: Value, b: Value) -> Value:
-    if a.dtype not in BYTES:
+    if not node.input().is_coded:
         difference = compute(node, "subtract", a, b)
         return compute(node, "multiply", difference, difference)
     a, b, scale = _aligned(node, a, b, _SQUARE_HEADROOM)
@@ -129,11 +130,25 @@ def _divisor(b: Value) -> Value:
 
 
 def _add_or_subtract(node: Node, function: str, a: Value, b: Value) -> Value:
-    if a.dtype not in BYTES:
+    if not node.input().is_coded:
         return rounding.activate(node, compute(node, function, a, b))
-    a, b, scale = _aligned(node, a, b, _SUM_HEADROOM)
+    if a.dtype == INT16 and node.options.pot_scale_int16 and (shifts := _shifts(node)):
+        a, b = (gemmlowp.halve(g.widen(x), n) for x, n in zip((a, b), shifts, strict=True))
+        return rounding.to_codes(
+            g.elementwise(function, a, b), node.output, rounding.fused_bounds(node)
+        )
+    a, b, scale = _aligned(node, a, b, _SHORT_SUM_HEADROOM if a.dtype == INT16 else _SUM_HEADROOM)
     acc, real = g.elementwise(function, a, b), scale / node.output.step
     return rounding.requantize(acc, real, node.output, rounding.fused_bounds(node))
+
+
+def _shifts(node: Node) -> list[int]:
+    """What takes each input to the output's scale, if all are powers of two and none is coarser."""
+    *inputs, output = (
+        sixteen.exponent_of(x.step) for x in (node.input(0), node.input(1), node.output)
+    )
+    shifts = [output - x for x in inputs if x is not None and output is not None]
+    return shifts if len(shifts) == 2 and min(shifts) >= 0 and max(shifts) < 32 else []
 
 
 def _aligned(node: Node, a: Value, b: Value, headroom: int) -> tuple[Value, Value, float]:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from tilework.core.errors import InputError, ModelError, UnsupportedError
+from tilework.core.fixed_point import round_away
 from tilework.core.types import FLOAT32, INT32, DType, extremes
 from tilework.graph import build as g
 from tilework.graph.build import Value
@@ -72,7 +73,7 @@ def fake_quant(node: Node, x: Value) -> Value:
         raise ModelError(f"its range, {options.min} to {options.max}, is empty or endless")
     levels, bottom = np.float32(2**options.num_bits - 1), np.float32(options.min)
     scale = (np.float32(options.max) - bottom) / levels
-    zero = np.float32(np.clip(rounding.round_away(-bottom / scale), 0, levels))
+    zero = np.float32(np.clip(round_away(-bottom / scale), 0, levels))
     lowest, highest = -zero * scale, (levels - zero) * scale
     above = g.elementwise("add_exactly", g.clip(x, lowest, highest), -lowest)
     steps = g.elementwise("round_away", g.elementwise("multiply_exactly", above, 1 / scale))

@@ -6,37 +6,38 @@ from functools import partial
 import numpy as np
 
 from tilework.core.errors import InputError, ModelError, UnsupportedError
-from tilework.core.types import FLOAT32, INT8, INT32, Array, Shape
+from tilework.core.types import FLOAT32, INT8, INT16, INT32, INT64, Array, Shape
 from tilework.graph import build as g
 from tilework.graph.build import Value, convolution
 from tilework.importers.limits import check_limit
-from tilework.importers.tflite import rounding
+from tilework.importers.tflite import rounding, sixteen
 from tilework.importers.tflite.consistency import check_symmetric
 from tilework.importers.tflite.geometry import SAME, shape_of, window
 from tilework.importers.tflite.model import Node, Tensor
-from tilework.importers.tflite.registry import CODES, FLOAT, operator
+from tilework.importers.tflite.registry import CODES, FLOAT, SIXTEEN, operator
 from tilework.importers.tflite.weights import real_weights
 
+_INT32_TYPE = 2
 _MAX_SPREAD = 2**28
 # How far LiteRT lets a bias's scale lie from the accumulator's, in steps of the output.
 _BIAS_SCALE_TOLERANCE = 0.02
 
 
-@operator("CONV_2D", FLOAT + CODES)
+@operator("CONV_2D", FLOAT + CODES + SIXTEEN)
 def conv_2d(node: Node, x: Value, weights: Value, bias: Value | None = None) -> Value:
     if x.dtype == FLOAT32:
         weights = real_weights(node, 1, weights)
     return _convolve(node, x, weights, bias, x.shape[-1] // weights.shape[-1], filter_axis=0)
 
 
-@operator("DEPTHWISE_CONV_2D", FLOAT + CODES)
+@operator("DEPTHWISE_CONV_2D", FLOAT + CODES + SIXTEEN)
 def depthwise_conv_2d(node: Node, x: Value, weights: Value, bias: Value | None = None) -> Value:
     if x.dtype == FLOAT32:
         weights = real_weights(node, 1, weights)
     return _convolve(node, x, g.transpose(weights, (3, 1, 2, 0)), bias, x.shape[-1], filter_axis=3)
 
 
-@operator("FULLY_CONNECTED", FLOAT + CODES)
+@operator("FULLY_CONNECTED", FLOAT + CODES + SIXTEEN)
 def fully_connected(node: Node, x: Value, weights: Value, bias: Value | None = None) -> Value:
     if node.options.weights_format:
         raise UnsupportedError("shuffled weights")
@@ -47,12 +48,12 @@ def fully_connected(node: Node, x: Value, weights: Value, bias: Value | None = N
         product = g.matmul(rows, g.transpose(real_weights(node, 1, weights)))
         return rounding.activate(node, _biased(product, bias))
     scales, zero = _weight_quantization(node, filter_axis=0)
-    acc = _biased(g.matmul_integer(rows, g.transpose(weights), node.input().zero, zero), bias)
+    acc = _biased(_product(rows, g.transpose(weights), node.input().zero, zero), bias)
     steps = rounding.scale_once(acc, node.input().step * scales / node.output.step)
     return rounding.to_codes(steps, node.output, rounding.fused_bounds(node))
 
 
-@operator("BATCH_MATMUL", (*FLOAT, "int8"))
+@operator("BATCH_MATMUL", (*FLOAT, "int8", *SIXTEEN))
 def batch_matmul(node: Node, a: Value, b: Value) -> Value:
     if a.dtype == FLOAT32:
         b = real_weights(node, 1, b)
@@ -62,13 +63,16 @@ def batch_matmul(node: Node, a: Value, b: Value) -> Value:
     b = g.move_axis(b, -1, -2) if node.options.adj_y else b
     if a.dtype == FLOAT32:
         return g.matmul(a, b)
-    if node.output.dtype == INT32:
+    if node.output.dtype == INT32 and a.dtype == INT8:
         check_symmetric(*node.inputs, node.output)
         return g.matmul(a, b)
     _check_codes(node)
     first, second = node.input(0), node.input(1)
     real = first.step * second.step / node.output.step
-    return rounding.requantize(g.matmul_integer(a, b, first.zero, second.zero), real, node.output)
+    acc = _product(a, b, first.zero, second.zero)
+    if acc.dtype == INT64:
+        return rounding.to_codes(sixteen.rescale(acc, real), node.output)
+    return rounding.requantize(acc, real, node.output)
 
 
 @operator("CONV_3D", FLOAT)
@@ -78,7 +82,7 @@ def conv_3d(node: Node, x: Value, weights: Value, bias: Value | None = None) -> 
     return rounding.activate(node, _biased(acc, bias))
 
 
-@operator("TRANSPOSE_CONV", FLOAT + CODES, typed_by=2)
+@operator("TRANSPOSE_CONV", FLOAT + CODES + SIXTEEN, typed_by=2)
 def transpose_conv(
     node: Node, shape: Value, weights: Value, x: Value, bias: Value | None = None
 ) -> Value:
@@ -87,9 +91,13 @@ def transpose_conv(
         acc = _transposed(x, real_weights(node, 1, weights), *geometry)
         return rounding.activate(node, _biased(acc, bias))
     scales, zero = _weight_quantization(node, filter_axis=0, source=2)
-    convolve = partial(g.conv_integer, x_zero=node.input(2).zero, weight_zero=zero)
-    acc = _transposed(x, weights, *geometry, convolve, zero)
-    return _requantized(node, node.input(2), _biased(acc, bias), scales)
+
+    def transposed(codes: Value, x_zero: int) -> Value:
+        convolve = partial(g.conv_integer, x_zero=x_zero, weight_zero=zero)
+        return _transposed(codes, weights, *geometry, convolve, zero)
+
+    acc = sixteen.by_bytes(transposed, x, node.input(2).zero)
+    return _requantized(node, node.input(2), acc, bias, scales)
 
 
 @operator("CONV_3D_TRANSPOSE", FLOAT, typed_by=2)
@@ -152,13 +160,34 @@ def _convolve(
     if x.dtype == FLOAT32:
         return rounding.activate(node, _biased(g.conv(x, weights, geometry, groups), bias))
     scales, zero = _weight_quantization(node, filter_axis)
-    acc = g.conv_integer(x, weights, geometry, groups, node.input().zero, zero)
-    return _requantized(node, node.input(), _biased(acc, bias), scales)
+
+    def convolved(codes: Value, x_zero: int) -> Value:
+        return g.conv_integer(codes, weights, geometry, groups, x_zero, zero)
+
+    acc = sixteen.by_bytes(convolved, x, node.input().zero)
+    return _requantized(node, node.input(), acc, bias, scales)
 
 
-def _requantized(node: Node, source: Tensor, acc: Value, scales: Array) -> Value:
-    real = source.step * scales / node.output.step
-    return rounding.requantize(acc, real, node.output, rounding.fused_bounds(node))
+def _product(a: Value, b: Value, a_zero: int, b_zero: int) -> Value:
+    def by_columns(rows: Value, row_zero: int) -> Value:
+        return sixteen.by_bytes(
+            lambda x, zero: g.matmul_integer(rows, x, row_zero, zero), b, b_zero
+        )
+
+    return sixteen.by_bytes(by_columns, a, a_zero)
+
+
+def _requantized(
+    node: Node, source: Tensor, acc: Value, bias: Value | None, scales: Array
+) -> Value:
+    """The bias's type, or else an option, says whether sums of int16 products have 32 bits."""
+    real, bounds = source.step * scales / node.output.step, rounding.fused_bounds(node)
+    if source.dtype == INT16:
+        check_symmetric(source, node.input(1), node.output)
+        stated = (node.options.fields or {}).get("quantized_bias_type")
+        if stated != _INT32_TYPE if bias is None else bias.dtype == INT64:
+            return rounding.to_codes(sixteen.rescale(_biased(acc, bias), real), node.output, bounds)
+    return rounding.requantize(_biased(acc, bias), real, node.output, bounds)
 
 
 def _stride(node: Node) -> tuple[int, int]:
@@ -167,7 +196,8 @@ def _stride(node: Node) -> tuple[int, int]:
 
 def _check_codes(node: Node, source: int = 0) -> None:
     x, weights, output = node.input(source), node.input(1), node.output
-    if not x.dtype == weights.dtype == output.dtype:
+    is_16x8 = (x.dtype, weights.dtype) == (INT16, INT8)
+    if x.dtype != output.dtype or not (is_16x8 or x.dtype == weights.dtype):
         raise UnsupportedError(f"{x.type} by {weights.type} weights to {output.type}")
 
 
@@ -197,6 +227,6 @@ def _check_bias(node: Node, scales: Array, position: int) -> None:
 def _biased(acc: Value, bias: Value | None) -> Value:
     if bias is None:
         return acc
-    if bias.dtype != INT32 if acc.dtype == INT32 else bias.dtype.kind != "f":
+    if bias.dtype not in (INT32, acc.dtype) if acc.dtype.kind == "i" else bias.dtype.kind != "f":
         raise UnsupportedError(f"a bias of type {bias.dtype}")
-    return acc + g.reshape(g.widen(bias), acc.shape[-1:])
+    return acc + g.reshape(g.convert(bias, acc.dtype), acc.shape[-1:])

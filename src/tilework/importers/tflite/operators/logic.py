@@ -6,7 +6,7 @@ from operator import ge, gt, le, lt
 import numpy as np
 
 from tilework.core.errors import ModelError
-from tilework.core.types import BYTES, INT32
+from tilework.core.types import INT16, INT32
 from tilework.graph import build as g
 from tilework.graph.build import Value
 from tilework.importers.limits import check_limit
@@ -19,6 +19,7 @@ from tilework.importers.tflite.registry import (
     INDICES,
     INTEGERS,
     REAL,
+    SIXTEEN,
     operator,
 )
 
@@ -33,13 +34,15 @@ _COMPARISONS: dict[str, Callable[[Value, Value], Value]] = {
 
 
 def compare(node: Node, a: Value, b: Value) -> Value:
-    if a.dtype in BYTES and b.dtype in BYTES:
+    # LiteRT orders int16 codes as they are, whatever their scales.
+    is_raw = a.dtype == INT16 and node.operator not in ("EQUAL", "NOT_EQUAL")
+    if node.input(0).is_coded and node.input(1).is_coded and not is_raw:
         a, b = _comparable(a, node.input(0)), _comparable(b, node.input(1))
     return _COMPARISONS[node.operator](a, b)
 
 
 for _name in _COMPARISONS:
-    operator(_name, FLOAT + CODES + INDICES + BOOLEAN)(compare)
+    operator(_name, FLOAT + CODES + SIXTEEN + INDICES + BOOLEAN)(compare)
 
 
 @operator("LOGICAL_AND", BOOLEAN)

@@ -6,24 +6,28 @@ import numpy as np
 
 from tilework.core.errors import UnsupportedError
 from tilework.core.fixed_point import quantize_multiplier
-from tilework.core.types import FLOAT32, INT8, INT32, UINT8, extremes
+from tilework.core.types import FLOAT32, INT8, INT16, INT32, UINT8, extremes
 from tilework.graph import build as g
 from tilework.graph.build import Value
-from tilework.importers.tflite import gemmlowp
+from tilework.importers.tflite import gemmlowp, sixteen
 from tilework.importers.tflite.gemmlowp import LONG
 from tilework.importers.tflite.model import Node
-from tilework.importers.tflite.registry import CODES, FLOAT, operator
+from tilework.importers.tflite.registry import CODES, FLOAT, SIXTEEN, operator
 
 # The whole bits of a distance below the row's peak, and of the sum of the row's exponentials.
 _DISTANCE_BITS, _SUM_BITS = 5, 12
 _SMALLEST_NORM = 1e-6
 
 
-@operator("SOFTMAX", FLOAT + CODES)
+@operator("SOFTMAX", FLOAT + CODES + SIXTEEN)
 def softmax(node: Node, x: Value) -> Value:
     beta, dtype = node.options.beta, node.output.dtype
     if x.dtype == FLOAT32:
         return g.softmax(x if beta == 1 else x * beta)
+    if x.dtype == INT16:
+        if not beta >= 0:
+            raise UnsupportedError("a negative beta on codes")
+        return sixteen.softmax(_below_peak(x), float(node.input().scale * np.float32(beta)))
     powers, total = _exponentials(_below_peak(x), beta * node.input().step)
     inverse, zeros = gemmlowp.reciprocal(total)
     shift = _SUM_BITS + 31 - 8 * dtype.itemsize - zeros

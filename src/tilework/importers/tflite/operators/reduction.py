@@ -21,28 +21,29 @@ from tilework.importers.tflite.registry import (
     INDICES,
     NUMBERS,
     REAL,
+    SIXTEEN,
     operator,
 )
 from tilework.importers.tracing import count_layers
 
 
-@operator("MEAN", FLOAT + CODES + INDICES)
+@operator("MEAN", FLOAT + CODES + INDICES + SIXTEEN)
 def mean(node: Node, x: Value, axes: Value) -> Value:
     collapsed = _axes(x, axes)
     count = math.prod(x.shape[axis] for axis in collapsed)
     if x.dtype == FLOAT32:
         return g.mean(x, collapsed, keepdims=node.options.keep_dims)
-    if x.dtype in BYTES:
+    if node.input().is_coded:
         return _quantized_sum(node, x, collapsed, divisor=maximum(count, 1))
     average = totals.whole_mean(x, collapsed)
     return average if node.options.keep_dims else g.squeeze(average, collapsed)
 
 
-@operator("SUM", FLOAT + CODES + INDICES)
+@operator("SUM", FLOAT + CODES + INDICES + SIXTEEN)
 def total(node: Node, x: Value, axes: Value) -> Value:
-    if x.dtype in BYTES:
+    if node.input().is_coded:
         return _quantized_sum(node, x, _axes(x, axes), divisor=1)
-    return g.reduce("sum", x, _axes(x, axes), keepdims=node.options.keep_dims)
+    return g.convert(g.reduce("sum", x, _axes(x, axes), keepdims=node.options.keep_dims), x.dtype)
 
 
 @operator("REDUCE_PROD", (*FLOAT, "int8", *INDICES))

@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 from tilework.core.errors import InputError, ModelError
 from tilework.core.symbols import same
-from tilework.core.types import FLOAT32, INT8, INT32, INT64, UINT8, Shape
+from tilework.core.types import FLOAT32, INT8, INT16, INT32, INT64, UINT8, Shape
 from tilework.graph import build as g
 from tilework.graph.build import Value, resize
 from tilework.importers.limits import check_shape
 from tilework.importers.tflite import gemmlowp
 from tilework.importers.tflite.geometry import along, positions, shape_of
 from tilework.importers.tflite.model import Node
-from tilework.importers.tflite.registry import CODES, FLOAT, REAL, operator
+from tilework.importers.tflite.registry import CODES, FLOAT, REAL, SIXTEEN, operator
 
 # The fractional bits of a coordinate in an int8 image.
 _POINT = 10
@@ -36,18 +36,22 @@ def nearest(node: Node, x: Value, size: Value) -> Value:
     return x
 
 
-@operator("RESIZE_BILINEAR", FLOAT + CODES)
+@operator("RESIZE_BILINEAR", FLOAT + CODES + SIXTEEN)
 def bilinear(node: Node, x: Value, size: Value) -> Value:
     if node.options.align_corners and node.options.half_pixel_centers:
         raise ModelError("it has both align_corners and half_pixel_centers")
     image = _image(x, size)
     if same(image, x.shape[1:3]):
         return x
-    make_taps = _fixed_taps if x.dtype == INT8 else _float_taps
+    make_taps = _fixed_taps if x.dtype in (INT8, INT16) else _float_taps
     rows, columns = map(partial(make_taps, node), x.shape[1:3], image)
     if x.dtype == INT8:
         total = _blend(_blend(g.convert(x, INT32), 1, rows), 2, columns)
         return g.convert(gemmlowp.halve(total, 2 * _POINT), INT8)
+    if x.dtype == INT16:
+        total = _blend(g.convert(_blend(g.convert(x, INT32), 1, rows), INT64), 2, columns)
+        half = 1 << 2 * _POINT - 1
+        return g.convert((total + half - g.convert(total < 0, INT64)) >> 2 * _POINT, INT16)
     if x.dtype == UINT8:
         return g.convert(g.elementwise("add_exactly", _corner_sum(x, rows, columns), 0.5), UINT8)
     if node.is_exact:
@@ -98,7 +102,8 @@ def _fixed_taps(node: Node, length: int, outputs: int) -> _Taps:
 
 def _blend(x: Value, axis: int, taps: _Taps) -> Value:
     lower, upper = (
-        resize.pick(x, axis, cells) * along(weights, axis, 4) for cells, weights in taps
+        resize.pick(x, axis, cells) * along(g.convert(weights, x.dtype), axis, 4)
+        for cells, weights in taps
     )
     return lower + upper
 
