@@ -88,11 +88,21 @@ def test_batches_of_inverse_warps(images, matrices, dtype):
     assert_within_a_level(tw.warp_perspective(on_host(x), stack, 9, inverse=True, fill=50), want)
 
 
-def test_crops(device):
-    images, which = noise(2, 17, 23, 3), [1, 0, 1]
+@pytest.mark.parametrize("dtype", ["uint8", "float32"])
+def test_crops(device, dtype):
+    images, which = noise(2, 17, 23, 3).astype(dtype), [1, 0, 1]
     got = tw.crop_and_resize(tw.tensor(images, device=device), BOXES, (7, 9), batch_indices=which)
     crops = (images[n, b:d, a:c] for n, (a, b, c, d) in zip(which, BOXES, strict=True))
     assert_within_a_level(got, [cv2.resize(crop, (9, 7)) for crop in crops])
+
+
+@pytest.mark.slow
+def test_a_large_warp_takes_few_steps(device):
+    image = noise(200, 300, 3)
+    warp = tw.compile(lambda x, matrix: tw.warp_perspective(x, matrix, 160), device=device)
+    want = cv2.warpPerspective(image, TILT, (160, 160))
+    assert_within_a_level(on_host(warp(image[None], TILT)), [want])
+    assert len(warp.profile({"x": image[None], "matrix": TILT})) <= 6
 
 
 def test_crops_beyond_the_image_and_none():

@@ -1,10 +1,27 @@
-"""Reading NHWC images between their pixels, at places that follow from matrices or boxes."""
+"""Reading NHWC images between their pixels, at places that follow from matrices or boxes.
+
+The places, the four pixels around each, and their mix are a tensor each, and so a step each.
+Places are `[2, count, height, width]`, with x first.
+"""
+
+import functools
+import operator
 
 from tilework.core.errors import InputError
-from tilework.core.symbols import maximum as larger
-from tilework.core.types import FLOAT32, INT32, Shape, real_type
+from tilework.core.symbols import is_open
+from tilework.core.types import FLOAT32, INT32, UINT8, Shape, real_type
 from tilework.graph.build.arithmetic import clip, convert, maximum, minimum, where
-from tilework.graph.build.movement import broadcast_to, concat, iota, reshape, slice_axis
+from tilework.graph.build.movement import (
+    broadcast_to,
+    concat,
+    expand_dims,
+    iota,
+    reshape,
+    slice_axis,
+    squeeze,
+    take_clamped,
+    transpose,
+)
 from tilework.graph.value import Value, apply, constant, elementwise
 from tilework.ops.movement import Sample
 
@@ -17,30 +34,29 @@ def warp(images: Value, matrix: Value, size: Shape, inverse: bool, fill: Value |
     count, rows, _ = matrix.shape
     if images.shape[0] != 1 and count not in (1, images.shape[0]):
         raise InputError(f"there are {count} matrices for {images.shape[0]} images")
-    shape = (images.shape[0] if count == 1 else count, *size, images.shape[3])
-    entries = _columns(reshape(matrix if inverse else _inverted(matrix), (count, 3 * rows)), shape)
-    y, x = (convert(_along(axis, shape), FLOAT32) for axis in (1, 2))
-    places = [entries[n] * x + (entries[n + 1] * y + entries[n + 2]) for n in range(0, 3 * rows, 3)]
-    if rows == 3:
-        places = [place / places[2] for place in places[:2]]
-    batch = None if images.shape[0] == 1 else _along(0, shape)
-    return _bilinear(images, batch, places[1], places[0], fill)
+    shape = (2, images.shape[0] if count == 1 else count, *size)
+    entries = reshape(matrix if inverse else _inverted(matrix), (count, 3 * rows))
+    y, x = (convert(_along(axis, shape), FLOAT32) for axis in (2, 3))
+
+    def product(start: int, stop: int) -> Value:
+        a, b, c = (_columns(entries, start + n, stop, 3, shape) for n in range(3))
+        return a * x + (b * y + c)
+
+    places = product(0, 6) / product(6, 9) if rows == 3 else product(0, 6)
+    return _bilinear(images, None if images.shape[0] == 1 else iota(shape[1]), places, fill)
 
 
 def crop_and_resize(images: Value, boxes: Value, batch: Value | None, size: Shape) -> Value:
     """`boxes` are left, top, right and bottom in pixels, and `batch` has the image of each."""
-    shape = (boxes.shape[0], *size, images.shape[3])
-    sides, places = _columns(boxes, shape), []
-    for axis, start, end in ((1, sides[1], sides[3]), (2, sides[0], sides[2])):
-        centres = convert(_along(axis, shape), FLOAT32) + 0.5
-        place = centres * ((end - start) * (1 / shape[axis])) + (start - 0.5)
-        # As when the box is cut out first, pixels beyond it have no say.
-        first = elementwise("floor", minimum(start, end))
-        last = elementwise("ceil", maximum(start, end)) - 1
-        places.append(maximum(minimum(place, last), first))
-    if batch is not None:
-        (batch,) = _columns(reshape(batch, (shape[0], 1)), shape)
-    return _bilinear(images, batch, places[0], places[1], None)
+    shape = (2, boxes.shape[0], *size)
+    start, end = (_columns(boxes, n, n + 2, 1, shape) for n in (0, 2))
+    y, x = (convert(_along(axis, shape), FLOAT32) + 0.5 for axis in (2, 3))
+    shares = where(_along(0, shape) > 0, y * (1 / size[0]), x * (1 / size[1]))
+    # As when the box is cut out first, pixels beyond it have no say.
+    first = elementwise("floor", minimum(start, end))
+    last = elementwise("ceil", maximum(start, end)) - 1
+    places = maximum(minimum(shares * (end - start) + (start - 0.5), last), first)
+    return _bilinear(images, batch, places, None)
 
 
 def _inverted(matrix: Value) -> Value:
@@ -51,20 +67,19 @@ def _inverted(matrix: Value) -> Value:
 
     def shifted(down: int, right: int) -> Value:
         cells = [(j + down) % 3 * 3 + (i + right) % 3 for i in range(rows) for j in range(3)]
-        return apply(Sample(1), flat, constant(cells, INT32))
+        return take_clamped(flat, constant(cells, INT32), 1)
 
     adjugate = shifted(1, 1) * shifted(2, 2) - shifted(1, 2) * shifted(2, 1)
     if rows == 3:  # The perspective's division cancels the determinant.
         return adjugate
-    a, b, _, c, d, *_ = _columns(flat, (count, 6))
+    a, b, c, d = (broadcast_to(slice_axis(flat, 1, n, n + 1), (count, 6)) for n in (0, 1, 3, 4))
     return adjugate / (a * d - b * c)
 
 
-def _columns(table: Value, shape: Shape) -> list[Value]:
-    """All have the whole `shape` from the start, so that none is worth a launch of its own."""
-    upright = (table.shape[0],) + (1,) * (len(shape) - 1)
-    columns = (slice_axis(table, 1, n, n + 1) for n in range(table.shape[1]))
-    return [broadcast_to(reshape(column, upright), shape) for column in columns]
+def _columns(table: Value, start: int, stop: int, step: int, shape: Shape) -> Value:
+    """It has the whole `shape` from the start, so that no term is worth a launch of its own."""
+    columns = transpose(slice_axis(table, 1, start, stop, step), (1, 0))
+    return broadcast_to(expand_dims(columns, (2, 3)), shape)
 
 
 def _along(axis: int, shape: Shape) -> Value:
@@ -72,34 +87,66 @@ def _along(axis: int, shape: Shape) -> Value:
     return broadcast_to(reshape(iota(shape[axis]), upright), shape)
 
 
-def _bilinear(images: Value, batch: Value | None, y: Value, x: Value, fill: Value | None) -> Value:
-    _, height, width, channels = images.shape
-    if not (height and width):
+def _part(x: Value, number: int) -> Value:
+    return squeeze(slice_axis(x, 0, number, number + 1), 0)
+
+
+def _bilinear(images: Value, batch: Value | None, places: Value, fill: Value | None) -> Value:
+    count, height, width, channels = images.shape
+    if not (count and height and width):
         raise InputError(f"cannot read pixels from images of the shape {images.shape}")
-    real, levels = real_type(images.dtype, FLOAT32), reshape(images, (images.size,))
-    (rows, down), (columns, right) = _taps(y, height, fill), _taps(x, width, fill)
-    first = _along(3, y.shape)
-    if batch is not None:
-        first = first + batch * (height * width * channels)
-
-    def level(row: tuple[Value, Value], column: tuple[Value, Value]) -> Value:
-        index = row[0] * (width * channels) + (column[0] * channels + first)
-        found = convert(apply(Sample(0), levels, index), real)
-        return found if fill is None else where(row[1] & column[1], found, convert(fill, real))
-
-    def mixed(near: Value, far: Value, share: Value) -> Value:
-        return near + (far - near) * convert(share, real)
-
-    upper, lower = (mixed(level(row, columns[0]), level(row, columns[1]), right) for row in rows)
-    return mixed(upper, lower, down)
-
-
-def _taps(place: Value, length: int, fill: Value | None) -> tuple[list[tuple[Value, Value]], Value]:
-    """The two cells around each place, with whether each is inside; and the second's weight."""
-    lowest, highest = (0, length - 1) if fill is None else (-1, length)
+    is_x = _along(0, places.shape) < 1
+    lengths = convert(where(is_x, constant(width, INT32), constant(height, INT32)), FLOAT32)
+    lowest, highest = (0, lengths - 1) if fill is None else (-1, lengths)
     # A NaN, which a singular matrix gives, fails the test and so lies outside.
-    place = where(place > lowest, minimum(place, highest), lowest)
-    below = elementwise("floor", place)
-    cells = convert(below, INT32), convert(below, INT32) + 1
-    last = larger(length - 1, 0)
-    return [(clip(cell, 0, last), (cell >= 0) & (cell < length)) for cell in cells], place - below
+    places = where(places > lowest, minimum(places, highest), lowest)
+    shape = (*places.shape[1:], channels)
+    index, inside = _taps(places, batch, height, width)
+
+    # Where much of an image of bytes is read, it pays to make a word of each pixel first.
+    is_fixed = not (is_open(images.size) or is_open(index.size))
+    fits = images.dtype == UINT8 and channels in (3, 4)
+    is_packed = fits and is_fixed and 2 * index.size >= count * height * width
+    if is_packed:
+        taps = apply(Sample(0), _packed(images), index)
+        if fill is not None:
+            taps = where(inside, taps, _packed(broadcast_to(fill, (channels,))))
+        taps = expand_dims(taps, -1)
+    else:
+        taps = take_clamped(reshape(images, (count * height * width, channels)), index)
+        if fill is not None:
+            taps = where(expand_dims(inside, -1), taps, fill)
+    corners = [broadcast_to(_part(_part(taps, row), column), shape) for row in (0, 1) for column in (0, 1)]
+    if is_packed:
+        corners = [elementwise("shift_right", x, iota(channels) * 8) & 255 for x in corners]
+
+    real = real_type(images.dtype, FLOAT32)
+    x, y = (broadcast_to(expand_dims(_part(places, n), -1), shape) for n in (0, 1))
+    right, down = (convert(at - elementwise("floor", at), real) for at in (x, y))
+    a, b, c, d = (convert(corner, real) for corner in corners)
+    upper, lower = a + (b - a) * right, c + (d - c) * right
+    return upper + (lower - upper) * down
+
+
+def _taps(places: Value, batch: Value | None, height: int, width: int) -> tuple[Value, Value]:
+    """The pixels around each place, `[row, column, count, height, width]`, and which exist."""
+    shape = (2, 2, *places.shape[1:])
+    cells = []
+    for axis in (0, 1):
+        place = broadcast_to(_part(places, 1 - axis), shape)
+        # A place that is on a pixel reads no other, so that a NaN spreads no further.
+        above, below = elementwise("ceil", place), elementwise("floor", place)
+        cells.append(convert(where(_along(axis, shape) > 0, above, below), INT32))
+    row, column = cells
+    inside = (row >= 0) & (row < height) & (column >= 0) & (column < width)
+    row = clip(row, 0, height - 1)
+    if batch is not None:
+        row = row + broadcast_to(expand_dims(batch, (1, 2)), shape) * height
+    return row * width + clip(column, 0, width - 1), inside
+
+
+def _packed(images: Value) -> Value:
+    channels, flat = images.shape[-1], reshape(images, (images.size,))
+    levels = (convert(slice_axis(flat, 0, n, None, channels), INT32) for n in range(channels))
+    shifted = (elementwise("shift_left", x, 8 * n) for n, x in enumerate(levels))
+    return functools.reduce(operator.or_, shifted)

@@ -120,7 +120,9 @@ def _stored(nodes: list[Value], kept: set[Value], bound: Regions, shared: set[Va
                     is_placed = isinstance(node.op, Pad | Concat | Overwrite) or _is_sampled_at(
                         node, source
                     )
-                    grows = _grows(source, node) and not is_placed
+                    # Samples may fall on one pixel any number of times.
+                    is_sampled = isinstance(node.op, Sample)
+                    grows = (is_sampled or _grows(source, node)) and not is_placed
                     use = _Use(
                         paths.setdefault((use.path, node, source), len(paths)),
                         use.repeats or grows,
