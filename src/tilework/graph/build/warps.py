@@ -116,7 +116,9 @@ def _bilinear(images: Value, batch: Value | None, places: Value, fill: Value | N
         taps = take_clamped(reshape(images, (count * height * width, channels)), index)
         if fill is not None:
             taps = where(expand_dims(inside, -1), taps, fill)
-    corners = [broadcast_to(_part(_part(taps, row), column), shape) for row in (0, 1) for column in (0, 1)]
+    corners = [
+        broadcast_to(_part(_part(taps, row), column), shape) for row in (0, 1) for column in (0, 1)
+    ]
     if is_packed:
         corners = [elementwise("shift_right", x, iota(channels) * 8) & 255 for x in corners]
 
