@@ -43,7 +43,8 @@ def direct_cost(product: Product, work: Workload, tiling: Tiling, device: Capabi
         unpacking = 1.2 * tiling.rows * unroll
     instructions = products + unpacking + 2 * reads + tiling.rows * (1 + unroll * is_masked) + 8
     # A thin tile leaves the multipliers idle, and slices fill the device as well as it does.
-    wanted = products * min(work.columns / (tiling.vectors * tiling.lanes), 1)
+    vectors = ceil_div(work.columns, tiling.lanes) * min(work.columns / tiling.lanes, 1)
+    wanted = products * min(vectors / tiling.vectors, 1)
     shortfall = 0 if product.unpacks else _BUSY_SHARE * (instructions - products + wanted) / wanted
     per_iteration = instructions + 4 * reads
     iterations = ceil_div(work.cells, product.runs * unroll * tiling.slices * tiling.splits)
