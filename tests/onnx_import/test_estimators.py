@@ -109,6 +109,11 @@ def cases():
                 | pairs
                 | {"classlabels_ints": labels, "vectors_per_class": counts, "outputs": 2},
             )
+    for labels, counts in ((three, [1, 3, 2]), (two, [2, 4])):
+        count = 2 * len(labels) - 3
+        pairs = {key: floats(count) for key in ("rho", "prob_a", "prob_b")}
+        pairs |= {"coefficients": floats(6 * len(labels) - 6), "vectors_per_class": counts}
+        yield "SVMClassifier", [X], machine | pairs | {"classlabels_ints": labels, "outputs": 2}
 
 
 CASES = {
@@ -125,6 +130,11 @@ def test_on_the_reference(name):
 
 def test_trees_on_the_device(device):
     assert_matches_runtime(*next(x for name, x in CASES.items() if "Tree" in name), device)
+
+
+@pytest.mark.slow
+def test_probabilities_on_the_device(device):
+    assert_matches_runtime(*[x for name, x in CASES.items() if "SVMC" in name][-2], device)
 
 
 def test_a_tree_with_a_cycle_is_refused():

@@ -49,6 +49,7 @@ REFUSED = [
     r".*\.GroupQueryAttention\.query_seqlens",
     r"com\.microsoft\.RotaryEmbedding\.(is_packed_batching|scale)",
     r".*\.MatMulNBits\.(g_idx|weight_prepacked)",
+    r".*\.GatedAdd\.gate_weight",
     r".*\.MatMulBnb4\.transB",
     r".*\.FusedGemm\.activation_gamma",
 ]

@@ -429,6 +429,13 @@ def attention(draw, n, t):
     qkv, masks = (f(n, t, 8), f(n, 2, 8), f(n, 2, 8)), (lengths, f(1, 2, t, 5))
     yield ms("MultiHeadAttention", *qkv, b, *masks, *past, outputs=3, **options)
 
+    yield ms("GatedAdd", x, x + 1, f(n, t, 1))
+    yield ms("GatedRMSNorm", x, f(3), f(n, t, 6), activation="sigmoid", epsilon=0.3)
+    yield ms("GatedRMSNorm", x / 300, f(6), f(n, t, 6))
+    yield ms("LinearAttentionGate", x, f(6), f(6), f(n, t, 6), outputs=2)
+    yield ms("ScaledSiLU", x, np.float32(0.7))
+    yield ms("ScaledSiLU", x, alpha=0.3)
+
     angles = f(9, 8), f(9, 8)
     yield ms(
         *("GroupQueryAttention", f(1, t, 64), f(1, t, 32), f(1, t, 32), *f(2, 1, 2, 3, 16)),

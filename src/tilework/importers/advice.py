@@ -13,6 +13,7 @@ _ADVICE = {
         "Tilework has no strings: tokenize or encode the text in Python, and export the part of "
         "the model that takes and gives numbers"
     ),
+    r"ml\.TreeEnsemble:": "Export the trees for version 3 of ai.onnx.ml",
     r"^Flex": (
         "Flex operators need TensorFlow itself: convert again without SELECT_TF_OPS, or export "
         "the model as ONNX"

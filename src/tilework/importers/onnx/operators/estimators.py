@@ -2,25 +2,29 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
 
 from tilework.core.errors import ModelError, UnsupportedError
-from tilework.core.types import FLOAT32, INT32, INT64
+from tilework.core.types import FLOAT32, INT32, INT64, Array
 from tilework.graph import build as g
+from tilework.graph import loops
 from tilework.graph.build import activation
 from tilework.graph.value import Value
 from tilework.importers.onnx.arguments import Floats, Ints
 from tilework.importers.onnx.operators.control import at
 from tilework.importers.onnx.operators.features import distances, rows_of
 from tilework.importers.onnx.registry import ML, operator
+from tilework.importers.tracing import count_question, retraceable
 
 Transform = Literal["NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT"]
 Kernel = Literal["LINEAR", "POLY", "RBF", "SIGMOID"]
 
 # The constant of Winitzki's approximation to the inverse error function, as ONNX Runtime has it.
 _WINITZKI = 0.147
+_MOST_SWEEPS = 100
 
 
 def transformed(scores: Value, transform: Transform) -> Value:
@@ -113,10 +117,8 @@ def svm_classifier(
     vectors_per_class: Ints = (),
 ) -> tuple[Value, Value]:
     """Each pair of classes has a score, which is a vote for one of the two."""
-    if prob_a or prob_b or not support_vectors:
-        raise UnsupportedError(
-            "probabilities, or no support vectors: export with probability=False"
-        )
+    if not support_vectors:
+        raise UnsupportedError("a classifier with no support vectors")
     classes, count = len(classlabels_ints), sum(vectors_per_class)
     if len(vectors_per_class) != classes or len(rho) != classes * (classes - 1) // 2:
         raise ModelError(f"its vectors and offsets do not suit {classes} classes")
@@ -131,7 +133,49 @@ def svm_classifier(
     winners = g.where(scores > 0, g.constant(pairs[:, 0], INT32), pairs[:, 1])
     votes = g.reduce("sum", g.equal(g.expand_dims(winners, -1), g.iota(classes)), 1)
     best = labelled(g.reduce("argmax", votes, 1), classlabels_ints)
+    if prob_a:
+        wins = activation.sigmoid(-(scores * np.array(prob_a) + np.array(prob_b)))
+        return best, _coupled(g.clip(wins, 1e-7, 1 - 1e-7), pairs, classes)
     return best, g.concat([-scores, scores], 1) if classes == 2 else scores
+
+
+def _coupled(wins: Value, pairs: Array, classes: int) -> Value:
+    """The classes' probabilities from those of each pair, by libsvm's iteration.
+
+    It minimises `p @ form @ p`. Each sample stops as soon as libsvm's would, to give its numbers.
+    """
+    places = np.full((classes, classes), 2 * len(pairs))
+    places[tuple(pairs.T)], places[tuple(pairs.T[::-1])] = np.arange(2 * len(pairs)).reshape(2, -1)
+    odds = g.take_clamped(
+        g.pad_axis(g.concat([wins, 1 - wins], 1), 1, 0, 1), g.constant(places, INT32), 1
+    )
+    against, unit = g.move_axis(odds, 1, 2), np.eye(classes)
+    own = g.reduce("sum", against * against, 2, keepdims=True)
+    form = own * unit - odds * against
+
+    def slopes(p: Value, form: Value) -> Value:
+        pull = g.reduce("sum", form * g.expand_dims(p, 1), 2)
+        return g.reduce("sum", p * pull, 1, keepdims=True) - pull
+
+    def sweep(_: Value, carried: Sequence[Value], captured: Sequence[Value]) -> loops.Trip:
+        (start,), (form, own) = carried, captured
+        worst = g.reduce("max", g.elementwise("abs", slopes(start, form)), 1, keepdims=True)
+        p, moving = start, worst >= 0.005 / classes
+        for index in range(classes):
+            step = g.slice_axis(slopes(p, form), 1, index, index + 1) / at(own, 1, index)
+            p = (p + step * unit[index]) / (1 + step)
+        return loops.Trip(g.reduce("max", moving), [g.where(moving, p, start)])
+
+    even = g.full((wins.shape[0], classes), 1 / classes, FLOAT32)
+    (p,), _ = loops.repeat(
+        retraceable(sweep),
+        [even],
+        [form, own],
+        most=g.constant(_MOST_SWEEPS),
+        going=g.constant(True),
+        count_question=count_question,
+    )
+    return p
 
 
 def _kernel(x: Value, vectors: Value, kind: Kernel, parameters: Floats) -> Value:
