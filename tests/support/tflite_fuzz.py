@@ -25,7 +25,9 @@ def damaged(seed):
         return _flipped(rng, data), inputs
     model = schema.ModelT.InitFromPackedBuf(data, 0)
     for _ in range(rng.integers(1, 3)):
-        _pick(rng, _DAMAGES)(rng, model, _pick(rng, model.subgraphs))
+        _pick(rng, _DAMAGES)(
+            rng, model, _pick(rng, [x for x in model.subgraphs if x.operators] or model.subgraphs)
+        )
     return packed(model), inputs
 
 
