@@ -71,7 +71,7 @@ CASES = [
     ("kernel", IMAGE, lambda x: tw.im2col(x, 6)),
     ("^x must", MATRIX, lambda x: tw.max_pool(x, 2)),
     ("size", IMAGE, lambda x: tw.resize(x, (0, 2))),
-    ("mode", IMAGE, lambda x: tw.resize(x, (2, 2), mode="area")),
+    ("mode", IMAGE, lambda x: tw.resize(x, (2, 2), mode="sharp")),
     ("^k must", MATRIX, lambda x: tw.top_k(x, 4)),
     ("boxes", MATRIX, lambda x: tw.nms(x, x[:, 0], iou=0.5, score=0, limit=1)),
     ("shape", MATRIX, lambda x: x.reshape(4, -1)),
