@@ -17,6 +17,7 @@ from tilework.backends import features
 from tilework.backends.families import FAMILIES
 from tilework.backends.opencl.runtimes import POCL
 from tilework.backends.targets import TARGETS, target
+from tilework.core.capabilities import ALIGNMENT
 from tilework.kernels.catalogue import family_of
 from tilework.kernels.family import Family
 from tilework.runtime.choices import chosen, store_choice
@@ -27,6 +28,9 @@ from tilework.runtime.storage.encoding import Codec
 def skip_without_images(device):
     if POCL in device.identity and not probed_texels(device):
         pytest.skip("this PoCL makes no image of a sub-buffer")
+    if device.backend == "opencl" and device._device.mem_base_addr_align > 8 * ALIGNMENT:
+        assert not probed_texels(device)
+        pytest.skip("this driver's sub-buffers need more alignment than tensors have")
 
 
 def playing(real, max_texels=1 << 16):

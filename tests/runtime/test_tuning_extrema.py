@@ -13,6 +13,7 @@ from tilework.kernels.reduce.walk import ReduceChoice
 from tilework.runtime.tuning.bench import Bench
 
 DEFAULT, PLANTED = (ReduceChoice(True, 1, 1, unroll, 1, 1, 1) for unroll in (1, 2))
+OTHER_AT_TIES = {"is_less": "is_at_most", "is_at_most": "is_less"}
 
 
 @pytest.mark.parametrize(
@@ -21,7 +22,7 @@ DEFAULT, PLANTED = (ReduceChoice(True, 1, 1, unroll, 1, 1, 1) for unroll in (1, 
         (tw.max, "float_maximum", "float_maximum", 0),
         (tw.max, r"float_maximum\((\w+), (\w+)\)", r"(\1 < \2 ? \2 : \1)", 1),
         (tw.argmax, r"is_nan\(\w+\)", "0", 1),
-        (tw.argmax, "is_less", "is_at_most", 1),
+        (tw.argmax, "is_less|is_at_most", lambda found: OTHER_AT_TIES[found[0]], 1),
     ],
     ids=["right", "max skips NaN", "argmax skips NaN", "last of equals"],
 )

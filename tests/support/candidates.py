@@ -37,6 +37,7 @@ class Case:
             device.capabilities,
             fast_local_memory=True,
             registers=255,
+            serial_groups=False,
             features=kept,
             matrix_shapes=(),
         )
