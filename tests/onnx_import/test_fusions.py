@@ -8,6 +8,7 @@ from support.onnx_models import assert_close, model_of, one_node, session
 from support.pretend import Pretender
 
 import tilework as tw
+from tilework.graph.fused import Fused
 
 
 class Block:
@@ -56,6 +57,21 @@ def test_a_group_norm_reads_its_image_twice(groups, channels, precision, device)
     model = block.model(block.Transpose(y, perm=[0, 2, 3, 1]))
     most = 3 + device.capabilities.gathers_slowly
     assert steps_taken(*model, device, [want], precision) <= most
+
+
+@pytest.mark.parametrize(("last_bits", "is_right"), [(3, True), (1 << 20, False)])
+def test_a_norms_statistics_are_verified_as_floats(last_bits, is_right, one_device, monkeypatch):
+    block, reference = Block(x=Draw(0).floats(2, 16, 12, 8)), Fused.reference
+    first = block.Transpose("x", perm=[0, 3, 1, 2])
+    normal = block.InstanceNormalization(first, np.ones(8, "f"), np.zeros(8, "f"))
+    model, inputs = block.model(block.Transpose(normal, perm=[0, 2, 3, 1]))
+
+    def nudged(step, *arrays):
+        want = reference(step, *arrays)
+        return want + last_bits if want.dtype == "int32" else want
+
+    monkeypatch.setattr(Fused, "reference", nudged)
+    assert tw.load(model.SerializeToString(), device=one_device).verify(inputs).ok == is_right
 
 
 @pytest.mark.parametrize("is_shared", [False, pytest.param(True, marks=pytest.mark.slow)])

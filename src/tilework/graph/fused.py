@@ -11,11 +11,19 @@ from tilework.graph.value import Value, apply
 from tilework.ops.base import Op
 from tilework.ops.blocks import BlockRows
 from tilework.ops.contraction import Contraction
-from tilework.ops.elementwise import Convert
+from tilework.ops.elementwise import Bitcast, Convert, Where
 from tilework.ops.movement import Broadcast, Reshape, Slice, Take, Transpose
 from tilework.ops.reduction import Reduce
 
 _LARGE_TABLE = 1 << 16
+
+
+def _is_float_bits(value: Value) -> bool:
+    if isinstance(value.op, Where):
+        return all(map(_is_float_bits, value.inputs[1:]))
+    if isinstance(value.op, Broadcast | Reshape | Transpose):
+        return _is_float_bits(value.inputs[0])
+    return isinstance(value.op, Bitcast) and value.inputs[0].dtype == FLOAT32
 
 
 def is_anchor(value: Value) -> bool:
@@ -77,6 +85,11 @@ class Fused(Op):
     @cached_property
     def anchors(self) -> list[Value]:
         return [node for node in self.nodes if is_anchor(node)]
+
+    @property
+    def holds_float_bits(self) -> bool:
+        """Whether its integers are floats in disguise, whose last bits are the driver's own."""
+        return self.root.dtype.kind != "f" and _is_float_bits(self.root)
 
     def infer(self, *inputs: Form) -> Form:
         return self.root.form

@@ -8,7 +8,7 @@ import numpy as np
 
 from tilework.backends.device import R
 from tilework.core.expressions import evaluated
-from tilework.core.types import FLOAT16, Array
+from tilework.core.types import FLOAT16, FLOAT32, Array
 from tilework.graph.fused import Fused
 from tilework.graph.specialization import at_sizes, specialized_step
 from tilework.ops.elementwise import Convert
@@ -117,6 +117,8 @@ def _row(executable: Executable, step: Step, seconds: float, times: int) -> Step
 
 def _compare(got: Array, want: Array, step: Fused) -> tuple[float, bool]:
     """The error, and whether it is small enough."""
+    if step.holds_float_bits:
+        got, want = got.view(FLOAT32), want.view(FLOAT32)
     with np.errstate(all="ignore"):
         differs = (got != want) & ~((got != got) & (want != want))
         if got.dtype.kind != "f":

@@ -40,7 +40,7 @@ class Bench:
         self._workspace, self._driver = workspace, workspace.driver
         self._rng = np.random.default_rng(0)
         self._operands: dict[tuple[Form, int], Resident] = {}
-        self._comparisons: dict[Form, Executable | ReferencePlan] = {}
+        self._comparisons: dict[tuple[Form, bool], Executable | ReferencePlan] = {}
         self._poison = np.full(_PATTERN_BYTES, 0x7B, np.uint8)
 
     def operand(self, form: Form, position: int) -> Resident:
@@ -105,14 +105,15 @@ class Bench:
         launch = partial(plan.status.launch, plan.launches[0])
         _writing_into(self._filled(result, self._poison), plan, inputs, launch)
 
-    def agree(self, got: Resident, want: Resident) -> bool:
+    def agree(self, got: Resident, want: Resident, as_floats: bool = False) -> bool:
         form = want.form
-        if form not in self._comparisons:
+        if (key := (form, as_floats)) not in self._comparisons:
             pair = placeholder(form), placeholder(form)
-            graph = Graph(pair, _gap_and_size(*pair))
+            compared = (g.bitcast(x, FLOAT32) if as_floats else x for x in pair)
+            graph = Graph(pair, _gap_and_size(*compared))
             is_small = form.size <= _COMPARED_ON_HOST
-            self._comparisons[form] = ReferencePlan(graph) if is_small else self._planned(graph)
-        gap, size = (float(on_host(x)) for x in self._comparisons[form].run([got, want], (), False))
+            self._comparisons[key] = ReferencePlan(graph) if is_small else self._planned(graph)
+        gap, size = (float(on_host(x)) for x in self._comparisons[key].run([got, want], (), False))
         return gap <= size * (_HALF_TOLERANCE if form.dtype == FLOAT16 else _TOLERANCE)
 
     def _planned(self, graph: Graph) -> Executable:

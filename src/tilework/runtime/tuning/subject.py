@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -127,7 +128,8 @@ class Subject:
 
     def _is_right(self, bench: Bench, plan: Executable, trial: _Trial, result: Resident) -> bool:
         bench.run(plan, trial.inputs, result)
-        if bench.agree(result, trial.expected):
+        agree = partial(bench.agree, as_floats=self.family.step.holds_float_bits)
+        if agree(result, trial.expected):
             return True
         nbytes = sum(value.form.nbytes for value in (self.step, *self.step.inputs))
         too_slow = nbytes > _REFERENCE_BYTES or operations(self.family.step) > _REFERENCE_OPERATIONS
@@ -136,6 +138,6 @@ class Subject:
         # Either may be the wrong one, so NumPy decides.
         want = self.family.step.reference(*(tensor.download() for tensor in trial.inputs))
         truth = Resident.upload(np.array(want, order="C"), result.device)
-        self._is_champion_wrong |= not bench.agree(trial.expected, truth)
+        self._is_champion_wrong |= not agree(trial.expected, truth)
         trial.expected, trial.is_refereed = truth, True
-        return bench.agree(result, truth)
+        return agree(result, truth)
