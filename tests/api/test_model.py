@@ -65,7 +65,7 @@ def test_state_stays_on_the_device(model, weights):
         ({**INPUTS, "x": X.astype("int32")}, "expected float32.*not int32"),
         ({**INPUTS, "x": "photo.png"}, "'x'"),
         ({**INPUTS, "x": None}, "'x'"),
-        ({**INPUTS, "state": STATE[:1]}, "'batch'.*to be 2"),
+        ({**INPUTS, "state": np.ones((3, 3), "float32")}, "carry"),
         (X, "dict"),
     ],
 )
@@ -164,7 +164,7 @@ def test_prepared_shapes_need_no_compiler(model, monkeypatch, weights):
 
 @pytest.mark.parametrize(
     "shapes",
-    [{}, {"y": (1, 4)}, {"x": (1, 5)}, {"x": (1,)}, {"x": (-1, 4)}, {"x": (1, 4), "state": (2, 3)}],
+    [{}, {"y": (1, 4)}, {"x": (1, 5)}, {"x": (1,)}, {"x": (-1, 4)}, {"x": (3, 4), "state": (2, 3)}],
 )
 def test_wrong_shapes_to_prepare_are_refused(reference, shapes):
     with pytest.raises(tw.InputError):
