@@ -33,11 +33,13 @@ class Case:
         self._graph = Graph(inputs, (function(*inputs),))
         # Every device is given every kind of step, also those that would not pay on it.
         kept = device.capabilities.features & {"double"}
+        has_halves = precision == "fp16" or any(x.dtype == "float16" for x in self.arrays)
         fusing = dataclasses.replace(
             device.capabilities,
             fast_local_memory=True,
             registers=255,
-            serial_groups=False,
+            # A processor would widen halves in a step of their own.
+            serial_groups=device.capabilities.serial_groups and not has_halves,
             features=kept,
             matrix_shapes=(),
         )
