@@ -66,6 +66,9 @@ def check(model, rows, count=1):
     [x if x in FAMILY_STEPS else pytest.param(x, marks=pytest.mark.slow) for x in STEPS],
 )
 def test_each_group_can_be_a_launch_of_its_own(device, name):
+    if name == "argmax flat" and device.kind == "cpu" and "Intel(R) OpenCL" in device.identity:
+        # It is right with a volatile total or a needless barrier. A CPU's own choices have none.
+        pytest.skip("Intel's CPU compiler loses this GPU schedule's total between its barriers")
     case = Case(Slow(device, bytes_rate=1), *STEPS[name])
 
     def calls(choice):
