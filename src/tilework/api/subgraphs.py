@@ -61,9 +61,7 @@ class Running:
         return self._model
 
     def resize(self, index: int, shape: Any, strict: bool = False) -> None:
-        tensor, sizes = self._tensor(index), np.asarray(shape)
-        if index not in self.inputs:
-            raise InputError(f"the tensor {index} is none of the inputs {self.inputs}")
+        tensor, sizes = self._input(index), np.asarray(shape)
         if sizes.ndim != 1 or sizes.dtype.kind not in "iuf" or not (sizes >= 0).all():
             raise InputError(f"{shape!r} is not a shape")
         wanted = tuple(map(int, sizes))
@@ -105,9 +103,7 @@ class Running:
         return self._arrays.setdefault(index, np.zeros(self._shape(index), tensor.dtype))
 
     def set(self, index: int, value: Any) -> None:
-        tensor = self._tensor(index)
-        if index not in self.inputs:
-            raise InputError(f"the tensor {index} is none of the inputs {self.inputs}")
+        tensor = self._input(index)
         given, array = array_of(value), self.array(index)
         if (given.dtype, given.shape) != (array.dtype, array.shape):
             raise InputError(
@@ -164,6 +160,12 @@ class Running:
         if not isinstance(index, int | np.integer) or index not in self._shapes:
             raise InputError(f"{index!r} is not the index of one of {len(self._shapes)} tensors")
         return self.subgraph.tensors[index]
+
+    def _input(self, index: int) -> Tensor:
+        tensor = self._tensor(index)
+        if index not in self.inputs:
+            raise InputError(f"the tensor {index} is none of the inputs {self.inputs}")
+        return tensor
 
     def _shape(self, index: int) -> Shape:
         if self.is_allocated and not self._knows_outputs and index in self._wanted:

@@ -95,7 +95,7 @@ def matmul_bnb4(
         codes = g.reshape(swapped, (N, -1))
         weights = g.block_quantized(codes, scales, bits=4, block=block, levels=levels, packed=True)
     else:
-        codes = g.reshape(g.slice_axis(_unpacked(swapped, 4), 0, 0, N * K), (N, -1, block))
+        codes = g.reshape(g.slice_axis(unpacked(swapped, 4), 0, 0, N * K), (N, -1, block))
         weights = g.take_clamped(g.constant(levels, FLOAT32), codes)
         weights = g.reshape(weights * g.expand_dims(g.widen(scales), -1), (N, K))
     return g.convert(g.matmul(a, g.transpose(g.convert(weights, a.dtype))), a.dtype)
@@ -124,10 +124,8 @@ def gather_block_quantized(
     if table is None:
         zero = g.constant(0 if nibbles else 2 ** (bits - 1), INT32)
         if zero_points is not None:
-            zero = zero_points if nibbles else _unpacked(zero_points, bits)
-        table = _expanded(
-            data if nibbles else _unpacked(data, bits), scales, zero, axis, block_size
-        )
+            zero = zero_points if nibbles else unpacked(zero_points, bits)
+        table = _expanded(data if nibbles else unpacked(data, bits), scales, zero, axis, block_size)
     # Unlike Gather, it gives zeros for an index that is out of range.
     table, axis = g.convert(table, scales.dtype), g.axis_index(gather_axis, data.ndim)
     length = table.shape[axis]
@@ -151,11 +149,11 @@ def _packed_rows(
 ) -> Value:
     """The real values of a matrix with several codes to a byte. Zero points may be floats."""
     if zeros is not None:
-        zeros = _unpacked(zeros, bits) if zeros.dtype == UINT8 else zeros
+        zeros = unpacked(zeros, bits) if zeros.dtype == UINT8 else zeros
         zeros = g.slice_axis(zeros, 1, 0, -(-depth // block))
     if not _can_pack(block, codes, scales, zeros):
         zero = g.constant(2 ** (bits - 1), INT32) if zeros is None else zeros
-        return _expanded(g.slice_axis(_unpacked(codes, bits), 1, 0, depth), scales, zero, 1, block)
+        return _expanded(g.slice_axis(unpacked(codes, bits), 1, 0, depth), scales, zero, 1, block)
     is_real = zeros is not None and zeros.dtype.kind == "f"
     return g.block_quantized(
         g.slice_axis(codes, 1, 0, -(-depth * bits // 8)),
@@ -178,7 +176,7 @@ def _expanded(codes: Value, scales: Value, zero: Value, axis: int, block: int) -
     return centred * g.widen(g.take_clamped(scales, blocks, axis))
 
 
-def _unpacked(packed: Value, bits: int) -> Value:
+def unpacked(packed: Value, bits: int) -> Value:
     """Each byte of the last axis as several numbers, the lowest bits first."""
     shifts = g.constant(range(0, 8, bits), UINT8)
     numbers = (g.expand_dims(packed, -1) >> shifts) & (2**bits - 1)

@@ -8,14 +8,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-import numpy as np
-
 from tilework.core.errors import InputError, UnsupportedError
-from tilework.core.types import FLOAT32, INT32, UINT8
+from tilework.core.types import FLOAT32, UINT8
 from tilework.graph import build as g
 from tilework.graph.build import activation, sorting
 from tilework.graph.value import Value
 from tilework.importers.onnx.operators.attention import Off
+from tilework.importers.onnx.operators.blocks import unpacked
 from tilework.importers.onnx.registry import MICROSOFT, operator
 
 Activation = Literal["relu", "gelu", "silu", "swiglu", "identity"]
@@ -62,8 +61,7 @@ class _Layer:
 
     def _zeros(self, packed: Value, scales: Value) -> Value:
         """Packed along their last axis: that of the blocks, or else that of the outputs."""
-        codes = g.expand_dims(g.convert(packed, INT32), -1) >> np.arange(0, 8, self.bits)
-        codes = g.reshape(g.convert(codes & 2**self.bits - 1, UINT8), (*packed.shape[:-1], -1))
+        codes = unpacked(g.convert(packed, UINT8), self.bits)
         return g.reshape(g.slice_axis(codes, -1, 0, scales.shape[packed.ndim - 1]), scales.shape)
 
     def of_chosen(self, x: Value, chosen: Value) -> Value:
