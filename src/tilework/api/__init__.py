@@ -45,7 +45,8 @@ from tilework.api.custom import custom_operator
 from tilework.api.images import average_pool, im2col, max_pool, resize
 from tilework.api.indexing import take, take_along_axis
 from tilework.api.linear import conv2d, conv_transpose, fully_connected, matmul, matmul_integer
-from tilework.api.model import Model, compile, infer, load
+from tilework.api.making import compile, infer, load
+from tilework.api.model import Model
 from tilework.api.movement import (
     broadcast_to,
     concatenate,

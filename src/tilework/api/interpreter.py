@@ -7,7 +7,8 @@ from functools import partial
 from typing import Any
 
 from tilework.api.custom import supplied_for
-from tilework.api.model import Model, opened
+from tilework.api.making import opened
+from tilework.api.model import Model
 from tilework.api.sources import FileSource
 from tilework.api.subgraphs import Running
 from tilework.backends.device import Device

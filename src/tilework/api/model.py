@@ -12,7 +12,6 @@ from numbers import Real
 from typing import Any
 
 from tilework.api.capture.snapshot import HasWeights
-from tilework.api.custom import supplied_for
 from tilework.api.runner import (
     Quants,
     Runner,
@@ -23,7 +22,7 @@ from tilework.api.runner import (
     ready_data,
 )
 from tilework.api.signature import ShapeRanges, as_input, check_inputs, check_names, forms_in
-from tilework.api.sources import FileSource, FunctionSource, ModelSource, Specs
+from tilework.api.sources import ModelSource, Specs
 from tilework.api.state import Changes, clear, owners, take_back
 from tilework.api.tensors import Tensor, TensorLike
 from tilework.api.tracing import Term, Tracer, current_tracer
@@ -34,9 +33,7 @@ from tilework.core.spec import Form, Spec
 from tilework.core.types import FLOAT32
 from tilework.graph.state import write
 from tilework.graph.value import constant
-from tilework.importers import ModelFile, Source
-from tilework.importers.view import View
-from tilework.runtime.devices import select_device, warming_up
+from tilework.runtime.devices import select_device
 from tilework.runtime.executor import MODES, PRECISIONS, Executor
 from tilework.runtime.reports import MemoryUse, Stats, StepProfile, Tuning, Verification
 from tilework.runtime.resident import Data, form_of
@@ -361,61 +358,6 @@ class Model(HasWeights):
             rank = len(shape) if isinstance(shape, Sequence) else 0
             specs[name] = Spec([None] * rank, latest.dtype, latest.quant)
         return specs
-
-
-def load(
-    source: Source | ModelFile,
-    *,
-    device: Device | str | None = None,
-    precision: str = "fp32",
-    stateful: bool | None = None,
-    signature: str | None = None,
-) -> Model:
-    """The ONNX or TFLite model at a path, in some bytes or in an `onnx.ModelProto`.
-
-    `precision="fp16"` stores float tensors as halves; inputs and outputs keep the file's types.
-    `stateful` says whether TFLite's recurrent layers carry their state from call to call. By
-    default those do that take one step a call. `signature` names the TFLite signature to run.
-    """
-    if not isinstance(stateful, bool | None):
-        raise InputError(f"stateful must be True, False or None, not {stateful!r}")
-    if not isinstance(signature, str | None):
-        raise InputError(f"signature must be a name, not {signature!r}")
-    with warming_up(device):
-        file = ModelFile.read(source)
-        view = View(signature, supplied_for(file))
-        model = opened(FileSource(file, stateful, view=view), device, precision)
-    model._preload()
-    return model
-
-
-def compile(
-    fn: Callable[..., Any],
-    *specs: Spec,
-    device: Device | str | None = None,
-    precision: str = "fp32",
-) -> Model:
-    """Traces a function of operators into a model: now if `specs` are given, else at each new
-    input signature. The arrays that the function names keep the values of its first trace.
-    """
-    return opened(FunctionSource(fn, specs), device, precision)
-
-
-def infer(fn: Callable[..., Any], *specs: Spec) -> Any:
-    """The spec of `fn`'s result, or a tuple of them; or the error that running it would raise.
-
-    Needs no device.
-    """
-    outputs = tuple(FunctionSource(fn, specs).inferred[1].values())
-    return outputs[0] if len(outputs) == 1 else outputs
-
-
-def opened(source: ModelSource, device: Device | str | None, precision: str) -> Model:
-    """A model whose faults, and its device's, have come to light."""
-    model = Model(source, device, precision)
-    source.specs()
-    model.device = select_device(device)
-    return model
 
 
 def _has_tensors(inputs: Inputs) -> bool:

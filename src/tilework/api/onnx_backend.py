@@ -7,7 +7,8 @@ import numpy as np
 from onnx import ModelProto, NodeProto, helper
 from onnx.backend.base import Backend, BackendRep, namedtupledict
 
-from tilework.api.model import Model, load
+from tilework.api.making import load
+from tilework.api.model import Model
 from tilework.backends.device import Device
 from tilework.core.errors import DeviceError, InputError, ModelError, UnsupportedError
 from tilework.importers import read_model

@@ -12,7 +12,7 @@ import numpy as np
 
 from tilework.api.binding import IOBinding, OrtValue, unwrapped
 from tilework.api.custom import supplied_for
-from tilework.api.model import load, opened
+from tilework.api.making import load, opened
 from tilework.api.nested import NestedSource
 from tilework.api.signature import as_input
 from tilework.api.tensors import Tensor

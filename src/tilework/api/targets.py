@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from tilework.api.model import load
+from tilework.api.making import load
 from tilework.api.samples import sample_inputs
 from tilework.api.signature import check_names
 from tilework.backends import targets

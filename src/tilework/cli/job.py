@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from tilework.api.model import Model, load
+from tilework.api.making import load
+from tilework.api.model import Model
 from tilework.cli.inputs import ARRAY_SUFFIXES, made_up, read_arrays, with_shapes
 from tilework.cli.metadata import Metadata, read_metadata
 from tilework.cli.normalisation import ZERO_TO_ONE

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tilework.api.model import compile
+from tilework.api.making import compile
 from tilework.backends import discovery
 from tilework.backends.device import Device, Driver
 from tilework.backends.process import private_output
