@@ -118,6 +118,7 @@ def test_an_integrated_gpus_buffers_are_mapped_and_unmapped(cl, monkeypatch, siz
     device, mapped, real = open_device("opencl"), [], cl.enqueue_map_buffer
     x, model = np.arange(size, dtype=np.int32), tw.compile(lambda x: x + 1, device=device)
     model(x)
+    monkeypatch.setattr(device, "_immediate", None)
     monkeypatch.setattr(device, "_transfer", MappedTransfer(device._queue))
     monkeypatch.setattr(cl, "enqueue_map_buffer", lambda *x: mapped.append(x[1]) or real(*x))
     first, second = model(x), model(-x)

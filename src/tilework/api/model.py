@@ -35,6 +35,7 @@ from tilework.graph.state import write
 from tilework.graph.value import constant
 from tilework.runtime.devices import select_device
 from tilework.runtime.executor import MODES, PRECISIONS, Executor
+from tilework.runtime.repeats import Repeat
 from tilework.runtime.reports import MemoryUse, Stats, StepProfile, Tuning, Verification
 from tilework.runtime.resident import Data, form_of
 from tilework.runtime.submissions import Submissions
@@ -60,6 +61,8 @@ class Model(HasWeights):
         self._submissions = Submissions()
         self._checked: tuple[Any, ...] | None = None
         self._latest: tuple[Any, ...] = ((), (), (), (), ())
+        #: The latest call, if it was on arrays. One like it needs no further checks.
+        self._repeat: Repeat | None = None
 
     @functools.cached_property
     def device(self) -> Device:
@@ -87,6 +90,11 @@ class Model(HasWeights):
 
     def run(self, inputs: Inputs) -> dict[str, Any]:
         """Outputs by name: NumPy arrays, or tensors if some input is a `Tensor`."""
+        repeat = self._repeat
+        if repeat and type(inputs) is dict and len(inputs) == len(repeat.inputs):
+            made = self._repeated([*map(inputs.get, repeat.inputs)], repeat)
+            if made:
+                return self._named(made)
         changes: Changes = []
         try:
             model = self._taking(inputs)
@@ -114,6 +122,8 @@ class Model(HasWeights):
 
     def __call__(self, *arrays: TensorLike) -> Any:
         """`run` with the inputs in order. Gives one result, or a tuple of several."""
+        if (repeat := self._repeat) and (made := self._repeated(arrays, repeat)):
+            return made[0] if len(made) == 1 else tuple(made)
         names = self._source.input_names(len(arrays))
         if len(arrays) != len(names):
             raise InputError(f"expected {len(names)} inputs, {names}, not {len(arrays)}")
@@ -192,6 +202,7 @@ class Model(HasWeights):
         """Frees device memory. Results and state stay valid, and a later call plans again."""
         self._submissions.close()
         for model in (self, *self._overriding.values()):
+            model._repeat = None
             for runner in list(model._runners.values()):
                 runner.executor.close()
 
@@ -242,6 +253,11 @@ class Model(HasWeights):
             check_names(inputs, names)
         return {name: inputs[name] for name in names}
 
+    def _repeated(self, arrays: Sequence[Any], repeat: Repeat) -> Sequence[Any] | None:
+        if self._submissions.pending or current_tracer.get() or not repeat.takes(arrays):
+            return None
+        return self._counters.during(repeat.run, arrays, False)
+
     def _run(self, inputs: dict[str, TensorLike], changes: Changes) -> Sequence[Any]:
         tracer = current_tracer.get()
         if tracer is not None:
@@ -259,11 +275,13 @@ class Model(HasWeights):
         resident: bool,
         changes: Changes,
     ) -> Sequence[Any]:
+        self._repeat = None
         outputs = self._counters.during(runner.run, data, resident, changes)
         results: Sequence[Any] = as_tensors(outputs) if resident else list(outputs.values())
         if self._source.specs() is None:
             given, made = map(form_of, data.values()), map(form_of, outputs.values())
             self._latest = [*data], [*given], quants, [*made], [*outputs]
+        self._repeat = None if resident else runner.repeat_for(data)
         return results
 
     def _named(self, results: Sequence[Any]) -> dict[str, Any]:
@@ -276,6 +294,7 @@ class Model(HasWeights):
         model = self._taking(inputs)
         runner, data, _ = model._admit(model._ordered(inputs))
         self._submissions.finish()
+        model._repeat = None
         return self._counters.during(runner.inspect, method, data)
 
     def _join(self, tracer: Tracer, inputs: dict[str, TensorLike]) -> list[Tensor]:

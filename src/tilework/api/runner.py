@@ -16,6 +16,7 @@ from tilework.core.types import is_plain, plain_array, taken_type
 from tilework.graph.state import Variable
 from tilework.graph.value import Value
 from tilework.runtime.executor import Executor
+from tilework.runtime.repeats import Repeat
 from tilework.runtime.resident import Data, Resident, check_size
 from tilework.runtime.storage.plans import Storage
 
@@ -72,6 +73,10 @@ class Runner:
         # State that a half's overflow had spoiled would spoil every later call.
         run = partial(executor.run, resident=resident, waits=True)
         return self._variables.advance(run, inputs, changes)
+
+    def repeat_for(self, inputs: Mapping[str, Data]) -> Repeat | None:
+        """After a call on these arrays: the short path for more like it."""
+        return None if self._variables else self._executor.repeat_for(inputs, resident=False)
 
     def tensors(self, inputs: Mapping[str, Data]) -> list[Tensor]:
         return as_tensors(self.run(inputs, resident=True, changes=[]))

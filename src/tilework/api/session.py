@@ -75,7 +75,10 @@ class InferenceSession:
             flat = self._nested.flattened(feed)
             inputs = dict(zip(self._nested.input_names(len(flat)), flat, strict=True))
             results = self._nested.nested(list(self.model.run(inputs).values()))
-        return [self._result(name, results[name]) for name in names]
+        for name, keys in self._header.keys.items():
+            rows = np.atleast_2d(results[name]).tolist()
+            results[name] = [dict(zip(keys, row, strict=True)) for row in rows]
+        return [results[name] for name in names]
 
     def run_async(
         self,
@@ -154,11 +157,14 @@ class InferenceSession:
         return 0
 
     def _wanted(self, names: Names) -> Sequence[str]:
-        if isinstance(names, str) or not all(name in self._gives for name in names or ()):
+        if isinstance(names, str) or (names and not all(name in self._gives for name in names)):
             raise InputError(f"expected a list of some of the outputs {self._gives}, not {names!r}")
         return names or self._gives
 
-    def _admitted(self, feed: Feed) -> dict[str, Any]:
+    def _admitted(self, feed: Feed) -> Feed:
+        is_usual = type(feed) is dict and feed.keys() == self._required and not self._nested
+        if is_usual and {*map(type, feed.values())} == {np.ndarray}:
+            return feed
         if not isinstance(feed, Mapping):
             raise InputError(f"expected a dict of inputs by name, not {type(feed).__name__}")
         if unknown := [name for name in feed if name not in self._takes]:
@@ -194,11 +200,6 @@ class InferenceSession:
             expected, given = f"{dtype} of shape {tuple(shape)}", f"of shape {array.shape}"
             raise InputError(f"input {name!r}: expected {expected}, not {array.dtype} {given}")
         return unnarrowed(array)
-
-    def _result(self, name: str, result: Any) -> Any:
-        if keys := self._header.keys.get(name):
-            return [dict(zip(keys, row, strict=True)) for row in np.atleast_2d(result).tolist()]
-        return result
 
     def _completed(self, output: NodeArg) -> NodeArg:
         """With the sizes that loading has worked out."""

@@ -115,6 +115,13 @@ class Driver(Device):
         Whichever line an exception comes from, the device is let go and stays usable.
         """
 
+    def holding_briefly(self, action: Callable[[], R]) -> R:
+        """`holding`, for an action that queues under a millisecond of work and waits for it.
+
+        A CPU may do that work in the caller's thread.
+        """
+        return self.holding(action)
+
     @abstractmethod
     def allocate(self, nbytes: int) -> Buffer: ...
 

@@ -4,6 +4,7 @@ import operator
 import weakref
 from collections.abc import Collection, Mapping, Sequence
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,6 +23,14 @@ _HEADROOM, _MOST_HEADROOM_BYTES = 0.5, 16 << 20
 # Inputs up to this size share a block, which one copy fills.
 SMALL_BYTES = 64 << 10
 _IS_POOLED = operator.attrgetter("is_pooled")
+
+
+class _Staged(NamedTuple):
+    """The one copy of the small inputs, if there are any, and each one's place in it."""
+
+    region: Region | None
+    content: Array
+    places: dict[int, Array]
 
 
 class Bindings:
@@ -57,6 +66,7 @@ class Bindings:
         self._room: list[int] = []
         #: The inputs that share a block.
         self._small: frozenset[int] = frozenset()
+        self._staged: _Staged | None = None
         #: The workspace's generation that the intermediates are bound to, if they are.
         self._generation: int | None = None
         #: The caller's memory that the edges are bound to, if they are.
@@ -70,6 +80,7 @@ class Bindings:
         return self._nbytes[self._choices[tensor]]
 
     def resize(self, sizes: Sequence[int]) -> None:
+        self._staged = None
         self._nbytes = nbytes = self._evaluate(sizes)
         if self._limits and all(map(operator.le, nbytes, self._limits)):
             return
@@ -91,7 +102,7 @@ class Bindings:
         theirs = {tensor: memory.region for tensor, memory in given.items()}
         if theirs == self._given and self._generation == self._workspace.generation:
             return
-        self._given, self._small, regions = None, frozenset(), theirs.copy()
+        self._given, self._small, self._staged, regions = None, frozenset(), None, theirs.copy()
         if missing := [pair for pair in enumerate(self.edges) if pair[1] not in given]:
             regions |= self._in_workspace(missing)
         if self._generation != self._workspace.generation:
@@ -103,18 +114,15 @@ class Bindings:
 
     def write(self, arrays: Sequence[tuple[int, Array]]) -> None:
         """Copies inputs that are bound to the workspace. They come in the plan's order."""
-        driver, small = self._workspace.driver, []
+        driver = self._workspace.driver
+        region, staged, places = self._staged or self._stage(arrays)
         for tensor, array in arrays:
-            if tensor in self._small:
-                small.append((self.regions[tensor], array))
+            if tensor in places:
+                places[tensor][...] = array
             else:
                 driver.write(self.regions[tensor], array)
-        if small:
-            (block, offset, _), last = small[-1]
-            staged = np.empty(offset + last.nbytes, np.uint8)
-            for region, array in small:
-                np.ndarray(array.shape, array.dtype, staged, region.offset)[...] = array
-            driver.write(Region(block, 0, staged.size), staged)
+        if region:
+            driver.write(region, staged)
 
     def release(self, given: Mapping[int, Allocation]) -> None:
         """A plan must not keep the caller's tensors alive, but the pool's buffers live anyway."""
@@ -133,10 +141,21 @@ class Bindings:
 
     def vacate(self) -> None:
         """Lets go of the workspace's blocks."""
-        self._generation = self._given = None
+        self._generation = self._given = self._staged = None
         for launch, index, _ in self._edge_buffers + self._inner_buffers:
             launch.bind(index, None)
         self.regions.clear()
+
+    def _stage(self, arrays: Sequence[tuple[int, Array]]) -> _Staged:
+        small = [(x, self.regions[x], array) for x, array in arrays if x in self._small]
+        ends = (region.offset + array.nbytes for _, region, array in small)
+        content = np.empty(max(ends, default=0), np.uint8)
+        places = {x: np.ndarray(y.shape, y.dtype, content, at.offset) for x, at, y in small}
+        region = Region(small[0][1].buffer, 0, content.size) if small else None
+        staged = _Staged(region, content, places)
+        # A model keeps dozens of plans.
+        self._staged = staged if content.size <= ROOM_BYTES else None
+        return staged
 
     def _in_workspace(self, edges: Sequence[tuple[int, int]]) -> dict[int, Region]:
         """For tensors with their positions among the edges."""

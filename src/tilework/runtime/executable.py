@@ -17,7 +17,7 @@ from tilework.graph.evaluate import known
 from tilework.runtime.binding import SMALL_BYTES, Bindings
 from tilework.runtime.plan import KernelCall, Plan, Step, Tensor
 from tilework.runtime.resident import Allocation, Data, Resident, check_inputs, pool_of
-from tilework.runtime.sizing import Sizes, forms_of, integers_of
+from tilework.runtime.sizing import Sizes, brevity, forms_of, integers_of
 from tilework.runtime.slabs import gathered, separated
 from tilework.runtime.status import Launches, Receipt
 from tilework.runtime.workspace import Workspace
@@ -76,6 +76,7 @@ class Executable:
         self._forms_at = forms_of(self._results)
         self._inputs = [x.number for x in plan.inputs]
         self._outputs = list(dict.fromkeys(x.number for x in plan.outputs))
+        self._is_brief = brevity(plan)
         self.is_watched = any(step.is_watched for step in plan.steps)
         #: Whether even a run with resident results has to wait for the device.
         self.waits = bool(plan.checks) or any(step.host for step in plan.steps)
@@ -93,7 +94,8 @@ class Executable:
         """A watched plan raises `NotFiniteError`, unless `examine` is to look into that later."""
         heeds_alarm &= self.is_watched and examine is None
         run = partial(self._run, inputs, sizes, resident, examine, heeds_alarm, place)
-        results = self.driver.holding(run)
+        is_brief = not resident and self._is_brief(sizes)
+        results = self.driver.holding_briefly(run) if is_brief else self.driver.holding(run)
         if not resident:
             check_inputs(inputs)
         if self.plan.wholes:

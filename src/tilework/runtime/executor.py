@@ -23,11 +23,12 @@ from tilework.graph.loops import MAX_TRIPS, Loop, MoreStateError
 from tilework.graph.value import Value
 from tilework.runtime import inspection
 from tilework.runtime.choices import Lookups
-from tilework.runtime.executable import Executable, NotFiniteError
+from tilework.runtime.executable import Executable
 from tilework.runtime.growth import Feedback, first_rows, trace_copy
 from tilework.runtime.loops import Trips
 from tilework.runtime.planning import Traced, make_plan
 from tilework.runtime.reference import ReferencePlan
+from tilework.runtime.repeats import Repeat
 from tilework.runtime.reports import MemoryUse, StepProfile, Tuning, Verification
 from tilework.runtime.resident import Data, Resident, check_inputs, check_size, form_of, on_host
 from tilework.runtime.routines import RoutineCache, programs_of, working_routines
@@ -101,20 +102,23 @@ class Executor:
         A run that `waits` gives no tensor that a half's overflow could still prove wrong.
         """
         check_inputs(inputs.values())
-        widening, workspace, data = self._widening, self._workspace, list(inputs.values())
-        key = [widening and widening.layers, *inputs, *map(_description, data)]
-        latest = self._stages.repeatable
-        is_plain = widening is None or (widening.is_calibrated and not resident)
-        if is_plain and latest and latest[0] == key and (workspace is None or workspace.is_intact):
-            _, runner, sizes, names = latest
-            try:
-                return dict(zip(names, runner.run(data, sizes, resident), strict=True))
-            except NotFiniteError:
-                pass
+        widening, data = self._widening, list(inputs.values())
+        repeat = self.repeat_for(inputs, resident)
+        if repeat and (results := repeat.run(data, resident)) is not None:
+            return dict(zip(repeat.outputs, results, strict=True))
         if widening is not None:
             return widening.run(self._find, inputs, resident, waits)
         call = self._find(inputs)
         return call.named(call.run_of().results(resident))
+
+    def repeat_for(self, inputs: Inputs, resident: bool) -> Repeat | None:
+        """The latest call, if these inputs have its names and forms."""
+        repeat, widening = self._stages.repeat, self._widening
+        if repeat is None or [*inputs] != repeat.inputs or not repeat.suits(inputs.values()):
+            return None
+        if widening and (resident or not widening.is_calibrated or widening.layers != repeat.wide):
+            return None
+        return repeat
 
     def shortened(self, cache: Data, axis: int, length: int) -> Data:
         """The first rows of a result that is only appended to, as one that can be fed back."""
@@ -232,10 +236,8 @@ class Executor:
             assert self._store
             self._store.restores_loops = False
             return self._anew(call)
-        last, is_lent = call.last, store and store.steady
-        if last and last.names and not (call.questions or last.work.growth or is_lent):
-            key = [self._widening and wide, *inputs, *map(_description, call.data)]
-            stages.repeatable = key, last.work.runner, call.sizes, last.names
+        if not (store and store.steady):
+            stages.repeat = Repeat.of(call)
         return call
 
     def _find_trip(self, loop: Loop, inputs: Sequence[Data], trips: Trips) -> Call:
@@ -354,13 +356,6 @@ class Executor:
         assert isinstance(driver, Driver)
         self._workspace = self._workspace or driver.holding(partial(self._open_workspace, driver))
         return self._workspace
-
-
-def _description(x: Data) -> object:
-    """Equal for inputs that one run of a plan takes alike. A cache's prefix is copied first."""
-    if isinstance(x, Resident):
-        return x.form if type(x) is Resident else object()
-    return x.shape, x.dtype
 
 
 @cache

@@ -22,9 +22,10 @@ class ReferencePlan:
         self.graph = graph
         self._is_open = any(has_open_sizes(node.op) for node in graph.nodes())
         needed = set(ancestry(graph.outputs, lambda value: value.is_constant))
-        self._read = [index for index, value in enumerate(graph.inputs) if value in needed]
+        #: The positions of the inputs that it needs.
+        self.read = [index for index, value in enumerate(graph.inputs) if value in needed]
         # A decoder has dozens of inputs, and a question reads one.
-        self._needed = Graph(tuple(graph.inputs[index] for index in self._read), graph.outputs)
+        self._needed = Graph(tuple(graph.inputs[index] for index in self.read), graph.outputs)
 
     def run(
         self, inputs: Sequence[Data], sizes: Sequence[int], resident: bool, **_: object
@@ -40,7 +41,7 @@ class ReferencePlan:
         return [Resident(REFERENCE, form_of(result), result) for result in results]
 
     def reads_input(self, position: int) -> bool:
-        return position in self._read
+        return position in self.read
 
     def profile(self, inputs: Sequence[Data]) -> list[StepProfile]:
         feeds = self._feeds(self._needed, inputs)
@@ -54,6 +55,4 @@ class ReferencePlan:
         return rows
 
     def _feeds(self, graph: Graph, inputs: Sequence[Data]) -> dict[Value, Array]:
-        return {
-            x: on_host(inputs[index]) for x, index in zip(graph.inputs, self._read, strict=True)
-        }
+        return {x: on_host(inputs[index]) for x, index in zip(graph.inputs, self.read, strict=True)}

@@ -7,9 +7,12 @@ import numpy as np
 from tilework.core.expressions import Program, Size, compiled
 from tilework.core.spec import Form
 from tilework.core.types import Array
-from tilework.runtime.plan import KernelCall, Tensor
+from tilework.runtime.plan import KernelCall, Plan, Tensor
 
 Sizes = Sequence[int]
+
+# A CPU takes a few tenths of a millisecond for each of these.
+_BRIEF_LAUNCHES, _BRIEF_OPERATIONS, _BRIEF_BYTES = 128, 1 << 25, 1 << 23
 
 
 def integers_of(calls: Sequence[KernelCall]) -> Callable[[Sizes], tuple[Array, Array]] | None:
@@ -42,6 +45,18 @@ def forms_of(tensors: Sequence[Tensor]) -> Callable[[Sizes], list[Form]]:
         return [distinct[number] for number in choices]
 
     return at
+
+
+def brevity(plan: Plan) -> Callable[[Sizes], bool]:
+    """Tells whether a run is so short that waking a thread for it would show."""
+    if sum(len(step.calls) for step in plan.steps) > _BRIEF_LAUNCHES:
+        return lambda sizes: False
+    program = Program()
+    operations, nbytes = (
+        f"sum([{', '.join(map(program.text, terms))}])"
+        for terms in ([step.operations for step in plan.steps], plan.nbytes)
+    )
+    return program.returning(f"{operations} <= {_BRIEF_OPERATIONS} and {nbytes} <= {_BRIEF_BYTES}")
 
 
 def distinct_sizes(sizes: Iterable[Size]) -> tuple[list[Size], list[int]]:

@@ -23,6 +23,7 @@ from tilework.runtime.executable import Executable
 from tilework.runtime.growth import Claim, Feedback, Growth, Prefix
 from tilework.runtime.loops import Trips
 from tilework.runtime.reference import ReferencePlan
+from tilework.runtime.repeats import Repeat
 from tilework.runtime.resident import Data, form_of, on_host
 from tilework.runtime.routines import Routine
 
@@ -77,8 +78,8 @@ class Stages:
         self._by_key: dict[Hashable, list[Stage]] = {}
         self._keys: OrderedDict[Stage, Hashable] = OrderedDict()
         self._latest: object = None
-        #: If the latest call was one plan on its inputs as they were: their forms, and its run.
-        self.repeatable: tuple[object, Executable | ReferencePlan, list[int], Names] | None = None
+        #: The latest call, if the next can simply do as it did.
+        self.repeat: Repeat | None = None
 
     def next_for(self, call: Call) -> Stage | None:
         """The first whose guards hold, and that suits the call's tensors."""
@@ -92,7 +93,7 @@ class Stages:
 
     def add(self, key: Hashable, stage: Stage) -> None:
         """One that leaves nothing open comes first: it was made because the others failed."""
-        self._keys[stage], self._latest, self.repeatable = key, None, None
+        self._keys[stage], self._latest, self.repeat = key, None, None
         others = self._by_key.get(key, [])
         self._by_key[key] = [stage, *others] if stage.open_axes is None else [*others, stage]
 
@@ -100,13 +101,13 @@ class Stages:
         """Takes the place of `old`, which the calls that have found it go on with."""
         new = replace(old, work=work)
         if (key := self._keys.get(old)) is not None:
-            self._keys[new], self._latest, self.repeatable = key, None, None
+            self._keys[new], self._latest, self.repeat = key, None, None
             self._by_key[key] = [new if x is old else x for x in self._by_key.get(key, ())]
             del self._keys[old]
         return new
 
     def _touch(self, stage: Stage) -> None:
-        self._latest, self.repeatable = stage.token, None
+        self._latest, self.repeat = stage.token, None
         # Another thread may have dropped it.
         with suppress(KeyError):
             self._keys.move_to_end(stage)

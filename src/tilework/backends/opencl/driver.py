@@ -1,5 +1,6 @@
 """An OpenCL device as a `Driver`."""
 
+import ctypes
 import os
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property, partial
@@ -20,6 +21,7 @@ from tilework.backends.device import Buffer, Launch, Program, R, Recording, Regi
 from tilework.backends.opencl import reported
 from tilework.backends.opencl.calls import create_context
 from tilework.backends.opencl.dialect import OpenCLDialect, subgroup_size
+from tilework.backends.opencl.immediate import ImmediateQueue, immediate_queue
 from tilework.backends.opencl.launches import OpenCLLaunch, OpenCLRecording, enqueue
 from tilework.backends.opencl.programs import OpenCLBuffer, OpenCLProgram, build_program
 from tilework.backends.opencl.runtimes import INTEL_TARGET, POCL, usable_instructions
@@ -45,6 +47,8 @@ class OpenCLDriver(CachingDriver, Handles):
         self._device, self._maps = device, reported.maps_buffers(device)
         self._intel_target = intel_target
         self._lock, self._compiler_lock, self._upload_lock = Lock(), Lock(), Lock()
+        #: Takes the queue's place while the device is held briefly.
+        self._instead: ImmediateQueue | None = None
         platform = device.platform
         self.name = device.name.strip()
         self.kind = "gpu" if device.type & cl.device_type.GPU else "cpu"
@@ -109,6 +113,10 @@ class OpenCLDriver(CachingDriver, Handles):
         return queue
 
     @cached_property
+    def _immediate(self) -> ImmediateQueue | None:
+        return immediate_queue(self._context) if self.kind == "cpu" else None
+
+    @cached_property
     def _timing_queue(self) -> cl.CommandQueue:
         """Apart from the main queue, where time stamps would slow every launch."""
         profiling = cl.command_queue_properties.PROFILING_ENABLE
@@ -127,6 +135,10 @@ class OpenCLDriver(CachingDriver, Handles):
     def holding(self, action: Callable[[], R]) -> R:
         self.guard.enter()
         return self._lock.holding(action)
+
+    def holding_briefly(self, action: Callable[[], R]) -> R:
+        self.guard.enter()
+        return self._lock.holding(partial(self._at_once, action) if self.kind == "cpu" else action)
 
     def warm_up(self) -> None:
         # A CPU opens at once, and sets variables, which is not safe beside other threads.
@@ -153,7 +165,8 @@ class OpenCLDriver(CachingDriver, Handles):
         if array.size:
             memory = cast("OpenCLBuffer", region.buffer).memory
             try:
-                self._transfer.write(memory, region.offset, bytes_of(array, region.nbytes))
+                transfer = self._instead or self._transfer
+                transfer.write(memory, region.offset, bytes_of(array, region.nbytes))
             except cl.Error as error:
                 raise self._failure("writing", error) from None
 
@@ -176,7 +189,7 @@ class OpenCLDriver(CachingDriver, Handles):
         if not wanted:
             return self.finish()
         try:
-            self._transfer.read(wanted)
+            (self._instead or self._transfer).read(wanted)
         except cl.Error as error:
             raise self._failure("reading", error) from None
 
@@ -201,7 +214,10 @@ class OpenCLDriver(CachingDriver, Handles):
         return OpenCLRecording(cast("Sequence[OpenCLLaunch]", launches))
 
     def launch(self, launches: Sequence[Launch]) -> None:
-        enqueue(cast("Sequence[OpenCLLaunch]", launches))
+        prepared = cast("Sequence[OpenCLLaunch]", launches)
+        if self._instead:
+            return enqueue(self._instead.handle, prepared)
+        enqueue(ctypes.c_void_p(self._queue.int_ptr), prepared)
         try:
             self._queue.flush()
         except cl.Error as error:
@@ -222,6 +238,20 @@ class OpenCLDriver(CachingDriver, Handles):
             return [(event.profile.end - event.profile.start) * tick for event in events]
         except cl.Error as error:
             raise self._failure("timing", error) from None
+
+    def _at_once(self, action: Callable[[], R]) -> R:
+        """Should an exception leave the immediate queue in use, all work still runs in order."""
+        if not self._immediate:
+            return action()
+        try:
+            self._queue.finish()
+        except cl.Error as error:
+            raise self._failure("waiting", error) from None
+        try:
+            self._instead = self._immediate
+            return action()
+        finally:
+            self._instead = None
 
     def _opened(self) -> cl.Context:
         """The context, for a thread that need not hold the device. Only one may open it."""

@@ -65,12 +65,11 @@ class OpenCLLaunch(Launch, Handles):
 
     @property
     def global_size(self) -> tuple[int, ...]:
-        return tuple(self.call[4])
+        return tuple(self.call[3])
 
     def use_grid(self, grid: ctypes.Array[ctypes.c_size_t]) -> None:
-        queue, group = ctypes.c_void_p(self._queue.int_ptr), _Sizes(*self.local_size)
-        #: The arguments of `clEnqueueNDRangeKernel`.
-        self.call = (queue, self._handle, 2, None, grid, group, 0, None, None)
+        #: The arguments of `clEnqueueNDRangeKernel`, after the queue.
+        self.call = (self._handle, 2, None, grid, _Sizes(*self.local_size), 0, None, None)
 
     def setting(self, number: int, vector: ctypes.Array[ctypes.c_int32]) -> tuple[object, ...]:
         """The arguments of the `clSetKernelArg` that passes one of the vectors of integers."""
@@ -163,9 +162,9 @@ class OpenCLRecording(Recording):
         return table
 
 
-def enqueue(launches: Sequence[OpenCLLaunch]) -> None:
+def enqueue(queue: ctypes.c_void_p, launches: Sequence[OpenCLLaunch]) -> None:
     """Asks for no events: pyopencl always does, and that adds a quarter to a launch."""
     call = function("clEnqueueNDRangeKernel", is_brief=True)
     for launch in launches:
-        if status := call(*launch.call):
+        if status := call(queue, *launch.call):
             raise failure(f"launching {launch.kernel.function_name}", status)
