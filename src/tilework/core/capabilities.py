@@ -97,6 +97,11 @@ class Capabilities:
         return "matrix" in self.features or bool(self.matrix_shapes)
 
     @property
+    def multiplies_halves(self) -> bool:
+        """On matrix units."""
+        return "matrix" in self.features or self.matrix_shape("half") is not None
+
+    @property
     def shares_work(self) -> bool:
         """A work-group gains from dividing one sum or tile among its work-items."""
         return not self.serial_groups

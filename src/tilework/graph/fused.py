@@ -84,7 +84,8 @@ class Fused(Op):
 
     @cached_property
     def anchors(self) -> list[Value]:
-        return [node for node in self.nodes if is_anchor(node)]
+        """A product comes before any sums that its epilogue needs."""
+        return sorted(filter(is_anchor, self.nodes), key=lambda x: isinstance(x.op, Reduce))
 
     @property
     def holds_float_bits(self) -> bool:

@@ -10,6 +10,9 @@ from types import UnionType
 from tilework.graph.value import Value, ancestry, apply, layer
 from tilework.ops.base import Input
 
+#: Who reads each value, once for every use; `None` is the caller.
+Readers = Mapping[Value, list[Value | None]]
+
 
 @dataclass(frozen=True)
 class Graph:
@@ -22,8 +25,7 @@ class Graph:
         """The values that are computed when the graph runs, inputs first. Do not change them."""
         return self._nodes
 
-    def readers(self) -> Mapping[Value, list[Value | None]]:
-        """Who reads each value, once for every use; `None` is the caller."""
+    def readers(self) -> Readers:
         return self._readers
 
     @cached_property

@@ -35,7 +35,7 @@ def family_of(step: Fused, capabilities: Capabilities) -> Family:
         return AttentionFamily(step, capabilities)
     if isinstance(anchor.op, BlockMatMul):
         return BlockFamily(step, capabilities)
-    if len(step.anchors) > 1:
+    if len(step.anchors) > 1 and isinstance(anchor.op, Conv):
         return PairedFamily(step, capabilities)
     if isinstance(anchor.op, Conv) and anchor.op.is_depthwise(anchor.inputs[1].form):
         return DepthwiseFamily(step, capabilities)

@@ -22,6 +22,7 @@ from tilework.graph.passes.projections import merge_projections
 from tilework.graph.passes.recurrences import split_recurrences
 from tilework.graph.passes.reordering import reorder_rows
 from tilework.graph.passes.rounding import keep_roundings
+from tilework.graph.passes.row_norms import absorb_norms, fold_gains
 from tilework.graph.passes.sizes import pass_sizes
 from tilework.graph.passes.tables import tabulate_requantizing
 
@@ -51,6 +52,7 @@ def lower(
         tabulate_requantizing,
         fold_into_contractions,
         merge_projections,
+        partial(fold_gains, capabilities=capabilities, precision=precision),
         partial(widen_block_products, capabilities=capabilities),
         partial(fuse_attention, capabilities=capabilities, precision=precision),
         partial(spread_gates, capabilities=capabilities),
@@ -65,5 +67,5 @@ def lower(
     ):
         graph = transform(graph)
     if precision == "fp16":
-        graph = store_halves(graph, wide)
+        graph = absorb_norms(store_halves(graph, wide), capabilities)
     return Lowered(pair_convolutions(pair_gates(graph), capabilities), refusals)

@@ -2,13 +2,13 @@
 
 import itertools
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 
 from tilework.core.capabilities import Capabilities
 from tilework.core.symbols import hint, is_open, same
 from tilework.core.types import FLOAT16, FLOAT32, Shape
 from tilework.graph import build as g
-from tilework.graph.graph import Graph, rewrite
+from tilework.graph.graph import Graph, Readers, rewrite
 from tilework.graph.passes.projections import layers_of
 from tilework.graph.passes.regions import behind_free, sources_of
 from tilework.graph.passes.scores import Scores, only_recasts, regrouped, scores_behind
@@ -23,8 +23,6 @@ MAX_KEYS = 16384
 MAX_SUMMED_KEYS = 131072
 _MAX_HEAD = 256
 _FEW_KEYS, _FEW_QUERIES = 512, 16
-
-Readers = Mapping[Value, list[Value | None]]
 
 
 def fuse_attention(graph: Graph, capabilities: Capabilities, precision: str) -> Graph:

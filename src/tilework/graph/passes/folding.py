@@ -1,7 +1,7 @@
 """Work that need not be done when the graph runs."""
 
 import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import partial
 
@@ -11,7 +11,7 @@ from tilework.core.symbols import same
 from tilework.core.types import FLOAT32, INT32
 from tilework.graph import build as g
 from tilework.graph.fused import behind_reshapes
-from tilework.graph.graph import Graph, rewrite
+from tilework.graph.graph import Graph, Readers, rewrite
 from tilework.graph.passes.magnitudes import magnitudes
 from tilework.graph.passes.regions import keeps_shape
 from tilework.graph.value import Value, apply, layer
@@ -125,9 +125,7 @@ def _shifted(x: Value, amount: Value, is_plain: Callable[..., bool]) -> Value | 
     return x + amount if x.dtype in (FLOAT32, INT32) else None
 
 
-def _is_plain_bias(
-    node: Value, readers: Mapping[Value, list[Value | None]], bias: Value, *terms: Value
-) -> bool:
+def _is_plain_bias(node: Value, readers: Readers, bias: Value, *terms: Value) -> bool:
     """Whether `node` may be a product plus `bias`, the sum of `terms`.
 
     A term that is huge, or that is taken off again, is there for the rounding that it causes.

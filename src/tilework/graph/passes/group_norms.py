@@ -16,6 +16,7 @@ from tilework.core.types import FLOAT32, INT32
 from tilework.graph import build as g
 from tilework.graph.fused import behind_reshapes
 from tilework.graph.graph import Graph, rewrite
+from tilework.graph.passes.matching import operands_of
 from tilework.graph.value import Value
 from tilework.ops.elementwise import Elementwise
 
@@ -83,8 +84,8 @@ def _statistics(
 
 def _standardized(centred: Value, deviation: Value) -> tuple[Value, _Groups, Value] | None:
     """The input, the sizes and the epsilon, if `g.standardize` made this quotient."""
-    match _operands(centred, "subtract"), _operands(deviation, "sqrt"):
-        case (x, mean), (padded,) if terms := _operands(padded, "add"):
+    match operands_of(centred, "subtract"), operands_of(deviation, "sqrt"):
+        case (x, mean), (padded,) if terms := operands_of(padded, "add"):
             variance, epsilon = terms
         case _:
             return None
@@ -94,24 +95,19 @@ def _standardized(centred: Value, deviation: Value) -> tuple[Value, _Groups, Val
     summed, squares = _averaged(mean, sizes), _averaged(variance, sizes)
     if summed is not behind_reshapes(x) or squares is None:
         return None
-    factors = [behind_reshapes(y) for y in _operands(squares, "multiply")]
+    factors = [behind_reshapes(y) for y in operands_of(squares, "multiply")]
     is_square = factors == [behind_reshapes(centred)] * 2 and squares.size == x.size
     return (x, sizes, g.reshape(epsilon, ())) if is_square else None
 
 
 def _averaged(mean: Value, sizes: _Groups) -> Value | None:
-    match _operands(mean, "divide"):
+    match operands_of(mean, "divide"):
         case (total, count) if count.is_constant and count.size == 1:
-            terms = _operands(total, "sum")
+            terms = operands_of(total, "sum")
             if terms and _groups(terms[0], behind_reshapes(total)) == sizes:
                 is_mean = g.known(count).item() == sizes.pixels * sizes.channels
                 return behind_reshapes(terms[0]) if is_mean else None
     return None
-
-
-def _operands(value: Value, name: str) -> tuple[Value, ...]:
-    value = behind_reshapes(value)
-    return value.inputs if value.op.name == name and not value.is_constant else ()
 
 
 def _groups(x: Value, statistic: Value) -> _Groups | None:

@@ -117,7 +117,7 @@ def _weights(step: Fused, sensitivity: Sensitivity, fewest: int, is_watched: boo
             found += [x for x in node.inputs[:1] if x.ndim > 1 and hint(x.size) >= _FEW_WEIGHTS]
         elif isinstance(node.op, Reduce) and node.inputs[0].op.name == "multiply":
             found += [x for x in node.inputs[0].inputs if hint(x.size) >= _FEW_WEIGHTS]
-    return [x for x in found if x.is_constant and x.dtype == FLOAT32 and _suits_halves(x)]
+    return [x for x in found if x.is_constant and x.dtype == FLOAT32 and suits_halves(x)]
 
 
 def may_round_input(product: Value) -> bool:
@@ -126,7 +126,7 @@ def may_round_input(product: Value) -> bool:
     return isinstance(op, Conv) and product.inputs[0].shape[-1] <= 4 * op.groups
 
 
-def _suits_halves(weights: Value) -> bool:
+def suits_halves(weights: Value) -> bool:
     return _SMALLEST_PEAK <= magnitudes(weights).peak <= LARGEST_HALF
 
 

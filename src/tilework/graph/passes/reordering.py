@@ -4,7 +4,6 @@ Together such moves only put a tensor's rows in another order. A product cannot 
 that order, but a normalisation can read so, and so can the residual of a product's epilogue.
 """
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -12,14 +11,12 @@ import numpy as np
 from tilework.core.symbols import is_open, same
 from tilework.core.types import INT32, Array
 from tilework.graph import build as g
-from tilework.graph.graph import Graph, rewrite
+from tilework.graph.graph import Graph, Readers, rewrite
 from tilework.graph.value import Value, ancestry, apply
 from tilework.ops.contraction import MatMul
 from tilework.ops.elementwise import Pointwise
 from tilework.ops.movement import Concat, Reorder, Reshape, Slice, Transpose
 from tilework.ops.reduction import Reduce
-
-Readers = Mapping[Value, list[Value | None]]
 
 # A shorter row is read too soon to repay looking up its place.
 _SHORTEST_ROW = 16

@@ -12,6 +12,7 @@ from tilework.core.symbols import same
 from tilework.core.types import FLOAT16, FLOAT32, Shape
 from tilework.graph import build as g
 from tilework.graph.passes.folding import cancel, is_huge
+from tilework.graph.passes.matching import same_floats
 from tilework.graph.value import Value, apply, at_run_time
 from tilework.ops.contraction import MatMul
 from tilework.ops.elementwise import Convert, Where
@@ -108,9 +109,8 @@ def scores_behind(shares: Value, values: Value) -> Scores | None:
 
 def only_recasts(x: Value) -> bool:
     """Whether it is its input's matrices, in another type of float or another grouping."""
-    if isinstance(x.op, Convert):
-        return {x.dtype, x.inputs[0].dtype} == {FLOAT16, FLOAT32}
-    return isinstance(x.op, Reshape) and same(x.shape[-2:], x.inputs[0].shape[-2:])
+    regroups = isinstance(x.op, Reshape) and same(x.shape[-2:], x.inputs[0].shape[-2:])
+    return regroups or same_floats(x)
 
 
 def with_rank(x: Value, rank: int) -> Value:

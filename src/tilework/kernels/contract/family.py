@@ -10,8 +10,9 @@ from tilework.kernels.contract.cooperative import CooperativeTiles, CooperativeT
 from tilework.kernels.contract.direct import DirectTiles
 from tilework.kernels.contract.matrix import MatrixTiles, MatrixTiling
 from tilework.kernels.contract.problem import Product
+from tilework.kernels.contract.row_sums import row_sums_of
 from tilework.kernels.contract.scaling import with_scaled_weights
-from tilework.kernels.contract.spaces import Space, space_of
+from tilework.kernels.contract.spaces import Space, WholeRowsSpace, space_of
 from tilework.kernels.contract.tiles import Tiles, Tiling
 from tilework.kernels.contract.winograd import Winograd, winograds
 from tilework.kernels.family import Family, ceil_div, upper_bound
@@ -31,6 +32,8 @@ class ContractFamily(Family):
 
     @cached_property
     def _space(self) -> Space:
+        if row_sums_of(self.step):
+            return WholeRowsSpace(self.product, self.capabilities, 1)
         fewest_splits = ceil_div(upper_bound(self.product.depth, MAX_DEPTH), MAX_DEPTH)
         return space_of(self.product, self.capabilities, fewest_splits)
 

@@ -15,6 +15,7 @@ from tilework.kernels.codegen.views import View, view_of
 from tilework.kernels.contract.epilogue import Epilogue, copier
 from tilework.kernels.contract.loaders import RowLoader, viewed
 from tilework.kernels.contract.problem import Product
+from tilework.kernels.contract.row_sums import RowSums, row_sums_of
 from tilework.kernels.contract.tiles import Tiles, Tiling
 from tilework.kernels.family import Family
 
@@ -93,6 +94,14 @@ class MatrixTiles(Tiles):
     @cached_property
     def epilogue(self) -> Epilogue:
         return Epilogue(self.family, self.shape, 2 * self.interleaved, self.splits, 2)
+
+    @cached_property
+    def row_sums(self) -> RowSums | None:
+        sums = row_sums_of(self.family.step)
+        return RowSums(sums, self.product) if sums else None
+
+    def sums_of_row(self, distance: int) -> dict[Value, Vector]:
+        return self.row_sums.found(f"row_sums_{distance}_") if self.row_sums else {}
 
     def launch(self) -> Value:
         product, copy = self.product, copier(self.family)

@@ -119,8 +119,7 @@ class Product:
         return cells < _SHORT_TAP or is_odd
 
     def _suits_pairs(self, device: Capabilities) -> bool:
-        has_units = "matrix" in device.features or device.matrix_shape("half")
-        if has_units or device.half_rate < 2 or "half" not in device.features:
+        if device.multiplies_halves or device.half_rate < 2 or "half" not in device.features:
             return False
         are_halves = self.a.dtype == self.b.dtype == FLOAT16
         return are_halves and self.b.is_constant and is_multiple(self.channels, 2)

@@ -117,6 +117,15 @@ class ParallelSpace:
         return numbers, splits[chosen]
 
 
+class WholeRowsSpace(ParallelSpace):
+    """For a step with row sums, which only the kernels for matrix units make, and never split."""
+
+    def _points(self) -> tuple[Array, Array]:
+        numbers, splits = super()._points()
+        suits = self._table.on_units[numbers] & (splits == 1)
+        return numbers[suits], splits[suits]
+
+
 class DirectSpace:
     """For a GPU whose local memory is a cache. Other GPUs' tilings come last, for the tuner."""
 
