@@ -23,7 +23,7 @@ from tilework.runtime.routines import RoutineCache
 @pytest.fixture(params=["desktop", "cooperative", "own"])
 def units(request, one_device):
     device = one_device if request.param == "own" else open_device(request.param)
-    if not (device.capabilities.is_wide and device.capabilities.multiplies_halves):
+    if not device.capabilities.has_wide_units:
         pytest.skip("it has no matrix units")
     return device
 

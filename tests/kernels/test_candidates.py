@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from support.candidates import Case, covering, spanning
 from support.environment import EXHAUSTIVE, open_device
-from support.steps import STEPS, attention, causal_mask, half_attention, weights, window
+from support.pretend import Pretender
+from support.steps import STEPS, attention, causal_mask, conv, half_attention, weights, window
 
 from tilework.graph import build as g
 from tilework.graph.passes.attention import MAX_KEYS, MAX_SUMMED_KEYS
@@ -89,6 +90,24 @@ def test_emulated_cooperative_matrices(name, count):
     case = Case(open_device("cooperative"), *STEPS[name])
     small = [x for x in sample(case, name, 24, "cooperative") if x.rows * x.vectors <= 16]
     case.check(small[:count])
+
+
+LARGE_WINDOWS = {
+    "7x7": (conv((20, 7, 7, 1), window(7, 1, 3), "float16", 20), ((2, 15, 17, 20), "float16")),
+    "5x9 with a residual": (
+        conv((12, 5, 9, 1), g.Window((5, 9), (1, 1), ((0, 1), (6, 0)), (1, 1)), groups=12),
+        *(((2, *sides, 12), "float32") for sides in ((9, 21), (6, 19))),
+    ),
+}
+
+
+@pytest.mark.parametrize("count", [1, pytest.param(21, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", LARGE_WINDOWS)
+def test_depthwise_windows_in_local_memory(device, name, count):
+    has_it = device.capabilities.fast_local_memory
+    case = Case(device if has_it else Pretender(device, "staging"), *LARGE_WINDOWS[name])
+    choices = [x for x in case.family.choices() if x.strips]
+    case.check(covering(choices, np.random.default_rng(list(device.backend.encode())), count))
 
 
 @pytest.mark.parametrize("wanted", ["cooperative", "vulkan"])

@@ -59,6 +59,23 @@ def test_a_group_norm_reads_its_image_twice(groups, channels, precision, device)
     assert steps_taken(*model, device, [want], precision) <= most
 
 
+@pytest.mark.parametrize(("side", "steps"), [(9, 4), (36, 5)])
+def test_a_wide_gpus_group_norm_leaves_the_layers_around_it_in_halves(side, steps, one_device):
+    draw = Draw(0)
+    block = Block(x=draw.floats(2, side, side, 8))
+    image = block.Conv(block.Transpose("x", perm=[0, 3, 1, 2]), draw.floats(8, 8, 1, 1))
+    flat = block.Reshape(image, [0, 2, -1])
+    normal = block.InstanceNormalization(flat, np.ones(2, "f"), np.zeros(2, "f"))
+    y = block.Conv(block.Reshape(normal, [2, 8, side, side]), draw.floats(8, 8, 1, 1))
+    model, inputs = block.model(block.Transpose(y, perm=[0, 2, 3, 1]))
+    device = Pretender(one_device, "desktop")
+    with tw.load(model.SerializeToString(), device=device, precision="fp16") as loaded:
+        want = session(model).run(None, inputs)
+        assert_close(list(loaded.run(inputs).values()), want, tolerance=2e-3)
+        kernels = [step.kernel for step in loaded.profile(inputs)]
+    assert len(kernels) == steps and kernels[0].startswith("conv_f16")
+
+
 @pytest.mark.parametrize(("last_bits", "is_right"), [(3, True), (1 << 20, False)])
 def test_a_norms_statistics_are_verified_as_floats(last_bits, is_right, one_device, monkeypatch):
     block, reference = Block(x=Draw(0).floats(2, 16, 12, 8)), Fused.reference
@@ -141,11 +158,11 @@ def test_a_dense_layer_of_halves(device):
 
 
 @pytest.mark.parametrize("batch", [1, 3])
-def test_a_wide_gpu_gates_an_image_in_the_step_that_excites(batch, one_device):
+def test_a_wide_gpu_squeezes_in_one_step_and_excites_in_another(batch, one_device):
     draw = Draw(0)
     block = Block(x=draw.floats(batch, 5, 7, 24))
     x = block.Transpose("x", perm=[0, 3, 1, 2])
-    squeezed = block.Relu(block.Conv(block.GlobalAveragePool(x), draw.floats(6, 24, 1, 1)))
-    gate = block.Sigmoid(block.Conv(squeezed, draw.floats(24, 6, 1, 1), draw.floats(24)))
+    squeezed = block.Relu(block.Conv(block.GlobalAveragePool(x), draw.floats(4, 24, 1, 1)))
+    gate = block.Sigmoid(block.Conv(squeezed, draw.floats(24, 4, 1, 1), draw.floats(24)))
     model = block.model(block.Transpose(block.Mul(gate, x), perm=[0, 2, 3, 1]))
-    assert steps_taken(*model, Pretender(one_device, "desktop")) == 3
+    assert steps_taken(*model, Pretender(one_device, "desktop")) == 2

@@ -117,6 +117,11 @@ class Capabilities:
         return not self.serial_groups and self.compute_units >= 8
 
     @property
+    def has_wide_units(self) -> bool:
+        """Products of halves are so quick that the launches and the copies around them count."""
+        return self.is_wide and self.multiplies_halves
+
+    @property
     def has_watchdog(self) -> bool:
         return self.operations_rate > 0
 

@@ -69,6 +69,13 @@ def is_view(value: Value) -> bool:
     return isinstance(value.op, Reshape | Transpose | Slice | Broadcast) or widens_halves(value)
 
 
+def behind_views(value: Value) -> Value:
+    """The tensor that `value` is a strided view of."""
+    while not value.is_constant and is_view(value):
+        value = value.inputs[0]
+    return value
+
+
 @dataclass(frozen=True, eq=False)
 class Fused(Op):
     """`root` as a function of `parameters`, with its constants inside it."""

@@ -191,7 +191,7 @@ class Convert(Pointwise):
 
 @dataclass(frozen=True)
 class Store(Convert):
-    """Widens halves once, for memory, where a plain `Convert` is left to each reader."""
+    """A copy that is made once, for memory, where a plain `Convert` is left to each reader."""
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from tilework.graph.passes.checks import hoist_checks
 from tilework.graph.passes.doubles import place_doubles
 from tilework.graph.passes.folding import fold_into_contractions, share_common
 from tilework.graph.passes.fusion import fuse, split_wide_concats
-from tilework.graph.passes.gates import spread_gates
+from tilework.graph.passes.gates import join_squeezes, spread_gates
 from tilework.graph.passes.group_norms import split_group_norms
 from tilework.graph.passes.halves import store_halves
 from tilework.graph.passes.layout import sink_transposes
@@ -25,6 +25,7 @@ from tilework.graph.passes.rounding import keep_roundings
 from tilework.graph.passes.row_norms import absorb_norms, fold_gains
 from tilework.graph.passes.sizes import pass_sizes
 from tilework.graph.passes.tables import tabulate_requantizing
+from tilework.graph.passes.unfolding import unfold_inputs
 
 
 class Lowered(NamedTuple):
@@ -56,8 +57,10 @@ def lower(
         partial(widen_block_products, capabilities=capabilities),
         partial(fuse_attention, capabilities=capabilities, precision=precision),
         partial(spread_gates, capabilities=capabilities),
+        partial(join_squeezes, capabilities=capabilities),
         partial(shape_products, capabilities=capabilities),
         sink_transposes,
+        partial(unfold_inputs, capabilities=capabilities, precision=precision),
         partial(split_group_norms, capabilities=capabilities),
         reorder_rows,
         partial(split_recurrences, capabilities=capabilities),

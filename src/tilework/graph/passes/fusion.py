@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tilework.core.symbols import hint
 from tilework.graph import build as g
-from tilework.graph.fused import Fused, behind_reshapes, is_view, table_of
+from tilework.graph.fused import Fused, behind_reshapes, behind_views, table_of
 from tilework.graph.graph import Graph, rewrite, substitute
 from tilework.graph.passes.regions import (
     MAX_OPERATORS,
@@ -101,7 +101,7 @@ def _stored(nodes: list[Value], kept: set[Value], bound: Regions, shared: set[Va
         if any(use.moves >= _MOST_MOVES for use in uses[node]) and _moves_without_growing(node):
             return False
         if any(use.multiplied for use in uses[node]):
-            base = _behind_views(node)
+            base = behind_views(node)
             in_memory = base in kept or base in shared or base.is_constant or not base.inputs
             return base is not node and in_memory
         return is_free(node) or (len(uses[node]) == 1 and not next(iter(uses[node])).repeats)
@@ -143,13 +143,6 @@ def _grows(source: Value, result: Value) -> bool:
 
 def _moves_without_growing(node: Value) -> bool:
     return isinstance(node.op, Movement) and not isinstance(node.op, Broadcast | Windows)
-
-
-def _behind_views(value: Value) -> Value:
-    """The tensor that `value` is a strided view of."""
-    while not value.is_constant and is_view(value):
-        value = value.inputs[0]
-    return value
 
 
 def _body(root: Value, stored: set[Value]) -> tuple[list[Value], list[Value]]:

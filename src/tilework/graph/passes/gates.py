@@ -1,17 +1,61 @@
-"""Makes squeeze-and-excite's last layer and its product with the image one step."""
+"""Makes squeeze-and-excite two steps: one with its mean, and one with its product."""
 
 from tilework.core.capabilities import Capabilities
 from tilework.core.symbols import is_open
 from tilework.core.types import FLOAT32
 from tilework.graph import build as g
+from tilework.graph.fused import behind_reshapes
 from tilework.graph.graph import Graph, rewrite
+from tilework.graph.passes.matching import number_of, operands_of
 from tilework.graph.value import Value, ancestry, apply
 from tilework.ops.contraction import Conv, MatMul
 from tilework.ops.elementwise import Elementwise, Pointwise
 from tilework.ops.movement import Reshape
+from tilework.ops.reduction import Reduce
 
 # A compute unit takes no longer for so many products than a launch does.
 _PRODUCTS_OF_A_LAUNCH = 1 << 16
+# One group of work-items sums so many in that time.
+_TERMS_OF_A_LAUNCH = 140_000
+
+
+def join_squeezes(graph: Graph, capabilities: Capabilities) -> Graph:
+    """A wide GPU that has little to do sums the whole image for each of a dense layer's results."""
+    if not capabilities.is_wide:
+        return graph
+    readers = graph.readers()
+
+    def rule(node: Value, inputs: tuple[Value, ...]) -> Value | None:
+        match operands_of(inputs[0], "divide"):
+            case (total, count) if number_of(count) and _is_dense(node):
+                total, weights = behind_reshapes(total), inputs[1]
+            case _:
+                return None
+        if total.op != Reduce("sum", (1, 2)) or len(readers[node.inputs[0]]) > 1:
+            return None
+        (image,), channels = total.inputs, inputs[0].shape[-1]
+        if is_open(image.size) or image.shape[3:] != (channels,):
+            return None
+        rows = g.reshape(image, (image.shape[0], 1, -1, channels))
+        if rows.size > _TERMS_OF_A_LAUNCH * rows.shape[0] or node.size > capabilities.compute_units:
+            return None
+        filters = weights if isinstance(node.op, Conv) else g.transpose(weights)
+        with g.layer(*dict.fromkeys((*total.layers, *node.layers))):
+            terms = rows * g.widen(g.reshape(filters, (-1, 1, channels)))
+            return g.reshape(g.reduce("sum", terms, (2, 3)) / g.reshape(count, ()), node.shape)
+
+    return rewrite(graph, rule, Conv | MatMul)
+
+
+def _is_dense(product: Value) -> bool:
+    """Whether it multiplies each row of floats by one constant matrix."""
+    op, (x, weights) = product.op, product.inputs
+    if product.dtype != FLOAT32 or not weights.is_constant or is_open(x.size):
+        return False
+    if not isinstance(op, Conv):
+        return weights.ndim == 2
+    is_pointwise = weights.shape[1:3] == x.shape[1:3] == (1, 1) and op.padding == ((0, 0),) * 2
+    return is_pointwise and op.groups == 1
 
 
 def spread_gates(graph: Graph, capabilities: Capabilities) -> Graph:
@@ -59,17 +103,10 @@ def _layer_before(gate: Value) -> list[Value] | None:
     if gate.is_constant:
         return None
     product, *rest = (x for x in ancestry([gate], is_first) if not x.is_constant)
-    if not isinstance(product.op, Conv | MatMul) or product.dtype != FLOAT32:
+    if not (isinstance(product.op, Conv | MatMul) and _is_dense(product)):
         return None
-    (x, weights), (batch, *_, channels) = product.inputs, gate.shape
-    is_dense = x.size == batch * x.shape[-1] and weights.size == channels * x.shape[-1]
-    if not (
-        is_dense and weights.is_constant and (isinstance(product.op, Conv) or weights.ndim == 2)
-    ):
-        return None
-    if isinstance(product.op, Conv) and (
-        product.op.groups > 1 or product.op.padding != ((0, 0),) * 2
-    ):
+    batch, *_, channels = gate.shape
+    if (product.size, product.shape[-1]) != (batch * channels, channels):
         return None
     for y in (product, *rest):
         long_axes = [size for size in y.shape if size > 1]

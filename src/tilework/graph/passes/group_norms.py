@@ -17,12 +17,15 @@ from tilework.graph import build as g
 from tilework.graph.fused import behind_reshapes
 from tilework.graph.graph import Graph, rewrite
 from tilework.graph.passes.matching import operands_of
-from tilework.graph.value import Value
+from tilework.graph.passes.regions import MAX_ROW
+from tilework.graph.passes.sensitivity import SumOfSquares
+from tilework.graph.value import Value, apply
 from tilework.ops.elementwise import Elementwise
 
 # Squares are taken about a chunk's first pixel. If that is an outlier, a chunk of `n` pixels loses
 # `n` units in the last place of its variance.
 _CHUNK_PIXELS = range(64, 3, -1)
+_FEW_PIXELS = 1024
 
 
 class _Groups(NamedTuple):
@@ -39,8 +42,7 @@ def split_group_norms(graph: Graph, capabilities: Capabilities) -> Graph:
         if (found := _standardized(*inputs)) is None:
             return None
         x, sizes, epsilon = found
-        fitting = (n for n in _CHUNK_PIXELS if sizes.pixels % n == 0 and n < sizes.pixels)
-        if (chunk := next(fitting, None)) is None:
+        if (chunk := _chunk(sizes, capabilities)) is None:
             return None
         rows = g.reshape(x, (sizes.batch, sizes.pixels, -1))
         mean, factor = _statistics(rows, sizes, chunk, epsilon, capabilities)
@@ -49,28 +51,50 @@ def split_group_norms(graph: Graph, capabilities: Capabilities) -> Graph:
     return rewrite(graph, rule, Elementwise)
 
 
+def _chunk(sizes: _Groups, device: Capabilities) -> int | None:
+    """A wide GPU reads a small group's pixels sooner than it makes the first launch."""
+    is_small = sizes.pixels <= _FEW_PIXELS and sizes.pixels * sizes.channels <= MAX_ROW
+    if (
+        device.is_wide
+        and is_small
+        and sizes.pixels > 1
+        and math.prod(sizes) <= MAX_ROW * device.compute_units
+    ):
+        return 1
+    return next((n for n in _CHUNK_PIXELS if sizes.pixels % n == 0 and n < sizes.pixels), None)
+
+
+def _chunk_sums(chunks: Value, firsts: Value) -> list[Value]:
+    """Each chunk's mean, and the sum of its squares about its first pixel."""
+    both = (*chunks.shape[:2], 2, *chunks.shape[3:])
+    is_mean = g.constant([True, False], shape=(2, 1, 1))
+    offsets = g.broadcast_to(chunks, both) - g.broadcast_to(firsts, both)
+    sums = g.reduce("sum", g.where(is_mean, offsets, offsets * offsets), 3, keepdims=True)
+    parts = g.where(is_mean, firsts + sums / chunks.shape[3], sums)
+    return [g.slice_axis(parts, 2, i, i + 1) for i in (0, 1)]
+
+
 def _statistics(
     x: Value, sizes: _Groups, chunk: int, epsilon: Value, device: Capabilities
 ) -> list[Value]:
     """For each channel, its group's mean and the inverse of its deviation."""
     batch, pixels, groups, channels = sizes
     chunks = g.reshape(x, (batch, pixels // chunk, 1, chunk, -1))
-    firsts = g.slice_axis(chunks, 3, 0, 1)
-    # Along the new axis lie a chunk's mean, and the sum of its squares.
-    both = (*chunks.shape[:2], 2, *chunks.shape[3:])
-    is_mean = g.constant([True, False], shape=(2, 1, 1))
-    offsets = g.broadcast_to(chunks, both) - g.broadcast_to(firsts, both)
-    sums = g.reduce("sum", g.where(is_mean, offsets, offsets * offsets), 3, keepdims=True)
-    parts = g.where(is_mean, firsts + sums / chunk, sums)
 
     def by_group(part: Value) -> Value:
         return g.transpose(g.reshape(part, (batch, -1, groups, channels)), (0, 2, 1, 3))
 
-    means, squares = (by_group(g.slice_axis(parts, 2, i, i + 1)) for i in (0, 1))
-    mean = g.mean(means, (2, 3), keepdims=True)
-    apart, centred = by_group(firsts) - mean, means - mean
-    about_mean = squares + apart * (centred * 2 - apart) * chunk
-    variance = g.reduce("sum", about_mean, (2, 3), keepdims=True) / (pixels * channels)
+    if chunk == 1:
+        means = by_group(chunks)
+        mean = g.mean(means, (2, 3), keepdims=True)
+        about_mean = (centred := means - mean) * centred
+    else:
+        firsts = g.slice_axis(chunks, 3, 0, 1)
+        means, squares = map(by_group, _chunk_sums(chunks, firsts))
+        mean = g.mean(means, (2, 3), keepdims=True)
+        apart, centred = by_group(firsts) - mean, means - mean
+        about_mean = squares + apart * (centred * 2 - apart) * chunk
+    variance = apply(SumOfSquares("sum", (2, 3)), about_mean) / (pixels * channels)
     # As integers, they are never rounded to halves. The first chunk's place takes the mean.
     words = (g.bitcast(y, INT32) for y in (mean, 1 / g.elementwise("sqrt", variance + epsilon)))
     is_first = np.indices(means.shape[2:])[0] == 0

@@ -35,12 +35,8 @@ class _Norm(NamedTuple):
     epsilon: Value
 
 
-def _has_units(device: Capabilities) -> bool:
-    return device.is_wide and device.multiplies_halves
-
-
 def fold_gains(graph: Graph, capabilities: Capabilities, precision: str) -> Graph:
-    if precision != "fp16" or not _has_units(capabilities):
+    if precision != "fp16" or not capabilities.has_wide_units:
         return graph
     readers = graph.readers()
     # For a norm's result and each move of its rows: the same without the gains and the bias.
@@ -168,7 +164,7 @@ def _has_bias(product: Value, readers: Readers) -> bool:
 
 def absorb_norms(graph: Graph, capabilities: Capabilities) -> Graph:
     """Takes a graph of steps that store halves."""
-    if not _has_units(capabilities):
+    if not capabilities.has_wide_units:
         return graph
     readers = graph.readers()
     # For a step, the norm that it takes in.

@@ -1,6 +1,7 @@
 """Finds the values that need more digits than a half has, by what is made from them."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from tilework.ops.blocks import BlockMatMul, PackBlocks
 from tilework.ops.contraction import Attention, Contraction
 from tilework.ops.elementwise import Convert
 from tilework.ops.movement import Movement, Pad, Reshape
+from tilework.ops.reduction import Reduce
 from tilework.ops.sizes import Iota
 
 LARGEST_HALF = float(np.finfo(FLOAT16).max)
@@ -30,6 +32,11 @@ _EXACTING = {
     *("sin", "cos", "tan", "fmod", "floor", "ceil", "trunc", "round_even", "round_away"),
 }
 _LINEAR = {*_ADDITIVE, "negative", "convert", "abs"}
+
+
+@dataclass(frozen=True)
+class SumOfSquares(Reduce):
+    """A variance's, however its terms were regrouped. Rounding averages out of it."""
 
 
 class Sensitivity:
@@ -80,7 +87,7 @@ class Sensitivity:
         elif isinstance(node.op, Attention):
             # A mask adds small terms to huge ones, and the softmax takes their differences.
             self._mark(self._delicate, node.inputs[3:])
-        if not self.is_exacting(node) or isinstance(node.op, Attention):
+        if not self.is_exacting(node) or isinstance(node.op, Attention | SumOfSquares):
             return
         if _is_square(node) or isinstance(node.op, Contraction):
             self._mark(self._signals, node.inputs)

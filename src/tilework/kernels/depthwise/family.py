@@ -5,7 +5,6 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from tilework.core.symbols import hint, surely_at_most
 from tilework.core.types import Shape
@@ -17,6 +16,7 @@ from tilework.kernels.codegen.index import variable
 from tilework.kernels.codegen.vector import Vector
 from tilework.kernels.contract.epilogue import Epilogue, copier
 from tilework.kernels.contract.loaders import viewed
+from tilework.kernels.depthwise.staged import DepthwiseChoice, patch_of, staged_choices, staged_cost
 from tilework.kernels.family import (
     Family,
     ceil_div,
@@ -28,17 +28,6 @@ from tilework.kernels.family import (
 from tilework.ops.contraction import Conv
 
 _MOST_PRODUCTS = 200
-
-
-class DepthwiseChoice(NamedTuple):
-    """A work-item makes `height` by `width` pixels of `lanes` channels."""
-
-    height: int
-    width: int
-    lanes: int
-    group_size: int
-    #: So many of the operands, the input first, are read through images.
-    images: int = 0
 
 
 class DepthwiseFamily(Family):
@@ -54,16 +43,20 @@ class DepthwiseFamily(Family):
             if height * width == 1 or (fits and height * width * unrolled <= _MOST_PRODUCTS):
                 for size, images in itertools.product(sizes, self.image_counts):
                     yield DepthwiseChoice(height, width, lanes, size, images)
+        yield from staged_choices(anchor, device)
 
     def cost(self, choice: DepthwiseChoice) -> float:
         shapes, pixels = likely_shapes(self.step.anchors[0].shape), choice.height * choice.width
+        if choice.strips:
+            costs = (staged_cost(choice, x, self._window, self.capabilities) for x in shapes)
+            return geometric_mean(costs)
         if self.capabilities.walks_memory:
             # A small image takes little time in any tile.
-            items = math.prod(_grid(shapes[-1], choice))
+            items = math.prod(choice.grid(shapes[-1]))
             return items * self._work(choice) * (1 + 0.02 * pixels)
         crowding = 1 + pixels / 16 + 0.01 * abs(math.log2(choice.group_size / 128))
         fewest = 1024 * self.capabilities.compute_units
-        busy = geometric_mean(max(math.prod(_grid(x, choice)), fewest) for x in shapes)
+        busy = geometric_mean(max(math.prod(choice.grid(x)), fewest) for x in shapes)
         crowding *= spill_factor(self._registers(choice), self.capabilities)
         # These take several times the code.
         if self.capabilities.reads_directly and (choice.height > 1 or choice.width > 4):
@@ -104,7 +97,7 @@ class DepthwiseFamily(Family):
         return [len(x) for x in map(_readers, choice, self._window, conv.stride, conv.dilation)]
 
     def unrolled(self, choice: DepthwiseChoice) -> tuple[int, ...]:
-        return (choice.height * choice.width,)
+        return ((1 if choice.strips else choice.height) * choice.width,)
 
     def build(self, choice: DepthwiseChoice) -> Value:
         anchor, lanes = self.step.anchors[0], choice.lanes
@@ -124,12 +117,13 @@ class DepthwiseFamily(Family):
         epilogue = Epilogue(self, anchor.shape, lanes)
         signature = epilogue.signature(taps.source)
         signature.read_as_images([image.source, taps.source][: choice.images])
-        grid = _grid(anchor.shape, choice)
+        grid = choice.grid(anchor.shape)
+        tile = f"{'staged_' * bool(choice.strips)}{choice.height}x{choice.width}x{lanes}"
         launch = signature.launch(
-            "depthwise/depthwise.jinja",
-            f"depthwise_{type_tag(x.dtype)}_{choice.height}x{choice.width}x{lanes}",
+            f"depthwise/{'staged' if choice.strips else 'depthwise'}.jinja",
+            f"depthwise_{type_tag(x.dtype)}_{tile}",
             epilogue.form,
-            ceil_div(math.prod(grid), choice.group_size),
+            ceil_div(math.prod(grid), 1 if choice.strips else choice.group_size),
             choice.group_size,
             code=Expression(signature),
             choice=choice,
@@ -147,6 +141,7 @@ class DepthwiseFamily(Family):
             image=image,
             taps=taps,
             readers=list(map(_readers, choice, weights.shape[1:3], conv.stride, conv.dilation)),
+            patch=patch_of(choice, self._window),
             grid=grid,
             tasks=math.prod(grid),
             epilogue=epilogue,
@@ -159,10 +154,6 @@ class DepthwiseFamily(Family):
 def likely_shapes(shape: Shape) -> list[Shape]:
     """Of an image whose sides may be open."""
     return [(hint(shape[0]), *sides, hint(shape[3])) for sides in likely_sizes(*shape[1:3])]
-
-
-def _grid(shape: Shape, choice: DepthwiseChoice) -> list[int]:
-    return list(map(ceil_div, shape, (1, *choice[:3])))
 
 
 @functools.cache
