@@ -45,7 +45,13 @@ def check_inputs(
     If `names_bind`, the sizes of one name must be equal.
     """
     sizes: dict[str, int] = {}
+    passed = None
     for (name, spec), form, quant in zip(specs.items(), forms, quants, strict=True):
+        # A decoder's dozens of caches are all alike.
+        alike = form, spec.shape, spec.dtype
+        if quant is None and alike == passed:
+            continue
+        passed = alike
         if form.dtype != spec.dtype or not _fits(form, spec):
             codes = " (quantized codes)" if spec.quant and form.dtype.kind == "f" else ""
             raise InputError(

@@ -1,7 +1,7 @@
 """Computing values in NumPy: constants, the reference device and the checks against it."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextvars import ContextVar
 
 import numpy as np
@@ -12,7 +12,7 @@ from tilework.core.symbols import is_open
 from tilework.core.types import FLOAT16, FLOAT32, INT64, Array, quietly
 from tilework.graph.shape_arithmetic import MAX_ELEMENTS, ShapeArithmetic
 from tilework.graph.value import Value, ancestry, apply
-from tilework.ops.base import Constant
+from tilework.ops.base import Constant, Op
 from tilework.ops.elementwise import Convert
 from tilework.ops.movement import Slice
 
@@ -35,32 +35,40 @@ class DependsOnDataError(Error):
 
 def evaluate(outputs: Sequence[Value], feeds: Mapping[Value, Array]) -> list[Array]:
     """The reference's answers. Halves are carried as float32 and rounded once, at the end."""
-    return quietly(_evaluated, outputs, feeds)
+    return quietly(Evaluation(outputs, feeds), feeds, {})
 
 
-def _evaluated(outputs: Sequence[Value], feeds: Mapping[Value, Array]) -> list[Array]:
-    order = ancestry(outputs, lambda x: x in feeds or x.memo is not None or _is_part(x))
-    readers = Counter(source for value in order for source in value.inputs)
-    readers.update(outputs)
-    arrays: dict[Value, Array] = {}
-    for value in order:
-        if value in feeds:
-            result = feeds[value]
-        elif value.memo is not None:
-            result = value.memo
-        elif _is_part(value):
-            result = value.op.reference(value.inputs[0].op.reference())
-        else:
-            result = value.op.reference(*(arrays[source] for source in value.inputs))
-            for source in value.inputs:
-                readers[source] -= 1
-                if not readers[source]:
-                    del arrays[source]
-        carried = FLOAT32 if value.dtype == FLOAT16 else value.dtype
-        arrays[value] = np.asarray(result).astype(carried, copy=False)
-        if value.is_constant and value.size <= _MEMO_ELEMENTS:
-            value.memo = arrays[value]
-    return [arrays[value].astype(value.dtype, copy=False) for value in outputs]
+class Evaluation:
+    """The order in which to compute some values from the `fed` ones, for any number of runs."""
+
+    def __init__(self, outputs: Sequence[Value], fed: Container[Value]) -> None:
+        self._outputs = outputs
+        self._order = ancestry(outputs, lambda x: x in fed or x.memo is not None or _is_part(x))
+        self._readers = Counter(source for value in self._order for source in value.inputs)
+        self._readers.update(outputs)
+
+    def __call__(self, feeds: Mapping[Value, Array], ops: Mapping[Value, Op]) -> list[Array]:
+        """`ops` take the place of those values' own, whose sizes are open."""
+        readers = dict(self._readers)
+        arrays: dict[Value, Array] = {}
+        for value in self._order:
+            if value in feeds:
+                result = feeds[value]
+            elif value.memo is not None:
+                result = value.memo
+            elif _is_part(value):
+                result = ops.get(value, value.op).reference(value.inputs[0].op.reference())
+            else:
+                result = ops.get(value, value.op).reference(*[arrays[x] for x in value.inputs])
+                for source in value.inputs:
+                    readers[source] -= 1
+                    if not readers[source]:
+                        del arrays[source]
+            carried = FLOAT32 if value.dtype == FLOAT16 else value.dtype
+            arrays[value] = np.asarray(result).astype(carried, copy=False)
+            if value.is_constant and value.size <= _MEMO_ELEMENTS:
+                value.memo = arrays[value]
+        return [arrays[value].astype(value.dtype, copy=False) for value in self._outputs]
 
 
 def _is_part(value: Value) -> bool:
