@@ -1,8 +1,9 @@
-"""Mixtures of experts, against ONNX Runtime: for one token, which gathers, and for many."""
+"""Mixtures of experts: for one token, which gathers, and for many."""
 
 import numpy as np
 import pytest
-from support.onnx_models import assert_matches_runtime, one_node
+from onnx import numpy_helper
+from support.onnx_models import assert_close, assert_matches_runtime, one_node, run
 
 EXPERTS, HIDDEN, INNER = 4, 32, 64
 SWIGLU = {"activation_type": "swiglu", "swiglu_fusion": 1, "swiglu_limit": 1.5}
@@ -59,3 +60,41 @@ def test_codes(tokens, kind):
 @pytest.mark.parametrize("tokens", [1, pytest.param(7, marks=pytest.mark.slow)])
 def test_on_the_device(device, tokens):
     assert_matches_runtime(*quantized(tokens, 4, 16, True), device)
+
+
+def in_doubles(model, inputs):
+    """A model of `quantized` with 8 bits in blocks, worked out from the operator's definition."""
+    held = {x.name: numpy_helper.to_array(x).astype(float) for x in model.graph.initializer}
+
+    def layer(x, expert, *places):
+        weights, scales, bias, zeros = (held.get(f"x{place}") for place in places)
+        blocks = weights[expert].reshape(*scales[expert].shape, -1)
+        blocks = blocks - (128 if zeros is None else zeros[expert][..., None])
+        return (blocks * scales[expert][..., None]).reshape(len(blocks), -1) @ x + bias[expert]
+
+    def through(expert, x):
+        both = layer(x, expert, 2, 3, 4, 11)
+        gate, linear = np.minimum(both[::2], 1.5), np.clip(both[1::2], -1.5, 1.5)
+        return layer(gate / (1 + np.exp(-1.702 * gate)) * (linear + 1), expert, 5, 6, 7, 12)
+
+    def mixed(x, logits):
+        best = np.argsort(-logits)[:2]
+        shares = np.exp(logits[best]) / np.exp(logits[best]).sum()
+        return shares @ [through(expert, x) for expert in best]
+
+    return np.float32([*map(mixed, inputs["x0"].astype(float), inputs["x1"].astype(float))])
+
+
+@pytest.mark.parametrize("tokens", [1, 7])
+@pytest.mark.parametrize("blocks", [(16, False), (16, True), (32, False), (32, True)], ids=str)
+def test_bytes_in_blocks(tokens, blocks):
+    """ONNX Runtime is no oracle here: it rounds the activations too, and is 0.6% off."""
+    case = quantized(tokens, 8, *blocks)
+    assert_close(run(*case), [in_doubles(*case)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tokens", [1, 7])
+def test_bytes_in_blocks_on_the_device(device, tokens):
+    case = quantized(tokens, 8, 32, True)
+    assert_close(run(*case, device), [in_doubles(*case)])

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tilework.core.errors import InputError, ModelError, UnsupportedError
 from tilework.core.files import read_range
 from tilework.graph.blueprint import Blueprint
+from tilework.importers.advice import with_advice
 from tilework.importers.contents import Contents
 from tilework.importers.view import WHOLE, View
 
@@ -114,7 +117,7 @@ class ModelFile:
         if self.is_tflite:
             from tilework.importers import tflite
 
-            return tflite.load(contents, stateful, view)
+            return _advising(partial(tflite.load, contents, stateful, view))
         if self.data[4:8] == b"ORTM":
             use = "load the .onnx file that it was converted from"
             raise UnsupportedError(f"{self.name} is in ONNX Runtime's own .ort format: {use}")
@@ -123,12 +126,19 @@ class ModelFile:
 
             if view.entry is not None:
                 raise InputError(f"{self.name} is an ONNX model, and only TFLite has signatures")
-            return onnx.load(contents, view)
+            return _advising(partial(onnx.load, contents, view))
         if self.data[:4] == b"GGUF":
             use = "use tw.LanguageModel or `tilework generate`"
             raise ModelError(f"{self.name} is a language model in GGUF: {use}")
         kind = look_alike(bytes(self.data[:1024])) or "neither an ONNX nor a TFLite model"
         raise ModelError(f"{self.name} is {kind}")
+
+
+def _advising(load: Callable[[], Blueprint]) -> Blueprint:
+    try:
+        return load()
+    except UnsupportedError as error:
+        raise with_advice(error) from None
 
 
 def _serialized(model: Any) -> bytes:

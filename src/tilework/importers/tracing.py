@@ -40,6 +40,8 @@ class Tracing:
     layers: int = field(default=0, init=False)
     generated: int = field(default=0, init=False)
     depth: int = field(default=0, init=False)
+    #: The innermost operator that failed, and why.
+    cause: str = field(default="", init=False)
 
     def trace(self, blueprint: Blueprint, inputs: Mapping[str, Value]) -> Mapping[str, Value]:
         token = _tracing.set(self)
@@ -51,6 +53,7 @@ class Tracing:
             _tracing.reset(token)
 
     def fail(self, layer: Layer, error: Exception) -> None:
+        self.cause = self.cause or f"{layer.operator}: {error}"
         kind = type(error) if isinstance(error, Error) else ModelError
         raise kind(f"{layer}: {error}") from error
 

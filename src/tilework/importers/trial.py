@@ -10,7 +10,7 @@ from tilework.graph.blueprint import Blueprint
 from tilework.graph.evaluate import DependsOnDataError
 from tilework.graph.state import State, TracedState
 from tilework.graph.value import Value, placeholder
-from tilework.importers.advice import advice_for
+from tilework.importers.advice import advised, with_advice
 from tilework.importers.layers import Layer
 from tilework.importers.limits import check_shape
 from tilework.importers.tracing import Tracing
@@ -42,7 +42,7 @@ class Unsupported:
         if self._places:
             entries = (f"{what} (in {_some(list(names))})" for what, names in self._places.items())
             listed = f"the model is not supported: {'; '.join(entries)}"
-            raise UnsupportedError(". ".join([listed, *advice_for(self._places)]))
+            raise UnsupportedError(advised(listed, self._places))
 
 
 def checked(
@@ -64,8 +64,11 @@ def checked(
         return trial.met(error) and retried(_LARGE).met(error) and bool(retried(_LEAST).excused)
 
     def trace_call(inputs: Mapping[str, Value]) -> Mapping[str, Value]:
+        tracing = Tracing(state)
         try:
-            return Tracing(state).trace(blueprint, inputs)
+            return tracing.trace(blueprint, inputs)
+        except UnsupportedError as error:
+            raise with_advice(error, tracing.cause) from error
         except InputError as error:
             # Not decided at load, where wrong guesses would refuse a good model.
             if fails_at_any_size(error):
