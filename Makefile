@@ -16,7 +16,7 @@ RUSTICL_SAMPLE = tests/backends/test_drivers.py tests/operators tests/kernels/te
 # The tests start hundreds of processes, and without bytecode each compiles the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-lowest test-rusticl lint lint-systems
+.PHONY: demo test test-all test-clients test-lowest test-rusticl lint lint-systems
 
 demo: .venv-demo/ready
 ifdef MODEL
@@ -34,7 +34,12 @@ test-all: lint
 	rm -rf .venv-test/pocl
 	$(CAPPED_PYTEST)
 	export TILEWORK_TEST_DEVICES="$(PROFILES)" && $(CAPPED_PYTEST) tests/operators -m "not slow"
-	$(MAKE) test-lowest test-rusticl lint-systems
+	$(MAKE) test-clients test-lowest test-rusticl lint-systems
+
+# The tests would only skip a client that cannot be imported.
+test-clients: .venv-clients/ready
+	.venv-clients/bin/python -c "import piper, rapidocr_onnxruntime, silero_vad"
+	.venv-clients/bin/pytest tests/api/test_clients.py
 
 # The tests would only skip a driver that the lowest pyopencl does not find.
 test-lowest: .venv-lowest/ready

@@ -78,7 +78,7 @@ def detection(interpreter_class, models):
 
 
 def clients(options):
-    """It needs the `clients` extra. The tests compare the results."""
+    """It needs the environment of `make test-clients`. The tests compare the results."""
     for name, client in (
         ("RapidOCR", rapid_ocr),
         ("Piper", piper),

@@ -1,6 +1,6 @@
 """Real applications give the same results with Tilework's class as with their own runtime's.
 
-All but the detection script need the `clients` extra, which brings PyTorch and OpenCV.
+All but the detection script need the `clients` extra, which `make test-clients` installs.
 """
 
 import importlib
