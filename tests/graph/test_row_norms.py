@@ -62,7 +62,8 @@ CASES = {
     "before, with no gains": (lambda x: dense(g.standardize(x, -1, 1e-5), 24), 0),
     "before and around": (post_norm, 0),
     "beside its input": (beside_its_input, 0),
-    "moved": (shifted_windows, 1),
+    "moved": (shifted_windows, 0),
+    "cropped": (lambda x: dense(g.slice_axis(norm(x), 1, 2, 5), 24), 1),
     "odd columns": (lambda x: dense(norm(x), 21), 1),
     "also a factor": (lambda x: dense(norm(x), 40) * norm(x), 1),
     "with another row": (lambda x: dense(g.concat([norm(x), weights((2, 1, 40))], 1), 8), 1),
@@ -107,12 +108,12 @@ def test_plans_share_their_weights_whether_or_not_they_take_a_norm_in():
     assert {x.digest for x in many.weights.values()} <= {x.digest for x in few.weights.values()}
 
 
-@pytest.mark.parametrize("count", [1, pytest.param(6, marks=pytest.mark.slow)])
-def test_tilings_agree(units, count, monkeypatch):
+@pytest.mark.slow
+def test_tilings_agree(units, monkeypatch):
     """The first product sums the rows in its tiles, and the second reads its residual's."""
     inputs = {"x": random_array(np.random.default_rng(0), (67, 264), "float16") + 1}
     # Emulated, a large tile takes the compiler very long.
-    most = 16 if isinstance(units, Pretender) else 32
+    most, count = (16, 6) if isinstance(units, Pretender) else (32, 24)
     for turn in range(count):
 
         def chosen(space, turn=turn):

@@ -48,6 +48,11 @@ SPELLINGS = {
     m = Add(d, padding)  p = Softmax(m)  o = Einsum <equation = "bhqk,bkhd->bqhd"> (p, v)""",
     "keys first": """a = Mul(q, half)  s = Einsum <equation = "aecd,abcd->acbe"> (k, a)
     m = Add(s, bias)  p = Softmax(m)  o = Einsum <equation = "acbe,aecd->abcd"> (p, v)""",
+    "masked twice, as by Keras": _SPLIT
+    + """qt = Transpose <perm = [0, 1, 3, 2]> (q4)  s = MatMul(k4, qt)  m = Where(seen, s, lowest)
+    raw = Softmax <axis = 2> (m)  kept = Where(seen, raw, zero)
+    p = Transpose <perm = [0, 1, 3, 2]> (kept)"""
+    + _MIX,
     "operator": _SPLIT + "o4 = Attention <is_causal = 1> (q4, k4, v4)" + _JOIN,
 }
 
@@ -70,10 +75,12 @@ def block(spelling, dtype, depth):
         "bias": rng.normal(size=(2, 9, 9)),
         "padding": np.where(np.arange(9) < rng.integers(3, 9, (4, 1, 1, 1)), 0, -np.inf),
         "shifts": rng.integers(0, 2, (2, 1, 9, 9)) * -100.0 * (1 - np.eye(9)),
-        **{"gains": [[[0.3]], [[1.5]]], "half": 0.5, "four": 4, "zero": 0},
+        **{"gains": [[[0.3]], [[1.5]]], "half": 0.5, "four": 4, "zero": 0, "lowest": -3e4},
     }
     arrays = {x: np.array(y, dtype) for x, y in floats.items()}
     arrays |= {x: np.array(y) for x, y in _SHAPES.items()}
+    # Keys come first in it, and one query sees none.
+    arrays["seen"] = (rng.random((4, 1, 9, 9)) < 0.6) & (np.arange(9) != 4)
     model.graph.initializer.extend(numpy_helper.from_array(y, x) for x, y in arrays.items())
     return model, {"x": rng.normal(size=(4, 9, width)).astype(dtype)}
 

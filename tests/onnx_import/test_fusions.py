@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from onnx import helper
+from support.environment import open_device
 from support.onnx_draws import Draw
 from support.onnx_models import assert_close, model_of, one_node, session
 from support.pretend import Pretender
@@ -132,6 +133,31 @@ def test_requantizing_is_a_table_or_nothing(dtype, device):
     _, share = coded(block.Sigmoid(x), 0.0041, 0)
     y, _ = coded(block.Transpose(block.Mul(x, share)), 0.017, 21)
     assert steps_taken(*block.model(same, y), device) <= 2
+
+
+@pytest.mark.parametrize(
+    ("depth", "zeros", "steps"),
+    [
+        (64, (127, -128), 3),
+        (9, (0, 5), 3),
+        pytest.param(257, (-128, 0), 3, marks=pytest.mark.slow),
+        pytest.param(300, (-128, -128), None, marks=pytest.mark.slow),
+    ],
+)
+def test_two_tensors_of_bytes_are_multiplied_exactly_as_halves(depth, zeros, steps, one_device):
+    """The last is too deep for that. Matrix units are emulated, unless the device has them."""
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-128, 128, x, np.int8) for x in ((2, 19, depth), (2, depth, 24)))
+    a[0], b[0] = 127, 127
+    a[0, :, 0] = 126
+    block = Block(a=a, b=b)
+    model, inputs = block.model(block.MatMulInteger("a", "b", *map(np.int8, zeros)))
+    has_them = "matrix" in one_device.capabilities.features
+    device = one_device if has_them else open_device("desktop")
+    with tw.load(model.SerializeToString(), device=device) as loaded:
+        assert np.array_equal(loaded(a, b), (np.int32(a) - zeros[0]) @ (np.int32(b) - zeros[1]))
+        kernels = [step.kernel for step in loaded.profile(inputs)]
+    assert len(kernels) == steps if steps else not any("f16" in x for x in kernels)
 
 
 @pytest.mark.parametrize("mode", ["linear", pytest.param("nearest", marks=pytest.mark.slow)])

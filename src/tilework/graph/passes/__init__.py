@@ -8,10 +8,12 @@ from tilework.graph.graph import Graph
 from tilework.graph.passes.appends import spell_out_appends
 from tilework.graph.passes.attention import fuse_attention
 from tilework.graph.passes.blocks import pair_gates, widen_block_products
+from tilework.graph.passes.centring import centre_products
 from tilework.graph.passes.checks import hoist_checks
 from tilework.graph.passes.doubles import place_doubles
 from tilework.graph.passes.folding import fold_into_contractions, share_common
 from tilework.graph.passes.fusion import fuse, split_wide_concats
+from tilework.graph.passes.gains import fold_gains
 from tilework.graph.passes.gates import join_squeezes, spread_gates
 from tilework.graph.passes.group_norms import split_group_norms
 from tilework.graph.passes.halves import store_halves
@@ -22,7 +24,7 @@ from tilework.graph.passes.projections import merge_projections
 from tilework.graph.passes.recurrences import split_recurrences
 from tilework.graph.passes.reordering import reorder_rows
 from tilework.graph.passes.rounding import keep_roundings
-from tilework.graph.passes.row_norms import absorb_norms, fold_gains
+from tilework.graph.passes.row_norms import absorb_norms
 from tilework.graph.passes.sizes import pass_sizes
 from tilework.graph.passes.tables import tabulate_requantizing
 from tilework.graph.passes.unfolding import unfold_inputs
@@ -48,6 +50,7 @@ def lower(
     graph, refusals = hoist_checks(pass_sizes(spell_out_appends(graph)))
     for transform in (
         partial(place_doubles, capabilities=capabilities),
+        partial(centre_products, capabilities=capabilities),
         sink_transposes,
         share_common,
         tabulate_requantizing,

@@ -45,7 +45,10 @@ def fuse_attention(graph: Graph, capabilities: Capabilities, precision: str) -> 
             if mixed is None or not _is_better_fused(mixed, capabilities, precision):
                 return None
             if scores.silenced is not None:
-                return g.where(scores.silenced, 0, _as_product(mixed, node.shape))
+                marks = scores.silenced
+                if scores.zeroing is not None:
+                    (marks,) = masks.setdefault((scores.zeroing.key, marks.shape), [marks])
+                return g.where(marks, 0, _as_product(mixed, node.shape))
             fused[node] = mixed
             return _as_product(mixed, node.shape)
 

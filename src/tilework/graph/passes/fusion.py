@@ -20,8 +20,9 @@ from tilework.graph.passes.regions import (
 )
 from tilework.graph.recurrence import Recurrence
 from tilework.graph.value import Value, ancestry, apply, layer, placeholder
-from tilework.ops.base import Host
+from tilework.ops.base import Host, Input
 from tilework.ops.contraction import Contraction
+from tilework.ops.elementwise import Convert, Where
 from tilework.ops.growth import Overwrite
 from tilework.ops.movement import (
     Broadcast,
@@ -30,6 +31,7 @@ from tilework.ops.movement import (
     Pad,
     Reshape,
     Sample,
+    Take,
     Windows,
 )
 from tilework.ops.reduction import Reduce
@@ -134,7 +136,21 @@ def _stored(nodes: list[Value], kept: set[Value], bound: Regions, shared: set[Va
 
 
 def _is_sampled_at(node: Value, source: Value) -> bool:
-    return isinstance(node.op, Sample) and source is node.inputs[1]
+    """Whether `source` has indices that are better computed beside the reads than stored."""
+    if not isinstance(node.op, Take) or source is not node.inputs[1]:
+        return False
+    return isinstance(node.op, Sample) or (
+        node.op.axis < node.ndim - source.ndim and _wraps(source)
+    )
+
+
+def _wraps(indices: Value) -> bool:
+    """Whether they are an input's, such as tokens, with the negative ones counted from the end."""
+    if not isinstance(indices.op, Where):
+        return False
+    *changes, given = indices.inputs
+    is_direct = all(x is given or x.is_constant for change in changes for x in change.inputs)
+    return is_direct and all(isinstance(x.op, Input | Convert | Reshape) for x in ancestry([given]))
 
 
 def _grows(source: Value, result: Value) -> bool:

@@ -1,9 +1,10 @@
 """Lets window partitions and rolls ride on the reads of a step that runs anyway.
 
-Together such moves only put a tensor's rows in another order. A product cannot read or write in
+Together such moves only put a tensor's rows in another order. A product cannot write in
 that order, but a normalisation can read so, and so can the residual of a product's epilogue.
 """
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -49,6 +50,11 @@ def reorder_rows(graph: Graph) -> Graph:
                     dropped[moved], sums[node] = moves.source, moves.order
                     reads[node] = {residual: np.argsort(moves.order)}
     made: dict[Value, Value] = {}
+    # A norm reads its rows twice, and they must stay one value.
+    once = functools.cache(_reordered)
+
+    def reordered(x: Value, order: Array | None) -> Value:
+        return x if order is None else once(x, g.constant(order, INT32))
 
     def rule(node: Value, inputs: tuple[Value, ...]) -> Value | None:
         made.update(zip(node.inputs, inputs, strict=True))
@@ -57,17 +63,13 @@ def reorder_rows(graph: Graph) -> Graph:
         if node not in reads:
             return None
         orders = map(reads[node].get, node.inputs)
-        result = apply(node.op, *map(_reordered, inputs, orders))
-        return _reordered(result, sums.get(node))
+        return reordered(apply(node.op, *map(reordered, inputs, orders)), sums.get(node))
 
     return rewrite(graph, rule) if dropped else graph
 
 
-def _reordered(x: Value, order: Array | None) -> Value:
-    if order is None:
-        return x
-    rows = g.reshape(x, (len(order), -1))
-    return g.reshape(apply(Reorder(0), rows, g.constant(order, INT32)), x.shape)
+def _reordered(x: Value, order: Value) -> Value:
+    return g.reshape(apply(Reorder(0), g.reshape(x, (order.size, -1)), order), x.shape)
 
 
 def _moves(result: Value, readers: Readers) -> _Moves | None:

@@ -1,10 +1,9 @@
 """Lets the dense layers after a layer norm do its work, on a wide GPU's matrix units.
 
-The norm's gains and bias go into the weights at any size, so that all plans share those. What is
-left takes two sums from each row, which a product can add up while it multiplies.
+Without its gains, a norm only takes two sums from each row, which a product can add up while it
+multiplies.
 """
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from tilework.core.capabilities import Capabilities
@@ -13,17 +12,15 @@ from tilework.core.types import FLOAT16, FLOAT32
 from tilework.graph import build as g
 from tilework.graph.fused import Fused, behind_reshapes, narrowed
 from tilework.graph.graph import Graph, Readers, rewrite, substitute
-from tilework.graph.passes.folding import is_huge
-from tilework.graph.passes.halves import suits_halves
 from tilework.graph.passes.matching import number_of, operands_of, same_floats, with_constant
 from tilework.graph.passes.regions import MAX_ROW, keeps_position
 from tilework.graph.value import Value, apply, at_run_time, layer, placeholder
 from tilework.ops.contraction import MatMul
-from tilework.ops.movement import Concat, Reshape, Slice, Transpose
+from tilework.ops.movement import Reorder, Reshape
 from tilework.ops.reduction import Reduce
 
-# Halves in one access. Rows of whole ones are finished by the launch that multiplies them.
-_CHUNK = 8
+#: Halves in one access. Rows of whole ones are finished by the launch that multiplies them.
+CHUNK = 8
 # Every tile of columns sums its rows again. So many of them cost what the norm's own reading and
 # writing does, and so many elements more, on each compute unit, what its launch does.
 _TILE_WIDTH, _FREE_TILES, _ELEMENTS_OF_A_LAUNCH = 128, 12, 170_000
@@ -33,58 +30,11 @@ _ROOM = 8
 class _Norm(NamedTuple):
     x: Value
     epsilon: Value
+    #: In which its step reads the rows of its parameter.
+    order: Value | None = None
 
 
-def fold_gains(graph: Graph, capabilities: Capabilities, precision: str) -> Graph:
-    if precision != "fp16" or not capabilities.has_wide_units:
-        return graph
-    readers = graph.readers()
-    # For a norm's result and each move of its rows: the same without the gains and the bias.
-    bare: dict[Value, tuple[Value, Value, Value | None]] = {}
-    shifts: dict[Value, Value] = {}
-
-    def rule(node: Value, inputs: tuple[Value, ...]) -> Value | None:
-        if _affine(node) and _feeds_products(node, readers):
-            if found := _affine(node.reading(inputs)):
-                bare[node] = found
-        elif bare.keys().isdisjoint(node.inputs):
-            product, bias = with_constant(node, "add")
-            if product in shifts and bias is not None:
-                return inputs[node.inputs.index(product)] + (shifts[product] + bias)
-        elif _keeps_rows(node) and all(x in bare for x in node.inputs):
-            with layer(*node.inputs[0].layers):
-                moved = apply(node.op, *(bare[x][0] for x in node.inputs))
-            bare[node] = (moved, *bare[node.inputs[0]][1:])
-        elif _is_dense(node):
-            (rows, gains, bias), weights = bare[node.inputs[0]], g.widen(inputs[1])
-            scaled = weights * g.reshape(gains, (-1, 1))
-            shift = None if bias is None else g.matmul(g.reshape(bias, (1, -1)), weights)
-            if not suits_halves(scaled) or (shift is not None and is_huge(shift)):
-                return None
-            product = apply(node.op, rows, g.convert(scaled, inputs[1].dtype))
-            if shift is None:
-                return product
-            if not _has_bias(node, readers):
-                return product + g.reshape(shift, (-1,))
-            shifts[node] = g.reshape(shift, (-1,))
-            return product
-        return None
-
-    return rewrite(graph, rule)
-
-
-def _affine(node: Value) -> tuple[Value, Value, Value | None] | None:
-    """The standardized rows, the gains and the bias, if `node` ends a layer norm."""
-    scaled, bias = with_constant(node, "add")
-    rows, gains = with_constant(scaled, "multiply")
-    if gains is None or node.dtype != FLOAT32 or not same(rows.form, node.form) or not _norm(rows):
-        return None
-    vectors = [x for x in (gains, bias) if x is not None]
-    are_by_channel = all(same((x.size,) * 2, x.shape[-1:] + node.shape[-1:]) for x in vectors)
-    return (rows, gains, bias) if are_by_channel else None
-
-
-def _norm(rows: Value) -> _Norm | None:
+def row_norm(rows: Value) -> _Norm | None:
     """If `rows` is `g.standardize` along the last axis, however it was spelled."""
     match operands_of(rows, "divide"):
         case (centred, deviation) if same(behind_reshapes(rows).shape[-1:], rows.shape[-1:]):
@@ -98,7 +48,7 @@ def _norm(rows: Value) -> _Norm | None:
             return None
     if epsilon is None or epsilon.size > 1 or not same(mean.shape, (*x.shape[:-1], 1)):
         return None
-    if is_open(length := x.shape[-1]) or length % _CHUNK or length > MAX_ROW:
+    if is_open(length := x.shape[-1]) or length % CHUNK or length > MAX_ROW:
         return None
     squares = _averaged(variance, length)
     if _averaged(mean, length) is not behind_reshapes(x) or squares is None:
@@ -116,50 +66,6 @@ def _averaged(mean: Value, length: int) -> Value | None:
                 is_whole = same(total.inputs[0].shape[-1], length)
                 return behind_reshapes(total.inputs[0]) if is_whole else None
     return None
-
-
-def _keeps_rows(node: Value) -> bool:
-    """Whether each of its rows is one of an input's."""
-    match node.op:
-        case Transpose(axes) if axes[-1] != node.ndim - 1:
-            return False
-        case Slice(spans) if not same(spans[-1].step, 1):
-            return False
-    moves = isinstance(node.op, Reshape | Transpose | Slice | Concat) or same_floats(node)
-    return moves and all(same(x.shape[-1:], node.shape[-1:]) for x in node.inputs)
-
-
-def _is_dense(node: Value) -> bool:
-    if not isinstance(node.op, MatMul) or node.dtype != FLOAT32:
-        return False
-    weights = node.inputs[1]
-    return weights.is_constant and weights.ndim == 2 and weights.shape[1] % _CHUNK == 0
-
-
-def _uses(rows: Value, readers: Readers) -> Iterator[Value | None]:
-    seen, waiting = {rows}, [rows]
-    while waiting:
-        for reader in readers[waiting.pop()]:
-            if reader is None or not _keeps_rows(reader):
-                yield reader
-            elif reader not in seen:
-                seen.add(reader)
-                waiting.append(reader)
-    yield from (None for x in seen - {rows} if not seen.issuperset(x.inputs))
-
-
-def _feeds_products(node: Value, readers: Readers) -> bool:
-    """One residual sum may read it too, and then applies the gains itself."""
-    uses = list(_uses(node, readers))
-    others = [x for x in uses if x is None or not _is_dense(x)]
-    are_residuals = all(x is not None and x.op.name == "add" for x in others)
-    return are_residuals and len(others) <= 1 and len(others) < len(uses)
-
-
-def _has_bias(product: Value, readers: Readers) -> bool:
-    first, *others = readers[product]
-    bias = None if others or first is None else with_constant(first, "add")[1]
-    return bias is not None and bias.shape == product.shape[-1:] and not is_huge(bias)
 
 
 def absorb_norms(graph: Graph, capabilities: Capabilities) -> Graph:
@@ -193,7 +99,7 @@ def absorb_norms(graph: Graph, capabilities: Capabilities) -> Graph:
         if source not in given:
             parameters.append(placeholder(source.form))
             given.append(source)
-        root = _normalising(node.op, rows, parameters[given.index(source)], norm.epsilon)
+        root = _normalising(node.op, rows, parameters[given.index(source)], norm)
         with layer(*dict.fromkeys((*step.layers, *node.layers))):
             return apply(Fused(tuple(parameters), root, node.op.is_watched), *given)
 
@@ -204,9 +110,13 @@ def _norm_of_step(step: Value) -> _Norm | None:
     """If all that it does is to standardize a tensor of halves."""
     if not isinstance(step.op, Fused) or [x.dtype for x in (step, *step.inputs)] != [FLOAT16] * 2:
         return None
-    norm = _norm(_behind_recasts(step.op.root))
-    is_plain = norm and _behind_recasts(norm.x) in step.op.parameters
-    return norm if norm and is_plain and same(norm.x.shape[-1:], step.shape[-1:]) else None
+    norm = row_norm(_behind_recasts(step.op.root))
+    if norm is None or not same(norm.x.shape[-1:], step.shape[-1:]):
+        return None
+    source = _behind_recasts(norm.x)
+    if isinstance(source.op, Reorder) and source.shape[1:] == step.shape[-1:]:
+        source, norm = _behind_recasts(source.inputs[0]), norm._replace(order=source.inputs[1])
+    return norm if source in step.op.parameters else None
 
 
 def _behind_recasts(x: Value) -> Value:
@@ -232,7 +142,7 @@ def _can_take(step: Value, rows: Value) -> bool:
     if not (a.dtype == weights.dtype == FLOAT16 and weights.is_constant and weights.ndim == 2):
         return False
     (depth, columns), length = weights.shape, rows.shape[-1]
-    if columns % _CHUNK or depth > MAX_ROW:
+    if columns % CHUNK or depth > MAX_ROW:
         return False
     made = {parameter}
     for node in (x for x in step.op.nodes if not made.isdisjoint(x.inputs)):
@@ -246,12 +156,14 @@ def _can_take(step: Value, rows: Value) -> bool:
     return step.op.root not in made or columns == length
 
 
-def _normalising(step: Fused, rows: Value, x: Value, epsilon: Value) -> Value:
+def _normalising(step: Fused, rows: Value, x: Value, norm: _Norm) -> Value:
     """The step's root, with `x` standardized in the place of its parameter `rows`."""
     (product,) = step.anchors
     a, weights = product.inputs
     outer = product.shape[:-1]
     length = a.shape[-1] if _behind_recasts(a) is rows else product.shape[-1]
+    if norm.order is not None:
+        x = apply(Reorder(0), g.reshape(x, (-1, length)), norm.order)
     x = g.widen(g.reshape(x, (*outer, length)))
     # About a row's first element, the squares cancel by no more than the row's length.
     first = g.slice_axis(x, -1, 0, 1)
@@ -263,7 +175,7 @@ def _normalising(step: Fused, rows: Value, x: Value, epsilon: Value) -> Value:
     mean = first + shift
     # A constant row gives zeros, and not the product's rounding over a tiny epsilon.
     varies = g.convert(squares > 0, FLOAT32)
-    factor = varies / g.elementwise("sqrt", squares - shift * shift + epsilon)
+    factor = varies / g.elementwise("sqrt", squares - shift * shift + norm.epsilon)
     changes = {}
     if _behind_recasts(a) is rows:
         rounded = g.elementwise("round_to_half", g.widen(narrowed(weights)))

@@ -12,7 +12,7 @@ from tilework.core.symbols import same
 from tilework.core.types import FLOAT16, FLOAT32, Shape
 from tilework.graph import build as g
 from tilework.graph.passes.folding import cancel, is_huge
-from tilework.graph.passes.matching import same_floats
+from tilework.graph.passes.matching import number_of, same_floats
 from tilework.graph.value import Value, apply, at_run_time
 from tilework.ops.contraction import MatMul
 from tilework.ops.elementwise import Convert, Where
@@ -20,6 +20,8 @@ from tilework.ops.movement import Broadcast, Reshape, Transpose
 from tilework.ops.reduction import Reduce
 
 _MOST_EDITS, _MOST_OPERATORS = 4, 24
+# Beside any other score, the share of one so low is zero.
+_MASKING = -3e4
 
 
 class Edit(NamedTuple):
@@ -35,7 +37,7 @@ class Edit(NamedTuple):
     factor: float
 
     @property
-    def key(self) -> Hashable:
+    def key(self) -> tuple[Hashable, ...]:
         return *(x.digest or x for x in self[:2] if x is not None), *self[2:]
 
 
@@ -53,6 +55,8 @@ class Scores(NamedTuple):
     drops_nans: bool = False
     #: Marks the queries whose shares are replaced by zeros.
     silenced: Value | None = None
+    #: Puts zeros in the place of single shares.
+    zeroing: Edit | None = None
 
     def before(self, x: Value) -> "Scores":
         return self._replace(path=(*self.path, x))
@@ -103,7 +107,8 @@ def scores_behind(shares: Value, values: Value) -> Scores | None:
             found = unsilenced
         else:
             scores = _before_softmax(x, x.ndim - 1 - found.is_flipped)
-            return None if scores is None else _before_masks(found.before(scores))
+            whole = None if scores is None else _before_masks(found.before(scores))
+            return whole if whole is None or whole.zeroing is None else _masked_twice(whole)
     return None
 
 
@@ -145,18 +150,34 @@ def _flips(x: Value) -> bool:
 def _before_silencing(found: Scores) -> Scores | None:
     """Exporters put zeros in the rows whose keys are all masked: those marked, or those of NaNs."""
     shares = found.path[-1]
-    if not isinstance(shares.op, Where) or found.drops_nans or found.silenced is not None:
+    has_zeros = found.drops_nans or found.zeroing or found.silenced is not None
+    if not isinstance(shares.op, Where) or has_zeros:
         return None
-    test, zero, plain = shares.inputs
-    is_zero = zero.is_constant and zero.size == 1 and not g.known(zero).any()
-    if not (is_zero and same(plain.form, shares.form)):
+    test, when = shares.inputs[0], number_of(shares.inputs[1]) == 0
+    zero, plain = shares.inputs[1:][:: 1 if when else -1]
+    if number_of(zero) != 0 or not same(plain.form, shares.form):
         return None
-    if test.op.name == "isnan" and test.inputs[0] is plain:
+    if when and test.op.name == "isnan" and test.inputs[0] is plain:
         return found.before(plain)._replace(drops_nans=True)
     if found.is_flipped or test.shape[-1:] not in ((), (1,)):
-        return None
-    marks = regrouped(test, shares.shape[:-2], found.path[0].shape[:-2])
+        edit = Edit(zero, test, when, shares.shape[:-2], found.is_flipped, 1.0)
+        return found.before(plain)._replace(zeroing=edit)
+    marks = regrouped(test if when else ~test, shares.shape[:-2], found.path[0].shape[:-2])
     return found.before(plain)._replace(silenced=marks)
+
+
+def _masked_twice(found: Scores) -> Scores | None:
+    """Keras zeroes the shares of the keys that it masked. That tells only where all of them are."""
+    zeroing, last = found.zeroing, found.edits[-1] if found.edits else None
+    assert zeroing is not None and zeroing.test is not None
+    if last is None or last.test is None or (number_of(last.term) or 0) * last.factor > _MASKING:
+        return None
+    if last.key[1:-1] != zeroing.key[1:-1]:
+        return None
+    masked = with_rank(last.test if last.when else ~last.test, max(last.test.ndim, 2))
+    masked = g.move_axis(masked, -1, -2) if last.is_flipped else masked
+    marks = g.reduce("min", masked, -1, keepdims=True)
+    return found._replace(silenced=regrouped(marks, last.outer, found.path[0].shape[:-2]))
 
 
 def _before_softmax(shares: Value, axis: int) -> Value | None:

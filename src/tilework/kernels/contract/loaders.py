@@ -6,13 +6,16 @@ from typing import NamedTuple
 from tilework.core.symbols import gcd, is_multiple, same, surely_at_most
 from tilework.core.types import DType
 from tilework.graph import build as g
+from tilework.graph.fused import behind_reshapes
 from tilework.graph.value import Value
 from tilework.kernels.codegen.block import Block
+from tilework.kernels.codegen.expression import Expression
 from tilework.kernels.codegen.index import ZERO, Index, broadcast_from, unflatten, variable
 from tilework.kernels.codegen.ranges import held, wrapped
 from tilework.kernels.codegen.vector import Vector, join, zero
 from tilework.kernels.codegen.views import View, view_of
 from tilework.kernels.contract.problem import Product
+from tilework.ops.movement import Reorder
 
 #: Gives a contiguous copy of a value, made by a launch of its own.
 Copy = Callable[[Value], Value]
@@ -49,7 +52,10 @@ class RowLoader:
                 return True
             return same(view.strides[-1], 1) and view.run(channels, 4) == gcd(channels, 4)
 
-        self.view = viewed(product.a, copy, suits)
+        a, self._order = product.a, None
+        if isinstance((rows := behind_reshapes(a)).op, Reorder):
+            a, self._order = g.reshape(rows.inputs[0], a.shape), rows.inputs[1]
+        self.view = viewed(a, copy, suits)
         #: Cells in one access.
         self.piece = self.view.run(channels, most_cells * cell) // cell
         self._unit = self.piece * cell
@@ -60,10 +66,13 @@ class RowLoader:
     def is_padded(self) -> bool:
         return bool(self._padded)
 
-    def row(self, code: Block, batch: Index, row: Index) -> Spot:
+    def row(self, code: Expression, batch: Index, row: Index) -> Spot:
         """A row past the end reads the last again."""
         product = self._product
-        at = list(unflatten(code.clamped(row, product.rows), product.row_shape))
+        row = code.clamped(row, product.rows)
+        if self._order is not None:
+            row = code.index(code.at(self._order, (row,), 1), product.rows)
+        at = list(unflatten(row, product.row_shape))
         if self._conv is None:
             at = [*unflatten(batch, product.batch_shape), *at]
         else:
@@ -73,7 +82,7 @@ class RowLoader:
         address = code.pinned(self.view.distance(at) + self.view.offset, unit=self._unit)
         return Spot(address, tuple(code.integer(at[1 + axis]) for axis in self._padded))
 
-    def rows_of_item(self, code: Block, batch: Index, count: int, gap: int) -> list[Spot]:
+    def rows_of_item(self, code: Expression, batch: Index, count: int, gap: int) -> list[Spot]:
         """`count` rows, `gap` apart, from the template's `row`."""
         return [self.row(code, batch, code.ahead("row", i * gap)) for i in range(count)]
 
