@@ -12,20 +12,20 @@ from harness import check, faster, in_turns, untuned_and_tuned
 
 import tilework as tw
 
-_BUDGET, _TARGET = 90, 0.8
-#: Each case's function in `exports.py`, and the tolerance of its outputs.
+_TARGET = 0.8
+#: Each case's function in `exports.py`, the tolerance of its outputs, and its seconds of tuning.
 _NETWORKS = {
-    "U-Net, 64x64": ("unet", 1e-4),
-    "ViT-B/16, float16": ("vit_float16", 2e-2),
-    "DINOv2-small, QDQ": ("dinov2_qdq", 0.15),
-    "RT-DETR-R18, 640x640": ("rt_detr", 1e-4),
+    "U-Net, 64x64": ("unet", 1e-4, 90),
+    "ViT-B/16, float16": ("vit_float16", 2e-2, 90),
+    "DINOv2-small, QDQ": ("dinov2_qdq", 0.15, 90),
+    "RT-DETR-R18, 640x640": ("rt_detr", 1e-4, 50),
 }
 
 
 def on_cpu(options):
-    for case, (network, tolerance) in _NETWORKS.items():
+    for case, (network, *limits) in _NETWORKS.items():
         if options.only in case:
-            yield _beside_onnx_runtime(case, _exported(network), tolerance, options.device)
+            yield _beside_onnx_runtime(case, _exported(network), *limits, options.device)
 
 
 def _exported(network):
@@ -40,7 +40,7 @@ def _exported(network):
     return path
 
 
-def _beside_onnx_runtime(case, path, tolerance, device):
+def _beside_onnx_runtime(case, path, tolerance, budget, device):
     settings, rng = onnxruntime.SessionOptions(), np.random.default_rng(0)
     settings.log_severity_level = 3
     session = onnxruntime.InferenceSession(path, settings, providers=["CPUExecutionProvider"])
@@ -48,7 +48,7 @@ def _beside_onnx_runtime(case, path, tolerance, device):
     with load() as model:
         feeds = {x: rng.standard_normal(y.shape).astype(y.dtype) for x, y in model.inputs.items()}
     peer = partial(session.run, None, feeds)
-    with untuned_and_tuned(load, list(feeds.values()), budget=_BUDGET) as models:
+    with untuned_and_tuned(load, list(feeds.values()), budget=budget) as models:
         for model in models:
             for got, want in zip(model.run(feeds).values(), peer(), strict=True):
                 # Queries whose scores are almost tied may change places.
