@@ -34,7 +34,7 @@ from tilework.core.types import FLOAT32
 from tilework.graph.state import write
 from tilework.graph.value import constant
 from tilework.runtime.devices import select_device
-from tilework.runtime.executor import MODES, PRECISIONS, Executor
+from tilework.runtime.executor import MODES, Executor, check_precision
 from tilework.runtime.repeats import Repeat
 from tilework.runtime.reports import MemoryUse, Stats, StepProfile, Tuning, Verification
 from tilework.runtime.resident import Data, form_of
@@ -50,8 +50,7 @@ class Model(HasWeights):
     """Made by `tw.load` and `tw.compile`. Many threads may share one."""
 
     def __init__(self, source: ModelSource, device: Device | str | None, precision: str) -> None:
-        if not isinstance(precision, str) or precision not in PRECISIONS:
-            raise InputError(f"precision must be one of {PRECISIONS}, not {precision!r}")
+        check_precision(precision)
         self.precision = precision
         self._source = source
         self._wanted = device

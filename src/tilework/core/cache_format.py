@@ -110,14 +110,28 @@ def renew(db: sqlite3.Connection, keys: Iterable[Key], nbytes: int) -> None:
 
     The rows' numbers are their order of use, so the format needs no column for it.
     """
-    if old := set(_beyond(db, BINARY, nbytes)):
-        where = "kind = ? AND identity = ? AND driver_version = ? AND name = ?"
-        query = f"SELECT rowid FROM entries WHERE {where}"
-        rows = [row for key in keys for row in db.execute(query, key).fetchall() if row[0] in old]
-        if rows:
-            with db:
-                last = "(SELECT max(rowid) FROM entries)"
-                db.executemany(f"UPDATE entries SET rowid = {last} + 1 WHERE rowid = ?", rows)
+    where = "kind = ? AND identity = ? AND driver_version = ? AND name = ?"
+    query = f"SELECT rowid FROM entries WHERE {where}"
+    rows = [row for key in keys for (row,) in db.execute(query, key).fetchall()]
+    newest_old = _first_beyond(db, BINARY, nbytes, min(rows)) if rows else None
+    if newest_old is not None:
+        with db:
+            update = (
+                "UPDATE entries SET rowid = (SELECT max(rowid) FROM entries) + 1 WHERE rowid = ?"
+            )
+            db.executemany(update, [(row,) for row in rows if row <= newest_old])
+
+
+def _first_beyond(db: sqlite3.Connection, kind: str, nbytes: int, oldest: int) -> int | None:
+    """The newest row that `_beyond` would give. It reads no row before that, or before `oldest`."""
+    # The plus keeps SQLite from using the index of kinds, which is in another order.
+    where = "+kind = ? AND rowid >= ? ORDER BY rowid DESC"
+    query = f"SELECT rowid, coalesce(length(value), 0) FROM entries WHERE {where}"
+    with closing(db.execute(query, (kind, oldest))) as newest_first:
+        for row, size in newest_first:
+            if (nbytes := nbytes - size) < 0:
+                return int(row)
+    return None
 
 
 def _beyond(db: sqlite3.Connection, kind: str, nbytes: int, count: int | None = None) -> list[int]:

@@ -4,6 +4,7 @@ Exporters also send sizes through floats. Those are followed as fractions while 
 """
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,9 +16,9 @@ from tilework.core.symbols import as_size, has_open_sizes, is_open, maximum, min
 from tilework.core.types import BOOL, FLOAT32, FLOAT64, INT32, INT64, Array, extremes
 from tilework.graph import fractions
 from tilework.graph.value import Value, ancestry
-from tilework.ops.base import Require
+from tilework.ops.base import Constant, Require
 from tilework.ops.elementwise import Convert, Elementwise, Where
-from tilework.ops.movement import Movement, Pad, Take
+from tilework.ops.movement import Broadcast, Movement, Pad, Reshape, Take
 from tilework.ops.reduction import Reduce
 from tilework.ops.sizes import Sizes
 
@@ -67,18 +68,21 @@ class ShapeArithmetic:
         found = self._found
 
         def is_leaf(x: Value) -> bool:
-            return x in found or x.is_constant or not _is_arithmetic(x)
+            return x in found or x.is_constant or not _is_arithmetic(x) or _counts_ones(x)
 
         order = [x for x in ancestry([value], is_leaf) if x not in found]
         # Looking first makes no guard for arithmetic that leads nowhere.
         if not all(_is_arithmetic(x) for x in order):
             return None
         for node in order:
-            operands = [] if node.is_constant else [found[x] for x in node.inputs]
+            operands = [] if node.is_constant else [found.get(x) for x in node.inputs]
             found[node] = None
             with suppress(fractions.InexactError):
                 if node.is_constant:
                     found[node] = _content(self._known(node), node)
+                elif _counts_ones(node):
+                    count = math.prod(node.inputs[0].shape[axis] for axis in node.op.axes)  # type: ignore[attr-defined]
+                    found[node] = _objects([count] * node.size, node)
                 elif all(x is not None for x in operands):
                     found[node] = _computed(node, operands)
         return found[value]
@@ -95,6 +99,16 @@ def _is_arithmetic(node: Value) -> bool:
     if any(x.dtype.kind == "f" for x in node.inputs):
         return isinstance(op, Elementwise) and op.name in fractions.FUNCTIONS
     return op.name in (_FUNCTIONS if isinstance(op, Elementwise) else _MONOIDS)
+
+
+def _counts_ones(node: Value) -> bool:
+    """As the sum of a mask that hides nothing does."""
+    if not (isinstance(node.op, Reduce) and node.op.name == "sum" and node.dtype in (INT32, INT64)):
+        return False
+    x = node.inputs[0]
+    while isinstance(x.op, Broadcast | Convert | Reshape):
+        x = x.inputs[0]
+    return isinstance(x.op, Constant) and x.size == 1 and x.op.reference().item() == 1
 
 
 def _content(array: Array, node: Value) -> Array:

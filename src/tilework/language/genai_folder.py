@@ -13,7 +13,7 @@ import tokenizers
 from tilework.api.stored import OpenFile
 from tilework.core.errors import Error, ModelError, UnsupportedError
 from tilework.core.symbols import same
-from tilework.core.types import Array
+from tilework.core.types import INT32
 from tilework.graph import build as g
 from tilework.graph.blueprint import Blueprint
 from tilework.graph.graph import Graph, rewrite
@@ -21,7 +21,7 @@ from tilework.graph.value import Value, apply
 from tilework.importers import ModelFile
 from tilework.importers.limits import INCONSISTENCIES, MAX_LAYERS, check_limit
 from tilework.language.chat import ChatTemplate
-from tilework.language.network import Network
+from tilework.language.network import TOKEN_AXIS, Network
 from tilework.language.tokenizer import Tokenizer, byte_level_bytes, sentencepiece_bytes
 from tilework.ops.base import Require
 from tilework.ops.blocks import BlockMatMul
@@ -82,20 +82,13 @@ def _network(folder: Path, config: Any) -> Network:
         raise KeyError(missing[0])
     if (context := int(config["context_length"])) < 1:
         raise ValueError(f"context_length is {context}")
-
-    def positions(start: int, count: int) -> dict[str, Array]:
-        both = {names.mask: np.ones(start + count), names.places: np.arange(start, start + count)}
-        return {
-            name: x[None].astype(specs[name].dtype) for name, x in both.items() if name in specs
-        }
-
     if storage := file.storage():
         entries = storage.entries.under("language", *names)
         storage = storage._replace(entries=entries, inputs=math.inf)
     return Network(
         partial(_forward, file.blueprint, names),
-        positions,
-        open_axes=dict.fromkeys(positions(0, 0), 1),
+        lambda start, count: {},
+        open_axes={},
         empty_caches=[np.empty(shape, specs[name].dtype) for name in names.pasts],
         vocabulary=vocabulary if isinstance(vocabulary, int) else int(config["vocab_size"]),
         context=context,
@@ -127,15 +120,18 @@ def _forward(
     blueprint: Blueprint,
     names: _Names,
     ids: Value,
-    positions: Mapping[str, Value],
+    _: Mapping[str, Value],
     caches: Sequence[Value],
     only_last: bool,
 ) -> tuple[Value, list[Value]]:
-    inputs = {**positions, **dict(zip(names.pasts, caches, strict=True))}
-    inputs[names.ids] = g.convert(ids, blueprint.inputs[names.ids].dtype)
-    made = blueprint.trace({name: inputs[name] for name in blueprint.inputs})
+    past, count = caches[0].shape[TOKEN_AXIS], ids.shape[1]
+    inputs = {names.ids: ids, **dict(zip(names.pasts, caches, strict=True))}
+    # These follow from sizes, so what the file derives from them is no question at each step.
+    inputs[names.mask] = g.full((1, past + count), 1, INT32)
+    inputs[names.places] = g.reshape(g.iota(count, past), (1, count))
+    made = blueprint.trace({x: g.convert(inputs[x], y.dtype) for x, y in blueprint.inputs.items()})
     logits = _last_row(made[names.logits]) if only_last else made[names.logits]
-    graph = Graph((ids, *positions.values(), *caches), (logits, *map(made.get, names.presents)))  # type: ignore[arg-type]
+    graph = Graph((ids, *caches), (logits, *map(made.get, names.presents)))  # type: ignore[arg-type]
     # The caller has checked the ids and the positions, and a check on the device costs a wait.
     logits, *grown = rewrite(graph, lambda _, sources: sources[0], Require).outputs
     return logits, grown

@@ -20,7 +20,7 @@ from tilework.language.network import Network
 from tilework.language.sampling import Sampling, check_count
 from tilework.language.tokenizer import Tokenizer
 from tilework.runtime.devices import select_device, warming_up
-from tilework.runtime.executor import PRECISIONS
+from tilework.runtime.executor import check_precision
 from tilework.runtime.reports import MemoryUse, Stats
 
 Prompt = str | Sequence[int] | Sequence[Message]
@@ -42,8 +42,7 @@ class LanguageModel:
     ) -> None:
         if not isinstance(source, str | os.PathLike):
             raise InputError(f"source must be a path, not {type(source).__name__}")
-        if not isinstance(precision, str) or precision not in PRECISIONS:
-            raise InputError(f"precision must be one of {PRECISIONS}, not {precision!r}")
+        check_precision(precision)
         check_count(context, "context", 1)
         with warming_up(device):
             network, read_tokenizer = _opened(Path(source), precision)

@@ -15,7 +15,7 @@ import numpy as np
 
 from tilework.backends.device import Device, Driver, Program
 from tilework.core.counters import current_counters
-from tilework.core.errors import DeviceError
+from tilework.core.errors import DeviceError, InputError
 from tilework.core.spec import Form
 from tilework.core.threads import Lock
 from tilework.graph.evaluate import answering
@@ -53,6 +53,11 @@ Inputs = Mapping[str, Data]
 Trace = Callable[[Mapping[str, Value]], Mapping[Hashable, Value]]
 
 _log = logging.getLogger("tilework")
+
+
+def check_precision(precision: object) -> None:
+    if not isinstance(precision, str) or precision not in PRECISIONS:
+        raise InputError(f"precision must be one of {PRECISIONS}, not {precision!r}")
 
 
 class Executor:
