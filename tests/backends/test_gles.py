@@ -1,6 +1,7 @@
 """What only GLES has: a context to borrow, and names to delete."""
 
 import ctypes
+import importlib
 import threading
 import weakref
 
@@ -17,6 +18,15 @@ from tilework.core.errors import DeviceError
 @pytest.fixture
 def gles():
     return open_device("gles")
+
+
+def test_the_constants_are_those_of_the_specifications(gles):
+    from tilework.backends.gles import constants
+
+    for name in ("EGL", "GLES3"):
+        theirs = importlib.import_module(f"OpenGL.{name}")
+        ours = {x: y for x, y in vars(getattr(constants, name)).items() if "GL_" in x}
+        assert ours == {x: getattr(theirs, x) for x in ours} != {}
 
 
 def test_the_lock_puts_back_the_context_of_the_application(gles):

@@ -39,11 +39,24 @@ decoder (
     logits = MatMul(y, head)
 }
 """
+# As the builder writes it for some other devices.
+WITH_POSITIONS = (
+    DECODER.replace("attention_mask,\n", "attention_mask, int64[batch, new] position_ids,\n")
+    .replace("(attention_mask, axis)", "(narrow, axis)")
+    .replace("held =", "narrow = Cast<to = 6>(attention_mask)\n held =")
+    .replace("before = Sub(held", "wide = Cast<to = 7>(held)\n before = Sub(wide")
+    .replace("cos, sin)", "cos, sin, position_ids)")
+)
 
 
 @pytest.fixture
-def folder(tmp_path):
-    model, random = onnx.parser.parse_model(DECODER), np.random.default_rng(0)
+def text():
+    return DECODER
+
+
+@pytest.fixture
+def folder(text, tmp_path):
+    model, random = onnx.parser.parse_model(text), np.random.default_rng(0)
     shapes = {"table": (264, 32), "projection": (32, 64), "head": (32, 264)}
     arrays = {name: random.normal(0, 0.5, shape) for name, shape in shapes.items()}
     angles = np.outer(np.arange(64), 0.5 ** np.arange(8))
@@ -75,13 +88,16 @@ def folder(tmp_path):
     return tmp_path
 
 
+@pytest.mark.parametrize("text", [DECODER, WITH_POSITIONS], ids=["mask", "positions"])
 @pytest.mark.parametrize("place", ["reference", pytest.param("device", marks=pytest.mark.slow)])
-def test_a_folder_answers_as_onnx_runtime_does(folder, place, one_device):
+def test_a_folder_answers_as_onnx_runtime_does(folder, text, place, one_device):
     session = onnxruntime.InferenceSession(folder / "model.onnx")
 
     def logits(ids):
         empty = dict.fromkeys(["past_key_0", "past_value_0"], np.zeros((1, 1, 0, 16), "f4"))
         inputs = {"input_ids": np.array([ids]), "attention_mask": np.ones((1, len(ids)), "i8")}
+        if "position_ids" in text:
+            inputs["position_ids"] = np.arange(len(ids))[None]
         return session.run(["logits"], inputs | empty)[0][0]
 
     model = tw.LanguageModel(folder, device=one_device if place == "device" else place)
@@ -94,6 +110,8 @@ def test_a_folder_answers_as_onnx_runtime_does(folder, place, one_device):
     pieces = model.generate([{"role": "user", "content": "é the"}], max_tokens=6, stop_at_end=False)
     assert "".join(pieces) == model.decode(ids[length:])
     assert model.stats().waits - waits <= 6
+    # One each for the logits, the prompt, a token, and a cache's copy. None asks about the mask.
+    assert place == "reference" or model.stats().plans <= 4
 
 
 @pytest.mark.parametrize(

@@ -81,6 +81,7 @@ def test_a_template_has_what_transformers_gives():
     source = (
         "{{ bos_token }}\n  {% for m in messages %}\n{% generation %}{{ m | tojson }}"
         "{% endgeneration %}{{ loop.length }}{% break %}{% endfor %}{{ strftime_now('%%') }}"
+        "{% if tools is not none %}Tools{% endif %}"
     )
     text = ChatTemplate(source, {"bos_token": "<s>"}).render(HELLO)
     assert text == '<s>\n{"role": "user", "content": "<é>"}1%'

@@ -1,5 +1,6 @@
 """The commands and their options. Each imports its work when it runs, so that help is quick."""
 
+import gc
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -130,11 +131,19 @@ def generate(
     precision: Storage = Precision.fp32,
 ) -> int:
     """Answer a message with a language model, or chat."""
-    from tilework.cli import generation
-    from tilework.language.sampling import Sampling
+    # A start makes many objects and no garbage. Looking for some would take a tenth of its time.
+    gc.disable()
+    try:
+        from tilework.cli import generation
+        from tilework.language import LanguageModel
+        from tilework.language.sampling import Sampling
 
-    sampling = Sampling(temperature, top_k, top_p, seed)
-    return generation.generate(model, prompt, system, max_tokens, sampling, device, precision.value)
+        sampling = Sampling(temperature, top_k, top_p, seed)
+        loaded = LanguageModel(model, device=device, precision=precision.value)
+        gc.freeze()
+    finally:
+        gc.enable()
+    return generation.generate(loaded, prompt, system, max_tokens, sampling)
 
 
 @app.command()

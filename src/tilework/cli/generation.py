@@ -4,7 +4,6 @@ import sys
 import time
 import unicodedata
 from collections.abc import Iterator
-from pathlib import Path
 
 from tilework.cli.output import complain, note
 from tilework.core.errors import InputError
@@ -17,19 +16,16 @@ _DIRECTIONS = frozenset(map(chr, [*range(0x202A, 0x202F), *range(0x2066, 0x206A)
 
 
 def generate(
-    path: Path,
+    model: LanguageModel,
     prompt: str | None,
     system: str | None,
     max_tokens: int | None,
     sampling: Sampling,
-    device: str | None,
-    precision: str,
 ) -> int:
-    model = LanguageModel(path, device=device, precision=precision)
     messages = [] if system is None else [{"role": "system", "content": system}]
     if model._words.template is None:
         if prompt is None or messages:
-            raise InputError(f"{path} has no chat template: give a PROMPT, and no --system")
+            raise InputError(f"{model._name} has no chat template: give a PROMPT, and no --system")
         note("the model has no chat template, so it continues the text")
         _answer(model, prompt, max_tokens, sampling)
         return 0

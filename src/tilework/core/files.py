@@ -20,7 +20,12 @@ def read_range(file: BinaryIO, offset: int, size: int) -> memoryview:
     """A private copy. Most of its cost is new memory, so it asks for huge pages, as NumPy does."""
     import numpy as np  # The command line starts without it.
 
-    data = np.empty(size, np.uint8).data
+    return read_into(file, offset, np.empty(size, np.uint8).data)
+
+
+def read_into(file: BinaryIO, offset: int, data: memoryview) -> memoryview:
+    """Fills `data`, and gives a view of it that cannot be written."""
+    size = len(data)
 
     def fill(start: int) -> None:
         end = min(start + _CHUNK_BYTES, size)

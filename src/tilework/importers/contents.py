@@ -1,18 +1,20 @@
 """The bytes of a model's files. All are read at load and none is mapped, so none can change."""
 
 import hashlib
-import os
 from collections.abc import Sequence
+from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from tilework.core.errors import ModelError
-from tilework.core.files import THREADS, digest_of, read_range
+from tilework.core.files import THREADS, digest_of, read_into
 from tilework.core.threads import mapped
 from tilework.core.types import UINT8, Array
 from tilework.graph.value import LARGE_BYTES, Value, file_constant
+
+_ALIGNMENT = 64
 
 
 class Extent(NamedTuple):
@@ -56,8 +58,7 @@ class Contents:
     def read(self, extents: Sequence[Extent]) -> None:
         """Each is read only the first time."""
         missing = [extent for extent in extents if extent not in self._external]
-        blocks = list(mapped(lambda x: _Block(_read(x, self._path)), missing, THREADS))
-        for extent, block in zip(missing, blocks, strict=True):
+        for extent, block in zip(missing, _read_all(missing, self._path), strict=True):
             self._by_address[self._external.setdefault(extent, block).address] = extent
 
     def external(self, extent: Extent) -> memoryview:
@@ -83,8 +84,29 @@ class Contents:
         return (self._own if extent is None else self._external[extent]).bytes[offset:]
 
 
-def _read(extent: Extent, model: Path | None) -> memoryview:
-    location, offset, size = extent
+def _read_all(extents: Sequence[Extent], model: Path | None) -> list[_Block]:
+    """Into one array, which gets huge pages where hundreds of small ones would not."""
+    paths = {x: _located(x, model) for x in dict.fromkeys(x.location for x in extents)}
+    for location, offset, size in extents:
+        if not 0 <= offset <= paths[location][1] - size:
+            raise ModelError(f"the external data {location!r} do not fill their tensor")
+    # Each gets an aligned address of its own, even an empty one.
+    *starts, total = accumulate(((x.size | _ALIGNMENT - 1) + 1 for x in extents), initial=0)
+    memory = np.empty(total, UINT8).data
+
+    def block(place: tuple[Extent, int]) -> _Block:
+        (location, offset, size), start = place
+        try:
+            with paths[location][0].open("rb", buffering=0) as file:
+                return _Block(read_into(file, offset, memory[start : start + size]))
+        except OSError as error:
+            raise _unreadable(location, error) from None
+
+    return list(mapped(block, zip(extents, starts, strict=True), THREADS))
+
+
+def _located(location: str, model: Path | None) -> tuple[Path, int]:
+    """A file of external data, and its size."""
     if model is None:
         raise ModelError(f"the weights are in {location!r}: load the model by its path")
     outside = ModelError(f"the external data {location!r} are outside the model's folder")
@@ -101,9 +123,10 @@ def _read(extent: Extent, model: Path | None) -> memoryview:
             raise outside
         if not path.is_file():
             raise ModelError(f"the external data {location!r} are missing")
-        with path.open("rb") as file:
-            if not 0 <= offset <= os.fstat(file.fileno()).st_size - size:
-                raise ModelError(f"the external data {location!r} do not fill their tensor")
-            return read_range(file, offset, size)
+        return path, path.stat().st_size
     except (OSError, RuntimeError) as error:
-        raise ModelError(f"cannot read the external data {location!r}: {error}") from None
+        raise _unreadable(location, error) from None
+
+
+def _unreadable(location: str, error: Exception) -> ModelError:
+    return ModelError(f"cannot read the external data {location!r}: {error}")

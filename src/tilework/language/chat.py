@@ -39,7 +39,7 @@ class ChatTemplate(NamedTuple):
                 loop.iter = nodes.Filter(loop.iter, "counted", [], [], None, None, lineno=1)
             template = sandbox.from_string(tree.set_environment(sandbox))  # type: ignore[arg-type]
             given = {"messages": list(map(dict, messages)), "add_generation_prompt": True}
-            return template.render(self.variables | given)
+            return template.render(self.variables | given, tools=None, documents=None)
         except InputError:
             raise
         except Exception as error:

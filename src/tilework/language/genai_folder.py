@@ -21,7 +21,7 @@ from tilework.graph.value import Value, apply
 from tilework.importers import ModelFile
 from tilework.importers.limits import INCONSISTENCIES, MAX_LAYERS, check_limit
 from tilework.language.chat import ChatTemplate
-from tilework.language.network import TOKEN_AXIS, Network
+from tilework.language.network import TOKEN_AXIS, Network, Readers
 from tilework.language.tokenizer import Tokenizer, byte_level_bytes, sentencepiece_bytes
 from tilework.ops.base import Require
 from tilework.ops.blocks import BlockMatMul
@@ -43,8 +43,8 @@ class _Names(NamedTuple):
     presents: tuple[str, ...]
 
 
-def open_folder(folder: Path) -> tuple[Network, Callable[[], Tokenizer]]:
-    return _read(_network, folder), partial(_read, _tokenizer, folder)
+def open_folder(folder: Path) -> Readers:
+    return partial(_read, _network, folder), partial(_read, _tokenizer, folder)
 
 
 def _read(part: Callable[[Path, Any], T], folder: Path) -> T:
@@ -52,6 +52,8 @@ def _read(part: Callable[[Path, Any], T], folder: Path) -> T:
         return part(folder, json.loads(_text(folder / "genai_config.json"))["model"])
     except Error:
         raise
+    except OSError as error:
+        raise ModelError(f"cannot read {folder}: {error.strerror}") from None
     except (*INCONSISTENCIES, RecursionError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
         raise ModelError(f"the settings in {folder} are damaged: {cause}") from None

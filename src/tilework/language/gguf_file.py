@@ -1,6 +1,5 @@
 """A language model from a GGUF file."""
 
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -8,16 +7,19 @@ import numpy as np
 
 from tilework.core.types import FLOAT16, FLOAT32
 from tilework.importers.gguf import GGUFFile, Transformer
-from tilework.language.network import Network, plan_storage
-from tilework.language.tokenizer import Tokenizer
+from tilework.language.network import Network, Readers, plan_storage
 from tilework.language.vocabulary import read_tokenizer
 
 
-def open_file(path: Path, precision: str) -> tuple[Network, Callable[[], Tokenizer | None]]:
+def open_file(path: Path, precision: str) -> Readers:
     file = GGUFFile(path)
+    return partial(_network, file, precision), partial(read_tokenizer, file)
+
+
+def _network(file: GGUFFile, precision: str) -> Network:
     model = Transformer(file)
     empty = np.empty(model.empty_cache, FLOAT16 if precision == "fp16" else FLOAT32)
-    network = Network(
+    return Network(
         lambda ids, positions, *others: model.forward(ids, positions["turns"], *others),
         lambda start, count: {"turns": model.rotary.turns(start, count)},
         open_axes={"turns": 0},
@@ -27,4 +29,3 @@ def open_file(path: Path, precision: str) -> tuple[Network, Callable[[], Tokeniz
         storage=plan_storage(model.contents),
         check=file.check_unchanged,
     )
-    return network, partial(read_tokenizer, file, model.vocabulary)

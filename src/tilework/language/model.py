@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import astuple
 from itertools import takewhile
 from pathlib import Path
@@ -16,7 +16,7 @@ from tilework.core.threads import Job, in_background
 from tilework.core.types import Array
 from tilework.language.chat import Message
 from tilework.language.decoder import Decoder
-from tilework.language.network import Network
+from tilework.language.network import Readers
 from tilework.language.sampling import Sampling, check_count
 from tilework.language.tokenizer import Tokenizer
 from tilework.runtime.devices import select_device, warming_up
@@ -44,20 +44,22 @@ class LanguageModel:
             raise InputError(f"source must be a path, not {type(source).__name__}")
         check_precision(precision)
         check_count(context, "context", 1)
-        with warming_up(device):
-            network, read_tokenizer = _opened(Path(source), precision)
-        self.context = int(context or network.context)
-        if network.is_bounded and self.context > network.context:
-            raise InputError(f"context must be at most {network.context} for this model")
-        self.device, self.precision = select_device(device), precision
-        self._name, self._decoder = str(source), Decoder(network, self.device, precision)
-        # A stored plan's weights are packed while the vocabulary is read.
-        loading = Job(self._decoder.preload)
+        read_network, read_tokenizer = _opened(Path(source), precision)
+        # Compiling a vocabulary takes as long as all the rest, and needs no GIL.
+        reading = Job(read_tokenizer)
         try:
-            in_background(loading.attempt)
-            self._tokenizer = read_tokenizer()
+            in_background(reading.attempt)
+            with warming_up(device):
+                network = read_network()
+            self.context = int(context or network.context)
+            if network.is_bounded and self.context > network.context:
+                raise InputError(f"context must be at most {network.context} for this model")
+            self.device, self.precision = select_device(device), precision
+            self._name, self._decoder = str(source), Decoder(network, self.device, precision)
+            self._decoder.preload()
+            self._tokenizer = reading.result()
         finally:
-            loading.attempt()
+            reading.cancel()
 
     def encode(self, text: str) -> list[int]:
         """With no chat template, and with a first token only if the file asks for one."""
@@ -162,7 +164,7 @@ def _is_chat(prompt: object) -> bool:
     return has_items and all(isinstance(x, Mapping) for x in prompt)  # type: ignore[attr-defined]
 
 
-def _opened(path: Path, precision: str) -> tuple[Network, Callable[[], Tokenizer | None]]:
+def _opened(path: Path, precision: str) -> Readers:
     try:
         if path.is_dir():
             from tilework.language.genai_folder import open_folder

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from tilework.core.types import Array
 from tilework.graph.value import Value
 from tilework.importers.contents import Contents
+from tilework.language.tokenizer import Tokenizer
 from tilework.runtime.storage import entries
 from tilework.runtime.storage.encoding import Codec
 from tilework.runtime.storage.plans import Storage
@@ -36,6 +37,10 @@ class Network(NamedTuple):
     is_bounded: bool = False
     #: Some files compute no logits but the last token's.
     scores_all: bool = True
+
+
+#: The two halves of a model. They may be read side by side.
+Readers = tuple[Callable[[], Network], Callable[[], Tokenizer | None]]
 
 
 def plan_storage(contents: Contents, *settings: object) -> Storage | None:

@@ -4,6 +4,7 @@ import math
 import secrets
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Real
 
 import numpy as np
@@ -35,8 +36,11 @@ class Sampling:
         check_count(self.top_k, "top_k", 1)
         if seed is not None and not is_integer(seed):
             raise InputError(f"seed must be an integer, not {seed!r}")
-        entropy = secrets.randbits(64) if seed is None else int(seed) % 2**64
-        self._counter: Array = np.random.SeedSequence(entropy).generate_state(2, UINT32)
+        self._entropy: int = secrets.randbits(64) if seed is None else int(seed) % 2**64
+
+    @cached_property
+    def _counter(self) -> Array:
+        return np.random.SeedSequence(self._entropy).generate_state(2, UINT32)
 
     @property
     def is_greedy(self) -> bool:

@@ -1,6 +1,7 @@
 """The tokenizer of a GGUF file, which gives the ids that llama.cpp gives."""
 
 import heapq
+import json
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -8,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import tokenizers
 from gguf import TokenType
-from tokenizers import pre_tokenizers
 
 from tilework.core.errors import ModelError, UnsupportedError
 from tilework.importers.gguf import GGUFFile
@@ -52,15 +52,15 @@ PRE_TOKENIZERS = {
 }
 
 
-def read_tokenizer(file: GGUFFile, most: int) -> Tokenizer | None:
-    """For a model that knows `most` tokens. A file may have no vocabulary."""
+def read_tokenizer(file: GGUFFile) -> Tokenizer | None:
+    """A file may have no vocabulary."""
     model = file.get(f"{_KEY}.model", str, "none")
     if model in ("none", "no_vocab"):
         return None
     if model not in ("gpt2", "llama"):
         raise UnsupportedError(f"the tokenizer {model[:80]!r}")
-    tokens = file.get(f"{_KEY}.tokens", list)
-    if len(tokens) > most:
+    tokens, table = file.get(f"{_KEY}.tokens", list), file.tensors.get("token_embd.weight")
+    if table and len(tokens) > (most := table.shape[0]):
         raise ModelError(f"{file.name} has {len(tokens)} tokens, but embeddings for {most}")
     ids = dict(zip(tokens, range(len(tokens)), strict=True))
     kinds = _for_each(file, "token_type", len(tokens), TokenType.NORMAL)
@@ -132,15 +132,19 @@ def _cut(text: str, token: str, number: int) -> list[str | int]:
 
 
 def _by_merges(file: GGUFFile, ids: dict[str, int], words: _Words) -> Split:
-    merges: Any = [tuple(pair.split(" ", 1)) for pair in file.get(f"{_KEY}.merges", list)]
+    """The package reads JSON without the GIL, unlike its models' arguments."""
+    merges = file.get(f"{_KEY}.merges", list)
+    model = {"type": "BPE", "vocab": ids, "merges": merges, "ignore_merges": words.is_like_llama3}
+    cuts: list[Any] = [
+        {"type": "Split", "pattern": {"Regex": x}, "behavior": "Isolated", "invert": False}
+        for x in words.patterns
+    ]
+    cuts.append({"type": "ByteLevel", "add_prefix_space": False, "use_regex": False})
+    settings = {"model": model, "pre_tokenizer": {"type": "Sequence", "pretokenizers": cuts}}
     try:
-        model = tokenizers.models.BPE(
-            ids, merges, ignore_merges=words.is_like_llama3, byte_level=True
-        )
-        tokenizer = tokenizers.Tokenizer(model)
-        cuts = [pre_tokenizers.Split(tokenizers.Regex(x), "isolated") for x in words.patterns]
-        tokenizer.pre_tokenizer = pre_tokenizers.Sequence(cuts)
-        compiled = tokenizer.compile()
+        compiled = tokenizers.Tokenizer.from_str(
+            json.dumps({"version": "1.0", **settings})
+        ).compile()
     except (TypeError, ValueError) as error:
         raise ModelError(f"the vocabulary of {file.name} is damaged: {error}") from None
     return lambda text: compiled.encode(text).ids

@@ -94,17 +94,28 @@ def _packing(packs: Sequence[Value]) -> Iterator[tuple[Value, Job[Array]]]:
     """Each with the job that packs it. Other threads have started on the next few."""
     room = _PACKING_SHARE * sum(pack.form.nbytes for pack in packs)
     started: deque[tuple[Value, Job[Array]]] = deque()
+    # All others would wait for a table that fills the room by itself, so it is made beside them.
+    table = max(packs, key=lambda pack: pack.form.nbytes, default=None)
+    aside = [_started(table)] if table is not None and table.form.nbytes > room else []
     for pack in packs:
+        if aside and pack is table:
+            continue
         while started and (
             len(started) > _PACKING_THREADS
             or pack.form.nbytes + sum(x.form.nbytes for x, _ in started) > room
         ):
             yield started.popleft()
-        started.append((pack, Job(partial(packed_bytes, pack))))
-        if pack.form.nbytes > _FEW_BYTES:
-            in_background(started[-1][1].attempt)
+        started.append(_started(pack))
+    started += aside
     while started:
         yield started.popleft()
+
+
+def _started(pack: Value) -> tuple[Value, Job[Array]]:
+    job = Job(partial(packed_bytes, pack))
+    if pack.form.nbytes > _FEW_BYTES:
+        in_background(job.attempt)
+    return pack, job
 
 
 _common: dict[Driver, Workspace] = {}

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from ctypes import c_char_p, c_int, c_ssize_t, c_uint, c_void_p
 from typing import Any
 
+from tilework.backends.gles.constants import EGL, GLES3
 from tilework.backends.process import environment
 from tilework.core.errors import DeviceError
 
@@ -33,8 +34,6 @@ with environment({"PYOPENGL_PLATFORM": "egl"}):
         from OpenGL.platform import PLATFORM
 
         vars(PLATFORM).update(_found)
-        from OpenGL import EGL, GLES3
-
         _LIBRARY = PLATFORM.EGL
         _address_of = ctypes.CFUNCTYPE(c_void_p, c_char_p)(("eglGetProcAddress", _LIBRARY))
     except (ImportError, AttributeError, OSError) as error:

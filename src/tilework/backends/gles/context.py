@@ -15,8 +15,8 @@ from tilework.backends.gles.creation import create_context
 from tilework.core.errors import DeviceError
 from tilework.core.threads import Lock
 
-_DRAW, _READ = int(EGL.EGL_DRAW), int(EGL.EGL_READ)
-_GLES, _OPENVG = int(EGL.EGL_OPENGL_ES_API), int(EGL.EGL_OPENVG_API)
+_DRAW, _READ = EGL.EGL_DRAW, EGL.EGL_READ
+_GLES, _OPENVG = EGL.EGL_OPENGL_ES_API, EGL.EGL_OPENVG_API
 
 
 @dataclass

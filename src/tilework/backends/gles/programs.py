@@ -19,11 +19,11 @@ from tilework.core.errors import DeviceError
 from tilework.core.kernel import Image, KernelSource
 from tilework.core.types import Array
 
-_STORAGE = int(GLES3.GL_SHADER_STORAGE_BUFFER)
-_COUNTERS = int(GLES3.GL_ATOMIC_COUNTER_BUFFER)
-_INDIRECT = int(GLES3.GL_DISPATCH_INDIRECT_BUFFER)
+_STORAGE = GLES3.GL_SHADER_STORAGE_BUFFER
+_COUNTERS = GLES3.GL_ATOMIC_COUNTER_BUFFER
+_INDIRECT = GLES3.GL_DISPATCH_INDIRECT_BUFFER
 _NO_GROUPS = np.zeros(12, np.uint8)
-_STORAGE_BARRIER = int(GLES3.GL_SHADER_STORAGE_BARRIER_BIT)
+_STORAGE_BARRIER = GLES3.GL_SHADER_STORAGE_BARRIER_BIT
 # A cached binary starts with the number of its format.
 _FORMAT = struct.Struct("<I")
 _LOG_BYTES = 4096

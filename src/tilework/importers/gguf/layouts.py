@@ -12,14 +12,15 @@ from tilework.graph.value import Value
 
 
 class Blocks(NamedTuple):
-    #: The bytes as `[block, element]`, in a type.
-    viewed: Callable[[Any], Value]
+    #: The bytes of each tensor as `[block, element]`, in a type.
+    viewed: Callable[[Any], list[Value]]
     rows: int
 
     def field(self, start: int, size: int, dtype: Any = UINT8) -> Value:
         """`size` bytes of each block."""
         width = np.dtype(dtype).itemsize
-        return g.slice_axis(self.viewed(dtype), 1, start // width, (start + size) // width)
+        span = start // width, (start + size) // width
+        return g.concat([g.slice_axis(x, 1, *span) for x in self.viewed(dtype)], 0)
 
     def by_row(self, x: Value) -> Value:
         return g.reshape(x, (self.rows, -1))

@@ -106,9 +106,8 @@ class Weights:
             return rows if kind == "F16" else _widened(rows)
         _, size = GGML_QUANT_SIZES[GGMLQuantizationType[kind]]
 
-        def viewed(dtype: Any) -> Value:
-            arrays = (x.data.reshape(-1, size).view(dtype) for x in parts)
-            return g.concat(list(map(self._contents.constant, arrays)), 0)
+        def viewed(dtype: Any) -> list[Value]:
+            return [self._contents.constant(x.data.reshape(-1, size).view(dtype)) for x in parts]
 
         return LAYOUTS[kind](Blocks(viewed, sum(x.shape[0] for x in parts)))
 
