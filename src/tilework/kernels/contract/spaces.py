@@ -25,6 +25,8 @@ from tilework.kernels.family import ceil_div, geometric_mean
 
 _SMALL_WEIGHTS = 64 << 10
 _LAST = 1e9
+# A larger tile spills registers once it sums its rows too.
+_SUMS_BESIDE_ROW_SUMS = 96
 _SPLITS = (2, 3, 4, 6, 8, 12, 16, 32, 64)
 
 
@@ -122,7 +124,8 @@ class WholeRowsSpace(ParallelSpace):
 
     def _points(self) -> tuple[Array, Array]:
         numbers, splits = super()._points()
-        suits = self._table.on_units[numbers] & (splits == 1)
+        has_room = np.array([x.sums <= _SUMS_BESIDE_ROW_SUMS for x in self._table.tilings])
+        suits = (self._table.on_units & has_room)[numbers] & (splits == 1)
         return numbers[suits], splits[suits]
 
 
