@@ -14,6 +14,7 @@ import tilework as tw
 from tilework.core.capabilities import MAX_INDEX, Capabilities
 from tilework.core.spec import Form
 from tilework.graph import build as g
+from tilework.graph.build.colour import yuv_to_rgb
 from tilework.graph.graph import Graph
 from tilework.graph.value import placeholder
 from tilework.kernels.codegen import block
@@ -68,6 +69,9 @@ LAYERS = {
     "by a vector": (g.matmul, ((1, 46_301), F32), ((46_301, 46_307), F32)),
     "sum": (lambda x: g.reduce("sum", x, None), ((MAX_INDEX,), F32)),
     "argmax": (lambda x: g.reduce("argmax", x, 0), ((715_400_001, 3), "uint8")),
+    "pixels": (lambda x: g.slice_axis(x, 3, None, None, -1), (FRAMES, "uint8")),
+    "nv12": (lambda x: yuv_to_rgb(x, "nv12", "bt601", False), ((86, 3240, 3838), "uint8")),
+    "columns": (lambda x, at: g.take_clamped(x, at, 2), (FRAMES, "uint8"), ((64,), "int32")),
     "pool": (lambda x: g.max_pool(x, window(13, 1, 6)), (FRAMES, "uint8")),
     "softmax": (lambda x: g.convert(g.softmax(x), F16), ((262_000, 8191), F16)),
     "blocks": (block_product("q6_k"), ((8_000_000, 256), F32)),

@@ -97,12 +97,38 @@ def test_crops(device, dtype):
 
 
 @pytest.mark.slow
-def test_a_large_warp_takes_few_steps(device):
-    image = noise(200, 300, 3)
-    warp = tw.compile(lambda x, matrix: tw.warp_perspective(x, matrix, 160), device=device)
-    want = cv2.warpPerspective(image, TILT, (160, 160))
-    assert_within_a_level(on_host(warp(image[None], TILT)), [want])
-    assert len(warp.profile({"x": image[None], "matrix": TILT})) <= 6
+@pytest.mark.parametrize("border", ["constant", "edge"])
+def test_large_warps_are_one_step_after_the_inversion(device, border):
+    images, stack = noise(2, 100, 128, 3), np.stack([TILT, TILT @ TILT])
+    warp = tw.compile(lambda x, m: tw.warp_perspective(x, m, 164, border=border), device=device)
+    mode = cv2.BORDER_REPLICATE if border == "edge" else cv2.BORDER_CONSTANT
+    pairs = zip(images, stack, strict=True)
+    want = [cv2.warpPerspective(*pair, (164, 164), borderMode=mode) for pair in pairs]
+    assert_within_a_level(on_host(warp(images, stack)), want)
+    assert len(warp.profile({"x": images, "m": stack})) == 2
+
+
+@pytest.mark.slow
+def test_large_crops_of_constant_boxes_need_no_tables(device):
+    images, which = noise(2, 17, 23, 3), [1, 0, 1]
+    crop = tw.compile(
+        lambda x: tw.crop_and_resize(x, BOXES, 90, batch_indices=which), device=device
+    )
+    crops = (images[n, b:d, a:c] for n, (a, b, c, d) in zip(which, BOXES, strict=True))
+    assert_within_a_level(on_host(crop(images)), [cv2.resize(x, (90, 90)) for x in crops])
+    assert len(crop.profile({"x": images})) == 1
+    assert crop.memory({"x": images}).weights < 4096
+
+
+@pytest.mark.slow
+def test_images_and_boxes_of_changing_sizes(device):
+    for count, height in ((2, 17), (3, 19), (2, 22)):
+        image = noise(height, height + 6, 3)
+        x = tw.tensor(image[None], device=device)
+        want = cv2.warpAffine(image, TILT[:2], (21, 19))
+        assert_within_a_level(tw.warp_affine(x, TILT[:2], (19, 21)), [want])
+        crops = [cv2.resize(image[b:d, a:c], (9, 9)) for a, b, c, d in BOXES[:count]]
+        assert_within_a_level(tw.crop_and_resize(x, BOXES[:count], 9), crops)
 
 
 def test_crops_beyond_the_image_and_none():

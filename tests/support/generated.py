@@ -130,6 +130,10 @@ def _read(value, at, number):
                 if i < part.shape[axis]:
                     return part, [*at[:axis], i, *at[axis + 1 :]]
                 i -= part.shape[axis]
+        case movement.Sample():
+            indices = value.inputs[1]
+            i = number(indices, [*at[:-1], at[-1] % indices.shape[-1]])
+            return x, [min(max(i, 0), x.shape[0] - 1), at[-1]]
         case movement.Take(axis):
             end = axis + value.inputs[1].ndim
             i = min(max(number(value.inputs[1], at[axis:end]), 0), x.shape[axis] - 1)

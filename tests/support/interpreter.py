@@ -165,6 +165,10 @@ class WorkItem:
             self._access(arguments[2], arguments[3], 16)
         if word in ("group_index", "item_index"):
             return _signed(self._place[word == "item_index"])
+        if word == "choose" and all(isinstance(x, list) for x in arguments):
+            return [{0: no, 1: yes}.get(test) for test, yes, no in zip(*arguments, strict=True)]
+        if word == "any_lane":
+            return True
         if word == "subgroup_index":
             return self._place[1] // self._subgroup_size
         if word.startswith("make_"):

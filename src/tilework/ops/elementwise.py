@@ -195,6 +195,11 @@ class Store(Convert):
 
 
 @dataclass(frozen=True)
+class Truncate(Convert):
+    """To an integer type, from floats that are known to lie in its range. Nothing saturates."""
+
+
+@dataclass(frozen=True)
 class Bitcast(Pointwise):
     """Reads the bits of one 32-bit type as another, or of a float64 as an int64 and back."""
 

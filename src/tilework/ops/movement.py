@@ -154,7 +154,18 @@ class Reorder(Take):
 
 @dataclass(frozen=True)
 class Sample(Take):
-    """Takes an image's pixels. Their indices are computed beside the reads, and never stored."""
+    """From `[pixels, channels]`, each channel of the pixel that `[..., 1 or channels]` names.
+
+    Its `axis` is 0. The indices are computed beside the reads, and never stored.
+    """
+
+    def infer(self, *inputs: Form) -> Form:
+        x, indices = inputs
+        return super().infer(x, Form(indices.shape[:-1], indices.dtype))
+
+    def reference(self, *inputs: Array) -> Array:
+        x, indices = inputs
+        return x[np.clip(indices.astype(np.int64), 0, len(x) - 1), np.arange(x.shape[1])]
 
 
 def window_count(size: int, window: int, stride: int, dilation: int) -> int:

@@ -20,7 +20,9 @@ def yuv_to_rgb(frames: Value, format: str, standard: str, full_range: bool) -> V
         raise InputError(f"frames must be uint8, not {frames.dtype}")
     (y, u, v), image = _packed(frames) if format == "yuyv" else _planar(frames, format)
     # All have the whole shape before they are converted, so that none is worth a launch of its own.
-    y, u, v = (convert(broadcast_to(x, (*y.shape[:-1], 3)), INT32) for x in (y, u, v))
+    y, u, v = (
+        convert(reshape(broadcast_to(x, (*y.shape[:-1], 3)), (*image, 3)), INT32) for x in (y, u, v)
+    )
     red, blue = STANDARDS[standard]
     green = 1 - red - blue
     black, luma, chroma = (0, 1.0, 2.0) if full_range else (16, 255 / 219, 255 / 112)
@@ -31,7 +33,7 @@ def yuv_to_rgb(frames: Value, format: str, standard: str, full_range: bool) -> V
     start = (1 << _BITS - 1) - black * gain - 128 * (from_u + from_v)
     total = maximum(y, black) * constant(gain) + u * constant(from_u) + v * constant(from_v)
     levels = elementwise("shift_right", total + constant(start, INT32), _BITS)
-    return reshape(convert(clip(levels, 0, 255), UINT8), (*image, 3))
+    return convert(clip(levels, 0, 255), UINT8)
 
 
 def _packed(frames: Value) -> tuple[list[Value], tuple[int, ...]]:

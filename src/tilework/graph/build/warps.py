@@ -1,29 +1,16 @@
 """Reading NHWC images between their pixels, at places that follow from matrices or boxes.
 
-The places, the four pixels around each, and their mix are a tensor each, and so a step each.
-Places are `[2, count, height, width]`, with x first.
+Terms have the result's whole shape from the start, so that one step computes them all.
 """
 
-import functools
-import operator
-
 from tilework.core.errors import InputError
-from tilework.core.symbols import is_open
 from tilework.core.types import FLOAT32, INT32, UINT8, Shape, real_type
-from tilework.graph.build.arithmetic import clip, convert, maximum, minimum, where
-from tilework.graph.build.movement import (
-    broadcast_to,
-    concat,
-    expand_dims,
-    iota,
-    reshape,
-    slice_axis,
-    squeeze,
-    take_clamped,
-    transpose,
-)
-from tilework.graph.value import Value, apply, constant, elementwise
-from tilework.ops.movement import Sample
+from tilework.graph.build.arithmetic import convert, maximum, minimum, where
+from tilework.graph.build.movement import broadcast_to, concat, reshape, slice_axis, take_clamped
+from tilework.graph.value import Value, apply, at_run_time, constant, elementwise
+from tilework.ops.elementwise import Truncate
+from tilework.ops.movement import Broadcast, Sample
+from tilework.ops.sizes import Iota
 
 
 def warp(images: Value, matrix: Value, size: Shape, inverse: bool, fill: Value | None) -> Value:
@@ -34,29 +21,37 @@ def warp(images: Value, matrix: Value, size: Shape, inverse: bool, fill: Value |
     count, rows, _ = matrix.shape
     if images.shape[0] != 1 and count not in (1, images.shape[0]):
         raise InputError(f"there are {count} matrices for {images.shape[0]} images")
-    shape = (2, images.shape[0] if count == 1 else count, *size)
-    entries = reshape(matrix if inverse else _inverted(matrix), (count, 3 * rows))
-    y, x = (convert(_along(axis, shape), FLOAT32) for axis in (2, 3))
+    shape = (images.shape[0] if count == 1 else count, *size, images.shape[3])
+    entries = reshape(matrix if inverse else _inverted(matrix), (count, 1, 1, 3 * rows))
+    y, x = (convert(_along(axis, shape), FLOAT32) for axis in (1, 2))
 
-    def product(start: int, stop: int) -> Value:
-        a, b, c = (_columns(entries, start + n, stop, 3, shape) for n in range(3))
+    def product(row: int) -> Value:
+        a, b, c = (slice_axis(entries, 3, n, n + 1) for n in range(3 * row, 3 * row + 3))
         return a * x + (b * y + c)
 
-    places = product(0, 6) / product(6, 9) if rows == 3 else product(0, 6)
-    return _bilinear(images, None if images.shape[0] == 1 else iota(shape[1]), places, fill)
+    places = [product(1), product(0)]
+    if rows == 3:
+        depth = product(2)
+        places = [place / depth for place in places]
+    return _bilinear(images, None if images.shape[0] == 1 else _along(0, shape), places, fill)
 
 
 def crop_and_resize(images: Value, boxes: Value, batch: Value | None, size: Shape) -> Value:
     """`boxes` are left, top, right and bottom in pixels, and `batch` has the image of each."""
-    shape = (2, boxes.shape[0], *size)
-    start, end = (_columns(boxes, n, n + 2, 1, shape) for n in (0, 2))
-    y, x = (convert(_along(axis, shape), FLOAT32) + 0.5 for axis in (2, 3))
-    shares = where(_along(0, shape) > 0, y * (1 / size[0]), x * (1 / size[1]))
-    # As when the box is cut out first, pixels beyond it have no say.
-    first = elementwise("floor", minimum(start, end))
-    last = elementwise("ceil", maximum(start, end)) - 1
-    places = maximum(minimum(shares * (end - start) + (start - 0.5), last), first)
-    return _bilinear(images, batch, places, None)
+    count = boxes.shape[0]
+    shape, sides = (count, *size, images.shape[3]), reshape(boxes, (count, 1, 1, 4))
+
+    def places(axis: int) -> Value:
+        start, end = (_spread(slice_axis(sides, 3, n, n + 1), shape) for n in (2 - axis, 4 - axis))
+        shares = (convert(_along(axis, shape), FLOAT32) + 0.5) * (1 / max(shape[axis], 1))
+        # As when the box is cut out first, pixels beyond it have no say.
+        first = elementwise("floor", minimum(start, end))
+        last = elementwise("ceil", maximum(start, end)) - 1
+        return maximum(minimum(shares * (end - start) + (start - 0.5), last), first)
+
+    if batch is not None:
+        batch = _spread(reshape(batch, (count, 1, 1, 1)), shape)
+    return _bilinear(images, batch, [places(1), places(2)], None)
 
 
 def _inverted(matrix: Value) -> Value:
@@ -76,79 +71,50 @@ def _inverted(matrix: Value) -> Value:
     return adjugate / (a * d - b * c)
 
 
-def _columns(table: Value, start: int, stop: int, step: int, shape: Shape) -> Value:
-    """It has the whole `shape` from the start, so that no term is worth a launch of its own."""
-    columns = transpose(slice_axis(table, 1, start, stop, step), (1, 0))
-    return broadcast_to(expand_dims(columns, (2, 3)), shape)
+def _spread(x: Value, shape: Shape) -> Value:
+    """If it were left a constant, all that follows from it would be tables of the whole shape."""
+    return broadcast_to(x, shape) if 0 in shape else at_run_time(Broadcast(shape), x)
 
 
 def _along(axis: int, shape: Shape) -> Value:
-    upright = (shape[axis],) + (1,) * (len(shape) - 1 - axis)
-    return broadcast_to(reshape(iota(shape[axis]), upright), shape)
+    """Each element's place on an axis."""
+    counts = at_run_time(Iota(0, shape[axis]), constant(0, INT32))
+    return broadcast_to(reshape(counts, (shape[axis],) + (1,) * (len(shape) - 1 - axis)), shape)
 
 
-def _part(x: Value, number: int) -> Value:
-    return squeeze(slice_axis(x, 0, number, number + 1), 0)
-
-
-def _bilinear(images: Value, batch: Value | None, places: Value, fill: Value | None) -> Value:
+def _bilinear(images: Value, batch: Value | None, places: list[Value], fill: Value | None) -> Value:
+    """`places` are y and x. Bytes stay bytes, and other types become floats."""
     count, height, width, channels = images.shape
     if not (count and height and width):
         raise InputError(f"cannot read pixels from images of the shape {images.shape}")
-    is_x = _along(0, places.shape) < 1
-    lengths = convert(where(is_x, constant(width, INT32), constant(height, INT32)), FLOAT32)
-    lowest, highest = (0, lengths - 1) if fill is None else (-1, lengths)
-    # A NaN, which a singular matrix gives, fails the test and so lies outside.
-    places = where(places > lowest, minimum(places, highest), lowest)
-    shape = (*places.shape[1:], channels)
-    index, inside = _taps(places, batch, height, width)
-
-    # Where much of an image of bytes is read, it pays to make a word of each pixel first.
-    is_fixed = not (is_open(images.size) or is_open(index.size))
-    fits = images.dtype == UINT8 and channels in (3, 4)
-    is_packed = fits and is_fixed and 2 * index.size >= count * height * width
-    if is_packed:
-        taps = apply(Sample(0), _packed(images), index)
-        if fill is not None:
-            taps = where(inside, taps, _packed(broadcast_to(fill, (channels,))))
-        taps = expand_dims(taps, -1)
+    # A NaN, which a singular matrix gives, fails each test and so lies outside.
+    if fill is None:
+        pairs = zip(places, (height, width), strict=True)
+        y, x = (where(at > 0, minimum(at, length - 1), 0) for at, length in pairs)
     else:
-        taps = take_clamped(reshape(images, (count * height * width, channels)), index)
-        if fill is not None:
-            taps = where(expand_dims(inside, -1), taps, fill)
-    corners = [
-        broadcast_to(_part(_part(taps, row), column), shape) for row in (0, 1) for column in (0, 1)
-    ]
-    if is_packed:
-        corners = [elementwise("shift_right", x, iota(channels) * 8) & 255 for x in corners]
+        y, x = places
+        touches = (y > -1) & (y < height) & (x > -1) & (x < width)
+        y, x = (where(touches, at, 0) for at in places)
+    pixels, corners = reshape(images, (count * height * width, channels)), []
+    columns, real = _neighbours(x, width), real_type(images.dtype, FLOAT32)
+    for row, has_row in _neighbours(y, height):
+        first = (row if batch is None else row + batch * height) * width
+        for column, has_column in columns:
+            found = apply(Sample(0), pixels, first + column)
+            found = found if fill is None else where(has_row & has_column, found, fill)
+            corners.append(convert(found, real))
 
-    real = real_type(images.dtype, FLOAT32)
-    x, y = (broadcast_to(expand_dims(_part(places, n), -1), shape) for n in (0, 1))
-    right, down = (convert(at - elementwise("floor", at), real) for at in (x, y))
-    a, b, c, d = (convert(corner, real) for corner in corners)
+    down, right = (convert(at - elementwise("floor", at), real) for at in (y, x))
+    a, b, c, d = corners
     upper, lower = a + (b - a) * right, c + (d - c) * right
-    return upper + (lower - upper) * down
+    mixed = upper + (lower - upper) * down
+    if images.dtype == UINT8:
+        mixed = apply(Truncate(UINT8), mixed + 0.5)
+    return mixed if fill is None else where(touches, mixed, convert(fill, mixed.dtype))
 
 
-def _taps(places: Value, batch: Value | None, height: int, width: int) -> tuple[Value, Value]:
-    """The pixels around each place, `[row, column, count, height, width]`, and which exist."""
-    shape = (2, 2, *places.shape[1:])
-    cells = []
-    for axis in (0, 1):
-        place = broadcast_to(_part(places, 1 - axis), shape)
-        # A place that is on a pixel reads no other, so that a NaN spreads no further.
-        above, below = elementwise("ceil", place), elementwise("floor", place)
-        cells.append(convert(where(_along(axis, shape) > 0, above, below), INT32))
-    row, column = cells
-    inside = (row >= 0) & (row < height) & (column >= 0) & (column < width)
-    row = clip(row, 0, height - 1)
-    if batch is not None:
-        row = row + broadcast_to(expand_dims(batch, (1, 2)), shape) * height
-    return row * width + clip(column, 0, width - 1), inside
-
-
-def _packed(images: Value) -> Value:
-    channels, flat = images.shape[-1], reshape(images, (images.size,))
-    levels = (convert(slice_axis(flat, 0, n, None, channels), INT32) for n in range(channels))
-    shifted = (elementwise("shift_left", x, 8 * n) for n, x in enumerate(levels))
-    return functools.reduce(operator.or_, shifted)
+def _neighbours(places: Value, length: int) -> list[tuple[Value, Value]]:
+    """The cells on both sides of each place, and whether the axis has them."""
+    # A place that is on a pixel reads no other, so that a NaN spreads no further.
+    low, high = (apply(Truncate(INT32), elementwise(side, places)) for side in ("floor", "ceil"))
+    return [(low, low >= 0), (high, high < length)]

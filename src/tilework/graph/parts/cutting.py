@@ -18,6 +18,7 @@ from tilework.ops.movement import (
     Concat,
     Pad,
     Reshape,
+    Sample,
     Slice,
     Span,
     Take,
@@ -97,6 +98,9 @@ class _Cutter:
                 return g.pad(self.cut(x, spans), widths, fill)
             case Concat():
                 return self._concat(node, op, box)
+            case Sample():
+                pixels = self.cut(x, (Span(0, x.shape[0]), box[-1]))
+                return apply(op, pixels, self._spread(node.inputs[1], box))
             case Take():
                 return self._take(op, x, node.inputs[1], box)
             case Windows():

@@ -100,7 +100,7 @@ def _lookups(node: Value, axis: int) -> Partials:
     low, high = halved(table, axis, in_vectors=isinstance(op, BlockRows))
     middle = low.shape[axis]
     indices = g.convert(indices, INT32) if indices.dtype.itemsize < _WORD else indices
-    is_low = g.reshape(indices < middle, indices.shape + (1,) * (table.ndim - 1 - axis))
+    is_low = g.reshape(indices < middle, indices.shape + (1,) * (node.ndim - axis - indices.ndim))
     rows = [
         at_run_time(op, low, indices),
         at_run_time(op, high, g.maximum(indices, middle) - middle),

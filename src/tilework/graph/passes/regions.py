@@ -12,7 +12,17 @@ from tilework.graph.graph import Graph
 from tilework.graph.value import Value
 from tilework.ops.contraction import Contraction
 from tilework.ops.elementwise import Bitcast, Convert, Pointwise, Store, fills
-from tilework.ops.movement import Broadcast, Pad, Reorder, Reshape, Slice, Take, Transpose, Windows
+from tilework.ops.movement import (
+    Broadcast,
+    Pad,
+    Reorder,
+    Reshape,
+    Sample,
+    Slice,
+    Take,
+    Transpose,
+    Windows,
+)
 from tilework.ops.reduction import Reduce
 from tilework.ops.sizes import Iota
 
@@ -40,6 +50,8 @@ def is_free(node: Value) -> bool:
 
 def keeps_position(node: Value, source: Value) -> bool:
     """Whether each element of `node` needs just the element of `source` at the same place."""
+    if isinstance(node.op, Sample):
+        return source is not node.inputs[0] and same(source.shape, node.shape)
     if isinstance(node.op, Take):
         return node.inputs[0].ndim == 1 and source is not node.inputs[0]
     if isinstance(node.op, Pointwise):

@@ -14,6 +14,7 @@ from tilework.core.symbols import gcd, is_open, same, surely_at_most
 from tilework.core.types import DType
 from tilework.kernels.codegen.arithmetic import Term, literal_term, signed_sum, wrapping_sum
 from tilework.kernels.codegen.buffers import Storage
+from tilework.kernels.codegen.gathers import picked_from_runs
 from tilework.kernels.codegen.index import Atom, Index, Variable, variable
 from tilework.kernels.codegen.packing import pack, unpack
 from tilework.kernels.codegen.ranges import (
@@ -191,8 +192,11 @@ class Block:
         start = address.run_start(lanes)
         if start is not None:
             return self.load_run(storage, start, lanes, guard)
-        parts = [self.load_run(storage, address.at_lane(lane), 1, guard) for lane in range(lanes)]
-        return self.named(join(parts))
+        places = [address.at_lane(lane) for lane in range(lanes)]
+        return self.named(
+            picked_from_runs(self, storage, places, guard)
+            or join([self.load_run(storage, place, 1, guard) for place in places])
+        )
 
     def load_run(self, storage: Storage, start: Index, lanes: int, guard: str = "") -> Vector:
         """Consecutive elements, in the widest accesses that their alignment allows."""
@@ -245,13 +249,13 @@ class Block:
             read = f"read_clamped{lanes}({storage.buffer}, {at}, {last})"
         else:
             read = f"{_UNALIGNED_READS[size]}{lanes}({storage.buffer}, {at})"
-        return self._guarded(read, lanes * size // 4, guard)
+        return self.guarded(read, lanes * size // 4, guard)
 
     def words(self, buffer: str, position: str, count: int, guard: str = "") -> Vector:
         """The `position`-th group of `count` words in a buffer."""
-        return self._guarded(f"{self.signature.accessor(buffer, count)}({position})", count, guard)
+        return self.guarded(f"{self.signature.accessor(buffer, count)}({position})", count, guard)
 
-    def _guarded(self, read: str, count: int, guard: str) -> Vector:
+    def guarded(self, read: str, count: int, guard: str) -> Vector:
         return self.let(
             "uint", count, f"{guard} ? {read} : {zero('uint', count)}" if guard else read, "words"
         )

@@ -9,15 +9,17 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from tilework.core.symbols import gcd, same
-from tilework.core.types import DType
+from tilework.core.symbols import gcd, is_open, same
+from tilework.core.types import INT8, UINT8, DType
 from tilework.graph.evaluate import known
 from tilework.graph.fused import is_view, table_of
 from tilework.graph.value import Value
 from tilework.kernels.codegen import operators
 from tilework.kernels.codegen.block import Block
 from tilework.kernels.codegen.blocks import Rows, in_panels, start_of
+from tilework.kernels.codegen.gathers import gathered_bytes
 from tilework.kernels.codegen.index import (
+    ZERO,
     Coordinates,
     Index,
     broadcast_from,
@@ -27,7 +29,7 @@ from tilework.kernels.codegen.index import (
     variable,
 )
 from tilework.kernels.codegen.packing import pack, unpack
-from tilework.kernels.codegen.vector import Vector, arithmetic_type, join, lane_of, ramp
+from tilework.kernels.codegen.vector import Vector, arithmetic_type, join, lane_of, ramp, suffix
 from tilework.kernels.codegen.views import View, source_coordinates, view_of
 from tilework.ops import elementwise, movement
 from tilework.ops.base import Input
@@ -70,6 +72,10 @@ class Expression(Block):
     ) -> Vector:
         self._given = given or {}
         return self._value(value, Place(coordinates, lanes)).spread(lanes)
+
+    def broadcast_at(self, operand: Value, coordinates: Coordinates, lanes: int) -> Vector:
+        """As `at`, at the coordinates of a result that `operand` is broadcast to."""
+        return self.at(operand, broadcast_from(coordinates, operand.shape), lanes)
 
     def combine(self, function: str, dtype: DType, *operands: Vector) -> Vector:
         """One of the element-wise functions, on operands that hold values of `dtype`."""
@@ -138,7 +144,7 @@ class Expression(Block):
             case movement.Take(axis):
                 if (table := table_of(value)) is not None:
                     self.signature.set_apart(table)
-                return self._take(source, value.inputs[1], axis, place)
+                return self._take(value, axis, place)
         operands = [
             self._value(x, place)
             if same(x.shape, value.shape) or (x.is_constant and x.size == 1)
@@ -167,7 +173,11 @@ class Expression(Block):
     def _pointwise(self, value: Value, operands: list[Vector]) -> Vector:
         op, source, first = value.op, value.inputs[0].dtype, operands[0]
         base = arithmetic_type(value.dtype, self.signature.capabilities)
+        if isinstance(op, elementwise.Truncate):
+            return self.let(base, first.lanes, f"to_{base}{suffix(first.lanes)}({first})")
         if isinstance(op, elementwise.Elementwise):
+            if op.function == "shift_right" and base == "int" and _is_short_count(value.inputs[1]):
+                return self.let(base, first.lanes, f"{first} >> {operands[1]}")
             return self.combine(op.function, source, *operands)
         if isinstance(op, elementwise.Where):
             return self.choose(*operands)
@@ -231,9 +241,13 @@ class Expression(Block):
         assert result is not None
         return result
 
-    def _take(self, source: Value, indices: Value, axis: int, place: Place) -> Vector:
-        end, length = axis + indices.ndim, source.shape[axis]
-        wanted = self._value(indices, place.moved(place.coordinates[axis:end]))
+    def _take(self, value: Value, axis: int, place: Place) -> Vector:
+        source, indices = value.inputs
+        end, length = axis + value.ndim - source.ndim + 1, source.shape[axis]
+        if isinstance(value.op, movement.Sample):
+            wanted = self._broadcast(indices, place)
+        else:
+            wanted = self._value(indices, place.moved(place.coordinates[axis:end]))
         clamped = self._clamped(wanted, length)
 
         def read(where: Place, index: Vector) -> Vector:
@@ -244,7 +258,29 @@ class Expression(Block):
 
         if clamped.lanes == 1:
             return read(place, clamped)
-        return self.named(join([read(place.lane(i), clamped.part(i)) for i in range(place.lanes)]))
+        around = place.moved([*place.coordinates[:axis], ZERO, *place.coordinates[end:]])
+        return self._level(source, axis, clamped, around) or self.named(
+            join([read(place.lane(i), clamped.part(i)) for i in range(place.lanes)])
+        )
+
+    def _level(self, images: Value, axis: int, chosen: Vector, around: Place) -> Vector | None:
+        """One channel of pixels that fit in a word. The other channels share its reads."""
+        *pixel, channel = around.coordinates
+        count = images.shape[-1]
+        if self.ragged or images.dtype.itemsize > 1 or is_open(count) or count > 4:
+            return None
+        if axis == len(pixel) or channel.terms or any(at.has_lane for at in pixel):
+            return None
+        view = view_of(images) if isinstance(images.op, Input) else self._view_of_input(images)
+        if not (view and channel.within(count) and same(view.strides[-1], int(count > 1))):
+            return None
+        storage = self.signature.storage(view.source)
+        start, stride = view.distance(pixel) + view.offset, view.strides[axis]
+        with self.addressing_by_values():
+            words = gathered_bytes(self, storage, start, chosen, stride, count, around.guard)
+        level = f"to_int{words.lanes}({words} >> {8 * channel.constant}u)"
+        byte = INT8 if images.dtype == INT8 else UINT8
+        return self.let("int", words.lanes, operators.wrapped(level, byte))
 
     def _block_rows(self, blocks: Blocks, panels: Value, value: Value, place: Place) -> Vector:
         self.signature.set_apart(panels)
@@ -258,6 +294,11 @@ class Expression(Block):
                 rows = Rows(self, blocks, panels, start_of(self, panels, row, 1), 1, place.guard)
                 elements.append(rows.any_weight(cell))
         return self.named(join(elements))
+
+
+def _is_short_count(bits: Value) -> bool:
+    """Whether a plain shift takes it."""
+    return bits.is_constant and bits.size == 1 and 0 <= known(bits).item() < 32
 
 
 def _same_width(vectors: Sequence[Vector]) -> list[Vector]:

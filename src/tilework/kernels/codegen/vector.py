@@ -70,6 +70,26 @@ def join(parts: Sequence[Vector]) -> Vector:
     return Vector(f"(make_{base}{lanes}({', '.join(map(str, parts))}))", base, lanes)
 
 
+def interleaved(planes: Sequence[Vector]) -> list[Vector]:
+    """As many vectors, which have the first lane of each, then the second, and so on."""
+    count, lanes = len(planes), planes[0].lanes
+    runs = (range(first, first + lanes) for first in range(0, count * lanes, lanes))
+    return [picked([(planes[i % count], i // count) for i in run]) for run in runs]
+
+
+def picked(picks: Sequence[tuple[Vector, int]]) -> Vector:
+    """A vector of these lanes of others."""
+    sources = list(dict.fromkeys(vector for vector, _ in picks))
+    if len(sources) <= 2 or len(picks) <= 4:
+        return join([vector.part(lane) for vector, lane in picks])
+    # A CPU's compiler finds the one shuffle of two vectors, but makes dozens for three.
+    last = sources[-1]
+    rest = picked([(sources[0], 0) if x == last else (x, lane) for x, lane in picks])
+    own = join([last.part(lane if x == last else 0) for x, lane in picks])
+    is_own = join([Vector(str(int(x == last)), "int", 1) for x, _ in picks])
+    return rest._replace(text=f"choose{len(picks)}({is_own}, {own}, {rest})")
+
+
 def lane_of(vectors: Sequence[Vector], lane: int) -> list[Vector]:
     return [vector.part(lane) for vector in vectors]
 

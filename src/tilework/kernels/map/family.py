@@ -3,15 +3,14 @@
 import itertools
 import math
 from collections.abc import Iterator
-from functools import cached_property, partial
+from functools import cached_property
 from typing import NamedTuple
 
-from tilework.core.symbols import gcd, is_multiple, is_open, maximum, minimum, same
-from tilework.core.types import UINT8
+from tilework.core.symbols import gcd, is_multiple, is_open, same
 from tilework.graph.value import Value
-from tilework.kernels.codegen.buffers import Storage
 from tilework.kernels.codegen.expression import Expression
 from tilework.kernels.codegen.index import (
+    ZERO,
     Coordinates,
     Index,
     flatten,
@@ -22,6 +21,7 @@ from tilework.kernels.codegen.index import (
 )
 from tilework.kernels.codegen.signature import Signature
 from tilework.kernels.codegen.sliding import slides
+from tilework.kernels.codegen.vector import interleaved
 from tilework.kernels.family import (
     Family,
     ceil_div,
@@ -30,11 +30,10 @@ from tilework.kernels.family import (
     spill_factor,
     type_tag,
 )
-from tilework.ops.movement import Movement, Reshape, Take, Transpose
+from tilework.kernels.map.strips import FEW_REPEATS, MANY_REPEATS, Strips, repeats_for
+from tilework.ops.movement import Movement, Reshape, Transpose
 
-# A CPU's work-item makes this many runs. With open sizes it is as few as give enough work-items.
-_FEW_REPEATS, _MANY_REPEATS, _ENOUGH_ITEMS = 64, 1024, 256
-_COLOURS, _MANY_LEVELS = 3, 1 << 16
+_MOST_CHANNELS, _MANY_LEVELS, _FILLS_A_UNIT = 4, 1 << 14, 4096
 
 
 class MapChoice(NamedTuple):
@@ -46,6 +45,8 @@ class MapChoice(NamedTuple):
     across: int = 1
     #: Neighbouring work-items read neighbouring memory, rather than write it.
     follows_source: bool = False
+    #: The last axis has a few channels. Each is one of the `vectors`, with a lane for each pixel.
+    by_pixels: bool = False
 
 
 class MapFamily(Family):
@@ -53,12 +54,12 @@ class MapFamily(Family):
         root, device = self.step.root, self.capabilities
         groups = device.group_sizes(64, serial=[1])
         repeats = (
-            [_FEW_REPEATS] + [_MANY_REPEATS] * (not is_open(root.size))
+            [FEW_REPEATS] + [MANY_REPEATS] * (not is_open(root.size))
             if device.walks_memory
             else [1]
         )
         if self._goes_by_strips:
-            yield MapChoice(device.vector_lanes, 1, _FEW_REPEATS, 1)
+            yield MapChoice(device.vector_lanes, 1, FEW_REPEATS, 1)
             return
         # The present length of an open row says nothing of how others are aligned.
         widest = gcd(self._row, device.vector_lanes) if is_open(self._row) else device.vector_lanes
@@ -68,8 +69,8 @@ class MapFamily(Family):
                     for count, size in itertools.product(repeats, groups):
                         yield MapChoice(lanes, vectors, count, size)
         if self._has_pixels:
-            for count, size in itertools.product(repeats, groups):
-                yield MapChoice(device.vector_lanes, _COLOURS, count, size)
+            for size in groups:
+                yield MapChoice(device.vector_lanes, self._row, repeats[0], size, by_pixels=True)
         if self._source_axis is None:
             return
         row, column = root.shape[-1], root.shape[self._source_axis]
@@ -92,14 +93,18 @@ class MapFamily(Family):
 
     @cached_property
     def _has_pixels(self) -> bool:
-        """Whether three vectors hold whole pixels, so that each lane's colour is a constant."""
+        """Whether the rows are so short that vectors had better go across them."""
         root, device = self.step.root, self.capabilities
-        if not device.walks_memory or root.dtype != UINT8 or is_open(root.size):
+        if is_open(root.size) or root.size < _MANY_LEVELS or root.ndim < 2:
             return False
-        if any(isinstance(node.op, Take) for node in self.step.nodes):
-            return False  # It goes lane by lane anyway.
-        is_large = root.size >= _MANY_LEVELS and self._row == _COLOURS
-        return is_large and root.size % (_COLOURS * device.vector_lanes) == 0
+        size, lanes = root.dtype.itemsize, device.vector_lanes
+        if not 0 < self._row <= _MOST_CHANNELS or self._row * size >= 16 or size > 4:
+            return False
+        if "unaligned" in device.features:
+            return root.shape[-2] >= lanes
+        # A GPU does well with a channel or a word for each work-item, unless words split pixels.
+        is_large = root.size >= _FILLS_A_UNIT * device.compute_units
+        return is_large and self._row * size == 3 and root.size % (self._row * lanes) == 0
 
     @cached_property
     def _goes_by_strips(self) -> bool:
@@ -129,14 +134,14 @@ class MapFamily(Family):
         if choice.follows_source:
             run_bytes = choice.lanes * choice.vectors * root.dtype.itemsize
             return abs(math.log2(run_bytes / 32)) + 0.1 * (choice.group_size != 128)
+        if choice.by_pixels:
+            return 2 + 0.1 * abs(math.log2(choice.group_size / 128))
         # Vectors that straddle rows are gathered lane by lane, which is slow to compile and to run.
         span = choice.lanes * choice.vectors
         best = math.gcd(self._row, max(16 // root.dtype.itemsize, device.vector_lanes))
-        if root.size < 4096 * device.compute_units:
+        if root.size < _FILLS_A_UNIT * device.compute_units:
             best = min(best, device.vector_lanes)
-        if self._has_pixels:
-            best = _COLOURS * device.vector_lanes
-        repeats = _MANY_REPEATS if root.size > 1 << 18 else _FEW_REPEATS
+        repeats = MANY_REPEATS if root.size > 1 << 18 else FEW_REPEATS
         misfit = abs(math.log2(choice.group_size / 128)) + (choice.repeats != repeats)
         return 4 + abs(math.log2(span / best)) + 0.1 * misfit
 
@@ -144,12 +149,14 @@ class MapFamily(Family):
         return choice.vectors * choice.across, choice.lanes
 
     def build(self, choice: MapChoice) -> Value:
-        if self._goes_by_strips:
-            return self._build_by_strips(choice.lanes)
         root = self.step.root
+        if self._goes_by_strips or (choice.by_pixels and "unaligned" in self.capabilities.features):
+            signature = Signature(self.capabilities, self.constants, writes_unaligned=True)
+            downward = self._source_axis is not None and not choice.by_pixels
+            return Strips(root, signature, choice.by_pixels).launch(choice.lanes, downward)
         span = choice.lanes * choice.vectors
         runs = ceil_div(root.size, span * choice.across)
-        repeats = _repeats(runs) if is_open(runs) and choice.repeats > 1 else choice.repeats
+        repeats = repeats_for(runs) if is_open(runs) and choice.repeats > 1 else choice.repeats
         signature = Signature(self.capabilities, self.constants)
         code = Expression(signature).nested(
             choice.across if choice.follows_source else span, not is_multiple(root.size, span)
@@ -157,15 +164,17 @@ class MapFamily(Family):
 
         def statements() -> str:
             result = signature.output(root.form)
-            writes = [
-                code.store(result, start, [code.at(root, at, choice.lanes) for at in vectors])
-                for start, vectors in self._places(choice, variable("run", runs))
-            ]
+            writes = []
+            for start, places in self._places(choice, variable("run", runs)):
+                vectors = [code.at(root, at, choice.lanes) for at in places]
+                if choice.by_pixels:
+                    vectors = interleaved(list(map(code.named, vectors)))
+                writes.append(code.store(result, start, vectors))
             return "\n".join([code.flush(), *writes])
 
         return signature.launch(
             "map/map.jinja",
-            f"map_{type_tag(root.dtype)}_x{span}",
+            f"map_{type_tag(root.dtype)}{'_pixels' * choice.by_pixels}_x{span}",
             root.form,
             ceil_div(runs, repeats * choice.group_size),
             choice.group_size,
@@ -175,47 +184,12 @@ class MapFamily(Family):
             statements=statements,
         )
 
-    def _build_by_strips(self, lanes: int) -> Value:
-        root, width = self.step.root, self._row
-        rows = math.prod(root.shape[:-1])
-        strip_width = lanes * _repeats(root.size // lanes)
-        strips, band_height = (
-            maximum(width // strip_width, 1),
-            maximum(strip_width // maximum(width, 1), 1),
-        )
-        # Neighbouring work-items read neighbouring memory.
-        order = [("strip", strips), ("band", ceil_div(rows, band_height))]
-        signature = Signature(self.capabilities, self.constants, writes_unaligned=True)
-        return signature.launch(
-            "map/strips.jinja",
-            f"map_{type_tag(root.dtype)}_strips_x{lanes}",
-            root.form,
-            strips * ceil_div(rows, band_height),
-            1,
-            code=Expression(signature),
-            order=order if self._source_axis is None else order[::-1],
-            shape=root.shape,
-            rows=rows,
-            strips=strips,
-            strip_width=strip_width,
-            band_height=band_height,
-            lanes=lanes,
-            may_be_short=is_open(width),
-            statements=partial(self._in_strip, signature.output(root.form)),
-        )
-
-    def _in_strip(self, result: Storage, code: Expression, lanes: int) -> str:
-        root = self.step.root
-        *outer, width = root.shape
-        row = unflatten(variable("row", math.prod(outer)), tuple(outer))
-        column = variable("column", width - lanes + 1)
-        value = code.at(root, (*row, column + lane_index(lanes)), lanes)
-        write = code.store_unaligned(result, flatten((*row, column), root.shape), value)
-        return f"{code.flush()}\n{write}"
-
     def _places(self, choice: MapChoice, run: Index) -> list[tuple[Index, list[Coordinates]]]:
         """For each of a work-item's runs: where it starts, and the coordinates of its vectors."""
         shape, axis, span = self.step.root.shape, self._source_axis, choice.lanes * choice.vectors
+        if choice.by_pixels:
+            pixels = unflatten(run * choice.lanes + lane_index(choice.lanes), shape[:-1])
+            return [(run * span, [(*pixels, ZERO + n) for n in range(choice.vectors)])]
         offsets = [lane_index(choice.lanes) + first for first in range(0, span, choice.lanes)]
         if axis is None or not choice.follows_source:
             return [(run * span, [unflatten(run * span + offset, shape) for offset in offsets])]
@@ -233,10 +207,6 @@ class MapFamily(Family):
             (flatten((*row, last * span), shape), [(*row, last * span + x) for x in offsets])
             for row in rows
         ]
-
-
-def _repeats(runs: int) -> int:
-    return minimum(maximum(runs // _ENOUGH_ITEMS, _FEW_REPEATS), _MANY_REPEATS)
 
 
 def _is_smaller(size: int, other: int) -> bool:

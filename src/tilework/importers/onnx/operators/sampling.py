@@ -92,7 +92,7 @@ def grid_sample(
     for axis, length in enumerate(image):
         index = index * length + g.clip(g.convert(located(axis, taps)[0], INT32), 0, length - 1)
     pixels = g.reshape(g.channels_last(x), (-1, channels))
-    term = g.convert(apply(Sample(0), pixels, g.squeeze(index, -1)), real)
+    term = g.convert(apply(Sample(0), pixels, index), real)
     _, weights, tests = zip(*(located(axis, terms) for axis in range(rank)), strict=True)
     term = g.where(functools.reduce(and_, tests), term * functools.reduce(mul, weights), 0)
     return finish(g.reduce("sum", term, -2), None, x)
