@@ -54,13 +54,27 @@ def cases():
 
 
 def operators(options):
+    """On a device's tensors, as in a model's plan."""
+    for name, array, ours, theirs in _checked(options):
+        runs = partial(ours, tw.tensor(array, device=options.device)), partial(theirs, array)
+        mine, peer = in_turns(runs, 1, finish=options.device.finish)
+        yield faster(name, mine, "OpenCV", peer, 0.5)
+
+
+def operators_on_arrays(options):
+    """Each as a model of its own, which copies its input in and its result out."""
+    for name, array, ours, theirs in _checked(options):
+        with tw.compile(lambda x: ours(x), device=options.device) as model:  # noqa: B023
+            mine, peer = in_turns((partial(model, array), partial(theirs, array)), 1)
+        yield faster(name, mine, "OpenCV", peer, 0.5)
+
+
+def _checked(options):
     for name, array, ours, theirs in cases():
         if options.only in name:
-            x = tw.tensor(array, device=options.device)
-            assert np.abs(ours(x).numpy().astype(int) - theirs(array)).max() <= 1, name
-            runs = partial(ours, x), partial(theirs, array)
-            mine, peer = in_turns(runs, 0.5, finish=options.device.finish)
-            yield faster(name, mine, "OpenCV", peer, 0.5)
+            got = ours(tw.tensor(array, device=options.device)).numpy()
+            assert np.abs(got.astype(int) - theirs(array)).max() <= 1, name
+            yield name, array, ours, theirs
 
 
 def suppression(options):

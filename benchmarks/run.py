@@ -41,6 +41,7 @@ PARTS = {
     "cpu-architectures": ("cpu_architectures", "on_cpu", "cpu"),
     "clients": ("clients", "clients", "cpu"),
     "camera": ("camera", "operators", "cpu"),
+    "camera-arrays": ("camera", "operators_on_arrays", "cpu"),
     "nms": ("camera", "suppression", "cpu"),
     "video": ("camera", "video", "cpu"),
     "recurrent-start": ("recurrent", "first_call", "cpu"),

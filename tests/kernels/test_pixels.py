@@ -46,6 +46,8 @@ SLOW_STEPS = {
     "normalized": (lambda x: g.convert(x, F32) * weights((3,)), ((5, 40, 3), U8)),
     "channels last": (lambda x: g.transpose(x, (1, 2, 0)), ((3, 4, 35), "float16")),
     "padded": (lambda x: g.pad(x, ((1, 0), (2, 3), (0, 1)), 7), ((3, 32, 2), U8)),
+    "padded to words": (lambda x: g.pad(x, ((0, 0),) * 3 + ((0, 1),), 7), ((3, 20, 1, 3), U8)),
+    "joined": (lambda x: g.concat([x, mirrored(x)], 2), ((3, 20, 2), U8)),
     "swapped pairs": (mirrored, ((3, 48, 2), F32)),
     "columns of pairs": (columns, ((8, 32, 2), U8)),
     "columns of words": (columns, ((8, 32, 4), U8)),

@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from tilework.core.symbols import gcd, is_open, same
+from tilework.core.symbols import gcd, is_open, same, surely_at_most
 from tilework.core.types import INT8, UINT8, DType
 from tilework.graph.evaluate import known
 from tilework.graph.fused import is_view, table_of
@@ -226,6 +226,8 @@ class Expression(Block):
         result = None if fill is None else self._value(fill, place.moved(()))
         for piece, corner in pieces:
             at = [i - start for i, start in zip(place.coordinates, corner, strict=True)]
+            if result is not None and any(map(_misses, at, piece.shape)):
+                continue
             covered = ""
             for index, size, outer in zip(at, piece.shape, whole.shape, strict=True):
                 if not same(size, outer):
@@ -294,6 +296,12 @@ class Expression(Block):
                 rows = Rows(self, blocks, panels, start_of(self, panels, row, 1), 1, place.guard)
                 elements.append(rows.any_weight(cell))
         return self.named(join(elements))
+
+
+def _misses(index: Index, size: int) -> bool:
+    """Whether it is a number, and outside an axis of this size."""
+    place = index.constant
+    return not index.terms and (surely_at_most(place, -1) or surely_at_most(size, place))
 
 
 def _is_short_count(bits: Value) -> bool:

@@ -30,7 +30,7 @@ from tilework.kernels.family import (
     spill_factor,
     type_tag,
 )
-from tilework.kernels.map.strips import FEW_REPEATS, MANY_REPEATS, Strips, repeats_for
+from tilework.kernels.map.strips import FEW_REPEATS, MANY_REPEATS, Strips, pixel_grid, repeats_for
 from tilework.ops.movement import Movement, Reshape, Transpose
 
 _MOST_CHANNELS, _MANY_LEVELS, _FILLS_A_UNIT = 4, 1 << 14, 4096
@@ -101,7 +101,7 @@ class MapFamily(Family):
         if not 0 < self._row <= _MOST_CHANNELS or self._row * size >= 16 or size > 4:
             return False
         if "unaligned" in device.features:
-            return root.shape[-2] >= lanes
+            return pixel_grid(root.shape)[-1] >= lanes
         # A GPU does well with a channel or a word for each work-item, unless words split pixels.
         is_large = root.size >= _FILLS_A_UNIT * device.compute_units
         return is_large and self._row * size == 3 and root.size % (self._row * lanes) == 0

@@ -30,6 +30,11 @@ def repeats_for(runs: int) -> int:
     return minimum(maximum(runs // _ENOUGH_ITEMS, FEW_REPEATS), MANY_REPEATS)
 
 
+def pixel_grid(shape: Shape) -> Shape:
+    """The axes before the channels, up to the last that is long."""
+    return shape[: max((axis + 1 for axis, n in enumerate(shape[:-1]) if n > 1), default=1)]
+
+
 @dataclass(frozen=True)
 class Strips:
     root: Value
@@ -39,7 +44,7 @@ class Strips:
 
     @property
     def _grid(self) -> Shape:
-        return self.root.shape[:-1] if self.by_pixels else self.root.shape
+        return pixel_grid(self.root.shape) if self.by_pixels else self.root.shape
 
     def launch(self, lanes: int, downward: bool) -> Value:
         """Neighbouring work-items go `downward` if they then read neighbouring memory."""
@@ -75,7 +80,10 @@ class Strips:
             # Neighbours that share their source, as a camera's pixels do, are known by this.
             units = variable(f"(column >> {unit.bit_length() - 1})", (width - lanes) // unit + 1)
             column = code.pinned(units) * unit
-        channels = [(ZERO + n,) for n in range(self.root.shape[-1])] if self.by_pixels else [()]
+        between = [ZERO] * (self.root.ndim - len(outer) - 2)
+        channels = (
+            [(*between, ZERO + n) for n in range(self.root.shape[-1])] if self.by_pixels else [()]
+        )
         places = [(*row, column + lane_index(lanes), *channel) for channel in channels]
         if (choice := self._choice_of_samples()) is None or lanes == 1:
             return self._written(code, places, lanes, [{}] * len(places))
