@@ -24,7 +24,7 @@ def frames_of(path):
         sys.exit(f"error: {path} cannot be read as a video")
     try:
         while (frame := video.read()[1]) is not None:
-            yield cv2.cvtColor(frame, cv2.COLOR_BGR2RGB)
+            yield frame
     finally:
         video.release()
 

@@ -24,7 +24,7 @@ def anchors(side):
 
 
 def detector(model):
-    """One plan from a raw RGB frame to its best boxes, as x0, y0, x1, y1 in the frame's pixels."""
+    """One plan from a raw BGR frame to its best boxes, as x0, y0, x1, y1 in the frame's pixels."""
     (spec,) = model.inputs.values()
     side = spec.shape[-1]
     cells, strides = anchors(side)
@@ -32,9 +32,9 @@ def detector(model):
     def candidates(frame):
         scale = side / max(frame.shape[:2])
         height, width = (max(int(size * scale), 1) for size in frame.shape[:2])
-        bgr = tw.resize(frame[None, ..., ::-1], (height, width), antialias=True)
+        small = tw.resize(frame[None], (height, width), antialias=True)
         margins = (0, 0), (0, side - height), (0, side - width), (0, 0)
-        square = tw.pad(bgr, margins, constant_values=GREY)
+        square = tw.pad(small, margins, constant_values=GREY)
         rows = model(square.transpose(0, 3, 1, 2).astype("float32"))[0]
 
         centres, halves = (rows[:, :2] + cells) * strides, tw.exp(rows[:, 2:4]) * strides / 2
@@ -59,7 +59,7 @@ if __name__ == "__main__":
     (rows,) = model.outputs.values()
     check_labels(labels, rows.shape[-1] - 5)
     frame = read_photo(options.photo)
-    boxes, scores, classes = detector(model)(frame)
+    boxes, scores, classes = detector(model)(frame[..., ::-1])
     image = Image.fromarray(frame)
     pen = ImageDraw.Draw(image)
     for kept in tw.nms(boxes, scores, iou=0.45, score=0.3, limit=50, classes=classes).numpy():

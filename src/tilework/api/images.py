@@ -115,31 +115,30 @@ def _resize(x: Term, *, size: Pair, mode: Any, antialias: bool, layout: str) -> 
     if mode != "nearest" and dtype == BOOL:
         raise InputError('x is bool, which only the mode "nearest" takes')
     for axis, outputs in enumerate(pair(size, "size"), start=1):
-        length = images.shape[axis]
-        places = half_pixel(length, outputs)
-        if mode == "nearest" or same(outputs, length) or not length:
-            images = pick(images, axis, places.rounded("round_prefer_floor"))
-        elif mode == "area" and axis == 1:
+        batch, _, *row = images.shape
+        if axis == 1 and layout == "NHWC" and (antialias or mode == "area"):
             # Whole rows are summed in vectors, however few the channels.
-            batch, _, *row = images.shape
-            rows = average(g.reshape(images, (batch, length, math.prod(row))), 1, outputs)
-            images = g.reshape(rows, (batch, outputs, *row))
-        elif mode == "area":
-            images = average(images, axis, outputs)
-        elif antialias:
-            # The filters of Pillow, which most published models were trained behind.
-            images = interpolate(
-                images,
-                axis,
-                places,
-                mode,
-                stretch=(length, outputs),
-                cubic_coefficient=-0.5,
-                exclude_outside=True,
-            )
+            rows = g.reshape(images, (batch, images.shape[1], math.prod(row)))
+            images = g.reshape(_resized(rows, 1, outputs, mode, antialias), (batch, outputs, *row))
         else:
-            images = interpolate(images, axis, places, mode)
+            images = _resized(images, axis, outputs, mode, antialias)
     return Term(from_nhwc(restored(images, dtype), layout), per_tensor(x, "x"))
+
+
+def _resized(x: g.Value, axis: int, outputs: int, mode: Any, antialias: bool) -> g.Value:
+    length = x.shape[axis]
+    places = half_pixel(length, outputs)
+    if mode == "nearest" or same(outputs, length) or not length:
+        return pick(x, axis, places.rounded("round_prefer_floor"))
+    if mode == "area":
+        return average(x, axis, outputs)
+    if not antialias:
+        return interpolate(x, axis, places, mode)
+    # The filters of Pillow, which most published models were trained behind.
+    stretch = length, outputs
+    return interpolate(
+        x, axis, places, mode, stretch=stretch, cubic_coefficient=-0.5, exclude_outside=True
+    )
 
 
 def restored(images: g.Value, dtype: DType) -> g.Value:
