@@ -1,5 +1,6 @@
 """From a camera to boxes: operators on a 1080p frame beside OpenCV, NMS, and a video."""
 
+import math
 import sys
 import tempfile
 import timeit
@@ -78,7 +79,10 @@ def _checked(options):
 
 
 def suppression(options):
-    """The boxes are equally dense, so ten times as many have ten times as many overlaps."""
+    """The boxes are equally dense, so ten times as many have ten times as many overlaps.
+
+    They must also be sorted, and the target allows for that growth.
+    """
 
     def run(count):
         rng = np.random.default_rng(0)
@@ -88,7 +92,8 @@ def suppression(options):
         return partial(tw.nms, boxes, scores, iou=0.45, score=0, limit=count)
 
     few, many = (1e3 * x for x in in_turns([run(3_000), run(30_000)], 1))
-    yield Row("NMS of 30,000 boxes", "ms", many, "ten times 3,000", 10 * few, 10 * few / many)
+    ratio, target = 10 * few / many, math.log(3_000, 30_000)
+    yield Row("NMS of 30,000 boxes", "ms", many, "ten times 3,000", 10 * few, ratio, target)
 
 
 def video(options):
@@ -110,7 +115,7 @@ def video(options):
             lambda: deque(frames_of(path), 0),
             lambda: [model(photo) for _ in range(_FRAMES)],
         )
-        turns = [[timeit.timeit(run, number=1) / _FRAMES for run in runs] for _ in range(3)]
+        turns = [[timeit.timeit(run, number=1) / _FRAMES for run in runs] for _ in range(9)]
     both, decoding, inference = np.median(turns, axis=0).tolist()
     case, slower = "YOLOX-Nano on 720p, a frame", max(decoding, inference)
     yield faster(case, both, "the slower part", slower, 0.9, decoding=decoding, inference=inference)

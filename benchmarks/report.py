@@ -13,7 +13,7 @@ PAGES = (
     *map(
         PAGE.with_name, ("memory.md", "architectures.md", "mobile.md", "starting.md", "vulkan.md")
     ),
-    PAGE.with_name("coming-from-onnx-runtime.md"),
+    *map(PAGE.with_name, ("coming-from-onnx-runtime.md", "operators.md")),
 )
 CHARTED = ("fp32", "fp16", "int8", "encoder", "gemm", "gles", "cpu-models", "cpu-minilm")
 #: The headings of parts whose cases read "operator, shape", and are too many for a row each.
