@@ -17,6 +17,9 @@ from support.commands import (
     tilework,
 )
 from support.environment import missing, open_device
+from support.language_models import TEXT, ids_by_llama_cpp
+
+import tilework as tw
 
 slow = pytest.mark.slow
 #: Whole networks cost many kernels, so `make test` runs each on one device.
@@ -139,6 +142,12 @@ def test_smollm2_knows_paris(smollm2, device):
     assert smollm2.name == "smollm2-135m-instruct-q4_0.gguf"
     question = "What is the capital of France?"
     assert "Paris" in tilework("generate", smollm2, question, "--device", device.id).out
+
+
+@slow
+def test_smollm2_has_the_ids_of_llama_cpp(smollm2, tmp_path):
+    model = tw.LanguageModel(smollm2, device="reference")
+    assert model.encode(TEXT) == ids_by_llama_cpp(smollm2, TEXT, tmp_path)
 
 
 @slow

@@ -27,6 +27,7 @@ def check(tiny, folder, device, precision="fp32"):
         got, want = model.logits(IDS), tiny.logits(IDS)
         assert (got.dtype, got.shape) == (np.float32, want.shape)
         assert np.abs(got - want).max() <= TOLERANCES[precision] * np.abs(want).max()
+        assert np.linalg.norm(got - want) <= TOLERANCES[precision] * np.linalg.norm(want)
         if precision == "fp32" and device != "reference":
             text = "".join(model.generate(IDS[:5], max_tokens=4, stop_at_end=False))
             assert text == model.decode(tiny.greedy(IDS[:5], 4))

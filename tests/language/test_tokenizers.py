@@ -1,23 +1,15 @@
 """Token ids, against worked examples and llama.cpp's, and chat templates."""
 
-import json
-import shutil
 from collections import Counter
 from itertools import pairwise
 
 import pytest
-from support.commands import execute
-from support.language_models import Tiny, byte_level, sentencepiece
+from support.language_models import TEXT, Tiny, byte_level, ids_by_llama_cpp, sentencepiece
 
 import tilework as tw
 from tilework.language.chat import ChatTemplate
 from tilework.language.vocabulary import PRE_TOKENIZERS
 
-TEXT = (
-    "  Café naïve e\u0301 Ångström ÉTÉ, 🙂👩‍👩‍👧 日本語!   "
-    "It's WE'LL camelCase 1234567 3.14 ½²٣\t\ttabs \n"
-    "\r\n  a/b!/\n$x+=y<|im_end|>  <s>next</s>         gap\u00a0\u2003 'sup 12  34   "
-)
 HELLO = [{"role": "user", "content": "<é>"}]
 
 
@@ -61,7 +53,6 @@ def test_sentencepiece_ids(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("pre", [*PRE_TOKENIZERS, "sentencepiece"])
 def test_ids_equal_those_of_llama_cpp(pre, tmp_path):
-    program = shutil.which("llama-tokenize") or pytest.skip("llama.cpp is not installed")
     if pre == "sentencepiece":
         characters = list(TEXT.replace(" ", "▁"))
         pieces = dict.fromkeys([*characters[:60], *map("".join, merges_of(characters))])
@@ -71,10 +62,7 @@ def test_ids_equal_those_of_llama_cpp(pre, tmp_path):
         merges = merges_of([letters[byte] for byte in TEXT.encode()])
         vocabulary = byte_level(list(map(" ".join, merges)), pre)
     model = opened(vocabulary, tmp_path)
-    (tmp_path / "text").write_bytes(TEXT.encode())
-    options = "--ids", "--no-escape", "--log-disable", "-f", tmp_path / "text"
-    out, _ = execute(program, "-m", tmp_path / "tiny.gguf", *options)
-    assert model.encode(TEXT) == json.loads(out)
+    assert model.encode(TEXT) == ids_by_llama_cpp(tmp_path / "tiny.gguf", TEXT, tmp_path)
 
 
 def test_a_template_has_what_transformers_gives():

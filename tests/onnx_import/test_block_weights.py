@@ -87,6 +87,20 @@ def test_blocks_down_the_columns_of_a_product(one_device):
     assert "_q8_" in loaded.profile(inputs)[-1].kernel
 
 
+@pytest.mark.parametrize(("kind", "rows"), [(1, 1), pytest.param(0, 20, marks=pytest.mark.slow)])
+def test_the_levels_of_bitsandbytes_stay_packed(device, kind, rows):
+    rng = np.random.default_rng(0)
+    inputs = {"x": rng.standard_normal((rows, WIDTH), np.float32)}
+    constants = {"w": rng.integers(256, size=32 * WIDTH, dtype=np.uint8)}
+    constants["s"] = rng.uniform(0.01, 0.02, WIDTH).astype(np.float32)
+    sizes = {"K": WIDTH, "N": 64, "block_size": 64, "quant_type": kind}
+    product = node("MatMulBnb4", "xws", "y", domain=MICROSOFT, **sizes)
+    model = model_of([product], inputs, constants=constants)
+    loaded = tw.load(model.SerializeToString(), device=device)
+    assert_close(list(loaded.run(inputs).values()), session(model).run(None, inputs))
+    assert loaded.memory(inputs).weights <= 1.15 * sum(x.nbytes for x in constants.values())
+
+
 def test_plans_are_stored_tuned_and_verified(one_device, own_cache, tmp_path):
     (model, _), inputs = tied("operators"), {"ids": np.array([7])}
     (path := tmp_path / "tied.onnx").write_bytes(model.SerializeToString())

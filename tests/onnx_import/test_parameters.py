@@ -28,7 +28,7 @@ OPERATORS = sorted({*HANDLERS, *(("", name) for name in EXPANDED)} - APART)
 
 INERT = {
     r".*\.(saturate|round_mode)": "they concern only 8-bit floats: see test_narrow_floats.py",
-    r".*\.qk_norm_epsilon": "it matters only with norms, which are refused",
+    r".*\.(qk_norm_epsilon|[qk]_norm_weight)": "no oracle has them: see test_sequence_operators.py",
     r".*\.stash_type": "it asks for a least precision, which float32 statistics have",
     r"Dropout\.(ratio|seed)": "they matter only in training mode, which is refused",
     r".*\.accuracy_level|TopK\.sorted": "they permit a lesser answer, and do not ask for it",
@@ -45,8 +45,8 @@ REFUSED = [
     r"com\.microsoft\.Q?Attention\.(do_rotary|rotary_embedding_dim|past_present_share_buffer)",
     r".*Attention\.(past_sequence_length|cache_indirection)",
     r".*\.GroupQueryAttention\.(causal|qk_output|sliding_window_cache)",
-    r".*\.GroupQueryAttention\.([kv]_scale|[kv]_quant_type|kv_cache_bit_width|[qk]_norm_\w+)",
-    r".*\.GroupQueryAttention\.query_seqlens",
+    r".*\.GroupQueryAttention\.([kv]_scale|[kv]_quant_type|kv_cache_bit_width)",
+    r".*\.GroupQueryAttention\.(query_seqlens|[qk]_norm_epsilon)",
     r"com\.microsoft\.RotaryEmbedding\.(is_packed_batching|scale)",
     r".*\.MatMulNBits\.(g_idx|weight_prepacked)",
     r".*\.GatedAdd\.gate_weight",

@@ -3,7 +3,14 @@
 import numpy as np
 import pytest
 from support.onnx_draws import Draw, sweep
-from support.onnx_models import MICROSOFT, assert_matches_runtime, one_node, run
+from support.onnx_models import (
+    MICROSOFT,
+    assert_close,
+    assert_matches_runtime,
+    one_node,
+    run,
+    session,
+)
 
 import tilework as tw
 
@@ -212,6 +219,24 @@ def decoding(tokens, added, room, last, total, position=0):
         kv_num_heads=1,
         do_rotary=1,
     )
+
+
+def test_attention_normalises_its_queries_and_keys(one_device):
+    """ONNX Runtime does that only on GPUs, so it gets them normalised."""
+    draw = Draw(0)
+    heads, gains = [draw.floats(1, 3, count, 16) for count in (2, 1)], draw.floats(2, 16)
+    rest = draw.floats(1, 3, 16), *draw.floats(2, 1, 1, 2, 16), np.int32([4]), np.int32(5)
+    rest += (*draw.floats(2, 9, 8),)
+
+    def node(q, k, *norms, **options):
+        operands = q.reshape(1, 3, -1), k.reshape(1, 3, -1), *rest, *norms
+        options |= {"fed": 7, "outputs": 3, "num_heads": 2, "kv_num_heads": 1, "do_rotary": 1}
+        return one_node(f"{MICROSOFT}.GroupQueryAttention", *operands, **options)
+
+    sizes = [np.sqrt((x * x).mean(-1, keepdims=True) + 0.5) for x in heads]
+    model, inputs = node(*(x / y * z for x, y, z in zip(heads, sizes, gains, strict=True)))
+    got = run(*node(*heads, *[None] * 5, *gains, qk_norm_epsilon=0.5), one_device)
+    assert_close(got, session(model).run(None, inputs))
 
 
 @pytest.mark.parametrize("tokens", [1, 3, 5])

@@ -1,17 +1,27 @@
 """Tiny random GGUF files, and their forward pass in float64, as Transformers defines it."""
 
+import json
 import math
+import shutil
 from dataclasses import dataclass, field
 
 import gguf
 import numpy as np
+import pytest
 from gguf import GGMLQuantizationType as Type
 from gguf import TokenType
+
+from support.commands import execute
 
 HEADS, SHARED, CONTEXT, BASE, EPSILON = 4, 2, 256, 500.0, 1e-5
 TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+TEXT = (
+    "  Café naïve e\u0301 Ångström ÉTÉ, 🙂👩‍👩‍👧 日本語!   "
+    "It's WE'LL camelCase 1234567 3.14 ½²٣\t\ttabs \n"
+    "\r\n  a/b!/\n$x+=y<|im_end|>  <s>next</s>         gap\u00a0\u2003 'sup 12  34   "
 )
 #: Where the halves lie in a block, and what makes weights of about 1 from random codes.
 K_SCALES = {Type.Q4_K: {0: 4e-3, 2: 3e-2}, Type.Q5_K: {0: 2e-3, 2: 3e-2}, Type.Q6_K: {208: 7e-4}}
@@ -36,6 +46,13 @@ def sentencepiece(scores):
     keys = {"model": "llama", "tokens": tokens, "token_type": kinds}
     keys["scores"] = [0.0] * 259 + [float(x) for x in scores.values()]
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+
+
+def ids_by_llama_cpp(path, text, folder):
+    program = shutil.which("llama-tokenize") or pytest.skip("llama.cpp is not installed")
+    (folder / "text").write_bytes(text.encode())
+    options = "--ids", "--no-escape", "--log-disable", "-f", folder / "text"
+    return json.loads(execute(program, "-m", path, *options).out)
 
 
 def write_gguf(path, architecture, metadata, tensors):

@@ -20,6 +20,7 @@ from tilework.importers.onnx.operators.attention import (
 )
 from tilework.importers.onnx.operators.control import at
 from tilework.importers.onnx.operators.generators import counting
+from tilework.importers.onnx.operators.normalization import rms_normalization
 from tilework.importers.onnx.operators.shapes import pieces
 from tilework.importers.onnx.registry import MICROSOFT, operator
 
@@ -38,6 +39,10 @@ def group_query_attention(
     position_ids: Value | None = None,
     attention_bias: Value | None = None,
     head_sink: Value | None = None,
+    k_scale: Value | None = None,
+    v_scale: Value | None = None,
+    q_norm_weight: Value | None = None,
+    k_norm_weight: Value | None = None,
     *others: Value,
     causal: Literal[1] = 1,
     do_rotary: bool = False,
@@ -55,8 +60,8 @@ def group_query_attention(
     softcap: float = 0.0,
     v_quant_type: Literal["NONE"] = "NONE",
 ) -> tuple[Value, Value, Value]:
-    if others:
-        raise UnsupportedError("a quantized cache, normalised queries and keys, or padded chunks")
+    if others or k_scale is not None or v_scale is not None:
+        raise UnsupportedError("a quantized cache, or padded chunks")
     if not local_window_size:
         raise UnsupportedError("local_window_size=0")
     check_paired(key, value, "key and value")
@@ -70,6 +75,10 @@ def group_query_attention(
             in_heads(key, kv_num_heads),
             in_heads(value, kv_num_heads),
         )
+    check_paired(q_norm_weight, k_norm_weight, "q_norm_weight and k_norm_weight")
+    if q_norm_weight is not None and k_norm_weight is not None:
+        q = rms_normalization(q, q_norm_weight, epsilon=qk_norm_epsilon)
+        k = rms_normalization(k, k_norm_weight, epsilon=qk_norm_epsilon)
     (batch, _, tokens, _), added = q.shape, k.shape[2]
     if added not in (0, tokens):
         raise InputError(f"{added} new keys do not suit {tokens} queries")
