@@ -11,7 +11,8 @@ PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 PAGES = (
     PAGE,
     *map(
-        PAGE.with_name, ("memory.md", "architectures.md", "mobile.md", "starting.md", "vulkan.md")
+        PAGE.with_name,
+        ("memory.md", "architectures.md", "mobile.md", "starting.md", "vulkan.md", "language.md"),
     ),
     *map(PAGE.with_name, ("coming-from-onnx-runtime.md", "operators.md")),
 )

@@ -18,7 +18,7 @@ DEPTH = 64
 
 
 class Whisper:
-    def __init__(self, repository, precision):
+    def __init__(self, repository, precision, device=None):
         def settings(name):
             return json.loads(Path(hf_hub_download(repository, f"{name}.json")).read_bytes())
 
@@ -28,13 +28,13 @@ class Whisper:
         self.filters = np.float32(settings("preprocessor_config")["mel_filters"])
         self.words = Tokenizer.from_file(hf_hub_download(repository, "tokenizer.json")).compile()
         self.heads = self.config["d_model"] // DEPTH
-        self.encode = tw.compile(self.encoder, precision=precision)
-        self.step = tw.compile(self.decoder, precision=precision)
+        self.encode = tw.compile(self.encoder, device=device, precision=precision)
+        self.step = tw.compile(self.decoder, device=device, precision=precision)
 
     def transcribe(self, samples, language):
         """Of at most 30 seconds. Keys and values stay on the device, and grow in place."""
         rules, layers = self.rules, self.config["decoder_layers"]
-        heard = self.encode(tw.tensor(self.spectrogram(samples)))
+        heard = self.encode(tw.tensor(self.spectrogram(samples), device=self.step.device))
         pasts = [np.zeros((2 * self.heads, 0, DEPTH), "float32")] * layers
         end, ids = rules["eos_token_id"], [rules["decoder_start_token_id"]]
         # At each position, only some tokens may follow. First come the language and the task.
@@ -47,7 +47,7 @@ class Whisper:
         masks = np.zeros((len(choices), self.config["vocab_size"]), bool)
         for mask, allowed in zip(masks, choices, strict=True):
             mask[allowed] = True
-        masks = [tw.tensor(mask) for mask in masks]
+        masks = [tw.tensor(mask, device=self.step.device) for mask in masks]
         for position, place in enumerate(self.weights["decoder.embed_positions.weight"]):
             x = self.weights["decoder.embed_tokens.weight"][ids[-1:]] + place
             token, *pasts = self.step(x, masks[min(position, len(masks) - 1)], *heard, *pasts)
