@@ -48,6 +48,7 @@ PARTS = {
     "camera-arrays": ("camera", "operators_on_arrays", "cpu"),
     "nms": ("camera", "suppression", "cpu"),
     "video": ("camera", "video", "cpu"),
+    "gpu-video": ("camera", "video", "opencl"),
     "recurrent-start": ("recurrent", "first_call", "cpu"),
     "recurrent-lengths": ("recurrent", "new_lengths", "cpu"),
     "recurrent-memory": ("recurrent", "memory", "cpu"),

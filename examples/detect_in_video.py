@@ -8,6 +8,7 @@ import argparse
 import sys
 import time
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import cv2
@@ -23,8 +24,12 @@ def frames_of(path):
     if not video.isOpened():
         sys.exit(f"error: {path} cannot be read as a video")
     try:
-        while (frame := video.read()[1]) is not None:
-            yield frame
+        # A thread decodes ahead, while this one copies a frame in and uses the results.
+        with ThreadPoolExecutor(1) as decoder:
+            reads = deque(decoder.submit(video.read) for _ in range(2))
+            while (frame := reads.popleft().result()[1]) is not None:
+                reads.append(decoder.submit(video.read))
+                yield frame
     finally:
         video.release()
 
