@@ -64,7 +64,10 @@ def giving(outputs, photo=(192, 128), shape=(1, 3, HEIGHT, WIDTH), **metadata):
         helper.make_node("Constant", [], [f"y{n}"], value=numpy_helper.from_array(x))
         for n, x in enumerate(outputs)
     ]
-    results = [helper.make_tensor_value_info(f"y{n}", 1, x.shape) for n, x in enumerate(outputs)]
+    results = [
+        helper.make_tensor_value_info(f"y{n}", helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+        for n, x in enumerate(outputs)
+    ]
     graph = helper.make_graph(nodes, "g", [helper.make_tensor_value_info("x", 1, shape)], results)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)])
     helper.set_model_props(model, metadata)
@@ -134,6 +137,25 @@ def test_the_file_gives_labels_size_and_scaling(cli, outputs):
     command = giving(outputs, (192, 256), ("n", 3, "h", "w"), imgsz="[64, 96]", **ULTRALYTICS)
     found = only(cli(*command))
     assert (found["label"], found["pixels"]) == ("Cat", [96, 48, 192, 112])
+
+
+@pytest.mark.parametrize("said", [{"head": "RTDETRDecoder"}, {"description": "rt-detr-l model"}])
+@pytest.mark.parametrize("ending", [(0.8, 2), (0, 0, 0.8)])
+def test_ultralytics_rtdetr_has_centres_and_is_stretched(cli, said, ending):
+    table = np.float32([[[*BOX / SIDES, *ending]] + [[0] * (4 + len(ending))] * 9])
+    found = only(cli(*giving([table], (192, 256), **ULTRALYTICS, **said)))
+    assert (found["label"], found["pixels"]) == ("Cat", [48, 48, 96, 112])
+
+
+@pytest.mark.parametrize(
+    "outputs",
+    [
+        [np.float32([CORNERS]), np.float32([0.8]), np.int64([2])],
+        [np.float32([[CORNERS]]) / SIDES, np.int64([[2]]), np.float32([[0.8]])],
+    ],
+)
+def test_boxes_that_the_model_has_chosen(cli, outputs):
+    assert only(cli(*giving(outputs), *SCALING))["pixels"] == [48, 24, 96, 56]
 
 
 def test_a_tflite_export_gives_its_labels(cli, tmp_path):

@@ -35,14 +35,17 @@ def layouts_of(outputs: Sequence[Array], size: Size | None, metadata: Metadata) 
     table = _table(outputs)
     if table is None or size is None or metadata.task not in (None, "detect"):
         return []
+    if metadata.is_detr:
+        return ["rtdetr"]
     (rows, columns), classes = table.shape, len(metadata.labels or ())
     if _cells(columns, size) is not None and _are_probabilities(table[4:]):
         return ["yolov8"]
     cells = _cells(rows, size)
     is_anchored = rows % _ANCHORS == 0 and _cells(rows // _ANCHORS, size) is not None
-    if columns == 6 and cells is None and not is_anchored and _is_final(table):
+    if cells is None and not is_anchored and _is_final(table):
         # Other detectors put the same six numbers in other orders.
-        return ["yolov10"] if metadata.task else ["yolov10", "none"]
+        others = ["rtdetr"] * _are_probabilities(table[:, :4])
+        return ["yolov10"] if metadata.task else ["yolov10", *others, "none"]
     if not _are_probabilities(table[:, 4:]):
         return []
     if cells is not None and columns > 5 and not _follows(table, cells, size):
@@ -58,20 +61,21 @@ def decode(
     layout: str, outputs: Sequence[Array], size: Size | None, score: float, limit: int
 ) -> Detections:
     """The boxes that score above `score`, best first."""
-    is_pair = layout in _PAIRS
     pair, table = _boxes_and_scores(outputs), _table(outputs)
     with np.errstate(over="ignore", invalid="ignore"):
-        if is_pair and pair:
+        if layout in _PAIRS and pair:
             corners, by_class = _PAIRS[layout](*pair)
-        elif not is_pair and table is not None and size:
+        elif layout in _TABLES and table is not None and size:
             corners, by_class = _TABLES[layout](table, size)
         else:
-            wanted = "[1, N, 4] and [1, N, classes]" if is_pair else "one table, for an image"
+            wanted = (
+                "[1, N, 4] and [1, N, classes]" if layout in _PAIRS else "one table, for an image"
+            )
             shapes = [list(array.shape) for array in outputs]
             raise InputError(f"{layout} gives {wanted}, and this model gives {shapes}")
     if by_class.shape[1] < 1:
         raise InputError(f"the outputs have too few columns for {layout}")
-    if layout == "yolov10":
+    if layout in ("yolov10", "rtdetr") and table is not None and _is_final(table):
         scores, classes, count = by_class[:, 0], np.rint(by_class[:, 1]), None
     else:
         scores, classes, count = by_class.max(1), by_class.argmax(1), by_class.shape[1]
@@ -79,6 +83,21 @@ def decode(
     iou = _IOU if layout in ("ssd", "yolox", "yolov5", "yolov8") else np.inf
     kept = suppress(corners, scores, iou, score, limit, classes)
     return Detections(corners[kept][:, [1, 0, 3, 2]], classes[kept], scores[kept], count)
+
+
+def chosen_boxes(outputs: Sequence[Array], size: Size | None) -> tuple[Array, Array, Array] | None:
+    """Boxes, classes and scores, from a model that gives just those, as torchvision's do."""
+    if len(outputs) != 3 or size is None:
+        return None
+    classes, scores, boxes = sorted(outputs, key=lambda x: (x.dtype.kind == "f", x.ndim))
+    if not (classes.dtype.kind == "i" and scores.dtype.kind == boxes.dtype.kind == "f"):
+        return None
+    if (
+        scores.shape[:-1] not in ((), (1,))
+        or not (*classes.shape, 4) == (*scores.shape, 4) == boxes.shape
+    ):
+        return None
+    return _fractions(boxes.reshape(-1, 4), size)[:, [1, 0, 3, 2]], classes.ravel(), scores.ravel()
 
 
 def _layouts_of_pair(boxes: Array, scores: Array) -> list[str]:
@@ -132,7 +151,8 @@ def _are_probabilities(x: Array) -> bool:
 
 
 def _is_final(table: Array) -> bool:
-    return _are_probabilities(table[:, 4]) and not (table[:, 5] % 1).any()
+    """Whether each row ends in one score and its class."""
+    return table.shape[1] == 6 and _are_probabilities(table[:, 4]) and not (table[:, 5] % 1).any()
 
 
 def _fractions(table: Array, size: Size) -> Array:
@@ -164,7 +184,7 @@ def _yolov8(table: Array, size: Size) -> tuple[Array, Array]:
 
 
 def _yolov10(table: Array, size: Size) -> tuple[Array, Array]:
-    if table.shape[1] != 6 or not _is_final(table):
+    if not _is_final(table):
         raise InputError("yolov10 gives rows of four corners, a score and a class; these are not")
     return _fractions(table, size), table[:, 4:]
 
@@ -175,7 +195,13 @@ def _detr(boxes: Array, logits: Array) -> tuple[Array, Array]:
 
 
 #: Each gives left, top, right and bottom as fractions, and a score for each class.
-_TABLES = {"yolox": _yolox, "yolov5": _yolov5, "yolov8": _yolov8, "yolov10": _yolov10}
+_TABLES: dict[str, Callable[[Array, Size], tuple[Array, Array]]] = {
+    "yolox": _yolox,
+    "yolov5": _yolov5,
+    "yolov8": _yolov8,
+    "yolov10": _yolov10,
+    "rtdetr": lambda table, size: (_corners(table[:, :4]), table[:, 4:]),
+}
 _PAIRS: dict[str, Callable[[Array, Array], tuple[Array, Array]]] = {
     "ssd": lambda boxes, scores: (boxes, scores[:, 1:]),
     "detr": _detr,

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tilework.cli.detectors import Detections, Size, decode, layouts_of
+from tilework.cli.detectors import Detections, Size, chosen_boxes, decode, layouts_of
 from tilework.cli.labels import Names, check_no_background, names_for, without_gaps
 from tilework.cli.metadata import Detector, Metadata
 from tilework.cli.output import note
@@ -48,7 +48,7 @@ class Findings:
             return None
         if detector:
             return self._listed(*_found_by(detector, arrays), detector.classes)
-        if detections := _as_detections(outputs):
+        if detections := _as_detections(outputs) or chosen_boxes(arrays, size):
             return self._listed(*detections, None)
         if layout := self.wanted.detector or self._layout(arrays, size):
             limit = self.wanted.top or _MOST_BOXES

@@ -73,6 +73,8 @@ class Metadata:
     size: tuple[int, int] | None = None
     #: In an export from Ultralytics: "detect", "pose" and so on.
     task: str | None = None
+    #: It is Ultralytics' RT-DETR, whose table looks like a YOLO's.
+    is_detr: bool = False
 
 
 def read_metadata(data: bytes | memoryview) -> Metadata:
@@ -96,7 +98,10 @@ def _with_export(metadata: Metadata, said: Mapping[str, Any]) -> Metadata:
         metadata = replace(metadata, size=(sides[0], sides[1]))
     if said.get("author") == "Ultralytics":
         normalisation = metadata.normalisation or ZERO_TO_ONE
-        metadata = replace(metadata, normalisation=normalisation, task=str(said.get("task")))
+        # Older exports name the model only in their description.
+        is_detr = bool(re.search("rt-?detr", str(said.get("head", said.get("description"))), re.I))
+        task = str(said.get("task"))
+        metadata = replace(metadata, normalisation=normalisation, task=task, is_detr=is_detr)
     return metadata
 
 

@@ -79,7 +79,8 @@ class PhotoReader:
 
     def __init__(self, spec: Spec, options: PhotoOptions, metadata: Metadata) -> None:
         self._spec = spec
-        self._resize = options.resize or ("letterbox" if metadata.task == "detect" else "stretch")
+        is_yolo = metadata.task == "detect" and not metadata.is_detr
+        self._resize = options.resize or ("letterbox" if is_yolo else "stretch")
         image = spec.shape[-3:]
         axis = channel_axis(image) if len(spec.shape) in (3, 4) else None
         if axis is None or spec.dtype.kind == "b":
