@@ -17,9 +17,9 @@ STRIDES = (8, 16, 32)
 CANDIDATES, GREY = 200, 114
 
 
-def anchors(side):
+def anchors(width, height):
     """For each row of the network's output: its cell's x and y, and the cell's size."""
-    cells = [(x, y, s) for s in STRIDES for y in range(side // s) for x in range(side // s)]
+    cells = [(x, y, s) for s in STRIDES for y in range(height // s) for x in range(width // s)]
     return np.split(np.array(cells, "float32"), [2], axis=1)
 
 
@@ -27,7 +27,7 @@ def detector(model):
     """One plan from a raw BGR frame to its best boxes, as x0, y0, x1, y1 in the frame's pixels."""
     (spec,) = model.inputs.values()
     side = spec.shape[-1]
-    cells, strides = anchors(side)
+    cells, strides = anchors(side, side)
 
     def candidates(frame):
         scale = side / max(frame.shape[:2])

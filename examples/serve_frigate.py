@@ -8,18 +8,21 @@ Mount its folder into Frigate's container, and give Frigate the same socket as `
 import argparse
 import json
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import zmq
-from detect_objects import anchors
+from detect_objects import STRIDES, anchors
 
 import tilework as tw
 
 ENDPOINT = "ipc://tilework-detector.sock"
 ROWS, SCORE, IOU = 20, 0.4, 0.4
 REPLY_BYTES, LARGEST_MESSAGE = ROWS * 6 * 4, 1 << 30
+#: The widths and heights that Frigate assumes for the boxes of each of a YOLO's heads.
+PRIORS = (12, 16, 19, 36, 40, 28), (36, 75, 76, 55, 72, 146), (142, 110, 192, 243, 459, 401)
 
 
 def best_of(centres, sizes, by_class):
@@ -34,14 +37,24 @@ def ssd(outputs, size):
 
 
 def yolox(outputs, size):
-    ((rows,),), (cells, strides) = outputs, anchors(size[0])
+    ((rows,),), (cells, strides) = outputs, anchors(*size)
     centres, sizes = (rows[:, :2] + cells) * strides, np.exp(rows[:, 2:4]) * strides
     return best_of(centres, sizes, rows[:, 4:5] * rows[:, 5:])
 
 
+def head_rows(head, stride, priors):
+    """An older YOLO has an output for each stride, with three boxes in each cell."""
+    cells = head.reshape(3, -1, *head.shape[2:]).transpose(2, 3, 0, 1)
+    corners = np.dstack(np.indices(head.shape[2:])[::-1])[:, :, None]
+    centres = (2 * cells[..., :2] - 0.5 + corners) * stride
+    sizes = (2 * cells[..., 2:4]) ** 2 * np.reshape(priors, (3, 2))
+    return np.concatenate([centres, sizes, cells[..., 4:]], -1).reshape(-1, cells.shape[-1])
+
+
 def yologeneric(outputs, size):
     if len(outputs) != 1:
-        raise ValueError("this YOLO gives raw heads; export it with one output")
+        rows = np.vstack([head_rows(*x) for x in zip(outputs, STRIDES, PRIORS, strict=False)])
+        return best_of(rows[:, :2], rows[:, 2:4], rows[:, 4:5] * rows[:, 5:])
     table = outputs[0][0]
     rows = table.T if len(table) < table.shape[1] else table
     return best_of(rows[:, :2], rows[:, 2:4], rows[:, 4:])
@@ -104,6 +117,8 @@ class Detector:
 
     def detect(self, header, data):
         if self.model is None:
+            # After a restart here, Frigate sends its model again only if a reply comes too late.
+            time.sleep(1)
             raise ValueError("no model has been sent")
         if header["model_type"] not in DECODERS:
             raise ValueError(f"model_type must be one of {list(DECODERS)}")

@@ -74,11 +74,19 @@ def test_the_server_outlives_bad_requests(zmq, server, tmp_path, monkeypatch):
     assert files == ["m.tflite", "server", "tilework-detector.sock"]
 
 
+def heads():
+    """The box is the second of its cell, at the stride of 8, whose prior is 19 by 36."""
+    cells = np.zeros((3, 7, 4, 8))
+    cells[1, :, 2, 2] = 0.5, 0.25, (24 / 19) ** 0.5 / 2, (16 / 36) ** 0.5 / 2, 1, 0, 0.8
+    return [cells.reshape(1, 21, 4, 8), np.zeros((1, 21, 2, 4)), np.zeros((1, 21, 1, 2))]
+
+
 @pytest.mark.parametrize(
     ("kind", "outputs"),
     [
         ("ssd", [[[[0.25, 0.125, 0.75, 0.5]]], [[1]], [[0.8]], [1]]),
         ("yologeneric", [np.transpose([[[20, 16, 24, 16, 0, 0.8]] * 7], (0, 2, 1))]),
+        ("yologeneric", heads()),
         ("yolonas", [[[0, 8, 8, 32, 24, 0.8, 1], [0, 0, 0, 9, 9, 0.9, -1]]]),
         ("dfine", [[[1]], [[[8, 8, 32, 24]]], [[0.8]]]),
         ("rfdetr", [[[[0.3125, 0.5, 0.375, 0.5]]], np.log([[[0.1, 0.1, 0.8]]])]),
