@@ -3,7 +3,13 @@
 import numpy as np
 import pytest
 from onnx import numpy_helper, parser
-from support.onnx_models import assert_close, assert_matches_runtime, run, session
+from support.onnx_models import (
+    assert_close,
+    assert_matches_runtime,
+    one_node,
+    run,
+    session,
+)
 
 import tilework as tw
 
@@ -83,3 +89,14 @@ def test_files_for_one_runtime_say_what_to_do():
     model = parsed("g (float[8] x) => (float[8] y) { y = com.microsoft.nchwc.ReorderInput(x) }")
     with pytest.raises(tw.UnsupportedError, match="ORT_ENABLE_EXTENDED"):
         run(model, {"x": normal(8)})
+
+
+@pytest.mark.parametrize("has_sinks", [True, False], ids=["sinks", "smooth"])
+def test_attention_with_a_logit_that_has_no_value(has_sinks):
+    rng = np.random.default_rng(0)
+    q, k, v = (rng.standard_normal((1, 5, width), np.float32) for width in (64, 32, 32))
+    sinks = [None] * 4 + [np.float32([-1, 0, 1, 3])] if has_sinks else []
+    operands = q, k, v, None, None, np.int32([4]), np.int32(5), *sinks
+    settings = {"num_heads": 4, "kv_num_heads": 2, "smooth_softmax": int(not has_sinks)}
+    name = "com.microsoft.GroupQueryAttention"
+    assert_matches_runtime(*one_node(name, *operands, fed=4, outputs=3, **settings))
