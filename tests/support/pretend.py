@@ -98,6 +98,7 @@ uint4 left_operand(float4 low, float4 high) {
 #define rough_exp_two4 exp2
 #define publish_copies()
 #define begin_products()
+#define overlap_products()
 #define commit_products()
 #define await_products(pending)
 #define settle_float(sum)

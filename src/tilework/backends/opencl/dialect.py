@@ -8,6 +8,8 @@ from tilework.core.templates import Vocabulary, template, tidy
 
 #: Starts an instruction that the compiler takes only in its own intermediate code.
 HIDDEN = "//specific "
+#: Stands for a directive that the compiler takes only there, too.
+TWO_GROUPS = "//two groups"
 #: The parameter that stands for all the integer arguments of a kernel that has too many.
 ARGUMENT_TABLE = "argument_table"
 #: The extension that marks NVIDIA's driver.
@@ -79,6 +81,7 @@ class OpenCLDialect:
             "backends/opencl/warpgroups.cl.jinja",
             extensions=extensions,
             hidden=HIDDEN,
+            two_groups=TWO_GROUPS,
             targets_avx="avx2" in instructions,
             in_pairs=capabilities.has_simd_compiler,
             has_long=capabilities.int64,

@@ -13,7 +13,7 @@ from pyopencl._cl import _Program
 from tilework.backends.common import Built
 from tilework.backends.device import Buffer, Program
 from tilework.backends.opencl.calls import binary_of
-from tilework.backends.opencl.dialect import HIDDEN, NEWER_LANGUAGE, NVIDIA
+from tilework.backends.opencl.dialect import HIDDEN, NEWER_LANGUAGE, NVIDIA, TWO_GROUPS
 from tilework.backends.process import ForkGuard, Handles
 from tilework.core.errors import DeviceError
 from tilework.core.kernel import KernelSource
@@ -67,6 +67,8 @@ def _loaded(context: cl.Context, source: KernelSource, binary: bytes) -> _Progra
 
 def _uncovered(ptx: bytes) -> bytes:
     """With the hidden instructions, for the one chip that has them."""
+    if TWO_GROUPS.encode() in ptx:
+        ptx = re.sub(rb"\.(req|max)ntid.*", rb"\g<0>\n.minnctapersm 2", ptx, count=1)
     return re.sub(rb"(\.target sm_\d+)", rb"\1a", ptx.replace(HIDDEN.encode(), b""), count=1)
 
 

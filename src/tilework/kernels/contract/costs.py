@@ -34,7 +34,7 @@ def serial_cost(product: Product, work: Workload, tiling: Tiling) -> float:
 def direct_cost(product: Product, work: Workload, tiling: Tiling, device: Capabilities) -> float:
     """The instructions that a compute unit issues, where a read counts as several."""
     _, piece, unroll = walk_of(product, tiling, device.registers)
-    is_masked = product.is_padded and not product.has_border
+    is_masked = product.is_masked
     per_read = 2 if product.cell == "float" and product.b.dtype.itemsize == 2 else 1
     reads = tiling.rows * unroll / piece + ceil_div(tiling.vectors, per_read) * unroll
     products = tiling.sums * unroll * (4 if product.unpacks else 1)
@@ -79,6 +79,8 @@ class Traits(NamedTuple):
     #: Groups that one compute unit holds at once.
     resident: Any
     handicap: Any
+    #: The cycles of a launch that adds up splits.
+    merging: Any
 
 
 def traits_of(tiling: Tiling, *, device: Capabilities, gathers: bool, has_units: bool) -> Traits:
@@ -97,6 +99,8 @@ def traits_of(tiling: Tiling, *, device: Capabilities, gathers: bool, has_units:
         # Where matrix units can take a product, the other schedules seldom win.
         handicap=(1.3 if has_units and not on_units else 1)
         * spill_factor(registers + sums, device),
+        # These finish a small product sooner than their driver queues a launch.
+        merging=22000 if tiling.schedule in ("matrix", "warpgroup") else 14000,
     )
 
 
@@ -124,7 +128,7 @@ def parallel_cost(
     )
     raw = work.batches * work.rows * work.columns * splits
     # Raw sums that outgrow the cache go to memory and back.
-    merging = 14000 + (0.2 + 0.5 * raw / (raw + _CACHED_SUMS)) * raw / device.compute_units
+    merging = tiling.merging + (0.2 + 0.5 * raw / (raw + _CACHED_SUMS)) * raw / device.compute_units
     longest = sum(term**1.6 for term in terms) ** (1 / 1.6)
     return tiling.handicap * (longest + merging * (splits > 1) + 15000)
 

@@ -63,7 +63,7 @@ def registers_for(product: Product, tiling: Tiling, unroll: int) -> int:
     operands = tiling.rows * (min(unroll, 4) + 3) + 8 * tiling.vectors + unroll
     widens = product.cell == "float" and product.b.dtype.itemsize == 2
     operands += 4 * tiling.vectors * widens
-    if product.is_padded and not product.has_border and unroll > 4 and tiling.rows > 1:
+    if product.is_masked and unroll > 4 and tiling.rows > 1:
         # Each row's mask stays while the reads of several pieces are on their way.
         operands += tiling.rows + (widens or tiling.slices > 1)
     return sums + operands + 14 * product.unpacks

@@ -41,9 +41,14 @@ class MatrixTiling(Tiling):
         return self.subgroup_size * self.row_items * self.column_items * self.slices
 
     @property
+    def drains(self) -> bool:
+        """A warpgroup with few stages awaits its products at once, to free one for a copy."""
+        return self.stages <= (4 if self.sums <= 64 else 3)
+
+    @property
     def ahead(self) -> int:
-        """Tiles on their way. A warpgroup's units are still reading the one before the current."""
-        return self.stages - (2 if self.schedule == "warpgroup" else 1)
+        """Tiles on their way. A warpgroup's units may still be reading the last but one."""
+        return self.stages - (2 if self.schedule == "warpgroup" and not self.drains else 1)
 
     @property
     def stage_vectors(self) -> int:

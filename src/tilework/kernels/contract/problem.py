@@ -93,6 +93,11 @@ class Product:
     def is_padded(self) -> bool:
         return self.conv is not None and not same(self.conv.padding, ((0, 0), (0, 0)))
 
+    @property
+    def is_masked(self) -> bool:
+        """Its reads must test for the border."""
+        return self.is_padded and not self.has_border
+
     def with_border(self, copy: Callable[[Value], Value]) -> Self:
         """The same convolution with no padding, of an image whose pixels follow each other."""
         assert self.conv

@@ -54,7 +54,7 @@ _ON_UNITS = {
     (1, 2): [(4, 1, 1), (2, 2, 1), (1, 1, 4)],
 }
 _COOPERATIVE = _ON_UNITS | {x: [*_ON_UNITS[x], (1, 1, 8)] for x in ((1, 2), (1, 4))}
-_IN_WARPGROUPS = {(1, vectors): [(4, 1, 1), (8, 1, 1)] for vectors in (8, 16, 32)}
+_IN_WARPGROUPS = {(1, vectors): [(4, 1, 1), (8, 1, 1)] for vectors in (4, 8, 12, 16, 24, 32)}
 # Instructions that a warp's tile takes in an iteration, and stages.
 _PIPELINES = [(1, 2), (2, 2), (2, 3), (2, 4), (4, 2), (4, 3), (4, 4)]
 _MOST_SUMS = 128
@@ -118,9 +118,9 @@ def _on_units(device: Capabilities, cells: int) -> Iterator[tuple[Tiling, int]]:
             # Stages beyond the depth's own tiles would only take up local memory.
             is_smallest = tiling.depth * stages == 4 * cells
             yield tiling, 0 if is_smallest else int(tiling.depth * (stages - 1.5)) + 1
-    for stages in (3, 4, 5) if "warpgroup" in device.features else ():
+    for stages in (3, 4, 5, 8) if "warpgroup" in device.features else ():
         for tiling in _tilings(MatrixTiling, "warpgroup", _IN_WARPGROUPS, cells, 8 * cells, stages):
-            yield tiling, 8 * cells
+            yield tiling, 8 * cells * (1 if stages < 8 else 6)
 
 
 def _cooperative(device: Capabilities, cells: int) -> Iterator[tuple[Tiling, int]]:

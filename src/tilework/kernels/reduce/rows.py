@@ -60,7 +60,10 @@ class RowsFamily(Family):
         if not self.capabilities.shares_work:
             return float(crowded == (choice.group_size == 1))
         steps = first.length / (choice.lanes * choice.members)
-        return abs(math.log2(steps / (3 if crowded else 1))) + 0.1 * (choice.group_size != 128)
+        best = 3.0 if crowded else 1.0
+        if self.capabilities.is_wide:
+            best = min(max(first.outputs / (3 * self.capabilities.compute_units), 1), 7)
+        return abs(math.log2(steps / best)) + 0.1 * (choice.group_size != 128)
 
     def unrolled(self, choice: RowsChoice) -> tuple[int, ...]:
         return (1,)
