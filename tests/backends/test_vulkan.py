@@ -120,6 +120,18 @@ def test_a_loop_on_tensors_soon_records_nothing(vulkan, calls):
     check(x.numpy(), last)
 
 
+def test_a_loop_that_holds_many_results_soon_records_nothing(vulkan, calls):
+    """As a decoder's does, until it reads its tokens."""
+    model, start = tw.compile(layers, device=vulkan), RNG.normal(size=(4, 8)).astype("float32")
+    first = tw.tensor(start, device=vulkan)
+    for _ in range(6):
+        calls.clear()
+        held = [first]
+        held.extend(model(held[-1]) for _ in range(10))
+        check(held[-1].numpy(), held[-2].numpy())
+    assert calls["CreateDescriptorPool"] == 0
+
+
 def test_barriers_stand_only_between_launches_that_depend_on_each_other(vulkan, calls):
     def overlap(a, b):
         return bool(set(a) & set(b))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from tilework.backends.device import Launch, Recording, Region
@@ -22,6 +23,8 @@ from tilework.core.types import UINT8, Array
 SECTION_LAUNCHES = 64
 # Results come from a pool, so the calls of a loop go through the same few buffers.
 _KEPT_VERSIONS = 4
+# Where they go through more, up to so many launches that keep changing get sections of their own.
+_FEW_LAUNCHES = 4
 _GRID_BYTES = 12
 
 
@@ -60,12 +63,16 @@ class _Integers:
 
 
 class _Section:
-    def __init__(self) -> None:
+    def __init__(self, launches: Sequence[VulkanLaunch] = ()) -> None:
+        for position, launch in enumerate(launches):
+            launch.section, launch.position = self, position
         #: For the launches as they are bound now, if that is known.
         self.commands: Commands | None = None
         #: The positions of the launches that have been bound anew since it was first recorded.
         self.varying: dict[int, None] = {}
-        #: By the spans of those launches, from the oldest on.
+        #: The same, since its last use.
+        self.changed: set[int] = set()
+        #: By the spans of the varying launches, from the oldest on.
         self.versions: dict[object, Commands] = {}
 
 
@@ -80,7 +87,7 @@ class VulkanLaunch(Launch):
     ) -> None:
         self.groups, self.arguments = groups, arguments
         self._context, self._program, self._status = context, program, status
-        self.section, self._position = _Section(), 0
+        self.section, self.position = _Section(), 0
         #: All but the buffers, once its integers have a place.
         self._unbound: Dispatch | None = None
         #: Each buffer's region, which keeps it alive, and its span.
@@ -90,7 +97,8 @@ class VulkanLaunch(Launch):
     def bind(self, index: int, region: Region | None) -> None:
         if region != self._regions.get(index, ()):
             section, spans = self.section, self._spans
-            section.varying[self._position] = section.commands = None
+            section.varying[self.position] = section.commands = None
+            section.changed.add(self.position)
             self._regions.pop(index, None)
             spans += [None] * (index + 1 - len(spans))
             spans[index] = region and span_of(region)
@@ -98,7 +106,7 @@ class VulkanLaunch(Launch):
 
     def place(self, integers: _Integers, index: int, is_open: bool) -> None:
         """The device reads an open grid from the integers too."""
-        self._integers, self._position = integers, index % SECTION_LAUNCHES
+        self._integers = integers
         grid = integers.grid(index) if is_open else integers.table.grids[index].tolist()
         status = span_of(Region(self._status, 0, ALIGNMENT)) if self._status else None
         program, arguments = self._program, integers.arguments(index)
@@ -123,20 +131,19 @@ class VulkanRecording(Recording):
     ) -> None:
         super().__init__(launches)
         self._context, self._integers = context, _Integers(context, launches)
-        self._sections: list[tuple[_Section, list[VulkanLaunch]]] = []
         for index, launch in enumerate(launches):
-            if index % SECTION_LAUNCHES == 0:
-                self._sections.append((_Section(), []))
-            launch.section, members = self._sections[-1]
             launch.place(self._integers, index, index in open_grids)
-            members.append(launch)
+        self._launches, self._starts = list(launches), range(0, len(launches), SECTION_LAUNCHES)
+        self._sections = _cut(launches, self._starts)
 
     def resize(self, groups: Array, arguments: Array) -> None:
         self._integers.table.fill(groups, arguments)
         self._integers.send()
 
     def command_buffers(self) -> list[int]:
-        return [(x.commands or self._found(x, launches)).handle for x, launches in self._sections]
+        sections = self._sections = self._sections or _cut(self._launches, self._starts)
+        handles = [(x.commands or self._found(x, launches)).handle for x, launches in sections]
+        return handles if sections is self._sections else self.command_buffers()
 
     def _found(self, section: _Section, launches: Sequence[VulkanLaunch]) -> Commands:
         if not (versions := section.versions):
@@ -144,9 +151,31 @@ class VulkanRecording(Recording):
         key = tuple([launches[position].spans() for position in section.varying])
         commands = versions.pop(key, None) or recorded(self._context, launches)
         versions[key] = section.commands = commands
-        while len(versions) > _KEPT_VERSIONS:
+        changed, section.changed = section.changed, set()
+        is_short = len(launches) <= _FEW_LAUNCHES
+        while len(versions) > _KEPT_VERSIONS * (SECTION_LAUNCHES // 4 if is_short else 1):
             del versions[next(iter(versions))]
+            self._isolate(section, launches, changed)
         return commands
+
+    def _isolate(
+        self, section: _Section, launches: Sequence[VulkanLaunch], positions: set[int]
+    ) -> None:
+        has_room = len(self._sections) < len(self._starts) + 2 * _FEW_LAUNCHES
+        if has_room and 0 < len(positions) <= min(_FEW_LAUNCHES, len(launches) // 4):
+            edges = (i for i in range(1, len(launches)) if (i in positions) != (i - 1 in positions))
+            place, parts = self._sections.index((section, launches)), list(self._sections)
+            # After an exception between these, the launches would tell sections that are not used.
+            self._sections = []
+            parts[place : place + 1] = _cut(launches, [0, *edges])
+            self._sections = parts
+
+
+def _cut(
+    launches: Sequence[VulkanLaunch], starts: Sequence[int]
+) -> list[tuple[_Section, Sequence[VulkanLaunch]]]:
+    parts = (launches[start:stop] for start, stop in pairwise([*starts, len(launches)]))
+    return [(_Section(part), part) for part in parts]
 
 
 def recorded(

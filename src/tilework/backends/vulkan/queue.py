@@ -7,19 +7,21 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import Any, TypeVar
 
 from tilework.backends.vulkan import structures as s
 from tilework.backends.vulkan.barriers import Accesses, Span, end
 from tilework.backends.vulkan.calls import LOST, LostError, create, vk
 
-_MOST_RUNNING, _RESET_TOGETHER, _KEPT_BATCHES = 64, 16, 64
+_MOST_RUNNING, _RESET_TOGETHER, _KEPT_BATCHES = 64, 16, 128
 # Ctrl-C is noticed between two waits.
 _WAIT_NANOSECONDS = 100_000_000
 # Being woken can take as long as a small model does.
 _POLL_SECONDS = 0.005
 _SIMULTANEOUS = ctypes.byref(s.CommandBufferBeginInfo(flags=4))
 
+K = TypeVar("K")
+V = TypeVar("V")
 Disposal = Callable[[], object]
 #: A command buffer, or the source and the target of a copy.
 Work = int | tuple[Span, Span]
@@ -30,21 +32,36 @@ class _Batch:
 
     def __init__(self, queue: "Queue", queued: Sequence[Work]) -> None:
         handles: list[int] = []
+        self._copies: list[_Copies] = []
         for kind, works in groupby(queued, type):
-            run: list[Any] = list(works)
-            handles += run if kind is int else [self._recorded(queue, run)]
+            run: tuple[Any, ...] = tuple(works)
+            if kind is not int:
+                self._copies.append(_kept(queue.copies, run, partial(_Copies, queue)))
+            handles += run if kind is int else [self._copies[-1].handle]
         buffers = s.array("p", *handles)
         info = s.SubmitInfo(commandBufferCount=len(handles), pCommandBuffers=buffers)
         self.info = ctypes.byref(info)
 
-    def _recorded(self, queue: "Queue", copies: Sequence[tuple[Span, Span]]) -> int:
-        accesses = Accesses(commands := queue.begin(self))
+
+class _Copies:
+    """A command buffer. Batches that differ only in their launches share it."""
+
+    def __init__(self, queue: "Queue", copies: Sequence[tuple[Span, Span]]) -> None:
+        self.handle = commands = queue.begin(self)
+        accesses = Accesses(commands)
         for source, target in copies:
             accesses.add([source], target)
             region = s.array("q", source.offset, target.offset, source.nbytes)
             vk.CmdCopyBuffer(commands, source.buffer, target.buffer, 1, region)
         end(commands)
-        return commands
+
+
+def _kept(made: dict[K, V], key: K, make: Callable[[K], V]) -> V:
+    if key not in made:
+        while len(made) >= _KEPT_BATCHES:
+            del made[next(iter(made))]
+        made[key] = make(key)
+    return made[key]
 
 
 class _Submission:
@@ -74,6 +91,7 @@ class Queue:
         #: What leaves with the next submission.
         self.queued: list[Work] = []
         self._batches: dict[tuple[Work, ...], _Batch] = {}
+        self.copies: dict[tuple[tuple[Span, Span], ...], _Copies] = {}
         self._running: deque[_Submission] = deque()
         #: Those whose fences have yet to be reset, and those that are ready for use.
         self._done: list[_Submission] = []
@@ -108,7 +126,7 @@ class Queue:
             self._settle()
         if not (queued := tuple(self.queued)):
             return
-        batch = self._batches.get(queued) or self._new_batch(queued)
+        batch = self._batches.get(queued) or _kept(self._batches, queued, partial(_Batch, self))
         self._unsure = one = self._spare.pop() if self._spare else self._next_submission()
         self._noting_loss(vk.QueueSubmit, self._handle, 1, batch.info, one.fence)
         self._running.append(one)
@@ -138,12 +156,6 @@ class Queue:
             self._retire()
         while self._garbage:
             self._garbage.popleft()()
-
-    def _new_batch(self, queued: tuple[Work, ...]) -> _Batch:
-        while len(self._batches) >= _KEPT_BATCHES:
-            del self._batches[next(iter(self._batches))]
-        batch = self._batches[queued] = _Batch(self, queued)
-        return batch
 
     def _next_submission(self) -> _Submission:
         """Fences are looked at and reset only now and then, so most submissions are one call."""
