@@ -11,8 +11,10 @@ from support.environment import missing, open_device
 
 from tilework.backends import discovery
 from tilework.backends.discovery import Backend, devices, find_device, problems
+from tilework.backends.families import family_of
 from tilework.backends.opencl.runtimes import unregistered_libraries
 from tilework.core.errors import DeviceError
+from tilework.runtime.devices import select_replaying
 
 
 def run_python(code, **variables):
@@ -28,6 +30,10 @@ class Listed(SimpleNamespace):
     @property
     def compiler_version(self):
         return None if "cached" in self.name else ""
+
+    @property
+    def family(self):
+        return family_of(self.name).name
 
     def check_compiler(self):
         if "broken" in self.name:
@@ -89,6 +95,24 @@ def test_a_gpus_back_ends_come_fastest_first(machine):
     opened = machine(opencl=["Big GPU"], gles=["Big GPU"], vulkan=["Soft CPU", "Big GPU"])
     assert find_device(None).id == "opencl:0" and "vulkan" not in opened
     assert [device.id for device in devices()] == ["opencl:0", "vulkan:0", "gles:0", "vulkan:1"]
+
+
+@pytest.mark.parametrize(
+    ("opencl", "vulkan", "wanted", "found"),
+    [
+        ("Radeon GPU", ["Intel GPU", "Radeon GPU"], None, "vulkan:1"),
+        ("Radeon GPU", ["Radeon GPU"], "gpu", "vulkan:0"),
+        ("Radeon GPU", ["Radeon GPU"], "opencl", "opencl:0"),
+        ("Radeon GPU", ["Intel GPU", "Radeon cached GPU"], None, "opencl:0"),
+        ("Mali GPU", ["Mali GPU"], None, "opencl:0"),
+    ],
+)
+def test_many_tiny_launches_go_to_a_wide_gpus_vulkan_driver(
+    machine, monkeypatch, opencl, vulkan, wanted, found
+):
+    monkeypatch.delenv("TILEWORK_DEVICE", raising=False)
+    machine(opencl=[opencl], vulkan=vulkan, gles=[])
+    assert select_replaying(wanted).id == found
 
 
 @pytest.mark.parametrize("wanted", [None, "gpu", "small"])

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from tilework.backends.common import CachingDriver
 from tilework.backends.device import Driver
+from tilework.backends.families import FAMILIES, UNKNOWN
 from tilework.backends.process import ForkGuard
 from tilework.core.errors import DeviceError
 from tilework.core.threads import Lock
@@ -121,6 +122,18 @@ def find_device(wanted: str | None) -> Driver:
         raise DeviceError(". ".join(["no usable device was found", *reasons]))
     mismatch = f"no device matches {wanted!r}; there are {existing}"
     raise DeviceError(". ".join([mismatch, *reasons]))
+
+
+def find_replaying(wanted: str | None) -> Driver:
+    """The best GPU, on Vulkan if it is so wide that OpenCL's host could not keep it busy.
+
+    There a call is one submission, and on OpenCL it is one for each launch.
+    """
+    best = find_device(wanted)
+    if best.kind != "gpu" or not FAMILIES.get(best.family, UNKNOWN).typical.is_wide:
+        return best
+    others = (x for x in _BACKENDS["vulkan"].devices("gpu") if x.compiler_version is not None)
+    return next((x for x in others if x.family == best.family), best)
 
 
 def problems(backends: Iterable[str] = ()) -> dict[str, str]:

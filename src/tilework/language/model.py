@@ -19,7 +19,7 @@ from tilework.language.decoder import Decoder
 from tilework.language.network import Readers
 from tilework.language.sampling import Sampling, check_count
 from tilework.language.tokenizer import Tokenizer
-from tilework.runtime.devices import select_device, warming_up
+from tilework.runtime.devices import select_replaying, warming_up
 from tilework.runtime.executor import check_precision
 from tilework.runtime.reports import MemoryUse, Stats
 
@@ -49,12 +49,13 @@ class LanguageModel:
         reading = Job(read_tokenizer)
         try:
             in_background(reading.attempt)
+            device = select_replaying(device)
             with warming_up(device):
                 network = read_network()
             self.context = int(context or network.context)
             if network.is_bounded and self.context > network.context:
                 raise InputError(f"context must be at most {network.context} for this model")
-            self.device, self.precision = select_device(device), precision
+            self.device, self.precision = device, precision
             self._name, self._decoder = str(source), Decoder(network, self.device, precision)
             self._decoder.preload()
             self._tokenizer = reading.result()

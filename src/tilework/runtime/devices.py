@@ -38,6 +38,17 @@ def select_device(wanted: Device | str | None = None) -> Device:
     return find_device(wanted)
 
 
+def select_replaying(wanted: Device | str | None = None) -> Device:
+    """As `select_device`, for hundreds of tiny launches. Left to choose, it prefers a recording."""
+    if wanted is None:
+        wanted = os.environ.get("TILEWORK_DEVICE") or None
+    if wanted is not None and wanted != "gpu":
+        return select_device(wanted)
+    from tilework.backends.discovery import find_replaying
+
+    return find_replaying("gpu" if wanted else None)
+
+
 @contextmanager
 def warming_up(wanted: Device | str | None) -> Iterator[None]:
     """Opens a device while the block runs. Its faults are left for its first use to find."""
