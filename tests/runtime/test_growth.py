@@ -57,7 +57,7 @@ def test_a_decoder_copies_its_cache_only_to_double_it(device, copies):
         history.append(step(*history[-1]))
     before = model.stats()
     copies.clear()
-    while history[-1][1].shape[2] < 140:
+    while history[-1][1].shape[2] < (520 if device.capabilities.is_wide else 140):
         history.append(step(*history[-1]))
     assert len(copies) == 2
     assert model.stats().compiles == before.compiles

@@ -30,7 +30,7 @@ class KernelText:
     """A kernel in the language that the dialects share."""
 
     name: str
-    #: The last one is written and the others are only read.
+    #: The last one is written. The others are only read, but for `updates`.
     buffers: tuple[str, ...]
     #: The names of its 32-bit integer arguments.
     arguments: tuple[str, ...]
@@ -54,6 +54,9 @@ class KernelText:
     images: tuple[Image, ...] = ()
     #: The watch extends to `sum_bits`, the bits of a float that the body defines.
     watches_sums: bool = False
+    #: Buffers that it also writes, each in a width no less than that of its reads. It reads none of
+    #: the words that it writes, and no other launch of its plan binds these.
+    updates: tuple[tuple[str, int], ...] = ()
 
     @property
     def code(self) -> str:

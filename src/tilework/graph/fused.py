@@ -12,6 +12,7 @@ from tilework.ops.base import Op
 from tilework.ops.blocks import BlockRows
 from tilework.ops.contraction import Contraction
 from tilework.ops.elementwise import Bitcast, Convert, Where
+from tilework.ops.growth import Overwrite
 from tilework.ops.movement import Broadcast, Reshape, Slice, Take, Transpose
 from tilework.ops.reduction import Reduce
 
@@ -93,6 +94,11 @@ class Fused(Op):
     def anchors(self) -> list[Value]:
         """A product comes before any sums that its epilogue needs."""
         return sorted(filter(is_anchor, self.nodes), key=lambda x: isinstance(x.op, Reduce))
+
+    @cached_property
+    def appends(self) -> list[Value]:
+        """Each writes rows into the memory of one of the parameters."""
+        return [node for node in self.nodes if isinstance(node.op, Overwrite)]
 
     @property
     def holds_float_bits(self) -> bool:

@@ -1,5 +1,6 @@
 """Runs a network token by token. Its keys and values stay on the device, and grow in place."""
 
+import math
 import time
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -19,7 +20,7 @@ from tilework.language.sampling import Sampling, trace_draw
 from tilework.runtime.executor import Executor
 from tilework.runtime.growth import Prefix
 from tilework.runtime.reports import MemoryUse
-from tilework.runtime.resident import Data, form_of, on_host
+from tilework.runtime.resident import Data, all_on_host, form_of, on_host
 from tilework.runtime.storage.plans import own_storage
 from tilework.runtime.widening import SpoiledError
 
@@ -27,9 +28,9 @@ from tilework.runtime.widening import SpoiledError
 CHUNK = 512
 # Steps that are this quick together are queued before any is read, so that the device does not
 # idle while the host prepares the next.
-_BATCH_SECONDS, _MOST_STEPS = 0.02, 8
-# The name of the ids tells the trace which logits are wanted.
-_LAST, _EVERY = "ids", "scored ids"
+_BATCH_SECONDS, _MOST_STEPS = 0.02, 24
+# The name of the ids tells the trace what is wanted: the next token, its logits, or all logits.
+_BEST, _LAST, _EVERY = _KINDS = "ids", "last scored ids", "scored ids"
 
 
 class _Cache(NamedTuple):
@@ -43,11 +44,12 @@ class Decoder:
     def __init__(self, network: Network, device: Device, precision: str) -> None:
         self.network, self.counters = network, Counters()
         self._names = [f"cache {number}" for number in range(len(network.empty_caches))]
-        axes = {_LAST: 1, _EVERY: 1, **dict.fromkeys(self._names, TOKEN_AXIS), **network.open_axes}
+        axes = dict.fromkeys(_KINDS, 1) | dict.fromkeys(self._names, TOKEN_AXIS) | network.open_axes
         trace = partial(_trace, network, self._names)
         self._executor = Executor(trace, device, precision, open_axes=axes, storage=network.storage)
         self._sampler = Executor(trace_draw, device, storage=own_storage("draw"))
         self._latest = self._empty = _Cache((), network.empty_caches)
+        self._kind, self._step_seconds = _BEST, math.inf
 
     def preload(self) -> None:
         self.counters.during(self._executor.preload)
@@ -56,6 +58,7 @@ class Decoder:
         logits = np.empty((len(ids), self.network.vocabulary), FLOAT32)
         layers, chunk = self._empty.layers, CHUNK if self.network.scores_all else 1
         for start in range(0, len(ids), chunk):
+            self.network.check()
             inputs = self._inputs(_EVERY, np.array([ids[start : start + chunk]], INT32), layers)
             made = self.counters.during(
                 partial(self._executor.run, inputs, resident=True, waits=True)
@@ -79,16 +82,20 @@ class Decoder:
                 # The cache may be among the work that was lost.
                 self._latest = self._empty
                 raise
-            seconds = (time.perf_counter() - began) / len(draws)
-            steps = min(max(int(_BATCH_SECONDS / max(seconds, 1e-6)), 1), _MOST_STEPS)
+            # A prompt, a new plan or a copy of the cache says nothing of the steps to come.
+            self._step_seconds = min(self._step_seconds, (time.perf_counter() - began) / len(draws))
+            steps = min(max(int(_BATCH_SECONDS / max(self._step_seconds, 1e-6)), 1), _MOST_STEPS)
             self._latest, tokens = made
             cache, new, done = made[0], tokens[-1:], draws.stop
             yield from tokens
 
     def memory(self) -> MemoryUse:
         """That of a step after the latest text, or else of a short prompt."""
+        self.network.check()
         layers = self._latest.layers
-        inputs = self._inputs(_LAST, np.zeros((1, 1 if self._latest.ids else 2), INT32), layers)
+        inputs = self._inputs(
+            self._kind, np.zeros((1, 1 if self._latest.ids else 2), INT32), layers
+        )
         use = self.counters.during(self._executor.memory, inputs)
         held = sum(form_of(x.buffer if isinstance(x, Prefix) else x).nbytes for x in layers)
         return replace(use, planned=use.planned + held)
@@ -115,26 +122,29 @@ class Decoder:
         self, cache: _Cache, new: Sequence[int], draws: range, sampling: Sampling
     ) -> tuple[_Cache, list[int]]:
         """Adds the `new` ids, and draws tokens. Each goes to the next step without the host."""
+        self._kind = kind = _BEST if sampling.is_greedy else _LAST
+        self.network.check()
         layers = cache.layers
         drawn: list[Data] = []
         *earlier, ids = (np.array([new[i : i + CHUNK]], INT32) for i in range(0, len(new), CHUNK))
         for chunk in earlier:
-            layers = self._step(chunk, layers)[1]
+            layers = self._step(kind, chunk, layers)[1]
         for draw in draws:
-            made, layers = self._step(drawn[-1] if drawn else ids, layers)
+            made, layers = self._step(kind, drawn[-1] if drawn else ids, layers)
             if not sampling.is_greedy:
                 inputs = {"logits": made["logits"], **sampling.inputs(draw)}
                 made = self._sampler.run(inputs, resident=True)
             drawn.append(made["token"])
-        tokens = [int(on_host(token).item()) for token in drawn]
+        tokens = [int(token.item()) for token in all_on_host(drawn)]
         return _Cache((*cache.ids, *new, *tokens[:-1]), layers), tokens
 
-    def _step(self, ids: Data, layers: Sequence[Data]) -> tuple[dict[Hashable, Data], list[Data]]:
-        made = self._executor.run(self._inputs(_LAST, ids, layers), resident=True)
+    def _step(
+        self, kind: str, ids: Data, layers: Sequence[Data]
+    ) -> tuple[dict[Hashable, Data], list[Data]]:
+        made = self._executor.run(self._inputs(kind, ids, layers), resident=True)
         return made, [made[name] for name in self._names]
 
     def _inputs(self, name: str, ids: Data, layers: Sequence[Data]) -> dict[str, Data]:
-        self.network.check()
         positions = self.network.positions(layers[0].shape[TOKEN_AXIS], ids.shape[1])
         return {name: ids, **positions, **dict(zip(self._names, layers, strict=True))}
 
@@ -142,13 +152,13 @@ class Decoder:
 def _trace(
     network: Network, names: Sequence[str], inputs: Mapping[str, Value]
 ) -> dict[Hashable, Value]:
-    only_last = _LAST in inputs
+    (kind,) = inputs.keys() & _KINDS
     positions = {name: inputs[name] for name in network.open_axes}
-    ids, caches = inputs[_LAST if only_last else _EVERY], [inputs[name] for name in names]
-    logits, caches = network.forward(ids, positions, caches, only_last)
+    ids, caches = inputs[kind], [inputs[name] for name in names]
+    logits, caches = network.forward(ids, positions, caches, kind != _EVERY)
     logits = g.reshape(g.widen(logits), (-1, network.vocabulary))
-    outputs: dict[Hashable, Value] = {"logits": logits, **dict(zip(names, caches, strict=True))}
-    if only_last:
-        with g.layer("best token"):
-            outputs["token"] = g.reduce("argmax", logits, 1, keepdims=True)
-    return outputs
+    outputs: dict[Hashable, Value] = dict(zip(names, caches, strict=True))
+    if kind != _BEST:
+        return {"logits": logits, **outputs}
+    with g.layer("best token"):
+        return {"token": g.reduce("argmax", logits, 1, keepdims=True), **outputs}

@@ -174,6 +174,7 @@ class Executable:
         memory: Memory = {}
         arrays: Arrays = []
         receipts: list[Receipt] = []
+        latest = None
         if len(inputs) < len(self._inputs):
             inputs = separated(inputs, self.driver.capabilities.max_buffer_bytes)
         for number, data in zip(self._inputs, inputs, strict=True):
@@ -182,7 +183,8 @@ class Executable:
                     arrays.append((number, data))
             elif isinstance(data.memory, Allocation):
                 memory[number] = data.memory
-                receipts += data.receipts
+                if data.receipts is not latest:
+                    receipts += (latest := data.receipts)
         return memory, arrays, receipts
 
     def _bound(self, memory: Memory, arrays: Arrays, action: Callable[[], R]) -> R:

@@ -30,8 +30,9 @@ from tilework.runtime.reference import ReferencePlan
 from tilework.runtime.resident import Data, Resident, on_host
 from tilework.runtime.stand_in import StandIn
 
-# A new buffer has room for this many rows, unless they are large.
-_FEWEST_ROWS, _SMALL_BYTES = 64, 1 << 18
+# A new buffer has room for this many rows, unless they are large. A wide GPU has more, since it
+# makes many rows while the host copies a model's caches.
+_FEWEST_ROWS, _ROWS_IF_WIDE, _SMALL_BYTES = 64, 256, 1 << 18
 
 #: Runs `trace_copy`.
 Copier = Callable[[Mapping[str, Data]], Resident]
@@ -159,7 +160,7 @@ def grown(graph: Graph, data: Sequence[Data], feedback: Feedback) -> tuple[Graph
     appends = {i: appends[i] for i in growth.fed_back if _has_room(appends[i], feedback)}
     if not appends:
         return graph, growth
-    leasts = list(map(_least_capacity, appends.values()))
+    leasts = [_least_capacity(x, feedback) for x in appends.values()]
     lengths = [node.shape[axis_of(node)] for node in appends.values()]
     made = in_place(graph, appends, list(map(_capacity, lengths, leasts)))
     caches = []
@@ -191,12 +192,13 @@ def trace_copy(inputs: Mapping[str, Value]) -> dict[Hashable, Value]:
     return {"copy": g.where(g.iota(width) < inputs["ends"], x, inputs.get("tail", 0))}
 
 
-def _least_capacity(append: Value) -> int | None:
+def _least_capacity(append: Value, feedback: Feedback) -> int | None:
     axis = axis_of(append)
     if same(append.shape[axis], append.inputs[0].shape[axis]):
         return None
     rows = _SMALL_BYTES // (hint(append.form.nbytes) // hint(append.shape[axis]))
-    return min(1 << rows.bit_length() >> 1, _FEWEST_ROWS)
+    is_wide = feedback.driver.capabilities.is_wide
+    return min(1 << rows.bit_length() >> 1, _ROWS_IF_WIDE if is_wide else _FEWEST_ROWS)
 
 
 def _capacity(length: int, least: int | None) -> int:
@@ -217,7 +219,7 @@ def _places(
 
 def _has_room(append: Value, feedback: Feedback) -> bool:
     most = min(feedback.driver.capabilities.max_buffer_bytes, MAX_INDEX)
-    return append.form.nbytes * (1 if _least_capacity(append) is None else 2) <= most
+    return append.form.nbytes * (1 if _least_capacity(append, feedback) is None else 2) <= most
 
 
 def _writable(

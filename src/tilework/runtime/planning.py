@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tilework.core.capabilities import MAX_INDEX, Capabilities
 from tilework.core.errors import DeviceError
 from tilework.core.guards import LARGEST, Guards, Scope
-from tilework.core.symbols import expression_of, hint, reopened
+from tilework.core.symbols import expression_of, hint, is_open, reopened
 from tilework.graph.fused import Fused, behind_reshapes
 from tilework.graph.graph import Graph
 from tilework.graph.parts.steps import OpenSizeError, Parted, in_parts
@@ -30,6 +30,8 @@ from tilework.runtime.watchdog import flushes
 
 # On a wide GPU the best schedule depends on how much work there is to share out.
 _WIDE_SPREAD = 8
+# Up to this length, a cache makes no difference to a step that adds a few rows to it.
+_SHORT_CACHE = 512
 # No kernel pads a tensor by more than this many doublings.
 _MOST_HALVINGS = 6
 
@@ -57,7 +59,7 @@ def make_plan(
 ) -> Planned:
     """`accepted` may put other routines in the place of those that a driver will not compile."""
     graph, guards, sizes = traced
-    scope, take = reopened(list(sizes), _narrowed(guards, sizes, cache))
+    scope, take = reopened(list(sizes), _narrowed(traced, cache))
     lowered = lower(specialized(graph, take), cache.capabilities, precision, wide)
     nodes = lowered.graph.nodes()
     fixed = Scope(sizes).guards()
@@ -182,16 +184,23 @@ def _lives(steps: Sequence[Step]) -> dict[int, Life]:
     return lives
 
 
-def _narrowed(guards: Guards, sizes: Sequence[int], cache: RoutineCache) -> Guards:
+def _narrowed(traced: Traced, cache: RoutineCache) -> Guards:
     """Keeps a plan to the sizes that its schedules were chosen for, where that matters."""
-    device = cache.capabilities
+    (graph, guards, sizes), device = traced, cache.capabilities
     if all(lowest == highest for lowest, highest in guards.ranges):
         return guards
     if cache.has_tuned_choices():
         # Choices are stored by the number of bits in each size.
         spans = [(1 << size.bit_length() >> 1, (1 << size.bit_length()) - 1) for size in sizes]
     elif device.is_wide:
-        spans = [(size // _WIDE_SPREAD, min(size * _WIDE_SPREAD, LARGEST)) for size in sizes]
+        rows = [x.inputs[1] for x in graph.outputs if isinstance(x.op, Overwrite)]
+        short = _SHORT_CACHE if rows and not any(is_open(x.size) for x in rows) else 0
+        spans = [
+            (0, short)
+            if size < short
+            else (size // _WIDE_SPREAD, min(size * _WIDE_SPREAD, LARGEST))
+            for size in sizes
+        ]
     else:
         return guards
     ranges = (

@@ -266,9 +266,13 @@ def _uploaded(array: Array, form: Form, driver: Driver) -> Resident:
 
 def check_inputs(inputs: Iterable[Data]) -> None:
     """Raises for a tensor that is known to be wrong. The caller does not hold the device."""
+    checked, left = None, frozenset[Receipt]()
     for item in inputs:
         if isinstance(item, Resident) and (receipts := item.receipts):
-            item.receipts = frozenset() if status_of(item.device).check(receipts) else receipts
+            # The results of one run share theirs.
+            if receipts is not checked:
+                left = frozenset() if status_of(item.device).check(receipts) else receipts
+            checked, item.receipts = receipts, left
 
 
 def form_of(data: Data) -> Form:
@@ -277,3 +281,14 @@ def form_of(data: Data) -> Form:
 
 def on_host(data: Data) -> Array:
     return data.download() if isinstance(data, Resident) else data
+
+
+def all_on_host(items: Sequence[Data]) -> list[Array]:
+    """In one wait, if they are plain tensors of one device."""
+    tensors = [x for x in items if type(x) is Resident]
+    if len(tensors) < max(len(items), 1) or not isinstance(device := tensors[0].device, Driver):
+        return list(map(on_host, items))
+    copies = [(x.region, np.empty(*x.form)) for x in tensors]
+    device.holding(lambda: status_of(device).read(copies))
+    status_of(device).check(receipt for x in tensors for receipt in x.receipts)
+    return [array for _, array in copies]

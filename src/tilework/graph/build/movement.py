@@ -170,3 +170,10 @@ def stack(parts: Sequence[Value], axis: int) -> Value:
 def take_clamped(x: Value, indices: Operand, axis: int = 0) -> Value:
     """`take` for indices that are right by construction, such as a table's. None is negative."""
     return apply(Take(axis_index(axis, x.ndim)), x, as_value(indices))
+
+
+def repeated_heads(x: Value, heads: int) -> Value:
+    """A view of keys or values, with each head once for every head of queries that shares it."""
+    batch, own, *rest = x.shape
+    copies = broadcast_to(expand_dims(x, 2), (batch, own, heads // own, *rest))
+    return reshape(copies, (batch, heads, *rest))

@@ -10,6 +10,7 @@ from tilework.graph.passes.attention import fuse_attention
 from tilework.graph.passes.blocks import pair_gates, widen_block_products
 from tilework.graph.passes.centring import centre_products
 from tilework.graph.passes.checks import hoist_checks
+from tilework.graph.passes.decoding import carry_appends
 from tilework.graph.passes.doubles import place_doubles
 from tilework.graph.passes.folding import fold_into_contractions, share_common
 from tilework.graph.passes.fusion import fuse, split_wide_concats
@@ -69,6 +70,7 @@ def lower(
         partial(split_recurrences, capabilities=capabilities),
         partial(split_wide_concats, most_sources=capabilities.max_buffers - 1),
         partial(fuse, most_sources=capabilities.max_buffers - 1),
+        partial(carry_appends, most_sources=capabilities.max_buffers - 1),
         partial(keep_roundings, capabilities=capabilities),
     ):
         graph = transform(graph)

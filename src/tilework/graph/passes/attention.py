@@ -86,7 +86,9 @@ def _is_better_fused(attention: Value, device: Capabilities, precision: str) -> 
     # Over many keys, separate products make better use of a GPU's idle cores, and of one whose
     # matrix units the kernel cannot keep its scores in. Where a mask is gathered lane by lane, two
     # are too slow. Over an open number of keys, separate products would have to copy their operands
-    # into whole vectors.
+    # into whole vectors. A GPU has a schedule for one query, which shares out any number of keys.
+    if device.shares_work and same(queries, 1):
+        return keys <= MAX_SUMMED_KEYS
     gathers = device.gathers_slowly and any(hint(x.shape[2]) > 1 for x in attention.inputs[4:])
     idles = device.shares_work and hint(queries) < _FEW_QUERIES
     has_many_keys = not is_open(keys) and keys > _FEW_KEYS

@@ -9,6 +9,7 @@ from tilework.core.symbols import same
 from tilework.core.types import Shape
 from tilework.graph import build as g
 from tilework.graph.build.activation import silu
+from tilework.graph.build.movement import repeated_heads
 from tilework.graph.value import Value
 from tilework.importers.contents import Contents
 from tilework.importers.gguf.reader import GGUFFile
@@ -68,12 +69,14 @@ class Transformer:
         self._weights = Weights(file, self.contents)
 
     def forward(
-        self, ids: Value, turns: Value, caches: Sequence[Value], only_last: bool
+        self, ids: Value, caches: Sequence[Value], only_last: bool
     ) -> tuple[Value, list[Value]]:
         """The logits of `[1, token]` ids, which are in range, and the caches with those added."""
         weights, count, past = self._weights, ids.shape[1], caches[0].shape[2]
         with g.layer("token_embd"):
             x = weights.rows("token_embd", ids)
+        with g.layer("rope"):
+            turns = self.rotary.turns(past, count)
         seen = None
         if not same(count, 1):
             seen = g.iota(past + count) <= g.reshape(g.iota(count, past), (count, 1))
@@ -112,7 +115,7 @@ class Transformer:
             q, k, v = (g.move_axis(y, 2, 1) for y in (*self._rotated(qk, turns), v))
             cache = g.concat([cache, g.convert(g.concat([k, v], 1), cache.dtype)], 2)
             keys, values = (
-                g.widen(_repeated(g.slice_axis(cache, 1, first, first + shared), heads))
+                g.widen(repeated_heads(g.slice_axis(cache, 1, first, first + shared), heads))
                 for first in (0, shared)
             )
             scores = g.matmul(q, g.move_axis(keys, -1, -2)) * depth**-0.5
@@ -177,10 +180,3 @@ def _columns(parts: Sequence[Value], first: int, count: int) -> Value:
         found.append(g.slice_axis(part, -1, max(first, 0), max(first + count, 0)))
         first -= part.shape[-1]
     return g.concat(found, -1)
-
-
-def _repeated(x: Value, heads: int) -> Value:
-    """A view of keys or values, with each head once for every head of queries that shares it."""
-    batch, own, *rest = x.shape
-    copies = g.broadcast_to(g.expand_dims(x, 2), (batch, own, heads // own, *rest))
-    return g.reshape(copies, (batch, heads, *rest))

@@ -1,4 +1,4 @@
-"""The angles of rotary embedding, with a file's scaling. The host works them out in float64."""
+"""The angles of rotary embedding, with a file's scaling."""
 
 import math
 from typing import NamedTuple
@@ -6,8 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from tilework.core.errors import ModelError, UnsupportedError
-from tilework.core.types import FLOAT32, Array
+from tilework.core.types import FLOAT32, INT32, INT64, UINT32, Array
+from tilework.graph import build as g
+from tilework.graph.value import Value
 from tilework.importers.gguf.reader import GGUFFile
+
+# An angle counts in these, so that a whole turn fills a word.
+_RADIANS = 2 * math.pi / 2**32
 
 
 class Rotary(NamedTuple):
@@ -17,12 +22,19 @@ class Rotary(NamedTuple):
     #: A head's channels form a matrix, in which the two that turn together lie along this axis.
     axis: int
 
-    def turns(self, start: int, count: int) -> Array:
-        """For each token, two such matrices: the factors of each channel, and of its partner."""
-        angles = np.arange(start, start + count)[:, None] * self.frequencies
-        cos, sin = np.cos(angles) * self.gain, np.sin(angles) * self.gain
-        both = [np.stack(pair, self.axis, dtype=FLOAT32) for pair in ((cos, cos), (-sin, sin))]
-        return np.stack(both, 1)
+    def turns(self, start: int, count: int) -> Value:
+        """For each token, two such matrices: the factors of each channel, and of its partner.
+
+        A float's angle would lose its digits at late positions. An integer's wraps around exactly.
+        """
+        steps = np.rint(self.frequencies / _RADIANS).astype(INT64).astype(UINT32)
+        positions = g.reshape(g.bitcast(g.iota(count, start), UINT32), (count, 1, 1, 1))
+        # A cosine is the sine of a quarter turn more, and a negative sine that of half a turn more.
+        quarters = np.expand_dims(np.array([[1, 1], [2, 0]], UINT32), -3 - self.axis)
+        steps, quarters = np.broadcast_arrays(np.expand_dims(steps, self.axis), quarters)
+        phases = positions * steps + (quarters << 30)
+        angles = g.convert(g.bitcast(phases, INT32), FLOAT32) * _RADIANS
+        return g.elementwise("sin", angles) * self.gain
 
 
 def read_frequencies(

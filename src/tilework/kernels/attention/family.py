@@ -3,16 +3,17 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from tilework.core.capabilities import MAX_LOOP_ITERATIONS
-from tilework.core.symbols import hint
+from tilework.core.symbols import hint, same
 from tilework.core.types import FLOAT32
 from tilework.graph import build as g
 from tilework.graph.passes.attention import MAX_KEYS
 from tilework.graph.value import Value
+from tilework.kernels.attention import decoding
+from tilework.kernels.attention.choice import QUAD, AttentionChoice
 from tilework.kernels.attention.cooperative import ROWS, Tiles, suits_matrices
 from tilework.kernels.attention.matrix import MEMBERS, WARP, WarpTiles, suits_warps
 from tilework.kernels.attention.reads import Reads
@@ -32,53 +33,10 @@ from tilework.kernels.family import (
 )
 from tilework.ops.contraction import Attention
 
-#: A work-item multiplies its queries by this many keys, or channels of the values, at once.
-_QUAD = 4
 # On a GPU, more quads of results than this in one work-item overflow its registers.
 _MOST_QUADS = 8
 _ROOM_FOR_FOUR_QUERIES = 82
-
-
-class AttentionChoice(NamedTuple):
-    """A sub-group takes `vectors` of `lanes` queries. It shares out keys, then result channels."""
-
-    lanes: int
-    #: The work-items of a sub-group.
-    members: int
-    group_size: int
-    vectors: int = 1
-    #: Quads of keys that each member scores before the sub-group weighs their values.
-    rounds: int = 1
-    #: A work-item takes one query, and its lanes are channels. That suits a decoder on a CPU.
-    by_channels: bool = False
-    #: Matrix units multiply. The members share one query, and the group shares keys and values.
-    cooperative: bool = False
-    #: The matrix units of warps multiply, and each takes `vectors` tiles of 16 queries.
-    matrix: bool = False
-
-    @property
-    def template(self) -> str:
-        if self.cooperative or self.matrix:
-            return "matrix" if self.matrix else "cooperative"
-        return "channels" if self.by_channels else "attention"
-
-    @property
-    def queries(self) -> int:
-        if self.matrix:
-            return self.group_size // WARP * 16 * self.vectors
-        if self.cooperative:
-            return self.group_size // self.members
-        return 1 if self.by_channels else self.lanes * self.vectors
-
-    @property
-    def block(self) -> int:
-        """The keys whose scores are in local memory at once."""
-        return _QUAD * self.rounds * self.members
-
-    @property
-    def pitch(self) -> int:
-        """Vectors in a line of local memory."""
-        return self.group_size // self.members * self.vectors
+_LAST = 1e9
 
 
 class AttentionFamily(Family):
@@ -88,6 +46,11 @@ class AttentionFamily(Family):
         if not device.shares_work:
             lanes = math.gcd(device.vector_lanes, depth, anchor.shape[3])
             yield AttentionChoice(lanes, 1, 1, rounds=16, by_channels=True)
+        elif self._has_one_query:
+            yield from decoding.choices(anchor, device)
+        if self.step.appends:
+            return
+        if not device.shares_work:
             shapes = itertools.product({device.vector_lanes, 4}, (1, 2, 3), (8, 16))
             choices = [AttentionChoice(n, 1, 1, vectors, rounds) for n, vectors, rounds in shapes]
         else:
@@ -104,9 +67,13 @@ class AttentionFamily(Family):
         yield from self._matrix()
 
     @property
+    def _has_one_query(self) -> bool:
+        return same(self.step.anchors[0].shape[1], 1)
+
+    @property
     def _depth(self) -> int:
         """Queries and keys are read as if zeros filled their last quad."""
-        return ceil_div(int(self.step.anchors[0].inputs[0].shape[3]), _QUAD) * _QUAD
+        return ceil_div(int(self.step.anchors[0].inputs[0].shape[3]), QUAD) * QUAD
 
     def _matrix(self) -> Iterator[AttentionChoice]:
         device = self.capabilities
@@ -129,7 +96,7 @@ class AttentionFamily(Family):
             return
         members = device.subgroup_size // ROWS
         for subgroups, keys in itertools.product((1, 2, 4, 8), (32, 64)):
-            size, rounds = subgroups * device.subgroup_size, keys // (_QUAD * members)
+            size, rounds = subgroups * device.subgroup_size, keys // (QUAD * members)
             if 2 <= rounds <= _MOST_QUADS and size <= device.max_group_size:
                 choice = AttentionChoice(4, members, size, 1, rounds, cooperative=True)
                 if 16 * self._tiles(choice).local_vectors <= device.local_memory_bytes:
@@ -145,7 +112,11 @@ class AttentionFamily(Family):
         if not self.capabilities.shares_work:
             # A few queries take little time in any tile.
             return self._serial_cost(choice, lengths[-1][0])
-        return geometric_mean(self._parallel_cost(choice, *pair) for pair in lengths)
+        if choice.by_channels:
+            anchor, device = self.step.anchors[0], self.capabilities
+            return geometric_mean(decoding.cost(choice, anchor, x, device) for _, x in lengths)
+        cost = geometric_mean(self._parallel_cost(choice, *pair) for pair in lengths)
+        return cost * (_LAST if self._has_one_query else 1)
 
     expected_cost = cost
 
@@ -180,13 +151,15 @@ class AttentionFamily(Family):
         per_block = scoring + weighing + (2 * choice.members + 150) * vectors
         misfit = 1 + 0.03 * abs(math.log2(choice.group_size / 128))
         # Each query has its results, four scores and its softmax. Four keys are read at once.
-        misfit *= spill_factor(choice.queries * (_QUAD * self._quads(choice) + 8) + 34, device)
+        misfit *= spill_factor(choice.queries * (QUAD * self._quads(choice) + 8) + 34, device)
         busy = max(items * max(32 // choice.group_size, 1), 256 * device.compute_units)
         return busy * ceil_div(max(length, 128), choice.block) * per_block * misfit
 
     def unrolled(self, choice: AttentionChoice) -> tuple[int, ...]:
         if choice.cooperative or choice.matrix:
             return self._quads(choice) * choice.vectors, choice.rounds
+        if choice.template == "decoding":
+            return 0, choice.splits, choice.vectors * choice.rounds
         if choice.by_channels:
             return self.step.anchors[0].shape[3] // choice.lanes, choice.lanes
         quads = 1 if self.capabilities.prefers_loops else self._quads(choice)
@@ -195,20 +168,19 @@ class AttentionFamily(Family):
     def build(self, choice: AttentionChoice) -> Value:
         anchor, root = self.step.anchors[0], self.step.root
         assert isinstance(anchor.op, Attention)
-        queries, keys, values = (
-            g.pad_axis(x, 3, 0, -x.shape[3] % _QUAD) for x in anchor.inputs[:3]
-        )
+        queries, keys, values = (g.pad_axis(x, 3, 0, -x.shape[3] % QUAD) for x in anchor.inputs[:3])
         grid = (*queries.shape[:2], ceil_div(queries.shape[2], choice.queries))
         on_units = choice.cooperative or choice.matrix
-        per_task = choice.group_size if on_units else choice.members
+        per_task = choice.group_size if on_units or choice.by_channels else choice.members
+        tasks, appended = math.prod(grid) * choice.splits, decoding.Appended(self.step.appends)
         signature = Signature(self.capabilities, self.constants)
         singly = self.capabilities.broadcasts_loads and not _holds_halves(keys)
-        return signature.launch(
+        launch = signature.launch(
             f"attention/{choice.template}.jinja",
             f"attention_{type_tag(root.dtype)}_{f'{choice.template}_' * on_units}"
             f"{choice.queries}by{choice.members}",
-            root.form,
-            ceil_div(math.prod(grid) * per_task, choice.group_size),
+            root.form if choice.splits == 1 else decoding.partial_form(anchor, choice),
+            ceil_div(tasks * per_task, choice.group_size) + bool(self.step.appends),
             choice.group_size,
             code=Expression(signature),
             choice=choice,
@@ -218,13 +190,14 @@ class AttentionFamily(Family):
             keys=keys,
             values=values,
             masks=anchor.inputs[3:],
-            tasks=math.prod(grid),
+            appended=appended,
+            tasks=tasks,
             grid=grid,
             quads=self._quads(choice),
             tiles=self._warp_tiles(choice) if choice.matrix else self._tiles(choice),
             matrix=self.capabilities.matrix_shape("half"),
             reads=Reads(
-                (variable("task", grid[0]), variable("head", grid[1])), 1 if singly else _QUAD
+                (variable("task", grid[0]), variable("head", grid[1])), 1 if singly else QUAD
             ),
             scale=signature.scalar(np.array(anchor.op.scale, FLOAT32)),
             lane_index=lane_index,
@@ -235,12 +208,13 @@ class AttentionFamily(Family):
             lane_sum=_lane_sum,
             Vector=Vector,
         )
+        return launch if choice.splits == 1 else decoding.merged(self, launch)
 
     def _suits_gpu(self, choice: AttentionChoice) -> bool:
         length, depth = self.step.anchors[0].inputs[1].shape[2], self._depth
         quads = self._quads(choice)
         per_block = (
-            choice.rounds * (depth // _QUAD + 9) + quads * (choice.block + 1) + 2 * choice.members
+            choice.rounds * (depth // QUAD + 9) + quads * (choice.block + 1) + 2 * choice.members
         )
         most = upper_bound(length, MAX_KEYS)
         # More keys are meant for matrix units, whose driver lets a widened layer's loops run on.
@@ -253,7 +227,7 @@ class AttentionFamily(Family):
 
     def _quads(self, choice: AttentionChoice) -> int:
         """Of the result's channels, for each member."""
-        return ceil_div(int(self.step.anchors[0].shape[3]), _QUAD * choice.members)
+        return ceil_div(int(self.step.anchors[0].shape[3]), QUAD * choice.members)
 
 
 def _across(vectors: Sequence[Vector], lane: int) -> Vector:

@@ -46,6 +46,24 @@ class Reads(NamedTuple):
         pieces = (code.at(tensor, (*self.at, x, i), self.piece) for x in tokens for i in firsts)
         return [piece.part(lane) for piece in pieces for lane in range(self.piece)]
 
+    def lines(
+        self, code: Expression, tensor: Value, tokens: Sequence[Index], first: Index, count: int
+    ) -> list[list[Vector]]:
+        """So many quads of each token, from the channel `first` on."""
+        quads = (self.quads(code, tensor, tokens, first // 4 + i) for i in range(count))
+        return list(map(list, zip(*quads, strict=True)))
+
+    def products(self, code: Expression, keys: Sequence[Sequence[Vector]]) -> list[Vector]:
+        """Of such keys with the template's query."""
+        sums = (" + ".join(f"asked_{i}_ * {x}" for i, x in enumerate(key)) for key in keys)
+        quads = [code.let("float", 4, text) for text in sums]
+        return [code.let("float", 1, f"({x}.x + {x}.y) + ({x}.z + {x}.w)") for x in quads]
+
+    def masks_of_keys(
+        self, code: Expression, masks: Sequence[Value], query: Index, keys: Sequence[Index]
+    ) -> list[list[Vector]]:
+        return [[self.mask(code, mask, [query], key) for mask in masks] for key in keys]
+
     def mask(self, code: Expression, mask: Value, queries: Sequence[Index], key: Index) -> Vector:
         """A lane for each query, or one for all."""
         rows = queries[:1] if same(mask.shape[2], 1) else queries

@@ -277,7 +277,7 @@ class Block:
         each = packed[0].lanes
         count = max(each, math.gcd(each * len(packed), start.alignment(16) * size // 4, 4))
         elements, together = count * 4 // size, count // each
-        write = self.signature.accessor(storage.buffer, count)
+        write = self.signature.writer(storage.buffer, count)
         return "\n".join(
             f"{write}({self._sum(start // elements + i, storage.buffer)}, "
             f"{join(packed[i * together :][:together])});"

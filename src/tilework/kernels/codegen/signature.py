@@ -36,6 +36,7 @@ class Signature(Arguments, Buffers):
         #: Its body defines `sum_bits`: see `KernelText`.
         self.watches_sums = False
         self._accesses: set[tuple[str, int]] = set()
+        self._updates: set[tuple[str, int]] = set()
         self._as_images: set[str] = set()
         self._local_memory: list[str] = []
         self._local_bytes = 0
@@ -47,6 +48,13 @@ class Signature(Arguments, Buffers):
         """The macro that reads so many words of a buffer at once, or writes them to the output."""
         self._accesses.add((buffer, words))
         return f"{buffer}_{'write' if buffer == OUTPUT else 'read'}{suffix(words)}"
+
+    def writer(self, buffer: str, words: int) -> str:
+        """As `accessor`, but an input is written too."""
+        if buffer == OUTPUT:
+            return self.accessor(buffer, words)
+        self._updates.add((buffer, words))
+        return f"{buffer}_write{suffix(words)}"
 
     def read_as_images(self, values: Sequence[Value]) -> None:
         """Their buffers are read through images, as far as the device has such large ones."""
@@ -102,6 +110,7 @@ class Signature(Arguments, Buffers):
             written_bytes=self.written_bytes,
             images=images,
             watches_sums=self.watches_sums,
+            updates=tuple(sorted(self._updates)),
         )
         return at_run_time(Kernel(text, groups, tuple(self.arguments.values()), form), *buffers)
 

@@ -88,4 +88,6 @@ def _registers(kind: Kind, tiling: Tiling) -> int:
     weights = 4 * vectors * (words + min(len(blocks.factors), 2) + 1)
     cells = (tiling.rows + kind.normalizes) * (tiling.unroll + 3)
     unpacked = 6 * (vectors - 1 + bool(blocks.high_bits) * (tiling.unroll // 8 - 1))
-    return 4 * vectors * tiling.rows + cells + weights + unpacked + 8
+    # The epilogue of several rows has their residuals under way at once.
+    sums = (4 if tiling.rows == 1 else 6) * vectors * tiling.rows
+    return sums + cells + weights + unpacked + 8

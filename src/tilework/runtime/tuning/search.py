@@ -10,7 +10,6 @@ from functools import partial
 from tilework.graph.specialization import at_sizes, specialized_step
 from tilework.kernels.catalogue import family_of
 from tilework.kernels.family import Family
-from tilework.ops.growth import Overwrite
 from tilework.runtime.choices import chosen, store_choice, tuning_key
 from tilework.runtime.reports import Tuning
 from tilework.runtime.routines import Routine, compile_routines
@@ -72,8 +71,8 @@ def _subjects(runs: Sequence[Run], limit: int | None) -> list[Subject]:
     for run in runs:
         for routine in run.work.routines:
             step = specialized_step(routine.family.step, at_sizes(run.sizes))
-            # It has one schedule, and leaves most of its result unwritten.
-            if not isinstance(step.root.op, Overwrite):
+            # It writes into its input, at places that random numbers cannot give.
+            if not step.appends:
                 alike[tuning_key(step)].append(family_of(step, routine.family.capabilities))
     identity = runs[0].executable.driver.identity
     return [Subject(x[0], chosen(identity, x[0]), len(x), limit) for x in alike.values()]

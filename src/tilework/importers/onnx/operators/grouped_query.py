@@ -7,6 +7,7 @@ from tilework.core.errors import InputError, UnsupportedError
 from tilework.core.symbols import is_open, minimum, surely_at_most
 from tilework.core.types import INT32
 from tilework.graph import build as g
+from tilework.graph.build.movement import repeated_heads
 from tilework.graph.build.positions import first_of_run
 from tilework.graph.evaluate import DependsOnDataError
 from tilework.graph.value import Value
@@ -113,7 +114,7 @@ def group_query_attention(
             for pair in ((past_key, k), (past_value, v))
         )
 
-    keys, values = (_repeated(g.slice_axis(x, 2, 0, total), num_heads) for x in (k, v))
+    keys, values = (repeated_heads(g.slice_axis(x, 2, 0, total), num_heads) for x in (k, v))
     scores = scores_of(q, keys, scale)
     if softcap > 0:
         scores = g.elementwise("tanh", scores / softcap) * softcap
@@ -202,13 +203,6 @@ def _all_equal(x: Value, number: int) -> bool:
         return bool(g.known(g.reduce("min", g.convert(g.equal(x, number), INT32))))
     except DependsOnDataError:
         return False
-
-
-def _repeated(x: Value, heads: int) -> Value:
-    """A view of keys or values, with each head once for every head of queries that shares it."""
-    batch, own, *rest = x.shape
-    copies = g.broadcast_to(g.expand_dims(x, 2), (batch, own, heads // own, *rest))
-    return g.reshape(copies, (batch, heads, *rest))
 
 
 def _outside_cache(tokens: int, most: int) -> str:
