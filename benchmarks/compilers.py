@@ -5,14 +5,19 @@ import itertools
 import re
 import shelve
 import sys
+import tempfile
 from pathlib import Path
 
+import language
 import mesa
 import numpy as np
 from harness import Row
 from huggingface_hub import hf_hub_download
 
+import tilework as tw
 from tilework.api.targets import default_kernels
+from tilework.backends import targets
+from tilework.runtime.stand_in import StandIn
 
 MOST_INSTRUCTIONS, LEAST_SHARE = 4000, 0.6
 #: Dense fp32 convolutions, and products whose tiles have more than one row.
@@ -65,6 +70,16 @@ def faults(found):
     ]
 
 
+def decoder_kernels(path, target, precision):
+    """Those of a language model's prompt, of its later steps, and of its sampling."""
+    device = StandIn(target, *targets.target(target, "gles"))
+    model = tw.LanguageModel(path, device=device, precision=precision)
+    list(model.generate(range(40), max_tokens=3, temperature=1, top_p=0.9, stop_at_end=False))
+    return {
+        f"{x.name}-{hashlib.sha256(x.text.encode()).hexdigest()}": x.text for x in device.sources
+    }
+
+
 def _rows(options, choose):
     files = ("onnx/model.onnx", "onnx/model_quantized.onnx")
     paths = [Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", x)) for x in files]
@@ -73,6 +88,11 @@ def _rows(options, choose):
         kernels = {}
         for path, precision in itertools.product(paths, ("fp32", "fp16")):
             kernels |= default_kernels(path, target, "gles", precision, _INPUTS.get(path.stem))
+        for shape, precision in itertools.product(language.SHAPES.values(), ("fp32", "fp16")):
+            with tempfile.TemporaryDirectory() as folder:
+                small = shape._replace(layers=2, vocabulary=4096)
+                path = language.write_model(Path(folder) / "model.gguf", small)
+                kernels |= decoder_kernels(path, target, precision)
         found = list(statistics(target, choose(sorted(kernels.items(), key=lambda x: len(x[1])))))
         print(*faults(found), sep="\n", file=sys.stderr)
         most = max(x.instructions for _, x in found)

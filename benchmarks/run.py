@@ -29,6 +29,7 @@ PARTS = {
     "vulkan-gemm": ("gpu_operators", "gemm", "vulkan"),
     "vulkan-reductions": ("gpu_operators", "reductions", "vulkan"),
     "vulkan-replay": ("replay", "replay", "vulkan"),
+    "language": ("language", "language", None),
     "startup": ("gpu_models", "startup", "opencl"),
     "warm-start": ("loading", "warm_start", "opencl"),
     "host-memory": ("loading", "host_memory", "opencl"),
@@ -74,6 +75,7 @@ def main():
     )
     parser.add_argument("--eager", action="store_true", help="architectures: skip torch.compile")
     parser.add_argument("--profile", action="store_true", help="architectures: time by kernel")
+    parser.add_argument("--llama", type=Path, help="language: llama.cpp's programs, for Vulkan")
     parser.add_argument("--models", type=Path, default=Path("../shared/models"))
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
