@@ -44,6 +44,13 @@ def test_a_refusal_names_its_cause(metadata, tensors, error, cause, tmp_path):
         opened(tiny.save(tmp_path))
 
 
+def test_a_merge_of_what_is_no_token(tmp_path):
+    tiny = Tiny(layers=1)
+    tiny.metadata["tokenizer.ggml.merges"] = ["Ġth e"]
+    with pytest.raises(tw.ModelError, match="vocabulary is damaged"):
+        opened(tiny.save(tmp_path)).encode(" the")
+
+
 def test_other_files(tmp_path):
     path = Tiny("mamba", layers=1).save(tmp_path)
     with pytest.raises(tw.UnsupportedError, match="mamba"):

@@ -41,6 +41,16 @@ def test_byte_level_ids(tmp_path):
     assert opened(byte_level(pre="llama-bpe"), tmp_path).encode("12") == [1, twelve]
 
 
+@pytest.mark.parametrize("pre", ["gpt-2", "llama-bpe"])
+def test_short_texts_get_the_ids_of_the_whole_vocabulary(pre, tmp_path):
+    letters = byte_level()["tokenizer.ggml.tokens"][3:]
+    merges = list(map(" ".join, merges_of([letters[byte] for byte in TEXT.encode()])))
+    fresh, used = (opened(byte_level(merges, pre), tmp_path) for _ in range(2))
+    used.encode("long " * 1000)
+    texts = ["", "<|im_end|>", "z", TEXT, *(TEXT[i : i + 25] for i in range(0, len(TEXT), 20))]
+    assert list(map(fresh.encode, texts)) == list(map(used.encode, texts))
+
+
 def test_sentencepiece_ids(tmp_path):
     scores = {"▁": -9, "a": -9, "▁a": -1, "▁▁": -5, "▁▁▁": -5, "▁▁▁▁": -5}
     model = opened(sentencepiece(scores), tmp_path)

@@ -45,7 +45,7 @@ class LanguageModel:
         check_precision(precision)
         check_count(context, "context", 1)
         read_network, read_tokenizer = _opened(Path(source), precision)
-        # Compiling a vocabulary takes as long as all the rest, and needs no GIL.
+        # Compiling a folder's tokenizer takes as long as all the rest, and needs no GIL.
         reading = Job(read_tokenizer)
         try:
             in_background(reading.attempt)

@@ -1,21 +1,18 @@
 """The tokenizer of a GGUF file, which gives the ids that llama.cpp gives."""
 
 import heapq
-import json
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-import tokenizers
 from gguf import TokenType
 
 from tilework.core.errors import ModelError, UnsupportedError
 from tilework.importers.gguf import GGUFFile
 from tilework.language.chat import ChatTemplate
+from tilework.language.merges import Merges, Split
 from tilework.language.tokenizer import SPACE, Tokenizer, byte_level_bytes, sentencepiece_bytes
-
-Split = Callable[[str], list[int]]
 
 _KEY = "tokenizer.ggml"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -77,13 +74,14 @@ def read_tokenizer(file: GGUFFile) -> Tokenizer | None:
     adds_space = model == "llama" and file.get(f"{_KEY}.add_space_prefix", bool, True)
     if model == "llama":
         scores = _for_each(file, "scores", len(tokens), 0).tolist()
-        split: Split = partial(_by_scores, ids, scores, roles.get("unknown"), adds_space)
+        by_scores = partial(_by_scores, ids, scores, roles.get("unknown"), adds_space)
+        split_for: Callable[[str], Split] = lambda _: by_scores  # noqa: E731
         adds_first, plain = True, sentencepiece_bytes
     else:
         name = file.get(f"{_KEY}.pre", str, "default")
         if (words := PRE_TOKENIZERS.get(name)) is None:
             raise UnsupportedError(f"the pre-tokenizer {name[:80]!r}")
-        split = _by_merges(file, ids, words)
+        split_for = _merges(file, ids, words).for_text
         adds_first, plain = words.is_like_llama3, byte_level_bytes
     adds_first = file.get(f"{_KEY}.add_bos_token", bool, adds_first)
     if adds_first and "bos" not in roles:
@@ -102,7 +100,7 @@ def read_tokenizer(file: GGUFFile) -> Tokenizer | None:
     names = {f"{role}_token": tokens[roles[role]] for role in ("bos", "eos") if role in roles}
     first = (roles["bos"],) if adds_first else ()
     template = ChatTemplate(source, names) if source else None
-    split = partial(_around, whole, split)
+    split = partial(_around, whole, split_for)
     return Tokenizer(split, spell, first, frozenset(ends), adds_space, template)
 
 
@@ -113,7 +111,9 @@ def _for_each(file: GGUFFile, key: str, count: int, default: int) -> Any:
     return numbers.copy()
 
 
-def _around(whole: Sequence[tuple[str, int]], split: Split, text: str) -> list[int]:
+def _around(
+    whole: Sequence[tuple[str, int]], split_for: Callable[[str], Split], text: str
+) -> list[int]:
     """Finds the tokens that are never cut, longest first, and splits the text between them."""
     parts: list[str | int] = [text]
     for token, number in whole:
@@ -123,6 +123,7 @@ def _around(whole: Sequence[tuple[str, int]], split: Split, text: str) -> list[i
                 for part in parts
                 for found in ([part] if isinstance(part, int) else _cut(part, token, number))
             ]
+    split = split_for(text)
     return [i for x in parts if x != "" for i in ([x] if isinstance(x, int) else split(x))]
 
 
@@ -131,23 +132,12 @@ def _cut(text: str, token: str, number: int) -> list[str | int]:
     return parts[1:]
 
 
-def _by_merges(file: GGUFFile, ids: dict[str, int], words: _Words) -> Split:
-    """The package reads JSON without the GIL, unlike its models' arguments."""
-    merges = file.get(f"{_KEY}.merges", list)
-    model = {"type": "BPE", "vocab": ids, "merges": merges, "ignore_merges": words.is_like_llama3}
-    cuts: list[Any] = [
-        {"type": "Split", "pattern": {"Regex": x}, "behavior": "Isolated", "invert": False}
-        for x in words.patterns
-    ]
-    cuts.append({"type": "ByteLevel", "add_prefix_space": False, "use_regex": False})
-    settings = {"model": model, "pre_tokenizer": {"type": "Sequence", "pretokenizers": cuts}}
+def _merges(file: GGUFFile, ids: dict[str, int], words: _Words) -> Merges:
+    pairs = file.get(f"{_KEY}.merges", list)
     try:
-        compiled = tokenizers.Tokenizer.from_str(
-            json.dumps({"version": "1.0", **settings})
-        ).compile()
-    except (TypeError, ValueError) as error:
+        return Merges(ids, pairs, words.patterns, words.is_like_llama3)
+    except ModelError as error:
         raise ModelError(f"the vocabulary of {file.name} is damaged: {error}") from None
-    return lambda text: compiled.encode(text).ids
 
 
 def _by_scores(
