@@ -77,8 +77,7 @@ def architectures(options):
         torch.manual_seed(0)
         module, tolerance = _for_inference(build().cuda(), draw(16).cuda())
         for batch, case in cases.items():
-            # The aims are for the faster of both peers.
-            target = None if options.eager else 1.0 if batch == 1 else 0.8
+            target = 1.0 if batch == 1 else 0.8
             yield _beside(case, module, draw(batch).cuda(), tolerance, target, options)
 
 
@@ -101,25 +100,33 @@ def _beside(case, module, x, tolerance, target, options):
     # With gradients enabled, `MultiheadAttention` avoids an operator that ONNX lacks.
     torch.onnx.export(module, (x,), file, opset_version=17, dynamo=False)
     peers = {}
-    for name, forward, source in torch_peer.in_halves(module, x, compiles=not options.eager):
+    for name, forward, source in torch_peer.in_halves(module, x):
         graph, result = torch_peer.captured(forward, source)
         graph.replay()
         check(result.cpu().numpy(), want, tolerance)
         peers[name] = partial(lambda graph, *alive: graph.replay(), graph, forward, source, result)
 
+    vulkan = tw.tensor(0.0, device="vulkan").device
+
     def finish():
         options.device.finish()
+        vulkan.finish()
         torch.cuda.synchronize()
 
-    resident = tw.tensor(x.cpu().numpy(), device=options.device)
-    with empty_cache(), tw.load(file.getvalue(), device=options.device, precision="fp16") as model:
+    def loaded(device):
+        model = tw.load(file.getvalue(), device=device, precision="fp16")
+        resident = tw.tensor(x.cpu().numpy(), device=device)
         check(model(resident).numpy(), want, tolerance)
-        runs = [partial(model, resident), *peers.values()]
-        ours, *theirs = in_turns(runs, 0.4, finish=finish, calls=_CALLS)
         if options.profile:
             _print_shares(case, model.profile(dict.fromkeys(model.inputs, resident)))
-    peer = "PyTorch, eager CUDA graph only" if options.eager else "PyTorch, faster CUDA graph"
-    return faster(case, ours, peer, min(theirs), target, **dict(zip(peers, theirs, strict=True)))
+        return partial(model, resident)
+
+    with empty_cache():
+        runs = {"ours": loaded(options.device), **peers, "on Vulkan": loaded(vulkan)}
+        seconds = in_turns(list(runs.values()), 0.3, finish=finish, calls=_CALLS)
+    times = dict(zip(runs, seconds, strict=True))
+    best = min(times[name] for name in peers)
+    return faster(case, times.pop("ours"), "PyTorch, faster CUDA graph", best, target, **times)
 
 
 def _print_shares(case, steps):

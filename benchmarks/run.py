@@ -73,7 +73,6 @@ def main():
     parser.add_argument(
         "--effort", type=float, default=1, help="the share of a GPU's tuning budget"
     )
-    parser.add_argument("--eager", action="store_true", help="architectures: skip torch.compile")
     parser.add_argument("--profile", action="store_true", help="architectures: time by kernel")
     parser.add_argument("--llama", type=Path, help="language: llama.cpp's programs, for Vulkan")
     parser.add_argument("--models", type=Path, default=Path("../shared/models"))

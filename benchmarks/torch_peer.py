@@ -75,15 +75,14 @@ def encoder(model, heads=12):
     return forward
 
 
-def in_halves(module, x, compiles):
+def in_halves(module, x):
     """A module's eager and compiled forms in fp16, with their input. Images are channels last."""
     module, x = copy.deepcopy(module).half(), x.half() if x.is_floating_point() else x
     if x.ndim == 4:
         module, x = (y.to(memory_format=torch.channels_last) for y in (module, x))
     yield "eager", module, x
-    if compiles:
-        torch.compiler.reset()
-        yield "compiled", torch.compile(module, dynamic=False), x
+    torch.compiler.reset()
+    yield "compiled", torch.compile(module, dynamic=False), x
 
 
 def captured(forward, source):
