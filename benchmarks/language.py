@@ -109,7 +109,7 @@ def _peer_rates(path, programs):
     arguments = ["-p", _PROMPT, "-n", _ANSWER, "-fa", "on,off", "-ngl", 99, "-o", "json"]
     rates = {}
     for test in json.loads(_output(programs / "llama-bench", path, *arguments)):
-        assert "Vulkan" in test["backends"], f"this build runs on {test['backends']}"
+        assert "Vulkan" in test["backends"] and test["gpu_info"], "it found no GPU on Vulkan"
         count = test["n_prompt"] + test["n_gen"]
         rates[count] = max(rates.get(count, 0), statistics.median(test["samples_ts"]))
     return rates
