@@ -150,7 +150,8 @@ class LanguageModel:
             raise InputError(f"expected a list of token ids, not {type(ids).__name__}")
         ids, count = list(ids), self._decoder.network.vocabulary
         for token in ids:
-            if isinstance(token, bool) or not is_integer(token) or not 0 <= token < count:
+            is_id = type(token) is int or (is_integer(token) and not isinstance(token, bool))
+            if not (is_id and 0 <= token < count):
                 raise InputError(f"a token id must be from 0 to {count - 1}, not {token!r}")
         return list(map(int, ids))
 

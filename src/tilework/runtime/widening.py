@@ -14,6 +14,7 @@ from tilework.backends.device import Driver
 from tilework.core.errors import InputError
 from tilework.core.types import FLOAT16, Array
 from tilework.graph.passes.halves import EVERY_LAYER, LARGEST_HALF, layer_of
+from tilework.runtime.binding import SMALL_BYTES
 from tilework.runtime.executable import Executable, NotFiniteError
 from tilework.runtime.inspection import each_step
 from tilework.runtime.plan import Step
@@ -137,7 +138,9 @@ class _Examination:
 
 
 def _kept(item: Data, driver: Driver) -> Data:
-    return item if isinstance(item, Resident) else Resident.upload(item, driver)
+    if isinstance(item, Resident):
+        return item
+    return item.copy() if item.nbytes <= SMALL_BYTES else Resident.upload(item, driver)
 
 
 def _out_of_range(steps: list[Step], ranges: dict[str, _Range], highest: float) -> list[str]:

@@ -114,7 +114,8 @@ class AttentionFamily(Family):
             return self._serial_cost(choice, lengths[-1][0])
         if choice.by_channels:
             anchor, device = self.step.anchors[0], self.capabilities
-            return geometric_mean(decoding.cost(choice, anchor, x, device) for _, x in lengths)
+            # A cache grows through all the lengths, so the longer ones count for more.
+            return sum(decoding.cost(choice, anchor, x, device) for _, x in lengths)
         cost = geometric_mean(self._parallel_cost(choice, *pair) for pair in lengths)
         return cost * (_LAST if self._has_one_query else 1)
 
