@@ -122,7 +122,7 @@ def _beside(case, module, x, tolerance, target, options):
         return partial(model, resident)
 
     with empty_cache():
-        runs = {"ours": loaded(options.device), **peers, "on Vulkan": loaded(vulkan)}
+        runs = {"ours": loaded(options.device), **peers, "vulkan": loaded(vulkan)}
         seconds = in_turns(list(runs.values()), 0.3, finish=finish, calls=_CALLS)
     times = dict(zip(runs, seconds, strict=True))
     best = min(times[name] for name in peers)

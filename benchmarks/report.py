@@ -57,13 +57,17 @@ def _table(rows, holds_defaults):
     for row in rows:
         target, extra = row["target"], row["extra"] or {}
         unit, peer = f" {row['unit']}" * (len(units) > 1), f"{row['peer']}: " * (len(peers) > 1)
-        figures = (f"{row['ours']:.4g}{unit}", f"{peer}{row['theirs']:.4g}")
+        figures = (f"{_figure(row['ours'])}{unit}", f"{peer}{_figure(row['theirs'])}")
         verdict = (f"{row['ratio']:.2f}", f"{target:.2g}{_missed(row)}" if target else "")
         cells = {name: f"{value:.4g}" for name, value in extra.items()}
         if holds_defaults and "untuned" in extra and _untuned_share(row) < _UNTUNED_TARGET:
             cells["untuned"] += ", **missed**"
         lines.append([row["case"], *figures, *verdict, *(cells.get(x, "") for x in extras)])
     return _markdown(lines)
+
+
+def _figure(number):
+    return f"{number:,.0f}" if number >= 10_000 else f"{number:.4g}"
 
 
 def _heading(text):
