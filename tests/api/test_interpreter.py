@@ -134,6 +134,26 @@ def test_mistakes_raise_what_litert_raises():
         tw.Interpreter()
 
 
+def test_bad_files_and_sizes_raise_what_litert_raises(tmp_path):
+    for kind in (tw.Interpreter, Interpreter):
+        for source in ({"model_path": str(tmp_path / "none")}, {"model_content": b"no model" * 4}):
+            with pytest.raises(ValueError):
+                kind(**source)
+    data = file_of(chain(Op("ADD", [given(normal(4)), normal(4)], [result()], options("Add"))))
+    for step in ("get_output_details", "invoke"):
+        for each in both(data):
+            each.resize_tensor_input(0, [5])
+            with pytest.raises(RuntimeError):
+                each.allocate_tensors()
+                getattr(each, step)()
+
+
+def test_a_tensor_with_no_axis_is_a_number():
+    x = np.array(-2, "float32")
+    data = with_signatures([chain(Op("ABS", [given(x)], [result(shape=())]))], {"only": 0})
+    assert_same(*[(invoked(y, x)[1], y.get_signature_runner()(given=x)) for y in both(data)])
+
+
 def test_signatures(one_device):
     data = with_signatures([dense(4, 3), dense(3, 5)], {"encode": 0, "decode": 1})
     ours, theirs = both(data, one_device)

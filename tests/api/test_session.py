@@ -77,11 +77,67 @@ def test_bindings_values_and_callbacks():
         results.append([*binding.copy_outputs_to_cpu(), target.numpy().copy(), value.numpy()])
     assert_same(*results)
     ours, replies = both(DENSE)[0], queue.Queue()
-    for feed in (FEED, {}):
+    for feed in (FEED, FEED | {"x": FEED["k"]}):
         ours.run_async(["twice"], feed, lambda *reply: replies.put(reply), "mine")
     (twice,), data, error = replies.get(timeout=60)
     assert (twice.tolist(), data, error) == ([14, 16], "mine", "")
-    assert "missing" in replies.get(timeout=60)[2]
+    assert "expected float32" in replies.get(timeout=60)[2]
+    with pytest.raises(ValueError, match="missing"):
+        ours.run_async(None, {}, print, None)
+
+
+def test_the_host_s_memory_is_bound_by_its_address():
+    results = []
+    for session in both(DENSE):
+        binding, x, y = (
+            session.io_binding(),
+            np.zeros((2, 3), "float32"),
+            np.ones((2, 3), "float32"),
+        )
+        binding.bind_input("x", "cpu", 0, np.float32, x.shape, x.ctypes.data)
+        binding.bind_cpu_input("k", FEED["k"])
+        binding.bind_output("y", "cpu", 0, onnx.TensorProto.FLOAT, y.shape, y.ctypes.data)
+        x[:] = FEED["x"]
+        session.run_with_iobinding(binding)
+        (value,) = binding.get_outputs()
+        assert (value.element_type(), value.tensor_size_in_bytes()) == (1, 24)
+        results.append([y, value.numpy().copy()])
+    assert_same(*results)
+    ours = both(DENSE)[0]
+    (value,) = ours.run_with_ort_values(["y"], FEED)
+    assert_same([np.asarray(value), np.from_dlpack(value)], results[1])
+    with pytest.raises(tw.UnsupportedError, match="cuda"):
+        ours.io_binding().bind_input("x", "cuda", 0, np.float32, (2, 3), x.ctypes.data)
+    with pytest.raises(tw.InputError, match="address"):
+        ours.io_binding().bind_input("x", "cpu", 0, np.float32, (2, 3), 0)
+
+
+def test_calls_that_onnx_runtime_lets_pass():
+    ours, theirs = both("g (float[3] x, float k) => (float[3] y) { y = Mul(x, k) }")
+    for shape in ((), (1,), ()):
+        feed = {"x": FEED["x"][0], "k": np.full(shape, 2, "float32")}
+        assert_same(ours.run(iter("y"), feed), theirs.run(["y"], feed))
+    ours.set_providers([("CPUExecutionProvider", None)])
+    for name in ("_providers", "_provider_options", "_model_path"):
+        assert getattr(ours, name) == getattr(theirs, name)
+    with pytest.raises(tw.InputError, match="providers"):
+        ours.set_providers([3])
+    defaults = tw.InferenceSession(parsed(DENSE), device="reference").get_session_options()
+    for name, value in vars(defaults).items():
+        assert value == getattr(theirs.get_session_options(), name)
+
+
+@pytest.mark.parametrize(
+    ("kind", "labels"), [("int64", "int64s=[5, 2, 9]"), ("string", 'strings=["z", "b", "c"]')]
+)
+def test_dicts_have_their_labels_in_order(kind, labels):
+    data = onnx.parser.parse_model(f"""<ir_version: 8, opset_import: ["": 17, "ai.onnx.ml": 1]>
+      g (float[n,3] x) => (seq(map({kind}, float)) y) {{
+        y = ai.onnx.ml.ZipMap <classlabels_{labels}> (x)
+      }}""").SerializeToString()
+    pair = tw.InferenceSession(data, device="reference"), onnxruntime.InferenceSession(data)
+    got, want = ([[*row.items()] for row in x.run(None, {"x": FEED["x"]})[0]] for x in pair)
+    assert got == want
 
 
 def test_sequences_go_in_and_out_as_lists(device):

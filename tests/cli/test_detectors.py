@@ -95,6 +95,7 @@ def test_layouts_are_told_apart(cli, layout):
         ([decoded_rows(0, 0, 0.8)], "yolov8"),
         ([decoded_rows(0.9, 0, 0, 8 / 9)], "yolov5"),
         ([FINAL], "yolov10"),
+        ([np.float32([[[*BOX / SIDES, 0, 0, 0.8]] + [[0] * 7] * 99])], "rtdetr"),
         (queries([-9, -9, -9, -1], [-3, -3, np.log(4), -3]), "rtdetr"),
     ],
 )
@@ -156,6 +157,30 @@ def test_ultralytics_rtdetr_has_centres_and_is_stretched(cli, said, ending):
 )
 def test_boxes_that_the_model_has_chosen(cli, outputs):
     assert only(cli(*giving(outputs), *SCALING))["pixels"] == [48, 24, 96, 56]
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "steps"),
+    [
+        ("pixel_mask", "n, 2, 2", "m = ReduceMin <keepdims=0> (more)  sides = Mul(m, known)"),
+        ("orig_target_sizes", "n, 2", "sides = Concat <axis=1> (more, more)"),
+    ],
+)
+def test_a_detr_with_a_second_input_takes_a_photo(cli, name, shape, steps):
+    command = giving([V8])
+    model = onnx.parser.parse_model(f"""<ir_version: 8, opset_import: ["": 17]>
+      g (int64[{shape}] {name}, float[1, 3, {HEIGHT}, {WIDTH}] x)
+        => (int64[1, 1] labels, float[1, 1, 4] boxes, float[1, 1] scores)
+        <int64[4] known = {{{WIDTH}, {HEIGHT}, {WIDTH}, {HEIGHT}}}> {{
+        more = Identity({name})  {steps}  real = Cast <to=1> (sides)  boxes = Mul(shares, real)
+        labels = Constant <value = int64[1, 1] {{2}}> ()
+        scores = Constant <value = float[1, 1] {{0.8}}> ()
+      }}""")
+    model.graph.initializer.append(
+        numpy_helper.from_array(np.float32([[CORNERS]]) / SIDES, "shares")
+    )
+    onnx.save(model, "m.onnx")
+    assert only(cli(*command, *SCALING, "--output", "out.png"))["pixels"] == [48, 24, 96, 56]
 
 
 def test_a_tflite_export_gives_its_labels(cli, tmp_path):

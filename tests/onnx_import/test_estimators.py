@@ -146,5 +146,5 @@ def test_a_tree_with_a_cycle_is_refused():
 
 def test_labels_that_are_strings_say_what_to_do():
     settings = {"classlabels_strings": ["a", "b"], "coefficients": floats(8), "outputs": 2}
-    with pytest.raises(tw.UnsupportedError, match="encode the text in Python"):
+    with pytest.raises(tw.UnsupportedError, match="numbered labels"):
         run(*one_node("ai.onnx.ml.LinearClassifier", X, **settings))

@@ -1,6 +1,7 @@
 """Files that ONNX Runtime runs, though they are old or say little about their inputs."""
 
 import numpy as np
+import onnxruntime
 import pytest
 from onnx import numpy_helper, parser
 from support.onnx_models import (
@@ -100,3 +101,35 @@ def test_attention_with_a_logit_that_has_no_value(has_sinks):
     settings = {"num_heads": 4, "kv_num_heads": 2, "smooth_softmax": int(not has_sinks)}
     name = "com.microsoft.GroupQueryAttention"
     assert_matches_runtime(*one_node(name, *operands, fed=4, outputs=3, **settings))
+
+
+def test_a_file_that_onnx_runtime_has_optimised(tmp_path):
+    text = """g (float[1,2,6,6] x) => (float[1,4] y) {
+      c = Conv(x, w)  r = Relu(c)  f = Flatten(r)  p = MatMul(f, m)  s = Add(p, b)  t = Tanh(s)
+      turned = Transpose(t)  square = MatMul(turned, t)  y = MatMul(t, square) }"""
+    model = parsed(text, 17, w=normal(3, 2, 3, 3) / 9, m=normal(48, 4), b=normal(4))
+    options, saved = onnxruntime.SessionOptions(), tmp_path / "saved.onnx"
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath, x = str(saved), normal(1, 2, 6, 6)
+    want = onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, {"x": x})
+    assert b"FusedConv" in saved.read_bytes()
+    assert_close([tw.load(saved, device="reference")(x)], want)
+
+
+@pytest.mark.parametrize(("queries", "values"), [(2, 2), (4, 2), (2, 4)])
+def test_linear_attention_under_its_first_name(queries, values):
+    q, k, v = normal(2, 5, 3 * queries), normal(2, 5, 6)[::-1] / 3, normal(2, 5, 4 * values)
+    gate = np.abs(normal(2, 5, values))
+    operands = q, k, v, normal(2, values, 3, 4), -gate, gate / 3
+    settings = {"q_num_heads": queries, "kv_num_heads": values, "state_window": 0, "scale": 0.0}
+    name = "com.microsoft.LinearAttention"
+    assert_matches_runtime(*one_node(name, *operands, fed=6, outputs=2, **settings))
+
+
+def test_a_causal_convolution_under_its_first_name(one_device):
+    name = "com.microsoft.CausalConvWithState"
+    operands = normal(2, 4, 5), normal(4, 1, 3), normal(4), normal(2, 4, 2)
+    node = one_node(name, *operands, outputs=2, ndim=1, activation="silu")
+    assert_matches_runtime(*node, one_device)
+    with pytest.raises(tw.UnsupportedError, match="channels_last=1"):
+        run(*one_node(name, *operands, outputs=2, channels_last=1))

@@ -47,7 +47,7 @@ REFUSED = [
     r".*\.GroupQueryAttention\.(causal|qk_output|sliding_window_cache)",
     r".*\.GroupQueryAttention\.([kv]_scale|[kv]_quant_type|kv_cache_bit_width)",
     r".*\.GroupQueryAttention\.(query_seqlens|[qk]_norm_epsilon)",
-    r"com\.microsoft\.RotaryEmbedding\.(is_packed_batching|scale)",
+    r"com\.microsoft\.M?RotaryEmbedding\.(is_packed_batching|scale)",
     r".*\.MatMulNBits\.(g_idx|weight_prepacked)",
     r".*\.GatedAdd\.gate_weight",
     r".*\.MatMulBnb4\.transB",

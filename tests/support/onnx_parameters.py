@@ -449,6 +449,15 @@ def attention(draw, n, t):
     yield ms("GroupQueryAttention", *prompt, smooth_softmax=1, **heads)
     turned = {"interleaved": 1, "num_heads": 3, "rotary_embedding_dim": Or(4, 6)}
     yield ms("RotaryEmbedding", f(n, t, 24), draw.indices(0, 8, n, t), *f(2, 9, 2), **turned)
+    places, sections = draw.indices(0, 8, 3, n, t), {"mrope_section": Or([2, 2, 1], [1, 1, 3])}
+    turned = {
+        "interleaved": 1,
+        "num_heads": 2,
+        "rotary_embedding_dim": Or(10, 8),
+        "mrope_layout": 1,
+    }
+    yield ms("MRotaryEmbedding", f(n, t, 36), places, *f(2, 9, 5), **turned | sections)
+    yield ms("MRotaryEmbedding", f(n, 2, t, 10), places, *f(2, 9, 5), **sections)
 
 
 def expanded(draw, n, t):

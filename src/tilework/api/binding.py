@@ -1,11 +1,15 @@
 """ONNX Runtime's `OrtValue` and `IOBinding`, for arrays on the host."""
 
+import ctypes
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from onnx import helper
 
 from tilework.core.errors import InputError, UnsupportedError
+from tilework.core.types import Array
 
 _SPELLINGS = {"float32": "float", "float64": "double"}
 
@@ -18,6 +22,25 @@ class OrtValue:
 
     def numpy(self) -> Any:
         return self._content
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        array = np.asarray(self._content, dtype)
+        return array.copy() if copy else array
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self._content.__dlpack__(**options)
+
+    def __dlpack_device__(self) -> Any:
+        return self._content.__dlpack_device__()
+
+    def data_ptr(self) -> int:
+        return int(self._content.ctypes.data)
+
+    def tensor_size_in_bytes(self) -> int:
+        return int(self._content.nbytes)
+
+    def element_type(self) -> int:
+        return helper.np_dtype_to_tensor_dtype(self._content.dtype)
 
     def update_inplace(self, array: Any) -> None:
         self._content[...] = array
@@ -34,6 +57,12 @@ class OrtValue:
 
     def is_tensor(self) -> bool:
         return isinstance(self._content, np.ndarray)
+
+    def is_tensor_sequence(self) -> bool:
+        return isinstance(self._content, list)
+
+    def is_sparse_tensor(self) -> bool:
+        return False
 
     def has_value(self) -> bool:
         return self._content is not None
@@ -58,8 +87,16 @@ class IOBinding:
     def bind_ortvalue_input(self, name: str, ortvalue: Any) -> None:
         self._inputs[name] = ortvalue
 
-    def bind_input(self, name: str, *arguments: Any, **options: Any) -> None:
-        raise UnsupportedError(f"input {name!r} is bound by its address: use bind_cpu_input")
+    def bind_input(
+        self,
+        name: str,
+        device_type: str,
+        device_id: int,
+        element_type: Any,
+        shape: Any,
+        buffer_ptr: int,
+    ) -> None:
+        self._inputs[name] = _memory(name, device_type, element_type, shape, buffer_ptr)
 
     def bind_output(
         self,
@@ -70,9 +107,8 @@ class IOBinding:
         shape: Any = None,
         buffer_ptr: int | None = None,
     ) -> None:
-        if buffer_ptr:
-            raise UnsupportedError(f"output {name!r} is bound by its address: leave that out")
-        self._outputs[name] = None
+        place = name, device_type, element_type, shape, buffer_ptr
+        self._outputs[name] = OrtValue(_memory(*place)) if buffer_ptr else None
 
     def bind_ortvalue_output(self, name: str, ortvalue: Any) -> None:
         self._outputs[name] = ortvalue
@@ -108,3 +144,19 @@ class IOBinding:
 
     def clear_binding_outputs(self) -> None:
         self._outputs, self._results = {}, None
+
+
+def _memory(name: str, device_type: str, element_type: Any, shape: Any, address: Any) -> Array:
+    """A view of the caller's memory, which must outlast the binding, as in ONNX Runtime."""
+    if device_type != "cpu":
+        raise UnsupportedError(f"{name!r} is in {device_type}'s memory: bind the host's instead")
+    try:
+        is_code = isinstance(element_type, int)
+        dtype = helper.tensor_dtype_to_np_dtype(element_type) if is_code else np.dtype(element_type)
+        size = math.prod(shape) * dtype.itemsize
+        if element_type is None or dtype.kind not in "biuf" or (size and not address > 0):
+            raise ValueError
+        memory = (ctypes.c_char * size).from_address(address) if size else bytearray()
+        return np.ndarray(tuple(shape), dtype, memory)
+    except (KeyError, TypeError, ValueError, OverflowError):
+        raise InputError(f"{name!r} needs a type of numbers, a shape and an address") from None

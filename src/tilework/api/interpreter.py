@@ -10,7 +10,7 @@ from tilework.api.custom import supplied_for
 from tilework.api.making import opened
 from tilework.api.model import Model
 from tilework.api.sources import FileSource
-from tilework.api.subgraphs import Running
+from tilework.api.subgraphs import FileError, Running
 from tilework.backends.device import Device
 from tilework.core.errors import InputError, ModelError
 from tilework.core.types import Array, array_of
@@ -43,12 +43,17 @@ class Interpreter:
         source = model_path or model_content
         if not source or (model_path and model_content):
             raise InputError("give either model_path or model_content")
-        file = ModelFile.read(source)
-        if not file.is_tflite:
-            if not file.is_onnx:
-                file.blueprint()  # Says what it is instead.
-            raise ModelError(f"{file.name} is no TFLite model: for ONNX, use tw.InferenceSession")
-        self._subgraphs = read(file.data)
+        try:
+            file = ModelFile.read(source)
+            if not file.is_tflite:
+                if not file.is_onnx:
+                    file.blueprint()  # Says what it is instead.
+                raise ModelError(
+                    f"{file.name} is no TFLite model: for ONNX, use tw.InferenceSession"
+                )
+            self._subgraphs = read(file.data)
+        except ModelError as error:
+            raise FileError(str(error)) from None
         self._signatures = read_header(file.data).signatures
         self._open = partial(_model, file, supplied_for(file), device, precision)
         self._keeps_all = experimental_preserve_all_tensors
@@ -86,9 +91,8 @@ class Interpreter:
     def set_tensor(self, tensor_index: int, value: Any) -> None:
         self._main.set(tensor_index, value)
 
-    def get_tensor(self, tensor_index: int, subgraph_index: int = 0) -> Array:
-        """A copy."""
-        return self._subgraph(subgraph_index).array(tensor_index).copy()
+    def get_tensor(self, tensor_index: int, subgraph_index: int = 0) -> Any:
+        return self._subgraph(subgraph_index).copy(tensor_index)
 
     def tensor(self, tensor_index: int) -> Callable[[], Array]:
         """A function that gives a view, to write an input or read an output with no copy."""
@@ -151,7 +155,7 @@ class SignatureRunner:
         for index, array in arrays.items():
             self._running.set(index, array)
         self._invoke(self._running)
-        return {name: self._running.array(at).copy() for name, at in self._outputs.items()}
+        return {name: self._running.copy(at) for name, at in self._outputs.items()}
 
     def get_input_details(self) -> dict[str, Details]:
         return {name: self._running.details(at) for name, at in self._inputs.items()}

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from os import PathLike, fspath
 from typing import Any
 
 import numpy as np
@@ -25,10 +26,21 @@ from tilework.importers.onnx.header import Header, ModelMetadata, NodeArg
 from tilework.importers.view import View
 
 Feed = Mapping[str, Any]
-Names = Sequence[str] | None
+Names = Iterable[str] | None
 
 _CPU = "CPUExecutionProvider"
 _NESTED = ("seq(tensor", "optional")
+
+
+@dataclass
+class SessionOptions:
+    """The options that programs read back, at ONNX Runtime's defaults."""
+
+    intra_op_num_threads: int = 0
+    inter_op_num_threads: int = 0
+    log_severity_level: int = -1
+    enable_profiling: bool = False
+    optimized_model_filepath: str = ""
 
 
 class InferenceSession:
@@ -51,11 +63,15 @@ class InferenceSession:
                 file.blueprint()  # Says what it is instead.
             raise ModelError(f"{file.name} is a TFLite model: use tw.Interpreter or tw.load")
         self._header = header = Header(file.data)
-        self._options = sess_options
+        self._options = SessionOptions() if sess_options is None else sess_options
+        # Libraries read ONNX Runtime's `_model_path`, `_providers` and `_provider_options`.
+        is_path = isinstance(path_or_bytes, str | PathLike)
+        self._model_path = fspath(path_or_bytes) if is_path else None  # type: ignore[arg-type]
         self.set_providers(providers, provider_options)
         self._takes = {x.name: x for x in (*header.inputs, *header.defaults)}
         self._gives = [x.name for x in header.outputs]
         self._required = {x.name for x in header.inputs if not x.type.startswith("optional")}
+        self._scalars = header.scalars
         self._background = ThreadPoolExecutor(1)
         self._nested = None
         if any(x.type.startswith(_NESTED) for x in (*header.inputs, *header.outputs)):
@@ -77,7 +93,7 @@ class InferenceSession:
             results = self._nested.nested(list(self.model.run(inputs).values()))
         for name, keys in self._header.keys.items():
             rows = np.atleast_2d(results[name]).tolist()
-            results[name] = [dict(zip(keys, row, strict=True)) for row in rows]
+            results[name] = [dict(sorted(zip(keys, row, strict=True))) for row in rows]
         return [results[name] for name in names]
 
     def run_async(
@@ -92,12 +108,12 @@ class InferenceSession:
 
         def work() -> None:
             try:
-                results, failure = self.run(output_names, feed), ""
+                results, failure = self.run(names, feed), ""
             except Exception as error:
                 results, failure = [], str(error)
             callback(results, user_data, failure)
 
-        feed = dict(input_feed)
+        names, feed = self._wanted(output_names), dict(self._admitted(input_feed))
         self._background.submit(work)
 
     def run_with_ort_values(
@@ -124,7 +140,7 @@ class InferenceSession:
         return deepcopy(self._header.metadata)
 
     def get_session_options(self) -> Any:
-        """What the session was given."""
+        """What the session was given, or some defaults."""
         return self._options
 
     def get_providers(self) -> list[str]:
@@ -132,16 +148,23 @@ class InferenceSession:
         return list(self._providers)
 
     def get_provider_options(self) -> dict[str, dict[str, Any]]:
-        return deepcopy(self._providers)
+        return deepcopy(self._provider_options)
 
     def set_providers(
         self, providers: Sequence[Any] | None = None, provider_options: Sequence[Any] | None = None
     ) -> None:
         found, options = {}, iter(provider_options or ())
-        for each in [providers] if isinstance(providers, str) else providers or ():
-            name, own = (each, next(options, {})) if isinstance(each, str) else each
-            found[name] = dict(own)
-        self._providers = found | {_CPU: found.get(_CPU, {})}
+        try:
+            for each in [providers] if isinstance(providers, str) else providers or ():
+                name, own = (each, next(options, None)) if isinstance(each, str) else each
+                found[name] = dict(own or {})
+        except (TypeError, ValueError):
+            raise InputError(
+                f"expected a list of providers' names and a dict for each, not {providers!r} "
+                f"and {provider_options!r}"
+            ) from None
+        self._provider_options = found | {_CPU: found.get(_CPU, {})}
+        self._providers = list(self._provider_options)
 
     def enable_fallback(self) -> None:
         """Has no effect: Tilework never falls back."""
@@ -157,14 +180,21 @@ class InferenceSession:
         return 0
 
     def _wanted(self, names: Names) -> Sequence[str]:
-        if isinstance(names, str) or (names and not all(name in self._gives for name in names)):
+        if names is None:
+            return self._gives
+        listed = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else None
+        if listed is None or not all(name in self._gives for name in listed):
             raise InputError(f"expected a list of some of the outputs {self._gives}, not {names!r}")
-        return names or self._gives
+        return listed or self._gives
 
     def _admitted(self, feed: Feed) -> Feed:
         is_usual = type(feed) is dict and feed.keys() == self._required and not self._nested
         if is_usual and {*map(type, feed.values())} == {np.ndarray}:
-            return feed
+            for name in self._scalars:
+                if name in feed and feed[name].ndim:
+                    break
+            else:
+                return feed
         if not isinstance(feed, Mapping):
             raise InputError(f"expected a dict of inputs by name, not {type(feed).__name__}")
         if unknown := [name for name in feed if name not in self._takes]:
@@ -189,6 +219,8 @@ class InferenceSession:
             except (TypeError, ValueError, OverflowError) as error:
                 raise InputError(f"input {name!r} is not an array of {dtype}: {error}") from None
         item = item.numpy() if isinstance(item, Tensor) else unwrapped(item)
+        if name in self._scalars and isinstance(item, np.ndarray) and item.size == 1:
+            item = item.reshape(())  # ONNX Runtime does not check a scalar's shape.
         if self._nested is None or dtype is None:
             return item
         # Such a model has no specs to check its inputs by.

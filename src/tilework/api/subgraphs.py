@@ -1,7 +1,6 @@
 """One subgraph of a `tw.Interpreter`: its tensors on the host, and the model that runs it."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -21,8 +20,12 @@ from tilework.importers.view import Entry
 _OTHER_TYPES = {"string": np.bytes_, "complex64": np.complex64, "float64": np.float64}
 
 
-class SequenceError(InputError, RuntimeError):
+class RunError(InputError, RuntimeError):
     """A call that LiteRT refuses with a `RuntimeError`."""
+
+
+class FileError(ModelError, ValueError):
+    """A file that LiteRT refuses with a `ValueError`."""
 
 
 class Running:
@@ -66,7 +69,7 @@ class Running:
             raise InputError(f"{shape!r} is not a shape")
         wanted = tuple(map(int, sizes))
         if strict and not _suits(wanted, tensor):
-            raise SequenceError(f"only a size of -1 in {tensor.signature} may change if strict")
+            raise RunError(f"only a size of -1 in {tensor.signature} may change if strict")
         if wanted != self._shapes[index]:
             self._shapes[index], self._model, self.is_allocated = wanted, None, False
             self._arrays.pop(index, None)
@@ -102,6 +105,10 @@ class Running:
             raise InputError(f"the tensor {index} is neither an input nor an output: {remedy}")
         return self._arrays.setdefault(index, np.zeros(self._shape(index), tensor.dtype))
 
+    def copy(self, index: int) -> Any:
+        """As in LiteRT, a tensor with no axis is a NumPy number."""
+        return self.array(index).copy()[()]
+
     def set(self, index: int, value: Any) -> None:
         tensor = self._input(index)
         given, array = array_of(value), self.array(index)
@@ -115,11 +122,14 @@ class Running:
     def invoke(self, variables: dict[str, Array]) -> None:
         """`variables` are the resource variables, which all subgraphs share."""
         if not self.is_allocated:
-            raise SequenceError("the tensors are not allocated: call allocate_tensors() first")
+            raise RunError("the tensors are not allocated: call allocate_tensors() first")
         if unset := [name for name in self._state.read if name not in variables]:
             raise ModelError(f"the variable {unset[0]!r} is read before it has a value")
         given = [*map(self.array, self.inputs), *(variables[name] for name in self._state.read)]
-        results = self.model(*given)
+        try:
+            results = self.model(*given)
+        except InputError as error:
+            raise RunError(str(error)) from None
         results = results if isinstance(results, tuple) else (results,)
         variables.update(zip(self._state.written, results[len(self._wanted) :], strict=True))
         for index, result in zip(self._wanted, results, strict=False):
@@ -170,8 +180,12 @@ class Running:
     def _shape(self, index: int) -> Shape:
         if self.is_allocated and not self._knows_outputs and index in self._wanted:
             # Sizes that depend on the data are known only after a run.
-            with suppress(DependsOnDataError):
+            try:
                 self._shapes.update(zip(self._wanted, self._output_shapes(), strict=False))
+            except DependsOnDataError:
+                pass
+            except InputError as error:
+                raise RunError(str(error)) from None
             self._knows_outputs = True
         return self._shapes[index]
 

@@ -8,13 +8,14 @@ import numpy as np
 from tilework.cli.metadata import Metadata
 from tilework.core.errors import InputError
 from tilework.core.types import Array
-from tilework.graph.build.boxes import suppress
+from tilework.graph.build.suppression import suppress
 
 #: The height and the width of a model's input.
 Size = tuple[int, int]
 
 _STRIDES = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (16, 32))
 _ANCHORS = 3
+_QUERIES = (100, 200, 300, 900)
 _IOU = 0.45
 # Quantization and halves carry a probability a little past its ends.
 _SLACK = 0.02
@@ -54,7 +55,9 @@ def layouts_of(outputs: Sequence[Array], size: Size | None, metadata: Metadata) 
         return ["yolov8" if columns - classes == 4 else "yolov5"]
     if is_anchored and columns > 5:
         return ["yolov5"]
-    return [] if cells is None else ["yolov5", "yolov8"]
+    if cells is not None:
+        return ["yolov5", "yolov8"]
+    return ["rtdetr", "none"] if _may_be_queries(table, size) else []
 
 
 def decode(
@@ -83,21 +86,6 @@ def decode(
     iou = _IOU if layout in ("ssd", "yolox", "yolov5", "yolov8") else np.inf
     kept = suppress(corners, scores, iou, score, limit, classes)
     return Detections(corners[kept][:, [1, 0, 3, 2]], classes[kept], scores[kept], count)
-
-
-def chosen_boxes(outputs: Sequence[Array], size: Size | None) -> tuple[Array, Array, Array] | None:
-    """Boxes, classes and scores, from a model that gives just those, as torchvision's do."""
-    if len(outputs) != 3 or size is None:
-        return None
-    classes, scores, boxes = sorted(outputs, key=lambda x: (x.dtype.kind == "f", x.ndim))
-    if not (classes.dtype.kind == "i" and scores.dtype.kind == boxes.dtype.kind == "f"):
-        return None
-    if (
-        scores.shape[:-1] not in ((), (1,))
-        or not (*classes.shape, 4) == (*scores.shape, 4) == boxes.shape
-    ):
-        return None
-    return _fractions(boxes.reshape(-1, 4), size)[:, [1, 0, 3, 2]], classes.ravel(), scores.ravel()
 
 
 def _layouts_of_pair(boxes: Array, scores: Array) -> list[str]:
@@ -143,7 +131,15 @@ def _cells(count: int, size: Size) -> Array | None:
 def _follows(table: Array, cells: Array, size: Size) -> bool:
     """Whether the centres lie near their cells, and so are not offsets from them."""
     places = (cells[:, :2] + 0.5) * cells[:, 2:] / size[::-1]
-    return bool(np.abs(_fractions(table, size)[:, :2] - places).mean() < 0.15)
+    return bool(np.abs(as_fractions(table, size)[:, :2] - places).mean() < 0.15)
+
+
+def _may_be_queries(table: Array, size: Size) -> bool:
+    """A mask has the proportions of the input, and a line of text has a softmax in each row."""
+    rows, columns = table.shape
+    is_mask = abs(rows * size[1] - columns * size[0]) <= max(size)
+    is_softmax = np.allclose(table.sum(1), 1, atol=_SLACK)
+    return rows in _QUERIES and _are_probabilities(table) and not (is_mask or is_softmax)
 
 
 def _are_probabilities(x: Array) -> bool:
@@ -155,7 +151,7 @@ def _is_final(table: Array) -> bool:
     return table.shape[1] == 6 and _are_probabilities(table[:, 4]) and not (table[:, 5] % 1).any()
 
 
-def _fractions(table: Array, size: Size) -> Array:
+def as_fractions(table: Array, size: Size) -> Array:
     """Exports to ONNX count in pixels, and those to TFLite in fractions."""
     boxes = table[:, :4]
     return boxes / np.tile(size[::-1], 2) if (boxes > 4).any() else boxes
@@ -173,20 +169,20 @@ def _yolox(table: Array, size: Size) -> tuple[Array, Array]:
 
 
 def _yolov5(table: Array, size: Size) -> tuple[Array, Array]:
-    return _corners(_fractions(table, size)), table[:, 4:5] * table[:, 5:]
+    return _corners(as_fractions(table, size)), table[:, 4:5] * table[:, 5:]
 
 
 def _yolov8(table: Array, size: Size) -> tuple[Array, Array]:
     rows = table if _are_probabilities(table[:, 4:]) else table.T
     if _are_probabilities(table[4:]) and _cells(table.shape[1], size) is not None:
         rows = table.T
-    return _corners(_fractions(rows, size)), rows[:, 4:]
+    return _corners(as_fractions(rows, size)), rows[:, 4:]
 
 
 def _yolov10(table: Array, size: Size) -> tuple[Array, Array]:
     if not _is_final(table):
         raise InputError("yolov10 gives rows of four corners, a score and a class; these are not")
-    return _fractions(table, size), table[:, 4:]
+    return as_fractions(table, size), table[:, 4:]
 
 
 def _detr(boxes: Array, logits: Array) -> tuple[Array, Array]:

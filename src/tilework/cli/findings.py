@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from tilework.cli.detectors import Detections, Size, chosen_boxes, decode, layouts_of
+from tilework.cli.chosen import chosen_boxes
+from tilework.cli.detectors import Detections, Size, decode, layouts_of
 from tilework.cli.labels import Names, check_no_background, names_for, without_gaps
-from tilework.cli.metadata import Detector, Metadata
+from tilework.cli.metadata import Metadata
 from tilework.cli.output import note
 from tilework.core.errors import InputError
 from tilework.core.types import BYTES, Array
@@ -43,13 +44,11 @@ class Findings:
 
     def best(self, outputs: Mapping[str, Array], size: Size | None) -> list[Finding] | None:
         """The best classes or detections in real-valued outputs; `None` if they hold neither."""
-        arrays, detector = list(outputs.values()), self.metadata.detector
         if self.wanted.detector == "none":
             return None
-        if detector:
-            return self._listed(*_found_by(detector, arrays), detector.classes)
-        if detections := _as_detections(outputs) or chosen_boxes(arrays, size):
-            return self._listed(*detections, None)
+        if chosen := chosen_boxes(outputs, size, self.metadata.detector):
+            return self._listed(chosen)
+        arrays = list(outputs.values())
         if layout := self.wanted.detector or self._layout(arrays, size):
             limit = self.wanted.top or _MOST_BOXES
             return self._detections(decode(layout, arrays, size, self._score, limit))
@@ -81,10 +80,9 @@ class Findings:
             self._has_asked = True
         return layouts[0] if len(layouts) == 1 else None
 
-    def _listed(
-        self, boxes: Array, classes: Array, scores: Array, count: int | None
-    ) -> list[Finding]:
+    def _listed(self, chosen: Detections) -> list[Finding]:
         """From a model that has chosen its boxes itself."""
+        boxes, classes, scores, count = chosen
         order, top = np.argsort(-scores, kind="stable"), _TOP
         if self.are_drawn or self.wanted.score is not None:
             order, top = order[scores[order] > self._score], _MOST_BOXES
@@ -158,38 +156,6 @@ def _as_scores(array: Array) -> Array | None:
         return None
     may_score = array.dtype.kind == "f" or array.dtype in BYTES
     return batched.reshape(len(batched), -1) if may_score else None
-
-
-def _found_by(detector: Detector, arrays: Sequence[Array]) -> tuple[Array, Array, Array]:
-    boxes, classes, scores, count = (arrays[at] for at in detector.outputs)
-    rows = np.arange(min(round(count.item()) * detector.rows_per_box, scores.size))
-    rows = rows[rows % detector.rows_per_box < detector.classes]
-    return boxes.reshape(-1, 4)[rows], np.rint(classes.ravel()[rows]), scores.ravel()[rows]
-
-
-def _as_detections(outputs: Mapping[str, Array]) -> tuple[Array, Array, Array] | None:
-    """Boxes, classes and scores, from four outputs with the shapes of TFLite's, in any order."""
-    if sorted(array.ndim for array in outputs.values()) != [1, 2, 2, 3]:
-        return None
-    names = sorted(outputs, key=lambda name: outputs[name].ndim)
-    count, first, second, boxes = (outputs[name] for name in names)
-    if count.size != 1 or not (*first.shape, 4) == (*second.shape, 4) == boxes.shape:
-        return None
-    if len(first) != 1 or not 0 <= count.item() <= first.size:
-        return None
-    found = slice(int(count.item()))
-    if not found.stop:
-        return boxes[0, found], first[0, found], second[0, found]
-    pair = {name: outputs[name][0, found] for name in names[1:3]}
-    orders = [
-        (classes, scores)
-        for classes, scores in (names[1:3], names[2:0:-1])
-        if pair[scores].dtype.kind == "f" and not np.any(pair[classes] % 1)
-        if "score" not in classes.lower()
-    ]
-    if len(orders) != 1:
-        return None
-    return boxes[0, found], pair[orders[0][0]], pair[orders[0][1]]
 
 
 def _finding(index: int, names: Names, score: Any) -> Finding:

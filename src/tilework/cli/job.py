@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tilework.api.making import load
 from tilework.api.model import Model
+from tilework.cli.companions import COMPANIONS, companion
 from tilework.cli.inputs import ARRAY_SUFFIXES, made_up, read_arrays, with_shapes
 from tilework.cli.metadata import Metadata, read_metadata
 from tilework.cli.normalisation import ZERO_TO_ONE
@@ -51,20 +52,27 @@ class Job:
         return self.photo_options.bgr or self.metadata.is_bgr
 
     @cached_property
-    def photo_reader(self) -> PhotoReader:
-        if len(self.specs) != 1:
+    def photo_input(self) -> str:
+        """The only input, apart from those that describe a photo."""
+        names = [name for name in self.specs if name not in COMPANIONS] or list(self.specs)
+        if len(names) != 1:
             raise InputError(
                 f"the model has the inputs {list(self.specs)}; give them in a .npz file"
             )
-        (spec,) = self.specs.values()
-        return PhotoReader(spec, self.photo_options, self.metadata)
+        return names[0]
+
+    @cached_property
+    def photo_reader(self) -> PhotoReader:
+        return PhotoReader(self.specs[self.photo_input], self.photo_options, self.metadata)
 
     def read(self, path: Path) -> tuple[dict[str, Array], Placement | None]:
         """The inputs that a file holds, and for a photo, where they lie in it."""
         if holds_arrays(path):
             return read_arrays(path, self.specs), None
         array, placement = self.photo_reader.read(path)
-        return dict.fromkeys(self.specs, array), placement
+        arrays, size = {self.photo_input: array}, self.photo_reader.size_of(array)
+        others = {x: companion(x, spec, size) for x, spec in self.specs.items() if x not in arrays}
+        return arrays | others, placement
 
     def sample(self, path: Path | None) -> dict[str, Array]:
         """The inputs that a file holds, or made-up ones."""

@@ -111,6 +111,11 @@ class PhotoReader:
         batch = [size if isinstance(size, int) else 1 for size in self._spec.shape[:-3]]
         return np.broadcast_to(array, (*batch, *array.shape)), self._placed(size, pixels.shape)
 
+    def size_of(self, array: Array) -> tuple[int, int]:
+        """The height and the width of what `read` gave."""
+        height, width = array.shape[-2:] if self._channel_axis == 0 else array.shape[-3:-1]
+        return height, width
+
     def _placed(self, photo: tuple[int, int], shape: Sequence[int]) -> Placement:
         if self._resize == "stretch":
             return Placement(photo, (0, 0), photo)

@@ -51,7 +51,7 @@ def saving(
         many = f"{len(inputs)} inputs" if len(inputs) > 1 else f"the outputs {list(specs)}"
         raise InputError(f"{destination} holds one result, and there are {many}; name a .npz file")
     spec = next(iter(specs.values()))
-    size = image_size(next(iter(job.specs.values())).shape) if is_on_photo else None
+    size = image_size(job.specs[job.photo_input].shape) if is_on_photo else None
     if suffix in PICTURES and spec.is_static and not may_be_boxes:
         blank = np.broadcast_to(0, spec.shape)  # type: ignore[arg-type]
         if _class_axis(blank, size) is None:

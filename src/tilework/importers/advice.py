@@ -11,6 +11,10 @@ _ADVICE = {
         "ONNX Runtime saved this file for one processor: load the original, or save it at the "
         "level ORT_ENABLE_EXTENDED"
     ),
+    r"'classlabels_strings'": (
+        "Fit the classifier on numbered labels, as from LabelEncoder, and look up their names in "
+        "Python"
+    ),
     r"type (STRING|string)|_strings?'|^(String|Regex|TfIdf|HASHTABLE|SKIP_GRAM)|\.(Tokenizer|"
     r"CategoryMapper|DictVectorizer)": (
         "Tilework has no strings: tokenize or encode the text in Python, and export the part of "

@@ -43,6 +43,8 @@ class Header:
         self.defaults = [_argument(x) for x in graph.input if x.name in stored and overrides]
         #: The element type of each input that has one.
         self.dtypes = {x.name: dtype for x in graph.input if (dtype := _dtype(x.type)) is not None}
+        #: The inputs that are declared to have no axis.
+        self.scalars = [x.name for x in graph.input if _is_scalar(x.type.tensor_type)]
         #: The outputs whose shape the file leaves out.
         self.shapeless = {x.name for x in graph.output if not x.type.tensor_type.HasField("shape")}
         #: The keys of each output that is a list of dicts.
@@ -71,6 +73,10 @@ def _argument(value: ValueInfoProto) -> NodeArg:
     )
     shape = [_size(size) for size in kind.tensor_type.shape.dim]
     return NodeArg(value.name, _spelled(value.type), shape)
+
+
+def _is_scalar(kind: TypeProto.Tensor) -> bool:
+    return kind.HasField("shape") and not kind.shape.dim
 
 
 def _size(size: Any) -> Dimension:

@@ -24,10 +24,11 @@ from tilework.importers.contents import Contents
 from tilework.importers.layers import Layer, ordered
 from tilework.importers.limits import INCONSISTENCIES, MAX_LAYERS, MAX_NESTING, check_limit
 from tilework.importers.onnx import functions, legacy
+from tilework.importers.onnx.adopted import ADOPTED, ADOPTED_IN, as_standard
 from tilework.importers.onnx.attributes import plain_attribute, read_attribute
 from tilework.importers.onnx.body import Body, Subgraph
 from tilework.importers.onnx.narrow import NARROW, STORED
-from tilework.importers.onnx.registry import OLDEST_OPSET, Handler, find_handler
+from tilework.importers.onnx.registry import MICROSOFT, OLDEST_OPSET, Handler, find_handler
 from tilework.importers.onnx.tensors import is_packed, read_tensor
 from tilework.importers.onnx.wire import LeftOut
 from tilework.importers.trial import Unsupported
@@ -151,6 +152,8 @@ class Parser:
             node, handler = legacy.upgraded(node, opset)
         if handler:
             return self._bind(layer, handler, node, scope)
+        if domain == MICROSOFT and node.op_type in ADOPTED:
+            node, opset = as_standard(node), ADOPTED_IN
         if schema := functions.find_schema(node, opset):
             return replace(layer, build=_expanding(schema, _copy(node), layer.name, scope))
         raise UnsupportedError("the operator is not implemented")

@@ -1,4 +1,4 @@
-"""`GroupQueryAttention` and `RotaryEmbedding` of `com.microsoft`, which decoders are built of."""
+"""`GroupQueryAttention` of `com.microsoft`, which decoders are built of."""
 
 import math
 from typing import Literal
@@ -8,10 +8,9 @@ from tilework.core.symbols import is_open, minimum, surely_at_most
 from tilework.core.types import INT32
 from tilework.graph import build as g
 from tilework.graph.build.movement import repeated_heads
-from tilework.graph.build.positions import first_of_run
 from tilework.graph.evaluate import DependsOnDataError
 from tilework.graph.value import Value
-from tilework.importers.onnx.arguments import one_int, scalar
+from tilework.importers.onnx.arguments import one_int
 from tilework.importers.onnx.operators.attention import (
     Off,
     check_paired,
@@ -19,9 +18,9 @@ from tilework.importers.onnx.operators.attention import (
     in_tokens,
     scores_of,
 )
-from tilework.importers.onnx.operators.control import at
 from tilework.importers.onnx.operators.generators import counting
 from tilework.importers.onnx.operators.normalization import rms_normalization
+from tilework.importers.onnx.operators.rotary import rotary_embedding
 from tilework.importers.onnx.operators.shapes import pieces
 from tilework.importers.onnx.registry import MICROSOFT, operator
 
@@ -138,43 +137,6 @@ def group_query_attention(
     return in_tokens(g.convert(mixed, v.dtype)), k, v
 
 
-@operator("RotaryEmbedding", domain=MICROSOFT)
-def rotary_embedding(
-    x: Value,
-    position_ids: Value,
-    cos_cache: Value,
-    sin_cache: Value,
-    *,
-    interleaved: bool = False,
-    is_packed_batching: Off = 0,
-    num_heads: int = 0,
-    rotary_embedding_dim: int = 0,
-    scale: float = 1.0,
-) -> Value:
-    if scale != 1:
-        raise UnsupportedError(f"scale={scale}")
-    if not x.size:
-        return x
-    half = rotary_embedding_dim // 2 or cos_cache.shape[1]
-    heads = x if x.ndim == 4 else in_heads(x, num_heads or x.shape[2] // (2 * half))
-    *outer, tokens, depth = heads.shape
-    rows = minimum(cos_cache.shape[0], sin_cache.shape[0])
-    ids = g.reshape(_positions(position_ids, tokens, rows), (-1, 1, tokens))
-    cos, sin = (
-        g.widen(g.take_clamped(g.slice_axis(table, 1, 0, half), ids))
-        for table in (cos_cache, sin_cache)
-    )
-    # The layers share these, and a step that reads both needs one buffer for them.
-    axis = -1 if interleaved else -2
-    factors = g.stack([g.stack([cos, cos], axis), g.stack([-sin, sin], axis)], 0)
-    turning, *still = pieces(g.widen(heads), 3, [n for n in (2 * half, depth - 2 * half) if n])
-    pairs = g.reshape(turning, (*outer, tokens, *factors.shape[-2:]))
-    swapped = g.slice_axis(pairs, axis, None, None, -1)
-    turned = pairs * at(factors, 0, 0) + swapped * at(factors, 0, 1)
-    y = g.convert(g.concat([g.reshape(turned, turning.shape), *still], 3), x.dtype)
-    return y if x.ndim == 4 else in_tokens(y)
-
-
 def _sunk(scores: Value, sinks: Value) -> Value:
     """A softmax with a further logit for each head, which has no value."""
     sinks = g.reshape(g.convert(sinks, scores.dtype), (scores.shape[1], 1, 1))
@@ -182,19 +144,6 @@ def _sunk(scores: Value, sinks: Value) -> Value:
     powers = g.elementwise("exp", scores - peak)
     total = g.reduce("sum", powers, -1, keepdims=True) + g.elementwise("exp", sinks - peak)
     return powers / total
-
-
-def _positions(ids: Value, tokens: int, rows: int) -> Value:
-    """Int32 rows of the caches of angles. A single position is that of the first token."""
-    following = tokens - 1 if ids.size == 1 else 0
-    first = first_of_run(ids)
-    # Positions that follow from sizes are checked by a guard, which costs no wait.
-    if first is None or first + ids.size + following > rows:
-        cache = "the cache of angles" if is_open(rows) else f"a cache of {rows} angles"
-        fits = (ids >= 0) & (ids < rows - following)
-        ids = g.require(ids, fits, f"a position is out of range for {cache}")
-    ids = g.convert(ids, INT32)
-    return scalar(ids) + counting(tokens) if following else ids
 
 
 def _all_equal(x: Value, number: int) -> bool:

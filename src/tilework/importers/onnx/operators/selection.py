@@ -12,9 +12,10 @@ from tilework.core.spec import Form
 from tilework.core.symbols import maximum, minimum
 from tilework.core.types import BOOL, FLOAT32, INT32, INT64, Array
 from tilework.graph import build as g
-from tilework.graph.build.boxes import suppress, without_filling
+from tilework.graph.build.boxes import without_filling
 from tilework.graph.build.selection import true_places
 from tilework.graph.build.sorting import top_k
+from tilework.graph.build.suppression import suppress
 from tilework.graph.value import Value, apply
 from tilework.importers.onnx.arguments import one_int, scalar
 from tilework.importers.onnx.operators.control import at

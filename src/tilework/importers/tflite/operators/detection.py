@@ -9,7 +9,7 @@ from tilework.core.spec import Form
 from tilework.core.types import FLOAT32, INT32, Array
 from tilework.graph import build as g
 from tilework.graph.build import Value
-from tilework.graph.build.boxes import suppress
+from tilework.graph.build.suppression import suppress
 from tilework.graph.value import apply
 from tilework.importers.limits import check_limit
 from tilework.importers.tflite.geometry import MAX_LISTED, integer
