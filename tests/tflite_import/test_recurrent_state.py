@@ -18,7 +18,7 @@ from support.tflite_oracle import assert_same, run
 import tilework as tw
 from tilework.runtime.executor import Executor
 
-RECURRENT = [case for case in CASES if case.op.endswith(("LSTM", "RNN"))]
+RECURRENT = [case for case in CASES if case.op.endswith(("LSTM", "RNN", "SVDF"))]
 ONE = np.ones((1, 1, 1), "float32")
 
 
