@@ -52,7 +52,7 @@ def imports_of(*arguments):
 def test_help_lists_the_commands_and_loads_nothing_heavy():
     out, imported = imports_of("--help")
     assert all(f"\n  {command} " in out for command in COMMANDS)
-    assert "typer" in imported
+    assert "click" in imported
     assert not imported & {"numpy", "PIL", "rich", "pyopencl"}
     assert re.fullmatch(r"tilework \d+\.\d+\S*\n", tilework("--version").out)
 

@@ -3,13 +3,13 @@
 import io
 import sys
 
-import typer
+import click
 
 from tilework.cli.app import app
 from tilework.cli.output import complain
 from tilework.core.errors import Error
 
-_MISUSE = 2
+_MISUSE, _INTERRUPTED = 2, 130
 
 
 def main() -> None:
@@ -20,9 +20,11 @@ def main() -> None:
         # Left to read the arguments itself, it expands the wildcards that Windows's shells do not.
         arguments = None if sys.argv[1:] else ["--help"]
         status = app(arguments, prog_name="tilework", standalone_mode=False)
-    except typer.TyperException as error:
+    except click.ClickException as error:
         complain(error.format_message())
         status = _MISUSE
+    except click.Abort:
+        status = _INTERRUPTED
     except (Error, OSError, MemoryError) as error:
         complain(error)
         status = 1

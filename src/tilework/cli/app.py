@@ -1,59 +1,72 @@
 """The commands and their options. Each imports its work when it runs, so that help is quick."""
 
 import gc
-from enum import StrEnum
+import os
+import sys
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Any, TypeVar
 
-from typer import Argument, Context, Exit, Option, Typer
-
-Precision = StrEnum("Precision", ["fp32", "fp16"])
-Mode = StrEnum("Mode", ["rapid", "normal", "exhaustive"])
-Backend = StrEnum("Backend", ["gles", "opencl", "vulkan"])
-Resize = StrEnum("Resize", ["stretch", "crop", "letterbox"])
-Detector = StrEnum("Detector", "ssd yolox yolov5 yolov8 yolov10 detr rtdetr none")
-
-ModelPath = Annotated[Path, Argument(metavar="MODEL", help="An ONNX or TFLite file.")]
-Sample = Annotated[
-    Path | None, Argument(metavar="[INPUT]", help="A photo, .npy or .npz. Made up if absent.")
-]
-DeviceName = Annotated[
-    str | None, Option(help="An id, a back end, 'gpu', 'cpu' or part of a name. Default: the best.")
-]
-Storage = Annotated[Precision, Option(help="How float tensors are stored.")]
-Shapes = Annotated[
-    list[str] | None,
-    Option(metavar="[NAME=]1,3,224,224", help="Sizes that the model leaves open. Repeatable."),
-]
-AsJson = Annotated[bool, Option("--json", help="Print JSON, one line for each result.")]
-Force = Annotated[bool, Option("--force", help="Replace a file that Tilework did not write.")]
-
-app = Typer(
-    help="Run neural networks on any OpenCL, OpenGL ES or Vulkan GPU.",
-    add_completion=False,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
+from click import (
+    Choice,
+    Context,
+    FloatRange,
+    Group,
+    IntRange,
+    argument,
+    option,
+    pass_context,
+    version_option,
 )
-cache_app = Typer(help="Show, clear, export or import the cache.", rich_markup_mode=None)
-app.add_typer(cache_app, name="cache")
+from click import group as command_group
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_DEVICES = "An id, a back end, 'gpu', 'cpu' or part of a name."
+_POSITIVE = IntRange(min=1)
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
-        from importlib.metadata import version
-
-        print(f"tilework {version('tilework')}")
-        raise Exit
+def _choice(name: str, values: str, help: str, default: str | None = None) -> Callable[[F], F]:
+    return option(name, type=Choice(values.split()), default=default, show_default=True, help=help)
 
 
-@app.callback()
-def options(
-    context: Context,
-    version: Annotated[
-        bool, Option("--version", callback=_show_version, help="Show the version and exit.")
-    ] = False,
-) -> None:
+def _path(name: str, help: str, metavar: str = "FILE", **settings: Any) -> Callable[[F], F]:
+    return option(name, type=Path, metavar=metavar, show_default=True, help=help, **settings)
+
+
+_model = argument("path", type=Path, metavar="MODEL")
+_sample = argument("sample", type=Path, required=False, metavar="[INPUT]")
+_device = option("--device", help=f"{_DEVICES} Default: the best.")
+_precision = _choice("--precision", "fp32 fp16", "How float tensors are stored.", "fp32")
+_shapes = option(
+    *("--shape", "shapes"),
+    multiple=True,
+    metavar="[NAME=]1,3,224,224",
+    help="Sizes that the model leaves open. Repeatable.",
+)
+_json = option("--json", "as_json", is_flag=True, help="Print JSON, one line for each result.")
+_force = option("--force", is_flag=True, help="Replace a file that Tilework did not write.")
+
+
+def _job(command: F) -> F:
+    """The options that every `Job` has."""
+    return _device(_precision(_shapes(command)))
+
+
+class _InOrder(Group):
+    def list_commands(self, ctx: Context) -> list[str]:
+        return list(self.commands)
+
+
+@command_group(cls=_InOrder, context_settings={"help_option_names": ["-h", "--help"]})
+@version_option(package_name="tilework", message="tilework %(version)s")
+@pass_context
+def app(context: Context) -> None:
+    """Run neural networks on any OpenCL, OpenGL ES or Vulkan GPU.
+
+    A MODEL is an ONNX or TFLite file. An INPUT is a photo, a .npy or a .npz file, and is made up
+    where it may be left out.
+    """
     from tilework.cli.progress import end_progress, show_progress
 
     show_progress()
@@ -69,68 +82,85 @@ def devices() -> None:
 
 
 @app.command()
-def inspect(model: ModelPath, shape: Shapes = None) -> None:
+@_model
+@_shapes
+def inspect(path: Path, shapes: Sequence[str]) -> None:
     """Describe a model. Needs no device."""
     from tilework.cli.inspection import describe_model
 
-    describe_model(model, shape or [])
+    describe_model(path, list(shapes))
 
 
 @app.command()
+@_model
+@argument("inputs", type=Path, nargs=-1, required=True, metavar="INPUT...")
+@_path("--labels", "A text file with a label on each line.")
+@option("--top", type=_POSITIVE, help="How many of the best to print.")
+@option("--score", type=float, help="The score that a box must pass.")
+@_choice("--detector", "ssd yolox yolov5 yolov8 yolov10 detr rtdetr none", "The boxes' layout.")
+@_path("--output", "Save the outputs in a .npz or .npy, or draw a .png or .jpg.")
+@_force
+@_json
+@_choice("--resize", "stretch crop letterbox", "How a photo gets the model's size.")
+@option("--bgr", is_flag=True, help="The model wants blue first.")
+@option("--mean", help="Subtracted from pixels of 0-255: one number, or one a channel.")
+@option("--std", help="Divides the pixels after that. Give both or neither.")
+@_job
 def run(
-    model: ModelPath,
-    inputs: Annotated[
-        list[Path], Argument(metavar="INPUT...", help="Photos, folders, .npy and .npz files.")
-    ],
-    labels: Annotated[Path | None, Option(help="A text file with a label on each line.")] = None,
-    top: Annotated[int | None, Option(min=1, help="How many of the best to print.")] = None,
-    score: Annotated[float | None, Option(help="The score that a box must pass.")] = None,
-    detector: Annotated[Detector | None, Option(help="The layout of the boxes.")] = None,
-    output: Annotated[
-        Path | None, Option(help="Save the outputs in a .npz or .npy, or draw a .png or .jpg.")
-    ] = None,
-    force: Force = False,
-    as_json: AsJson = False,
-    resize: Annotated[Resize | None, Option(help="How a photo gets the model's size.")] = None,
-    bgr: Annotated[bool, Option("--bgr", help="The model wants blue first.")] = False,
-    mean: Annotated[
-        str | None, Option(help="Subtracted from pixels of 0-255: one number, or one a channel.")
-    ] = None,
-    std: Annotated[
-        str | None, Option(help="Divides the pixels after that. Give both or neither.")
-    ] = None,
-    device: DeviceName = None,
-    precision: Storage = Precision.fp32,
-    shape: Shapes = None,
+    inputs: Sequence[Path],
+    labels: Path | None,
+    top: int | None,
+    score: float | None,
+    detector: str | None,
+    output: Path | None,
+    force: bool,
+    as_json: bool,
+    resize: str | None,
+    bgr: bool,
+    mean: str | None,
+    std: str | None,
+    **settings: Any,
 ) -> int:
-    """Run a model on photos or arrays."""
+    """Run a model on photos, folders of them, or arrays."""
     from tilework.cli.findings import Wanted
     from tilework.cli.job import Job
     from tilework.cli.photos import PhotoOptions
     from tilework.cli.running import run_files
 
-    job = Job(model, device, precision, shape, PhotoOptions(resize, bgr, mean, std))
-    return run_files(job, inputs, labels, Wanted(top, score, detector), output, force, as_json)
+    job = Job(**settings, photo_options=PhotoOptions(resize, bgr, mean, std))
+    return run_files(
+        job, list(inputs), labels, Wanted(top, score, detector), output, force, as_json
+    )
 
 
 @app.command()
+@_model
+@argument("prompt", required=False)
+@option("--max-tokens", type=IntRange(min=0), help="The longest answer.")
+@option("--temperature", type=FloatRange(min=0), default=0, help="0 takes the likeliest token.")
+@option("--top-k", type=_POSITIVE, help="Draw from so many tokens.")
+@option("--top-p", type=float, help="Draw from this share of the probability.")
+@option("--seed", type=int, help="Makes the draws repeatable.")
+@option("--system", help="A system message.")
+@_device
+@_precision
 def generate(
-    model: Annotated[
-        Path, Argument(metavar="MODEL", help="A GGUF file, or a folder from ONNX Runtime GenAI.")
-    ],
-    prompt: Annotated[
-        str | None, Argument(metavar="[PROMPT]", help="One message. Without it, a chat.")
-    ] = None,
-    max_tokens: Annotated[int | None, Option(min=0, help="The longest answer.")] = None,
-    temperature: Annotated[float, Option(min=0, help="0 takes the likeliest token.")] = 0,
-    top_k: Annotated[int | None, Option(min=1, help="Draw from so many tokens.")] = None,
-    top_p: Annotated[float | None, Option(help="Draw from this share of the probability.")] = None,
-    seed: Annotated[int | None, Option(help="Makes the draws repeatable.")] = None,
-    system: Annotated[str | None, Option(help="A system message.")] = None,
-    device: DeviceName = None,
-    precision: Storage = Precision.fp32,
+    path: Path,
+    prompt: str | None,
+    max_tokens: int | None,
+    system: str | None,
+    device: str | None,
+    precision: str,
+    **drawing: Any,
 ) -> int:
-    """Answer a message with a language model, or chat."""
+    """Answer a message with a language model, or chat.
+
+    MODEL is a GGUF file, or a folder from ONNX Runtime GenAI. Without a PROMPT, it is a chat.
+    """
+    # NumPy multiplies nothing here, and its idle threads would spin through the start.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Threads that load the model share short calls, and each would wait 5 ms for its next turn.
+    sys.setswitchinterval(2e-4)
     # A start makes many objects and no garbage. Looking for some would take a tenth of its time.
     gc.disable()
     try:
@@ -138,8 +168,8 @@ def generate(
         from tilework.language import LanguageModel
         from tilework.language.sampling import Sampling
 
-        sampling = Sampling(temperature, top_k, top_p, seed)
-        loaded = LanguageModel(model, device=device, precision=precision.value)
+        sampling = Sampling(**drawing)
+        loaded = LanguageModel(path, device=device, precision=precision)
         gc.freeze()
     finally:
         gc.enable()
@@ -147,113 +177,98 @@ def generate(
 
 
 @app.command()
-def bench(
-    model: ModelPath,
-    sample: Sample = None,
-    runs: Annotated[
-        int | None, Option(min=1, help="How many runs to time. Default: two seconds' worth.")
-    ] = None,
-    as_json: AsJson = False,
-    device: DeviceName = None,
-    precision: Storage = Precision.fp32,
-    shape: Shapes = None,
-) -> None:
+@_model
+@_sample
+@option("--runs", type=_POSITIVE, help="How many runs to time. Default: two seconds' worth.")
+@_json
+@_job
+def bench(sample: Path | None, runs: int | None, as_json: bool, **settings: Any) -> None:
     """Measure latency, throughput, first-result time and memory."""
     from tilework.cli import measuring
     from tilework.cli.job import Job
 
-    measuring.bench(Job(model, device, precision, shape), sample, runs, as_json)
+    measuring.bench(Job(**settings), sample, runs, as_json)
 
 
 @app.command()
-def profile(
-    model: ModelPath,
-    sample: Sample = None,
-    trace: Annotated[Path | None, Option(help="Write a trace that Perfetto opens.")] = None,
-    force: Force = False,
-    device: DeviceName = None,
-    precision: Storage = Precision.fp32,
-    shape: Shapes = None,
-) -> None:
+@_model
+@_sample
+@_path("--trace", "Write a trace that Perfetto opens.")
+@_force
+@_job
+def profile(sample: Path | None, trace: Path | None, force: bool, **settings: Any) -> None:
     """Show where the time goes, step by step."""
     from tilework.cli import measuring
     from tilework.cli.job import Job
 
-    measuring.profile(Job(model, device, precision, shape), sample, trace, force)
+    measuring.profile(Job(**settings), sample, trace, force)
 
 
 @app.command()
-def tune(
-    model: ModelPath,
-    sample: Sample = None,
-    mode: Annotated[Mode, Option(help="How widely to search.")] = Mode.normal,
-    budget: Annotated[float | None, Option(min=0, help="Stop after this many seconds.")] = None,
-    device: DeviceName = None,
-    precision: Storage = Precision.fp32,
-    shape: Shapes = None,
-) -> None:
+@_model
+@_sample
+@_choice("--mode", "rapid normal exhaustive", "How widely to search.", "normal")
+@option("--budget", type=FloatRange(min=0), help="Stop after this many seconds.")
+@_job
+def tune(sample: Path | None, mode: str, budget: float | None, **settings: Any) -> None:
     """Find and store the fastest kernels for this device."""
     from tilework.cli import measuring
     from tilework.cli.job import Job
 
-    measuring.tune(Job(model, device, precision, shape), sample, mode.value, budget)
+    measuring.tune(Job(**settings), sample, mode, budget)
 
 
 @app.command()
-def verify(
-    model: ModelPath,
-    sample: Sample = None,
-    device: DeviceName = None,
-    precision: Storage = Precision.fp32,
-    shape: Shapes = None,
-) -> int:
+@_model
+@_sample
+@_job
+def verify(sample: Path | None, **settings: Any) -> int:
     """Compare this device with the reference, step by step."""
     from tilework.cli import measuring
     from tilework.cli.job import Job
 
-    return measuring.verify(Job(model, device, precision, shape), sample)
+    return measuring.verify(Job(**settings), sample)
 
 
 @app.command()
+@_model
+@_sample
+@option("--target", required=True, metavar="NAME", help="A family of GPUs, such as mali-g610.")
+@_path("--output", "The folder to write into.", "DIR", required=True)
+@_choice("--backend", "gles opencl vulkan", "Whose dialect to write.", "gles")
+@_force
+@_precision
+@_shapes
 def kernels(
-    model: ModelPath,
-    target: Annotated[str, Option(metavar="NAME", help="A family of GPUs, such as mali-g610.")],
-    output: Annotated[Path, Option(metavar="DIR", help="The folder to write into.")],
-    sample: Sample = None,
-    backend: Annotated[Backend, Option(help="Whose dialect to write.")] = Backend.gles,
-    force: Force = False,
-    precision: Storage = Precision.fp32,
-    shape: Shapes = None,
+    sample: Path | None, target: str, output: Path, backend: str, force: bool, **settings: Any
 ) -> None:
     """Write the kernels that a GPU would get untuned. Needs no device."""
     from tilework.cli.job import Job
     from tilework.cli.kernels import write_kernels
 
-    job = Job(model, "reference", precision, shape)
-    write_kernels(job, sample, target, backend.value, output, force)
+    write_kernels(Job(device="reference", **settings), sample, target, backend, output, force)
 
 
 @app.command()
-def report(
-    output: Annotated[Path, Option(metavar="FILE", help="The page.")] = Path("tilework-report.md"),
-    force: Force = False,
-    device: Annotated[
-        str | None, Option(help="An id, a back end, 'gpu', 'cpu' or part of a name. Default: all.")
-    ] = None,
-) -> int:
+@_path("--output", "The page.", default="tilework-report.md")
+@_force
+@option("--device", help=f"{_DEVICES} Default: all.")
+def report(output: Path, force: bool, device: str | None) -> int:
     """Test and time the devices, and write a page about them. Sends nothing."""
     from tilework.cli.report.command import write_report
 
     return write_report(output, force, device)
 
 
-@cache_app.callback(invoke_without_command=True)
+@app.group(cls=_InOrder, invoke_without_command=True)
+@pass_context
 def cache(context: Context) -> None:
+    """Show, clear, export or import the cache."""
     if context.invoked_subcommand is None:
-        show_cache()
+        context.invoke(show_cache)
 
 
-@cache_app.command("show")
+@cache.command("show")
 def show_cache() -> None:
     """Show where the cache is and what it holds."""
     from tilework.cli import caching
@@ -261,7 +276,7 @@ def show_cache() -> None:
     caching.describe()
 
 
-@cache_app.command("clear")
+@cache.command("clear")
 def clear_cache() -> None:
     """Remove every tuned choice and binary."""
     from tilework.cli import caching
@@ -269,26 +284,25 @@ def clear_cache() -> None:
     caching.clear()
 
 
-@cache_app.command("export")
-def export_cache(
-    file: Annotated[Path, Argument(metavar="FILE", help="The file to write.")],
-    models: Annotated[
-        list[Path] | None, Argument(metavar="[MODEL]...", help="Only what these models need.")
-    ] = None,
-    force: Force = False,
-    device: DeviceName = None,
-    precision: Storage = Precision.fp32,
-    shape: Shapes = None,
-) -> None:
-    """Write the cache to one file that other boards can use."""
+@cache.command("export")
+@argument("file", type=Path)
+@argument("models", type=Path, nargs=-1, metavar="[MODEL]...")
+@_force
+@_job
+def export_cache(file: Path, models: Sequence[Path], force: bool, **settings: Any) -> None:
+    """Write the cache to one file that other boards can use.
+
+    With models, it holds only what those need.
+    """
     from tilework.cli import caching
     from tilework.cli.job import Job
 
-    caching.export(file, [Job(model, device, precision, shape) for model in models or []], force)
+    caching.export(file, [Job(model, **settings) for model in models], force)
 
 
-@cache_app.command("import")
-def import_cache(file: Annotated[Path, Argument(metavar="FILE", help="An export.")]) -> None:
+@cache.command("import")
+@argument("file", type=Path)
+def import_cache(file: Path) -> None:
     """Add an exported file to the cache."""
     from tilework.cli import caching
 

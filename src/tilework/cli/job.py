@@ -1,5 +1,6 @@
 """A model as the command line names it, with the ways to feed it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -22,7 +23,7 @@ class Job:
     path: Path
     device: str | None
     precision: str
-    shapes: list[str] | None
+    shapes: Sequence[str]
     photo_options: PhotoOptions = field(default_factory=lambda: PhotoOptions(fallback=ZERO_TO_ONE))
 
     @cached_property
@@ -32,11 +33,11 @@ class Job:
 
     @cached_property
     def model(self) -> Model:
-        return load(self.file, device=self.device, precision=str(self.precision))
+        return load(self.file, device=self.device, precision=self.precision)
 
     @cached_property
     def specs(self) -> dict[str, Spec]:
-        return with_shapes(self.model.inputs, self.shapes or [])
+        return with_shapes(self.model.inputs, list(self.shapes))
 
     @cached_property
     def metadata(self) -> Metadata:
