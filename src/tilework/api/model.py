@@ -39,7 +39,7 @@ from tilework.runtime.repeats import Repeat
 from tilework.runtime.reports import MemoryUse, Stats, StepProfile, Tuning, Verification
 from tilework.runtime.resident import Data, form_of
 from tilework.runtime.submissions import Submissions
-from tilework.runtime.tuning.search import Progress
+from tilework.runtime.tuning import Progress
 
 Inputs = Mapping[str, TensorLike]
 

@@ -19,3 +19,7 @@ class InputError(Error, ValueError):
 
 class DeviceError(Error):
     """A device is missing, or its driver failed."""
+
+
+class CrowdedError(DeviceError):
+    """A step reads more tensors than a launch binds, and they are too large to share a buffer."""

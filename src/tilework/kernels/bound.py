@@ -8,7 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 from tilework.core.capabilities import MAX_INDEX, Capabilities
-from tilework.core.errors import DeviceError
+from tilework.core.errors import CrowdedError, DeviceError
 from tilework.core.kernel import KernelText
 from tilework.graph.fused import Fused
 from tilework.graph.value import Value, ancestry
@@ -21,10 +21,6 @@ from tilework.kernels.work import with_work
 
 #: GLSL ES 3.1 promises 512 components of uniforms, and a driver may take some for its own.
 MAX_ARGUMENTS = 448
-
-
-class CrowdedError(DeviceError):
-    """A step reads more tensors than a launch binds, and they are too large to share a buffer."""
 
 
 class Bounded(NamedTuple):

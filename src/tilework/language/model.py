@@ -45,13 +45,14 @@ class LanguageModel:
         check_precision(precision)
         check_count(context, "context", 1)
         read_network, read_tokenizer = _opened(Path(source), precision)
-        # Compiling a folder's tokenizer takes as long as all the rest, and needs no GIL.
-        reading = Job(read_tokenizer)
+        # Hashing the weights, compiling a tokenizer and loading a driver all need no GIL.
+        opening, reading = Job(read_network), Job(read_tokenizer)
         try:
+            in_background(opening.attempt)
             in_background(reading.attempt)
             device = select_replaying(device)
             with warming_up(device):
-                network = read_network()
+                network = opening.result()
             self.context = int(context or network.context)
             if network.is_bounded and self.context > network.context:
                 raise InputError(f"context must be at most {network.context} for this model")
@@ -61,6 +62,7 @@ class LanguageModel:
             self._tokenizer = reading.result()
         finally:
             reading.cancel()
+            opening.cancel()
 
     def encode(self, text: str) -> list[int]:
         """With no chat template, and with a first token only if the file asks for one."""

@@ -20,6 +20,9 @@ def is_negative(padding: Padding) -> bool:
     return any(width < 0 for pair in padding for width in pair)
 
 
+_SHORT_ROW_BYTES = 256
+
+
 class Movement(Op):
     """The operators of this module."""
 
@@ -35,7 +38,14 @@ class Reshape(Movement):
         return Form(self.shape, x.dtype)
 
     def reference(self, *inputs: Array) -> Array:
-        return inputs[0].reshape(self.shape)
+        (x,) = inputs
+        has_gaps = (
+            x.ndim == 2 and x.size and x.strides[1] == x.itemsize < x[0].nbytes < x.strides[0]
+        )
+        if has_gaps and x[0].nbytes <= _SHORT_ROW_BYTES:
+            # NumPy copies short rows, such as blocks of codes, far faster as single elements.
+            x = x.view(f"V{x[0].nbytes}").copy().view(x.dtype)
+        return x.reshape(self.shape)
 
 
 @dataclass(frozen=True)

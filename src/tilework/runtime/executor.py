@@ -42,7 +42,7 @@ from tilework.runtime.storage.plans import (
     StoredStages,
     own_storage,
 )
-from tilework.runtime.tuning.search import CANDIDATES, Progress, search
+from tilework.runtime.tuning import CANDIDATES, Progress
 from tilework.runtime.widening import Widening
 from tilework.runtime.workspace import Workspace, common_workspace
 
@@ -180,6 +180,8 @@ class Executor:
         self, inputs: Inputs, mode: str, budget: float | None, progress: Progress | None = None
     ) -> Tuning:
         """`progress` hears what share of the search is done. An interrupt keeps what was found."""
+        from tilework.runtime.tuning.search import search
+
         deadline = time.monotonic() + (math.inf if budget is None else budget)
         runs = self._traced_runs(inputs)
         if not runs:

@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from tilework.core.capabilities import MAX_INDEX, Capabilities
-from tilework.core.errors import DeviceError
+from tilework.core.errors import CrowdedError, DeviceError
 from tilework.core.guards import LARGEST, Guards, Scope
 from tilework.core.symbols import expression_of, hint, is_open, reopened
 from tilework.graph.fused import Fused, behind_reshapes
@@ -16,7 +16,6 @@ from tilework.graph.parts.steps import OpenSizeError, Parted, in_parts
 from tilework.graph.passes import Lowered, lower
 from tilework.graph.specialization import specialized
 from tilework.graph.value import Value
-from tilework.kernels.bound import CrowdedError
 from tilework.kernels.work import operations
 from tilework.ops.base import Host
 from tilework.ops.growth import Overwrite

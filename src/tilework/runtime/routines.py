@@ -13,8 +13,6 @@ from tilework.core.errors import DeviceError
 from tilework.core.kernel import Dialect, KernelSource, KernelText
 from tilework.graph.fused import Fused, behind_reshapes
 from tilework.graph.value import Value, ancestry
-from tilework.kernels.bound import bounded
-from tilework.kernels.catalogue import family_of
 from tilework.kernels.codegen.launch import Kernel
 from tilework.kernels.codegen.reporting import counting, watched
 from tilework.kernels.family import Choice, Family
@@ -39,6 +37,9 @@ class Routine:
     """`step` is a node of a lowered graph, and `family` is that of its operator."""
 
     def __init__(self, step: Value, family: Family, choice: Choice) -> None:
+        # A start from stored plans is spared the import of the families.
+        from tilework.kernels.bound import bounded
+
         self.step, self.family = step, family
         self.choice, self._last = bounded(family, choice)
         self._parameters = family.step.parameters
@@ -116,6 +117,8 @@ class RoutineCache:
         return routines
 
     def _routine(self, step: Value) -> Routine:
+        from tilework.kernels.catalogue import family_of
+
         assert isinstance(step.op, Fused)
         family, fingerprint = family_of(step.op, self.capabilities), Fingerprint(step.op)
         if found := self._firsts.get(fingerprint.key):

@@ -45,6 +45,11 @@ def binary_of(program: Any) -> bytes:
     return binary
 
 
+def load_runtimes() -> None:
+    """Unlike `cl.get_platforms`, lets other threads run while their libraries load."""
+    function("clGetPlatformIDs")(0, None, ctypes.byref(ctypes.c_uint32()))
+
+
 def create_context(device: cl.Device) -> cl.Context:
     """Unlike `cl.Context`, lets other threads run for the tenths of a second that it takes."""
     create, status = function("clCreateContext"), ctypes.c_int()

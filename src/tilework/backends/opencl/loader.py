@@ -30,9 +30,11 @@ def list_drivers(guard: ForkGuard) -> list[OpenCLDriver | DeviceError]:
         # pyopencl reads its variables as it is imported.
         import pyopencl as cl
 
+        from tilework.backends.opencl.calls import load_runtimes
         from tilework.backends.opencl.driver import OpenCLDriver
 
         try:
+            load_runtimes()
             platforms = cl.get_platforms()
         except cl.Error:
             return [DeviceError("no OpenCL driver is installed")]

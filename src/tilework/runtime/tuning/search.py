@@ -4,7 +4,7 @@ import math
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from tilework.graph.specialization import at_sizes, specialized_step
@@ -14,13 +14,9 @@ from tilework.runtime.choices import chosen, store_choice, tuning_key
 from tilework.runtime.reports import Tuning
 from tilework.runtime.routines import Routine, compile_routines
 from tilework.runtime.stages import Run
+from tilework.runtime.tuning import CANDIDATES, Progress
 from tilework.runtime.tuning.bench import Bench
 from tilework.runtime.tuning.subject import Subject
-
-#: The most candidates that each mode tries for one kernel.
-CANDIDATES = {"rapid": 24, "normal": 96, "exhaustive": None}
-
-Progress = Callable[[float], None]
 
 
 def search(runs: Sequence[Run], mode: str, deadline: float, progress: Progress | None) -> Tuning:
