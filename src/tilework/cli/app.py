@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from click import (
+    Abort,
     Choice,
     Context,
     FloatRange,
@@ -53,12 +54,19 @@ def _job(command: F) -> F:
     return _device(_precision(_shapes(command)))
 
 
-class _InOrder(Group):
+class _Commands(Group):
     def list_commands(self, ctx: Context) -> list[str]:
         return list(self.commands)
 
+    def invoke(self, ctx: Context) -> Any:
+        """Left to click, an interrupt would add a blank line to what the command has said."""
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:
+            raise Abort from None
 
-@command_group(cls=_InOrder, context_settings={"help_option_names": ["-h", "--help"]})
+
+@command_group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @version_option(package_name="tilework", message="tilework %(version)s")
 @pass_context
 def app(context: Context) -> None:
@@ -260,7 +268,7 @@ def report(output: Path, force: bool, device: str | None) -> int:
     return write_report(output, force, device)
 
 
-@app.group(cls=_InOrder, invoke_without_command=True)
+@app.group(cls=_Commands, invoke_without_command=True)
 @pass_context
 def cache(context: Context) -> None:
     """Show, clear, export or import the cache."""
