@@ -63,7 +63,7 @@ def operators(options):
 
 
 def operators_on_arrays(options):
-    """Each as a model of its own, which copies its input in and its result out."""
+    """Each as a model of its own, from an array to an array."""
     for name, array, ours, theirs in _checked(options):
         with tw.compile(lambda x: ours(x), device=options.device) as model:  # noqa: B023
             mine, peer = in_turns((partial(model, array), partial(theirs, array)), 1)

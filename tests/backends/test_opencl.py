@@ -116,6 +116,7 @@ def test_an_integrated_gpus_buffers_are_mapped_and_unmapped(cl, monkeypatch, siz
     from tilework.backends.opencl.transfer import MappedTransfer
 
     device, mapped, real = open_device("opencl"), [], cl.enqueue_map_buffer
+    monkeypatch.setattr(device, "borrows", False)
     x, model = np.arange(size, dtype=np.int32), tw.compile(lambda x: x + 1, device=device)
     model(x)
     monkeypatch.setattr(device, "_immediate", None)

@@ -99,6 +99,11 @@ def a_large_copy(device):
     return lambda: (lambda: model(x), lambda: np.testing.assert_array_equal(model(-x), 1 - x))
 
 
+def arrays_in_place(device):
+    x, model = np.arange(1 << 18, dtype=np.int32), tw.compile(lambda x: x + 1, device=device)
+    return lambda: (lambda: model(x.copy()), lambda: np.testing.assert_equal(model(-x), 1 - x))
+
+
 def on_tensors(device):
     model, x = tw.compile(layers, device=device), tw.tensor(SMALL, device=device)
 
@@ -233,6 +238,7 @@ def widening(device):
 REPLAYS = {"arrays": on_arrays, "tensors": on_tensors, "a large copy": a_large_copy}
 OTHERS = {
     "operators": operators,
+    "arrays in place": arrays_in_place,
     "a larger shape": calling(lambda model: model(LARGE)),
     "close": calling(lambda model: model.close()),
     "submit": calling(lambda model: [model.submit({"x": SMALL}), model(SMALL)]),

@@ -93,6 +93,11 @@ class Driver(Device):
     family = "unknown"
 
     @property
+    def borrows(self) -> bool:
+        """Whether kernels are as quick on the host's own memory, so that `borrow` spares a copy."""
+        return False
+
+    @property
     def compiler_version(self) -> str | None:
         """Of a compiler that is no part of the driver. A newer one may have more features.
 
@@ -128,6 +133,14 @@ class Driver(Device):
     def allocate_input(self, nbytes: int) -> Buffer:
         """For what the host writes before each run, and never reads."""
         return self.allocate(nbytes)
+
+    def borrow(self, address: int, nbytes: int, *, is_written: bool) -> Buffer:
+        """A buffer over the host's memory, which the caller keeps until the device has finished.
+
+        Both numbers are multiples of `ALIGNMENT`, but a region that is only read may start at any
+        word. What kernels wrote is sure to be there after a `read` into that same memory.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def write(self, region: Region, array: Array) -> None:

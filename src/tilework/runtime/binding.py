@@ -58,6 +58,7 @@ class Bindings:
                     kind = self._edge_buffers if tensor in edges else self._inner_buffers
                     kind.append((launch, index, tensor))
         self._distinct, self._choices = distinct_sizes(plan.nbytes)
+        self._edge_choices = {self._choices[x] for x in self.edges}
         self._evaluate = compiled(self._distinct)
         #: For each distinct size: its bytes now, and the bytes that it may take.
         self._nbytes: list[int] = []
@@ -78,6 +79,10 @@ class Bindings:
 
     def nbytes(self, tensor: int) -> int:
         return self._nbytes[self._choices[tensor]]
+
+    def largest_edge(self) -> int:
+        """In bytes."""
+        return max(map(self._nbytes.__getitem__, self._edge_choices), default=0)
 
     def resize(self, sizes: Sequence[int]) -> None:
         self._staged = None

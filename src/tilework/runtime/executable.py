@@ -9,13 +9,16 @@ from itertools import filterfalse, groupby
 import numpy as np
 
 from tilework.backends.device import Launch, Program, R, Recording
+from tilework.core.counters import current_counters
 from tilework.core.errors import InputError
 from tilework.core.expressions import Size, evaluated
 from tilework.core.spec import Form
 from tilework.core.types import FLOAT16, FLOAT32, Array, quietly
 from tilework.graph.evaluate import known
 from tilework.runtime.binding import SMALL_BYTES, Bindings
+from tilework.runtime.loans import loans_of
 from tilework.runtime.plan import KernelCall, Plan, Step, Tensor
+from tilework.runtime.recycling import LARGE_BYTES
 from tilework.runtime.resident import Allocation, Data, Resident, check_inputs, pool_of
 from tilework.runtime.sizing import Sizes, brevity, forms_of, integers_of
 from tilework.runtime.slabs import gathered, separated
@@ -167,6 +170,7 @@ class Executable:
         numbers = (x.number for x in self.plan.outputs)
         self._made = list(zip(numbers, self._forms[len(self._checked) :], strict=True))
         self._bindings.resize(sizes)
+        self._lends = self.driver.borrows and self._bindings.largest_edge() >= LARGE_BYTES
         self._is_sized = True
 
     def _parted(self, inputs: Sequence[Data]) -> tuple[Memory, Arrays, list[Receipt]]:
@@ -213,8 +217,12 @@ class Executable:
         replay = partial(self._replay, resident, heeds_alarm)
         self._resize(sizes)
         memory, arrays, inherited = self._parted(inputs)
+        play = self._bound
+        # Lending means waiting. So does a large copy, and a single step takes little longer.
+        if self._lends and (not resident or (arrays and (self.waits or len(self.plan.steps) == 1))):
+            play = partial(self._in_place, resident)
         if not resident:
-            return self._bound(memory, arrays, replay)
+            return play(memory, arrays, replay)
         if place:
             for position, (number, form) in enumerate(self._made):
                 if position not in self.plan.wholes and (slot := place(position, form)):
@@ -225,13 +233,32 @@ class Executable:
             if nbytes(number) > SMALL_BYTES and number not in self._outputs:
                 others.append(number)
         memory.update(zip(others, self._pool.allocate_all([*map(nbytes, others)]), strict=True))
-        self._bound(memory, arrays, replay)
+        play(memory, arrays, replay)
         if examine is not None:
             inherited.append(status.suspect(examine, sum(map(nbytes, self._inputs))))
         receipts, origin = status.receipts(inherited), self.workspace.origin
         return [Resident(self.driver, form, memory[x], receipts, origin) for x, form in self._made]
 
-    def _replay(self, resident: bool, heeds_alarm: bool) -> list[Data]:
+    def _in_place(
+        self, resident: bool, memory: Memory, arrays: Arrays, replay: Callable[..., R]
+    ) -> R:
+        """As `_bound`, but kernels take the large arrays and results where they lie."""
+        # An input that is a result too is copied both ways.
+        inputs = {x: array for x, array in arrays if x not in self._outputs}
+        made = () if resident else filterfalse(self._inputs.__contains__, self._outputs)
+        outputs = {x: self._bindings.nbytes(x) for x in made}
+
+        def run(lent: Memory, results: dict[int, Array]) -> R:
+            if lent and resident and not self.waits:
+                current_counters().waits += 1
+            copied = [pair for pair in arrays if pair[0] not in lent]
+            return self._bound(memory | lent, copied, partial(replay, results))
+
+        return loans_of(self.driver).during(inputs, outputs, run)
+
+    def _replay(
+        self, resident: bool, heeds_alarm: bool, results: dict[int, Array] | None = None
+    ) -> list[Data]:
         for stretch in self._stretches:
             if isinstance(stretch, Launches):
                 if stretch.calls[0].follows_flush:
@@ -242,19 +269,26 @@ class Executable:
         if resident and not (self._checked or heeds_alarm):
             self.driver.flush()
             return []
-        arrays = self._fetch(self._checked if resident else self._results, self._forms, heeds_alarm)
+        tensors = self._checked if resident else self._results
+        arrays = self._fetch(tensors, self._forms, heeds_alarm, results)
         for holds, (_, refusal) in zip(arrays, self.plan.checks, strict=False):
             if not holds:
                 raise InputError(refusal)
         return list(arrays[len(self._checked) :])
 
     def _fetch(
-        self, tensors: Sequence[Tensor], forms: Sequence[Form], heeds_alarm: bool = False
+        self,
+        tensors: Sequence[Tensor],
+        forms: Sequence[Form],
+        heeds_alarm: bool = False,
+        results: dict[int, Array] | None = None,
     ) -> list[Array]:
-        """In one wait for the device."""
-        regions = self._bindings.regions
-        pairs = zip(tensors, forms, strict=False)
-        copies = [(regions[x.number], np.empty(*form)) for x, form in pairs]
+        """In one wait for the device. A tensor takes any bytes of its own out of `results`."""
+        regions, pairs = self._bindings.regions, zip(tensors, forms, strict=False)
+        copies = [
+            (regions[x.number], np.ndarray(*form, results.pop(x.number, None) if results else None))
+            for x, form in pairs
+        ]
         if self.status.read(copies) and heeds_alarm:
             raise NotFiniteError
         return [array for _, array in copies]

@@ -19,6 +19,7 @@ from tilework.core.errors import DeviceError
 from tilework.core.spec import Form
 from tilework.core.types import Array, Shape
 from tilework.graph.parts.boxes import in_slabs, parts_of
+from tilework.runtime.recycling import new_array
 from tilework.runtime.status import Receipt, status_of
 
 _SPARE_BYTES = 1 << 30
@@ -220,7 +221,7 @@ class Resident:
             return self.memory.reshape(self.shape).copy()
         device = self.device
         assert isinstance(device, Driver)
-        array = np.empty(self.shape, self.form.dtype)
+        array = new_array(self.form) if device.borrows else np.empty(*self.form)
         device.holding(lambda: status_of(device).read([(self.region, array)]))
         status_of(device).check(self.receipts)
         return array

@@ -13,6 +13,8 @@ Sizes = Sequence[int]
 
 # A CPU takes a few tenths of a millisecond for each of these.
 _BRIEF_LAUNCHES, _BRIEF_OPERATIONS, _BRIEF_BYTES = 128, 1 << 25, 1 << 23
+# What is computed for each element of an image is not among the operations, and wants every core.
+_BRIEF_EDGE_BYTES = 2 << 20
 
 
 def integers_of(calls: Sequence[KernelCall]) -> Callable[[Sizes], tuple[Array, Array]] | None:
@@ -56,7 +58,10 @@ def brevity(plan: Plan) -> Callable[[Sizes], bool]:
         f"sum([{', '.join(map(program.text, terms))}])"
         for terms in ([step.operations for step in plan.steps], plan.nbytes)
     )
-    return program.returning(f"{operations} <= {_BRIEF_OPERATIONS} and {nbytes} <= {_BRIEF_BYTES}")
+    edges = dict.fromkeys(plan.nbytes[x.number] for x in (*plan.inputs, *plan.outputs))
+    tests = [f"{operations} <= {_BRIEF_OPERATIONS}", f"{nbytes} <= {_BRIEF_BYTES}"]
+    tests += [f"{program.text(size)} < {_BRIEF_EDGE_BYTES}" for size in edges]
+    return program.returning(" and ".join(tests))
 
 
 def distinct_sizes(sizes: Iterable[Size]) -> tuple[list[Size], list[int]]:

@@ -5,7 +5,7 @@ import functools
 import sys
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import pyopencl as cl
 
@@ -48,6 +48,17 @@ def binary_of(program: Any) -> bytes:
 def load_runtimes() -> None:
     """Unlike `cl.get_platforms`, lets other threads run while their libraries load."""
     function("clGetPlatformIDs")(0, None, ctypes.byref(ctypes.c_uint32()))
+
+
+def buffer_at(context: cl.Context, flags: int, address: int, nbytes: int) -> cl.Buffer:
+    """Over the host's memory. `cl.Buffer` takes that only as an array."""
+    create, status = function("clCreateBuffer", is_brief=True), ctypes.c_int()
+    create.restype = ctypes.c_void_p
+    how = ctypes.c_void_p(context.int_ptr), ctypes.c_uint64(flags | cl.mem_flags.USE_HOST_PTR)
+    handle = create(*how, ctypes.c_size_t(nbytes), ctypes.c_void_p(address), ctypes.byref(status))
+    if status.value:
+        raise failure(f"using an array of {nbytes} bytes", status.value)
+    return cast("cl.Buffer", cl.Buffer.from_int_ptr(handle, retain=False))
 
 
 def create_context(device: cl.Device) -> cl.Context:

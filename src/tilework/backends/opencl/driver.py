@@ -19,13 +19,18 @@ from tilework.backends.common import (
 )
 from tilework.backends.device import Buffer, Launch, Program, R, Recording, Region
 from tilework.backends.opencl import reported
-from tilework.backends.opencl.calls import create_context
+from tilework.backends.opencl.calls import buffer_at, create_context
 from tilework.backends.opencl.dialect import OpenCLDialect, subgroup_size
 from tilework.backends.opencl.immediate import ImmediateQueue, immediate_queue
 from tilework.backends.opencl.launches import OpenCLLaunch, OpenCLRecording, enqueue
 from tilework.backends.opencl.programs import OpenCLBuffer, OpenCLProgram, build_program
 from tilework.backends.opencl.runtimes import INTEL_TARGET, POCL, usable_instructions
-from tilework.backends.opencl.transfer import DirectTransfer, MappedTransfer, StagedTransfer
+from tilework.backends.opencl.transfer import (
+    DirectTransfer,
+    MappedTransfer,
+    StagedTransfer,
+    bring_up_to_date,
+)
 from tilework.backends.process import ForkGuard, Handles, environment
 from tilework.core.capabilities import ALIGNMENT, Capabilities
 from tilework.core.errors import DeviceError
@@ -98,6 +103,11 @@ class OpenCLDriver(CachingDriver, Handles):
         )
 
     @cached_property
+    def borrows(self) -> bool:
+        # Only these have kernels that read vectors from any word on.
+        return self.limits.has_simd_compiler and bool(self._device.host_unified_memory)
+
+    @cached_property
     def _context(self) -> cl.Context:
         # Intel's runtime reads its target when the first context opens.
         is_wanted = self.kind == "cpu" and self._intel_target
@@ -166,6 +176,12 @@ class OpenCLDriver(CachingDriver, Handles):
             raise self._failure(f"allocating {nbytes} bytes of memory", error) from None
         return OpenCLBuffer(self.guard, memory, nbytes)
 
+    def borrow(self, address: int, nbytes: int, *, is_written: bool) -> Buffer:
+        access = cl.mem_flags.READ_WRITE if is_written else cl.mem_flags.READ_ONLY
+        buffer = OpenCLBuffer(self.guard, buffer_at(self._context, access, address, nbytes), nbytes)
+        buffer.address = address
+        return buffer
+
     def write(self, region: Region, array: Array) -> None:
         if array.size:
             memory = cast("OpenCLBuffer", region.buffer).memory
@@ -186,14 +202,18 @@ class OpenCLDriver(CachingDriver, Handles):
             raise self._failure("uploading", error) from None
 
     def read(self, copies: Sequence[tuple[Region, Array]]) -> None:
-        wanted = [
-            (buffer.memory, offset, bytes_of(array, nbytes))  # type: ignore[attr-defined]
-            for (buffer, offset, nbytes), array in copies
-            if array.size
-        ]
-        if not wanted:
-            return self.finish()
+        wanted = []
         try:
+            for (found, offset, nbytes), array in copies:
+                buffer: OpenCLBuffer = found  # type: ignore[assignment]
+                if buffer.address and buffer.address + offset == array.ctypes.data:
+                    bring_up_to_date(
+                        self._instead.queue if self._instead else self._queue, buffer.memory
+                    )
+                elif array.size:
+                    wanted.append((buffer.memory, offset, bytes_of(array, nbytes)))
+            if not wanted:
+                return self.finish()
             (self._instead or self._transfer).read(wanted)
         except cl.Error as error:
             raise self._failure("reading", error) from None

@@ -17,15 +17,15 @@ class ImmediateQueue:
     """Each command has ended when its call returns."""
 
     def __init__(self, handle: int) -> None:
-        self._queue = cl.CommandQueue.from_int_ptr(handle, retain=False)
+        self.queue = cl.CommandQueue.from_int_ptr(handle, retain=False)
         self.handle = ctypes.c_void_p(handle)
 
     def write(self, memory: cl.Buffer, offset: int, data: Array) -> None:
-        _enqueue_write_buffer(self._queue, memory, data, offset)
+        _enqueue_write_buffer(self.queue, memory, data, offset)
 
     def read(self, copies: Sequence[Copy]) -> None:
         for memory, offset, data in copies:
-            _enqueue_read_buffer(self._queue, memory, data, offset)
+            _enqueue_read_buffer(self.queue, memory, data, offset)
 
 
 def immediate_queue(context: cl.Context) -> ImmediateQueue | None:

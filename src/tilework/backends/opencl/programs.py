@@ -25,6 +25,9 @@ if _generate := getattr(invoker, "_generate_enqueue_and_set_args_module", None):
 
 
 class OpenCLBuffer(Buffer, Handles):
+    #: Where it lies, if that is memory that the host has lent.
+    address = 0
+
     def __init__(self, guard: ForkGuard, memory: cl.Buffer, nbytes: int) -> None:
         self.guard, self.memory, self.nbytes = guard, memory, nbytes
 

@@ -161,6 +161,15 @@ class StagedTransfer:
         self._used = 0
 
 
+def bring_up_to_date(queue: cl.CommandQueue, memory: cl.Buffer) -> None:
+    """Queues what makes the host's memory under a buffer current, if the driver works on a copy.
+
+    That is a mapping, whose end pyopencl queues as it is dropped. A read would copy onto itself.
+    """
+    shape = (memory.size,)
+    cl.enqueue_map_buffer(queue, memory, cl.map_flags.READ, 0, shape, UINT8, is_blocking=False)
+
+
 def _aligned(nbytes: int) -> int:
     return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
