@@ -9,7 +9,7 @@ from onnx import parser
 from support.onnx_models import assert_close, session
 
 import tilework as tw
-from tilework.runtime import executor
+from tilework.runtime import executor, growth
 
 pytestmark = pytest.mark.usefixtures("whole_ranges")
 
@@ -50,14 +50,15 @@ def started(device, *shape):
     return tw.tensor(array, device=device), array
 
 
-def test_a_decoder_copies_its_cache_only_to_double_it(device, copies):
+def test_a_decoder_copies_its_cache_only_to_double_it(device, copies, monkeypatch):
+    monkeypatch.setattr(growth, "_ROWS_IF_WIDE", 64)
     model, step = stepper(device)
     history = [started(device, 2, 3, 3, 8)]
     for _ in range(4):
         history.append(step(*history[-1]))
     before = model.stats()
     copies.clear()
-    while history[-1][1].shape[2] < (520 if device.capabilities.is_wide else 140):
+    while history[-1][1].shape[2] < 140:
         history.append(step(*history[-1]))
     assert len(copies) == 2
     assert model.stats().compiles == before.compiles

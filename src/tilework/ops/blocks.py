@@ -119,6 +119,9 @@ class PackBlocks(Op):
                 self._regroup(codes[rows], low[rows])
             elif self.is_packed:
                 low[rows].view(UINT8)[:, : codes.shape[1]] = codes[rows]
+            elif blocks.bits == 8:
+                lift = np.uint8(128 * (codes.dtype.kind == "i"))
+                np.add(codes[rows].view(UINT8), lift, low[rows].view(UINT8)[:, : blocks.depth])
             else:
                 self._pack(codes[rows], low[rows], high[rows])
         return words
