@@ -87,6 +87,70 @@ def test_blocks_down_the_columns_of_a_product(one_device):
     assert "_q8_" in loaded.profile(inputs)[-1].kernel
 
 
+def coded(name, codes, kind):
+    return helper.make_tensor(name, getattr(TensorProto, kind), codes.shape, codes.ravel().tolist())
+
+
+#: The type of the codes, their shape, that of the scales, the attributes, and what comes next.
+BY_CHANNELS = {
+    "columns": ("INT4", (250, 64), (64,), {"axis": 1}, ["Identity"]),
+    "rows": ("UINT4", (64, 250), (64,), {"axis": 0}, ["Transpose"]),
+    "one scale": ("INT4", (250, 64), (), {}, ["Identity"]),
+    "one odd block": ("UINT4", (250, 64), (1, 64), {"axis": 0, "block_size": 250}, ["Identity"]),
+    "blocks as rows": ("INT4", (128, 128), (128,), {"axis": 0}, ["Reshape", "Transpose"]),
+    "bytes": ("INT8", (256, 1024), (1024,), {"axis": 1}, ["Identity"]),
+}
+
+
+@pytest.mark.parametrize("name", BY_CHANNELS)
+def test_a_scale_for_each_channel_is_one_block_a_row(one_device, name, own_cache, tmp_path):
+    (kind, shape, scales, attributes, moves), rng = BY_CHANNELS[name], np.random.default_rng(0)
+    bits = int(kind[-1])
+    codes = rng.integers(2**bits, size=shape) - 2 ** (bits - 1) * (kind[0] == "I")
+    constants = {
+        "w": coded("w", codes, kind),
+        "s": np.array(rng.uniform(0.01, 0.02, scales), np.float32),
+        "z": coded("z", np.array(rng.integers(8, size=scales)), kind),
+        "n": np.array([64, 256]),
+    }
+    nodes = [node("DequantizeLinear", "wsz", "0", **attributes)]
+    nodes += [node(x, f"{i}n"[: 1 + (x == "Reshape")], f"{i + 1}") for i, x in enumerate(moves)]
+    nodes += [node("MatMul", f"x{len(moves)}", "y")]
+    inputs = {"x": rng.standard_normal((3, 250 if 250 in shape else 256), np.float32)}
+    model = model_of(nodes, inputs, constants=constants)
+    (path := tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+    for is_stored in (False, True):
+        with counted_plans() as plans:
+            loaded = tw.load(path, device=one_device)
+            assert_close(list(loaded.run(inputs).values()), session(model).run(None, inputs))
+        assert is_stored != bool(plans)
+    assert loaded.memory(inputs).weights <= 1.15 * codes.size * bits / 8
+
+
+def test_a_table_with_a_scale_for_each_row_is_held_once(device):
+    rng = np.random.default_rng(0)
+    codes = rng.integers(-8, 8, (WORDS, WIDTH))
+    constants = {"w": coded("w", codes, "INT4"), "s": rng.uniform(0.01, 0.02, WORDS).astype("f4")}
+    nodes = [
+        node("DequantizeLinear", "ws", "t", axis=0),
+        node("Gather", ["t", "ids"], "x"),
+        node("Gemm", "xt", "y", transB=1),
+    ]
+    model = model_of(nodes, {"ids": np.zeros(1, np.int64)}, constants=constants)
+    check(model, codes.size // 2 + 4 * WORDS, device, [1])
+
+
+def test_coded_activations_still_meet_nibbles_as_integers(one_device):
+    rng = np.random.default_rng(0)
+    inputs, codes = {"x": rng.integers(-99, 99, (3, 64), np.int8)}, rng.integers(-8, 8, (64, 32))
+    scales = rng.uniform(0.01, 0.02, 32).astype("f4")
+    constants = {"w": coded("w", codes, "INT4"), "s": scales, "r": np.array(0.5, "f4")}
+    nodes = [node("DequantizeLinear", *names) for names in (("xr", "a"), ("ws", "b"))]
+    model = model_of([*nodes, node("MatMul", "ab", "y")], inputs, constants=constants)
+    got = tw.load(model.SerializeToString(), device=one_device).run(inputs)["y"]
+    np.testing.assert_array_equal(got, (inputs["x"] @ codes).astype("f4") * (scales / 2))
+
+
 @pytest.mark.parametrize(("kind", "rows"), [(1, 1), pytest.param(0, 20, marks=pytest.mark.slow)])
 def test_the_levels_of_bitsandbytes_stay_packed(device, kind, rows):
     rng = np.random.default_rng(0)

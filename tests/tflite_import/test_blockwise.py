@@ -9,6 +9,7 @@ from support.tflite_models import (
     Tensor,
     chain,
     constant,
+    file_of,
     given,
     options,
     packed,
@@ -57,6 +58,22 @@ def test_an_embedding(device):
     ids = np.array([23, 0, 7], np.int32)
     data = blockwise("EMBEDDING_LOOKUP", ids)
     assert_same(run(tw.load(data, device=device), [ids]), litert(data, [ids]), 1e-6)
+
+
+@pytest.mark.parametrize("name", ["FULLY_CONNECTED", "EMBEDDING_LOOKUP"])
+def test_a_scale_for_each_row_keeps_them_packed_too(one_device, name):
+    codes, scales = _rng.integers(-8, 8, (64, 256), np.int8), _rng.uniform(1, 2, 64).astype("f4")
+    nibbles, real = codes.view(np.uint8) & 15, codes * scales[:, None]
+    stored = nibbles[:, ::2] | nibbles[:, 1::2] << 4
+    weights = Tensor("int4", codes.shape, stored, scale=scales, is_constant=True)
+    is_dense = name == "FULLY_CONNECTED"
+    x = _rng.standard_normal((2, 256), np.float32) if is_dense else np.array([63, 0], np.int32)
+    layer = Op(
+        name, [given(x), weights], [result()], options("FullyConnected") if is_dense else None
+    )
+    model = tw.load(file_of(chain(layer)), device=one_device)
+    assert_same(run(model, [x]), [x @ real.T if is_dense else real[x]], 1e-5)
+    assert model.memory(dict.fromkeys(model.inputs, x)).weights <= 1.15 * stored.nbytes
 
 
 @pytest.mark.parametrize(

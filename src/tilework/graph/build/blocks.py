@@ -7,10 +7,22 @@ from tilework.core.errors import InputError
 from tilework.core.symbols import has_open_sizes, same
 from tilework.core.types import BYTES, FLOAT16, FLOAT32, INT32, UINT8
 from tilework.graph.build.arithmetic import convert
-from tilework.graph.build.movement import concat, pad_axis, take_clamped, transpose
-from tilework.graph.value import Value, apply
+from tilework.graph.build.movement import (
+    broadcast_to,
+    concat,
+    expand_dims,
+    pad_axis,
+    reshape,
+    take_clamped,
+    transpose,
+)
+from tilework.graph.build.quantized import dequantized_parts
+from tilework.graph.evaluate import known
+from tilework.graph.magnitudes import magnitudes
+from tilework.graph.value import Value, apply, elementwise
 from tilework.ops.blocks import (
     BLOCK_UNIT,
+    ROW_UNIT,
     BlockMatMul,
     BlockRows,
     Blocks,
@@ -19,9 +31,12 @@ from tilework.ops.blocks import (
     Unblocked,
 )
 from tilework.ops.elementwise import Convert
-from tilework.ops.movement import Concat, Slice, Span
+from tilework.ops.movement import Concat, Reshape, Slice, Span, Transpose
 
 Factors = Value | Sequence[Value]
+
+# Fewer 8-bit codes than this take little room as floats, by which many rows multiply sooner.
+_FEWEST_BYTES = 1 << 18
 
 
 class Stored(NamedTuple):
@@ -109,7 +124,8 @@ def stored_blocks(x: Value) -> Stored | None:
             if same(spans[1], (0, whole.blocks.depth, 1)):
                 rows = Slice((spans[0], Span(0, whole.words.shape[1])))
                 return Stored(whole.blocks, apply(rows, whole.words))
-    return None
+    matrix = _in_blocks(x)
+    return None if matrix is None else stored_blocks(matrix)
 
 
 def block_product(a: Value, b: Value) -> Value | None:
@@ -127,7 +143,45 @@ def block_rows(x: Value, indices: Value) -> Value:
     """`take_clamped` of a block-quantized matrix."""
     found = stored_blocks(x)
     assert found
-    return convert(apply(BlockRows(found.blocks), found.words, convert(indices, INT32)), x.dtype)
+    rows = apply(BlockRows(found.blocks), found.words, convert(indices, INT32))
+    # An integer model's next sum must not be fused with the scaling.
+    return convert(
+        elementwise("multiply_exactly", rows, 1) if dequantized_parts(x) else rows, x.dtype
+    )
+
+
+def _in_blocks(x: Value) -> Value | None:
+    """Plainly dequantized codes whose scale is the same along their last axis, as blocks.
+
+    Only their use tells which axis that is, and whether the product is one of integers instead.
+    """
+    parts = dequantized_parts(x.inputs[0] if isinstance(x.op, Transpose | Reshape) else x)
+    if parts is None or parts[0].ndim < 2 or not x.size or x.shape[1] < ROW_UNIT:
+        return None
+    codes, scale, zero = (expand_dims(y, range(parts[0].ndim - y.ndim)) for y in parts)
+    if isinstance(x.op, Transpose):
+        codes, scale, zero = map(transpose, (codes, scale, zero))
+    (rows, depth), (*outer, block) = x.shape, codes.shape
+    if block == depth:
+        block += -depth % ROW_UNIT
+    elif block % BLOCK_UNIT or depth % block:
+        return None
+    if scale.shape[-1] > 1 or zero.shape[-1] > 1:
+        return None
+    lowest, (low, high) = -8 if codes.dtype.kind == "i" else 0, magnitudes(parts[0]).ends
+    bits = 4 if lowest <= low and high < lowest + 16 else 8
+    if bits == 8 and x.size < _FEWEST_BYTES:
+        return None
+    scale, zeros = (
+        reshape(broadcast_to(convert(y, FLOAT32), (*outer, 1)), (rows, -1)) for y in (scale, zero)
+    )
+    return block_quantized(
+        reshape(codes, x.shape),
+        scale,
+        bits=bits,
+        block=block,
+        zero=zeros if known(zero).any() else 0,
+    )
 
 
 def _each(factors: Factors) -> Sequence[Value]:

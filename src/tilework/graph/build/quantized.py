@@ -4,10 +4,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tilework.core.fixed_point import quantize_multiplier
-from tilework.core.types import FLOAT32, INT32, INT64, UINT32, DType, extremes
+from tilework.core.symbols import same
+from tilework.core.types import BYTES, FLOAT32, INT32, INT64, UINT32, DType, extremes
 from tilework.graph.build.arithmetic import clip, convert, equal, where
 from tilework.graph.evaluate import known
 from tilework.graph.value import Operand, Value, as_value, elementwise
+from tilework.ops.elementwise import Convert, Elementwise
 
 
 def scale_fixed(acc: Value, multiplier: Operand, shift: Operand) -> Value:
@@ -69,6 +71,19 @@ def dequantize(codes: Value, scale: Operand, zero_point: Operand) -> Value:
     """The float32 values of codes."""
     factor = convert(as_value(scale, FLOAT32), FLOAT32)
     return elementwise("multiply_exactly", convert(centre(codes, zero_point), FLOAT32), factor)
+
+
+def dequantized_parts(x: Value) -> tuple[Value, Value, Value] | None:
+    """The bytes, the scale and the zero point that `dequantize` made `x` from, if it did."""
+    if x.op != Elementwise("multiply_exactly") or x.inputs[0].op != Convert(FLOAT32):
+        return None
+    (centred,), scale, zero = x.inputs[0].inputs, x.inputs[1], as_value(0, INT32)
+    if centred.op == Elementwise("subtract"):
+        centred, zero = centred.inputs
+    if centred.op != Convert(INT32) or centred.inputs[0].dtype not in BYTES:
+        return None
+    codes = centred.inputs[0]
+    return (codes, scale, zero) if same(codes.shape, x.shape) else None
 
 
 def _holding(dtype: DType) -> DType:

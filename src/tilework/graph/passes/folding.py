@@ -12,7 +12,7 @@ from tilework.core.types import FLOAT32, INT32
 from tilework.graph import build as g
 from tilework.graph.fused import behind_reshapes
 from tilework.graph.graph import Graph, Readers, rewrite
-from tilework.graph.passes.magnitudes import magnitudes
+from tilework.graph.magnitudes import magnitudes
 from tilework.graph.passes.regions import keeps_shape
 from tilework.graph.value import Value, apply, layer
 from tilework.ops.contraction import Contraction, Conv

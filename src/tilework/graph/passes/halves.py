@@ -7,7 +7,7 @@ from tilework.core.types import FLOAT16, FLOAT32
 from tilework.graph import build as g
 from tilework.graph.fused import Fused, behind_reshapes
 from tilework.graph.graph import Graph, rewrite, substitute
-from tilework.graph.passes.magnitudes import magnitudes
+from tilework.graph.magnitudes import magnitudes
 from tilework.graph.passes.sensitivity import LARGEST_HALF, Sensitivity
 from tilework.graph.recurrence import Recurrence
 from tilework.graph.value import Value, apply, at_run_time, placeholder

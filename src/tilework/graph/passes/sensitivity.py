@@ -8,7 +8,7 @@ import numpy as np
 from tilework.core.symbols import hint
 from tilework.core.types import FLOAT16, FLOAT32
 from tilework.graph.fused import Fused, behind_reshapes, behind_widening
-from tilework.graph.passes.magnitudes import magnitudes
+from tilework.graph.magnitudes import magnitudes
 from tilework.graph.value import Value, ancestry
 from tilework.ops.blocks import BlockMatMul, PackBlocks
 from tilework.ops.contraction import Attention, Contraction

@@ -35,10 +35,14 @@ def real_weights(node: Node, position: int, weights: Value, rows: Value | None =
     if weights.dtype.itemsize > 2:
         raise UnsupportedError(f"weights of type {tensor.type} under float activations")
     scale, zero = tensor.quant.arrays(weights.ndim)
-    codes = chosen(weights)
-    if codes.dtype == UINT8 and node.operator in _OLDER_THAN_INT8 and not np.any(zero):
-        codes = g.convert(codes, INT8)
+    if weights.dtype == UINT8 and node.operator in _OLDER_THAN_INT8 and not np.any(zero):
+        weights = g.convert(weights, INT8)
     scales, zeros = g.constant(scale, FLOAT32), g.constant(zero)
+    matrix = g.dequantize(weights, scales, zeros)
+    if rows is None:
+        return matrix
+    if g.is_block_quantized(matrix):
+        return block_rows(matrix, rows)
     if tensor.quant.axis == 0:
         scales, zeros = chosen(scales), chosen(zeros) if zeros.ndim else zeros
-    return g.dequantize(codes, scales, zeros)
+    return g.dequantize(chosen(weights), scales, zeros)

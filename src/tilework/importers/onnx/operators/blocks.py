@@ -29,9 +29,13 @@ def blocked_matrix(
     codes: Value, scales: Value, zero: Value | None, axis: int, block: int, nibbles: bool
 ) -> Value | None:
     """The real values of codes that have a byte each, if they can stay packed."""
-    if codes.ndim != 2 or codes.dtype not in BYTES or not _can_pack(block, codes, scales, zero):
+    if codes.ndim != 2 or codes.dtype not in BYTES or block < 1:
         return None
     axis = g.axis_index(axis, 2)
+    if codes.is_constant and block >= codes.shape[axis]:
+        block += -block % BLOCK_UNIT
+    if not _can_pack(block, codes, scales, zero):
+        return None
     shape = tuple(-(-n // block) if i == axis else n for i, n in enumerate(codes.shape))
     if scales.shape != shape or (zero is not None and zero.form != (shape, codes.dtype)):
         return None

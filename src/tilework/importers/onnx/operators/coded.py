@@ -9,10 +9,11 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from operator import sub
 
-from tilework.core.symbols import hint, same
-from tilework.core.types import BYTES, FLOAT32, INT32
+from tilework.core.symbols import hint
+from tilework.core.types import FLOAT32, INT32
 from tilework.graph import build as g
 from tilework.graph.build.convolution import conv_nd
+from tilework.graph.build.quantized import dequantized_parts
 from tilework.graph.value import Value
 from tilework.importers.onnx.arguments import along, one_int
 from tilework.ops.contraction import MatMul
@@ -55,15 +56,8 @@ def coded(codes: Value, scale: Value | None, zero: Value | None, axis: int = -1)
 
 
 def dequantized_from(x: Value) -> Coded | None:
-    """The bytes that `g.dequantize` made `x` from, if it did."""
-    if x.op != Elementwise("multiply_exactly") or x.inputs[0].op != Convert(FLOAT32):
-        return None
-    (centred,), scale, zero = x.inputs[0].inputs, x.inputs[1], g.constant(0, INT32)
-    if centred.op == Elementwise("subtract"):
-        centred, zero = centred.inputs
-    if centred.op != Convert(INT32) or centred.inputs[0].dtype not in BYTES:
-        return None
-    return Coded(centred.inputs[0], scale, zero) if same(centred.shape, x.shape) else None
+    parts = dequantized_parts(x)
+    return parts and Coded(*parts)
 
 
 def product(a: Coded, b: Coded) -> tuple[Value, Value]:

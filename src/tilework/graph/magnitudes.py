@@ -1,4 +1,4 @@
-"""How large a float constant's elements are. Each constant is evaluated once, not once a plan."""
+"""How large a constant's elements are. Each constant is evaluated once, not once a plan."""
 
 import math
 from typing import NamedTuple
@@ -17,6 +17,8 @@ class Magnitudes(NamedTuple):
     is_finite: bool
     #: Of depthwise filters: the factor by which they multiply noise, on average.
     gain: float
+    #: The lowest element and the highest, with 0 among them.
+    ends: tuple[float, float]
 
     def is_beyond(self, limit: float) -> bool:
         return self.peak > limit or not self.is_finite
@@ -43,4 +45,4 @@ def _measure(constant: Value) -> Magnitudes:
         peak = float(np.abs(array).max(initial=0, where=np.isfinite(array)))
     if array.ndim == 4 and array.shape[3] == 1 and array.size:
         gain = math.sqrt(np.square(array, dtype=np.float64).sum() / len(array))
-    return Magnitudes(peak, is_finite, gain)
+    return Magnitudes(peak, is_finite, gain, (lowest, highest))
