@@ -21,6 +21,7 @@ def opened(path):
     [
         ({"llama.expert_count": 8}, {}, tw.UnsupportedError, "8 experts"),
         ({"llama.rope.scaling.type": "longrope"}, {}, tw.UnsupportedError, "longrope"),
+        ({"llama.rope.scaling.factor": 1e-30}, {}, tw.ModelError, "frequencies"),
         ({"llama.rope.dimension_count": 8}, {}, tw.UnsupportedError, "8 of a head's 16"),
         ({"tokenizer.ggml.pre": "chameleon"}, {}, tw.UnsupportedError, "chameleon"),
         ({"tokenizer.ggml.model": "t5"}, {}, tw.UnsupportedError, "t5"),

@@ -82,6 +82,24 @@ def test_a_layer_that_overflows_halves_is_widened(one_device, tmp_path):
 
 
 @slow
+@pytest.mark.parametrize("start", ["prompt", "answer", "logits"])
+def test_a_cache_that_overflows_halves_becomes_floats(one_device, tmp_path, start):
+    tiny = Tiny(layers=1)
+    table, values = (tiny.tensors[f"{x}.weight"][1] for x in ("token_embd", "blk.0.attn_v"))
+    # One token alone has this channel, which makes its values huge.
+    table[:, 0] = 0
+    table[tiny.greedy(IDS[:5], 2)[1] if start == "answer" else IDS[2], 0] = 1
+    values[:, 0] = 1e5
+    model = tw.LanguageModel(tiny.save(tmp_path), device=one_device, precision="fp16")
+    if start == "logits":
+        want = tiny.logits(IDS[:5])
+        assert np.linalg.norm(model.logits(IDS[:5]) - want) < 2e-2 * np.linalg.norm(want)
+    for count in (5, 7):
+        text = "".join(model.generate(IDS[:5], max_tokens=count, stop_at_end=False))
+        assert text == model.decode(tiny.greedy(IDS[:5], count))
+
+
+@slow
 @pytest.mark.parametrize("kind", ["F16", "BF16", "Q4_0", "Q5_K", "Q6_K"])
 def test_the_device_holds_one_packed_copy(device, kind, tmp_path):
     path = Tiny(kind=kind, kinds={"ffn_up": "Q4_K"}, is_tied=True, layers=1).save(tmp_path)

@@ -50,6 +50,7 @@ class Decoder:
         self._sampler = Executor(trace_draw, device, storage=own_storage("draw"))
         self._latest = self._empty = _Cache((), network.empty_caches)
         self._kind, self._step_seconds = _BEST, math.inf
+        self._widened = self._executor.widened
 
     def preload(self) -> None:
         self.counters.during(self._executor.preload)
@@ -65,6 +66,8 @@ class Decoder:
             )
             logits[start : start + chunk] = self.counters.during(on_host, made["logits"])
             layers = [made[name] for name in self._names]
+            if self._needs_floats(layers):
+                return self.logits(ids)
         return logits
 
     def tokens(self, prompt: Sequence[int], count: int, sampling: Sampling) -> Iterator[int]:
@@ -82,6 +85,9 @@ class Decoder:
                 # The cache may be among the work that was lost.
                 self._latest = self._empty
                 raise
+            if self._needs_floats(made[0].layers):
+                cache, new = self._empty, [*cache.ids, *new]
+                continue
             # A prompt, a new plan or a copy of the cache says nothing of the steps to come.
             self._step_seconds = min(self._step_seconds, (time.perf_counter() - began) / len(draws))
             steps = min(max(int(_BATCH_SECONDS / max(self._step_seconds, 1e-6)), 1), _MOST_STEPS)
@@ -104,6 +110,17 @@ class Decoder:
         self._latest = self._empty
         self._executor.close()
         self._sampler.close()
+
+    def _needs_floats(self, layers: Sequence[Data]) -> bool:
+        """Whether a text must be run again, because a key or a value has overflowed a half."""
+        if not self.network.narrows_caches or form_of(layers[0]).dtype == FLOAT32:
+            return False
+        # Attention is then not finite either, which the executor notices.
+        if (widened := self._executor.widened) != self._widened:
+            if not all(np.isfinite(on_host(x)).all() for x in layers):
+                self._empty = _Cache((), [x.astype(FLOAT32) for x in self.network.empty_caches])
+            self._widened = widened
+        return form_of(self._empty.layers[0]).dtype == FLOAT32
 
     def _shared_with(self, ids: Sequence[int]) -> _Cache:
         cache = self._latest

@@ -28,4 +28,5 @@ def _network(file: GGUFFile, precision: str) -> Network:
         context=model.context,
         storage=plan_storage(model.contents),
         check=file.check_unchanged,
+        narrows_caches=precision == "fp16",
     )

@@ -37,6 +37,8 @@ class Network(NamedTuple):
     is_bounded: bool = False
     #: Some files compute no logits but the last token's.
     scores_all: bool = True
+    #: Its caches hold halves only to save memory, and it takes floats too.
+    narrows_caches: bool = False
 
 
 #: The two halves of a model. They may be read side by side.

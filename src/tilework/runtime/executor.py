@@ -125,6 +125,11 @@ class Executor:
             return None
         return repeat
 
+    @property
+    def widened(self) -> frozenset[str]:
+        """The layers that have been found not to suit halves."""
+        return self._widening.layers if self._widening else frozenset()
+
     def shortened(self, cache: Data, axis: int, length: int) -> Data:
         """The first rows of a result that is only appended to, as one that can be fed back."""
         if self._feedback and isinstance(cache, Resident):
@@ -230,8 +235,7 @@ class Executor:
 
     def _find(self, inputs: Inputs, wide: frozenset[str] | None = None) -> Call:
         """A call that has come to its last stage, after running the questions before it."""
-        if wide is None:
-            wide = self._widening.layers if self._widening else frozenset()
+        wide = self.widened if wide is None else wide
         call = Call(inputs, wide, Trips(self.device, self._find_trip), self._feedback)
         if (store := self._store) and store.is_steady(call):
             store.lends = False

@@ -13,6 +13,8 @@ from tilework.importers.gguf.reader import GGUFFile
 
 # An angle counts in these, so that a whole turn fills a word.
 _RADIANS = 2 * math.pi / 2**32
+# In radians a token. Models stay near 1, and from here on a step's last digits would be lost.
+_FASTEST = 2.0**20
 
 
 class Rotary(NamedTuple):
@@ -57,6 +59,8 @@ def read_frequencies(
     for name in (f"{key}.scale_linear", f"{key}.scaling.factor"):
         if scaling != "none" and file.get(name, float, 0.0):
             factor = file.positive(name, float)
+    if frequencies.max() / min(factor, 1) > _FASTEST:
+        raise ModelError(f"the rotary frequencies of {file.name} are out of range")
     if scaling != "yarn":
         return frequencies / factor, gain
     trained = file.positive(f"{architecture}.context_length", int)
