@@ -1,11 +1,14 @@
 """Attention for one query: each of its schedules, and the appends that ride on it."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from support.candidates import Case, covering
 from support.environment import open_device
 from support.language_models import Tiny
 from support.plans import counted_plans
+from support.pretend import Pretender
 from support.steps import attention, half_attention
 
 import tilework as tw
@@ -75,6 +78,27 @@ def test_a_step_of_decoding_appends_as_it_attends(device, seen, appends):
         np.testing.assert_array_equal(cache.numpy(), expected)
     rows = model.profile({"k": caches[0], "v": caches[1], "x": x})
     assert sum(row.kernel.startswith("append") for row in rows) == appends
+
+
+@pytest.mark.parametrize("most", [250, 500])
+def test_attention_too_long_for_one_kernel_leaves_the_appends_apart(most):
+    def step(keys, values, x, xp=tw):
+        for _ in range(12):
+            x = x * 0.9 + 0.01
+        return two_caches(keys, values, x, xp)
+
+    device = Pretender(open_device("gles"), "staging")
+    device.capabilities = replace(device.capabilities, max_code=most)
+    model, rng = tw.compile(step, device=device), np.random.default_rng(0)
+    want = list(rng.normal(size=(2, 1, 2, 20, 16)).astype(F32))
+    caches = [tw.tensor(x, device=device) for x in want]
+    for x in rng.normal(size=(4, 1, 2, 1, 16)).astype(F32):
+        results, expected = model(*caches, x), step(*want, x, np)
+        for got, array in zip(results, expected, strict=True):
+            np.testing.assert_allclose(got.numpy(), array, atol=1e-5)
+        caches, want = results[1:], expected[1:]
+    rows = model.profile({"keys": caches[0], "values": caches[1], "x": x})
+    assert sum(row.kernel.startswith("append") for row in rows) == 2
 
 
 def test_a_decoder_layer_is_five_launches(one_device, tmp_path):

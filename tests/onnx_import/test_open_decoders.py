@@ -110,3 +110,19 @@ def test_a_step_waits_once_and_repeats_no_keys(kind, per_layer):
     assert len(rows) <= 2 * per_layer + 14
     # Besides attention, only the appends touch the cache.
     assert sum(row.bytes_moved > 2 * inputs["past.0.key"].nbytes for row in rows) == 6
+
+
+def test_grouped_query_attention_appends_as_it_attends():
+    """It takes buffers for the heads, the angles and both caches."""
+    decoder = Decoder("grouped_query", device := open_device("vulkan"))
+    names = [name for name in decoder.model.inputs if name.startswith("past")]
+    want = decoder.feeds(2, 1, 61)
+    got = {name: tw.tensor(want[name], device=device) for name in names}
+    for past in range(61, 66):
+        inputs = decoder.feeds(2, 1, past)
+        results = list(decoder.model.run(inputs | got).values())
+        expected = decoder.oracle.run(None, inputs | {name: want[name] for name in names})
+        assert_close(map(np.asarray, results), expected, 1e-5)
+        got, want = (dict(zip(names, x[1:], strict=True)) for x in (results, expected))
+    rows = decoder.model.profile(decoder.feeds(2, 1, 66) | got)
+    assert not any(row.kernel.startswith("append") for row in rows)

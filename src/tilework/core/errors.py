@@ -23,3 +23,7 @@ class DeviceError(Error):
 
 class CrowdedError(DeviceError):
     """A step reads more tensors than a launch binds, and they are too large to share a buffer."""
+
+
+class OverloadedError(DeviceError):
+    """Attention is too large with its appends, and a part of a step cannot write into a cache."""

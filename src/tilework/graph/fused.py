@@ -77,6 +77,13 @@ def behind_views(value: Value) -> Value:
     return value
 
 
+def overwritten_by(step: Value) -> Value | None:
+    """The input whose memory is a step's result, if the step only writes rows into that."""
+    if isinstance(step.op, Fused) and isinstance(step.op.root.op, Overwrite):
+        return step.inputs[step.op.parameters.index(step.op.root.inputs[0])]
+    return None
+
+
 @dataclass(frozen=True, eq=False)
 class Fused(Op):
     """`root` as a function of `parameters`, with its constants inside it."""

@@ -8,7 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 from tilework.core.capabilities import MAX_INDEX, Capabilities
-from tilework.core.errors import CrowdedError, DeviceError
+from tilework.core.errors import CrowdedError, DeviceError, OverloadedError
 from tilework.core.kernel import KernelText
 from tilework.graph.fused import Fused
 from tilework.graph.value import Value, ancestry
@@ -98,6 +98,8 @@ def _with_fewer_bindings(family: Family, launches: Value) -> Value | None:
 
 def _built(parts: Value, whole: Family, choice: Choice | None) -> Value:
     """A part of the same family as the whole keeps its `choice`, so that it can be tuned."""
+    if whole.step.appends and whole.step.anchors:
+        raise OverloadedError("one kernel cannot both attend and append to these caches")
     return splitting.launches_of(parts, partial(_built_part, whole, choice))
 
 

@@ -107,13 +107,8 @@ def _matmul_in_halves(product: Value) -> Value:
 
 
 def _inner(step: Fused) -> list[Value]:
-    """A cache's new rows stay with the launch that reads the cache, and its sums with them."""
-    last, caches = behind_reshapes(step.root), set(step.appends)
-    for node in step.nodes:
-        if caches.intersection(node.inputs) and node not in step.anchors:
-            caches.add(node)
-    inner = (x for x in step.nodes if x is not last and x not in caches)
-    return [x for x in inner if not isinstance(x.op, Reshape)]
+    last = behind_reshapes(step.root)
+    return [x for x in step.nodes if x is not last and not isinstance(x.op, Reshape)]
 
 
 def _cut(step: Fused, options: list[Value], measure: Callable[[Fused], int]) -> Value | None:

@@ -7,10 +7,10 @@ from itertools import groupby
 from typing import NamedTuple
 
 from tilework.core.capabilities import MAX_INDEX, Capabilities
-from tilework.core.errors import CrowdedError, DeviceError
+from tilework.core.errors import CrowdedError, DeviceError, OverloadedError
 from tilework.core.guards import LARGEST, Guards, Scope
 from tilework.core.symbols import expression_of, hint, is_open, reopened
-from tilework.graph.fused import Fused, behind_reshapes
+from tilework.graph.fused import Fused, behind_reshapes, overwritten_by
 from tilework.graph.graph import Graph
 from tilework.graph.parts.steps import OpenSizeError, Parted, in_parts
 from tilework.graph.passes import Lowered, lower
@@ -55,20 +55,23 @@ def make_plan(
     precision: str = "fp32",
     wide: frozenset[str] = frozenset(),
     accepted: Callable[[list[Routine]], list[Routine]] = list,
+    carries: bool = True,
 ) -> Planned:
     """`accepted` may put other routines in the place of those that a driver will not compile."""
     graph, guards, sizes = traced
     scope, take = reopened(list(sizes), _narrowed(traced, cache))
-    lowered = lower(specialized(graph, take), cache.capabilities, precision, wide)
+    lowered = lower(specialized(graph, take), cache.capabilities, precision, wide, carries)
     nodes = lowered.graph.nodes()
     fixed = Scope(sizes).guards()
     if guards != fixed and any(isinstance(x.op, Host) and not x.op.takes_any_size for x in nodes):
         return make_plan(Traced(graph, fixed, sizes), cache, precision, wide, accepted)
     try:
         (lowered, wholes), routines = _fitted(lowered, cache)
+        routines = accepted(routines)
     except OpenSizeError:
         return make_plan(Traced(graph, fixed, sizes), cache, precision, wide, accepted)
-    routines = accepted(routines)
+    except OverloadedError:
+        return make_plan(traced, cache, precision, wide, accepted, carries=False)
     plan = assemble(lowered, routines, cache.capabilities, scope)
     return Planned(replace(plan, wholes=wholes), routines)
 
@@ -112,8 +115,8 @@ def assemble(
     stored: list[Value] = []
 
     def number(value: Value) -> int:
-        if isinstance(value.op, Fused) and isinstance(value.op.root.op, Overwrite):
-            value = value.inputs[value.op.parameters.index(value.op.root.inputs[0])]
+        if (buffer := overwritten_by(value)) is not None:
+            value = buffer
         if (key := value.digest or value) not in numbers:
             check_fits(value.form, capabilities)
             numbers[key] = len(stored)

@@ -46,8 +46,12 @@ def lower(
     capabilities: Capabilities,
     precision: str = "fp32",
     wide: frozenset[str] = frozenset(),
+    carries: bool = True,
 ) -> Lowered:
-    """Under fp16, the results of the `wide` layers stay in float32."""
+    """Under fp16, the results of the `wide` layers stay in float32.
+
+    Unless attention `carries` them, appends to caches are steps of their own.
+    """
     graph, refusals = hoist_checks(pass_sizes(spell_out_appends(graph)))
     for transform in (
         partial(place_doubles, capabilities=capabilities),
@@ -70,7 +74,7 @@ def lower(
         partial(split_recurrences, capabilities=capabilities),
         partial(split_wide_concats, most_sources=capabilities.max_buffers - 1),
         partial(fuse, most_sources=capabilities.max_buffers - 1),
-        partial(carry_appends, most_sources=capabilities.max_buffers - 1),
+        partial(carry_appends, most_sources=capabilities.max_buffers - 1 if carries else 0),
         partial(keep_roundings, capabilities=capabilities),
     ):
         graph = transform(graph)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from tilework.core.symbols import same
-from tilework.graph.fused import Fused, is_view
+from tilework.graph.fused import Fused, is_view, overwritten_by
 from tilework.graph.graph import Graph, substitute
 from tilework.graph.passes.folding import share_common
 from tilework.graph.passes.regions import MAX_OPERATORS, sources_of
@@ -41,10 +41,10 @@ def _widened(
     """The step that does more, and the buffer of each append that it takes the place of."""
     readers, caches = graph.readers(), {}
     for step in attention.inputs:
-        if isinstance(step.op, Fused) and isinstance(step.op.root.op, Overwrite):
-            buffer = step.inputs[step.op.parameters.index(step.op.root.inputs[0])]
-            if set(readers[step]) <= {attention, None} and readers[buffer] == [step]:
-                caches[step] = buffer
+        buffer = overwritten_by(step)
+        is_private = set(readers[step]) <= {attention, None}
+        if buffer is not None and is_private and readers[buffer] == [step]:
+            caches[step] = buffer
     steps = [attention, *caches]
     before = dict.fromkeys(x for step in steps for x in step.inputs)
     maps = [x for x in before if _is_map(x) and set(readers[x]) <= set(steps)]

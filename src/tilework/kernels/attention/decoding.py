@@ -1,14 +1,13 @@
-"""Attention for one query: a GPU's choices and costs, merging its splits, and the cache's rows."""
+"""Attention for one query: a GPU's choices and their costs, and the merging of its splits."""
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import reduce
-from typing import NamedTuple
 
 from tilework.core.capabilities import MAX_LOOP_ITERATIONS, Capabilities
 from tilework.core.spec import Form
-from tilework.core.symbols import gcd, hint
+from tilework.core.symbols import hint
 from tilework.core.types import FLOAT32
 from tilework.graph import build as g
 from tilework.graph.fused import Fused
@@ -16,47 +15,13 @@ from tilework.graph.graph import substitute
 from tilework.graph.passes.attention import MAX_KEYS
 from tilework.graph.value import Value
 from tilework.kernels.attention.choice import QUAD, AttentionChoice
-from tilework.kernels.codegen.expression import Expression
-from tilework.kernels.codegen.index import ZERO
-from tilework.kernels.codegen.vector import Vector
 from tilework.kernels.family import Family, ceil_div, spill_factor, upper_bound
 from tilework.kernels.map.family import MapFamily
-from tilework.kernels.map.overwrite import row_length, written_run
 from tilework.ops.contraction import Attention
 
 _SPLITS = (1, 2, 4, 8, 16)
 # In cycles: a wait for memory, and a second launch.
 _LATENCY, _MERGING = 1500, 6000
-
-
-class Appended(NamedTuple):
-    """The caches that a step writes. All get one row, at the same place."""
-
-    appends: Sequence[Value]
-
-    def place(self, code: Expression) -> Vector:
-        places = self.appends[0].inputs[2]
-        return code.at(places, (ZERO,) * places.ndim, 1)
-
-    def versions(self, tensor: Value) -> list[Value]:
-        """Keys or values: as they are at the new row, and as they are at all the others."""
-        if not self.appends:
-            return [tensor]
-        new = {x: g.broadcast_to(x.inputs[1], x.shape) for x in self.appends}
-        return [substitute(tensor, new), substitute(tensor, {x: x.inputs[0] for x in self.appends})]
-
-    def writes(self, code: Expression) -> Iterator[tuple[int, str]]:
-        """For each cache, the number of runs and the statements for one."""
-        for append in self.appends:
-            widest = max(16 // append.dtype.itemsize, code.signature.capabilities.vector_lanes)
-            lanes, buffer = (
-                gcd(row_length(append), widest),
-                code.signature.storage(append.inputs[0]),
-            )
-            yield (
-                append.inputs[1].size // lanes,
-                written_run(code.nested(lanes), append, buffer, lanes),
-            )
 
 
 def choices(anchor: Value, device: Capabilities) -> Iterator[AttentionChoice]:

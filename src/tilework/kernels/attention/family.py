@@ -13,6 +13,7 @@ from tilework.graph import build as g
 from tilework.graph.passes.attention import MAX_KEYS
 from tilework.graph.value import Value
 from tilework.kernels.attention import decoding
+from tilework.kernels.attention.appending import Appended
 from tilework.kernels.attention.choice import QUAD, AttentionChoice
 from tilework.kernels.attention.cooperative import ROWS, Tiles, suits_matrices
 from tilework.kernels.attention.matrix import MEMBERS, WARP, WarpTiles, suits_warps
@@ -173,7 +174,7 @@ class AttentionFamily(Family):
         grid = (*queries.shape[:2], ceil_div(queries.shape[2], choice.queries))
         on_units = choice.cooperative or choice.matrix
         per_task = choice.group_size if on_units or choice.by_channels else choice.members
-        tasks, appended = math.prod(grid) * choice.splits, decoding.Appended(self.step.appends)
+        tasks, appended = math.prod(grid) * choice.splits, Appended(self.step.appends)
         signature = Signature(self.capabilities, self.constants)
         singly = self.capabilities.broadcasts_loads and not _holds_halves(keys)
         launch = signature.launch(

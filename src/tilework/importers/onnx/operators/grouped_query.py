@@ -66,6 +66,8 @@ def group_query_attention(
         raise UnsupportedError("local_window_size=0")
     check_paired(key, value, "key and value")
     check_paired(past_key, past_value, "past_key and past_value")
+    if past_key is not None and past_value is not None and past_key.shape[2] != past_value.shape[2]:
+        raise InputError(f"past_key {past_key.shape} and past_value {past_value.shape} differ")
     if key is None or value is None:
         packed = in_heads(query, num_heads + 2 * kv_num_heads)
         q, k, v = pieces(packed, 1, [num_heads, kv_num_heads, kv_num_heads])
