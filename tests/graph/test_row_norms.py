@@ -1,5 +1,7 @@
 """Layer norms that the products on matrix units after them take in."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from support.candidates import covering
@@ -94,6 +96,27 @@ def test_rows_far_from_zero_or_with_no_spread_keep_their_digits(units):
     ours, reference = executors(post_norm, units)
     for got, want in zip(ours.run({"x": x})["y"], reference.run({"x": x})["y"], strict=True):
         assert_close(got, want, "float16")
+
+
+def test_a_bias_that_cancels_an_outlier_channel_keeps_the_others_digits():
+    x = random_array(np.random.default_rng(0), (6, 256), "float16")
+    gains, bias = np.ones(256, "float32"), np.zeros(256, "float32")
+    x[:, 5], gains[5], bias[5] = 1000, 20, -20 * 255**0.5
+
+    def function(x):
+        rows = g.standardize(x, -1, 1e-5) * g.constant(gains) + g.constant(bias)
+        return g.matmul(rows, weights((256, 16)) * 0.1)
+
+    ours, reference = executors(function, open_device("desktop"))
+    assert_close(ours.run({"x": x})["y"], reference.run({"x": x})["y"], "float16")
+
+
+@pytest.mark.parametrize(("subgroups", "steps"), [(2, 2), (4, 1)])
+def test_a_norm_stays_a_step_where_no_tile_on_matrix_units_fits_a_group(subgroups, steps):
+    device = dataclasses.replace(PROFILES["cooperative"], max_group_size=64 * subgroups)
+    x = placeholder(Form((9, 40), FLOAT16))
+    graph = Graph((x,), (halves(dense(norm(x), 24)),))
+    assert len(make_plan(Traced(graph), RoutineCache(device), "fp16").plan.steps) == steps
 
 
 def test_plans_share_their_weights_whether_or_not_they_take_a_norm_in():

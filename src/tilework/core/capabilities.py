@@ -119,7 +119,9 @@ class Capabilities:
     @property
     def has_wide_units(self) -> bool:
         """Products of halves are so quick that the launches and the copies around them count."""
-        return self.is_wide and self.multiplies_halves
+        # No tile on matrix units has fewer sub-groups.
+        has_room = 4 * self.subgroup_size <= self.max_group_size
+        return self.is_wide and self.multiplies_halves and has_room
 
     @property
     def has_watchdog(self) -> bool:

@@ -3,7 +3,10 @@
 That is done at any size, so that all of a model's plans share their weights.
 """
 
+import math
 from collections.abc import Iterator
+
+import numpy as np
 
 from tilework.core.capabilities import Capabilities
 from tilework.core.symbols import same
@@ -11,9 +14,9 @@ from tilework.core.types import FLOAT32
 from tilework.graph import build as g
 from tilework.graph.graph import Graph, Readers, rewrite
 from tilework.graph.passes.folding import is_huge
-from tilework.graph.passes.halves import suits_halves
+from tilework.graph.passes.halves import CHUNK, suits_halves
 from tilework.graph.passes.matching import same_floats, with_constant
-from tilework.graph.passes.row_norms import CHUNK, row_norm
+from tilework.graph.passes.row_norms import row_norm
 from tilework.graph.value import Value, apply, layer
 from tilework.ops.contraction import MatMul
 from tilework.ops.movement import Concat, Reshape, Slice, Transpose
@@ -70,7 +73,20 @@ def _affine(node: Value) -> tuple[Value, Value, Value | None] | None:
         return None
     vectors = [x for x in (gains, bias) if x is not None]
     are_by_channel = all(same((x.size,) * 2, x.shape[-1:] + node.shape[-1:]) for x in vectors)
-    return (rows, gains, bias) if are_by_channel else None
+    return (rows, gains, bias) if are_by_channel and not _may_cancel(gains, bias) else None
+
+
+def _may_cancel(gains: Value, bias: Value | None) -> bool:
+    """Whether a channel's bias far outweighs a whole row, and an outlier there can undo it.
+
+    Folded, the outlier would meet rounded weights and the bias exact ones.
+    """
+    if bias is None:
+        return False
+    factors, offsets = (np.abs(g.known(x), dtype=np.float64).ravel() for x in (gains, bias))
+    # No standardized element is beyond the root of its row's length.
+    is_in_reach = offsets < 2 * math.sqrt(factors.size) * factors
+    return bool((is_in_reach & (offsets > 2 * np.linalg.norm(factors))).any())
 
 
 def _keeps_rows(node: Value) -> bool:

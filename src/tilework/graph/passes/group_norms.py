@@ -14,9 +14,8 @@ from tilework.core.capabilities import Capabilities
 from tilework.core.symbols import is_open
 from tilework.core.types import FLOAT32, INT32
 from tilework.graph import build as g
-from tilework.graph.fused import behind_reshapes
 from tilework.graph.graph import Graph, rewrite
-from tilework.graph.passes.matching import operands_of
+from tilework.graph.passes.matching import standardized
 from tilework.graph.passes.regions import MAX_ROW
 from tilework.graph.passes.sensitivity import SumOfSquares
 from tilework.graph.value import Value, apply
@@ -39,13 +38,15 @@ def split_group_norms(graph: Graph, capabilities: Capabilities) -> Graph:
     def rule(node: Value, inputs: tuple[Value, ...]) -> Value | None:
         if node.op.name != "divide" or node.dtype != FLOAT32 or is_open(node.size):
             return None
-        if (found := _standardized(*inputs)) is None:
+        if (norm := standardized(*inputs)) is None:
             return None
-        x, sizes, epsilon = found
+        sizes, *others = {_groups(*pair) for pair in norm.pairs}
+        if sizes is None or others or norm.terms != sizes.pixels * sizes.channels:
+            return None
         if (chunk := _chunk(sizes, capabilities)) is None:
             return None
-        rows = g.reshape(x, (sizes.batch, sizes.pixels, -1))
-        mean, factor = _statistics(rows, sizes, chunk, epsilon, capabilities)
+        rows = g.reshape(norm.x, (sizes.batch, sizes.pixels, -1))
+        mean, factor = _statistics(rows, sizes, chunk, norm.epsilon, capabilities)
         return g.reshape((rows - mean) * factor, node.shape)
 
     return rewrite(graph, rule, Elementwise)
@@ -104,34 +105,6 @@ def _statistics(
         table = g.concat(found, 1)
         found = [g.slice_axis(table, 1, i, i + 1) for i in (0, 1)]
     return [g.bitcast(y, FLOAT32) for y in found]
-
-
-def _standardized(centred: Value, deviation: Value) -> tuple[Value, _Groups, Value] | None:
-    """The input, the sizes and the epsilon, if `g.standardize` made this quotient."""
-    match operands_of(centred, "subtract"), operands_of(deviation, "sqrt"):
-        case (x, mean), (padded,) if terms := operands_of(padded, "add"):
-            variance, epsilon = terms
-        case _:
-            return None
-    sizes = _groups(centred, deviation)
-    if not sizes or _groups(x, mean) != sizes or not (epsilon.is_constant and epsilon.size == 1):
-        return None
-    summed, squares = _averaged(mean, sizes), _averaged(variance, sizes)
-    if summed is not behind_reshapes(x) or squares is None:
-        return None
-    factors = [behind_reshapes(y) for y in operands_of(squares, "multiply")]
-    is_square = factors == [behind_reshapes(centred)] * 2 and squares.size == x.size
-    return (x, sizes, g.reshape(epsilon, ())) if is_square else None
-
-
-def _averaged(mean: Value, sizes: _Groups) -> Value | None:
-    match operands_of(mean, "divide"):
-        case (total, count) if count.is_constant and count.size == 1:
-            terms = operands_of(total, "sum")
-            if terms and _groups(terms[0], behind_reshapes(total)) == sizes:
-                is_mean = g.known(count).item() == sizes.pixels * sizes.channels
-                return behind_reshapes(terms[0]) if is_mean else None
-    return None
 
 
 def _groups(x: Value, statistic: Value) -> _Groups | None:

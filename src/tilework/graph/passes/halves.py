@@ -17,6 +17,8 @@ from tilework.ops.elementwise import Convert
 from tilework.ops.movement import Take
 from tilework.ops.reduction import Reduce
 
+#: Halves in one access.
+CHUNK = 8
 # Below this, most weights would be denormal halves, with few digits.
 _SMALLEST_PEAK = 2.0**-11
 _FEW_WEIGHTS = 4096

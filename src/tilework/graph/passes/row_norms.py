@@ -12,15 +12,13 @@ from tilework.core.types import FLOAT16, FLOAT32
 from tilework.graph import build as g
 from tilework.graph.fused import Fused, behind_reshapes, narrowed
 from tilework.graph.graph import Graph, Readers, rewrite, substitute
-from tilework.graph.passes.matching import number_of, operands_of, same_floats, with_constant
+from tilework.graph.passes.halves import CHUNK
+from tilework.graph.passes.matching import operands_of, same_floats, standardized
 from tilework.graph.passes.regions import MAX_ROW, keeps_position
 from tilework.graph.value import Value, apply, at_run_time, layer, placeholder
 from tilework.ops.contraction import MatMul
 from tilework.ops.movement import Reorder, Reshape
-from tilework.ops.reduction import Reduce
 
-#: Halves in one access. Rows of whole ones are finished by the launch that multiplies them.
-CHUNK = 8
 # Every tile of columns sums its rows again. So many of them cost what the norm's own reading and
 # writing does, and so many elements more, on each compute unit, what its launch does.
 _TILE_WIDTH, _FREE_TILES, _ELEMENTS_OF_A_LAUNCH = 128, 12, 170_000
@@ -35,36 +33,15 @@ class _Norm(NamedTuple):
 
 
 def row_norm(rows: Value) -> _Norm | None:
-    """If `rows` is `g.standardize` along the last axis, however it was spelled."""
-    match operands_of(rows, "divide"):
-        case (centred, deviation) if same(behind_reshapes(rows).shape[-1:], rows.shape[-1:]):
-            pass
-        case _:
-            return None
-    match operands_of(centred, "subtract"), operands_of(deviation, "sqrt"):
-        case (x, mean), (padded,) if same(deviation.shape, (*centred.shape[:-1], 1)):
-            variance, epsilon = with_constant(behind_reshapes(padded), "add")
-        case _:
-            return None
-    if epsilon is None or epsilon.size > 1 or not same(mean.shape, (*x.shape[:-1], 1)):
+    """If `rows` is standardized along its last axis, which is whole accesses."""
+    quotient = operands_of(rows, "divide")
+    norm = standardized(*quotient) if quotient and rows.ndim else None
+    if norm is None or is_open(length := norm.x.shape[-1]) or length % CHUNK or length > MAX_ROW:
         return None
-    if is_open(length := x.shape[-1]) or length % CHUNK or length > MAX_ROW:
-        return None
-    squares = _averaged(variance, length)
-    if _averaged(mean, length) is not behind_reshapes(x) or squares is None:
-        return None
-    factors = [behind_reshapes(y) for y in operands_of(squares, "multiply")]
-    is_square = factors == [behind_reshapes(centred)] * 2 and same(squares.size, x.size)
-    return _Norm(x, g.reshape(epsilon, ())) if is_square and rows.shape[-1] == length else None
-
-
-def _averaged(mean: Value, length: int) -> Value | None:
-    match operands_of(mean, "divide"):
-        case (total, count) if number_of(count) == length:
-            total = behind_reshapes(total)
-            if total.op == Reduce("sum", (total.ndim - 1,)):
-                is_whole = same(total.inputs[0].shape[-1], length)
-                return behind_reshapes(total.inputs[0]) if is_whole else None
+    tensors = (rows, behind_reshapes(rows), *(x for x, _ in norm.pairs))
+    are_rows = norm.terms == length and all(same(x.shape[-1:], (length,)) for x in tensors)
+    if are_rows and all(same(y.shape, (*x.shape[:-1], 1)) for x, y in norm.pairs):
+        return _Norm(norm.x, norm.epsilon)
     return None
 
 
@@ -142,6 +119,7 @@ def _can_take(step: Value, rows: Value) -> bool:
     if not (a.dtype == weights.dtype == FLOAT16 and weights.is_constant and weights.ndim == 2):
         return False
     (depth, columns), length = weights.shape, rows.shape[-1]
+    # Rows of whole accesses are finished by the launch that multiplies them.
     if columns % CHUNK or depth > MAX_ROW:
         return False
     made = {parameter}

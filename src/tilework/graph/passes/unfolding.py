@@ -10,12 +10,13 @@ from tilework.core.symbols import hint
 from tilework.graph import build as g
 from tilework.graph.fused import behind_views, is_view
 from tilework.graph.graph import Graph, rewrite
+from tilework.graph.passes.halves import CHUNK
 from tilework.graph.value import Value, apply
 from tilework.ops.contraction import Conv, MatMul
 from tilework.ops.elementwise import Store
 from tilework.ops.movement import Transpose
 
-_CHUNK, _COLOURS = 8, 4
+_COLOURS = 4
 # Larger weights are laid out alike in all plans, so the image's size must not decide for them.
 _MANY_WEIGHTS = 1 << 15
 _GATHERS_OF_A_LAUNCH = 50_000
@@ -66,7 +67,7 @@ def _in_strips(op: Conv, x: Value, weights: Value) -> Value:
 def _joined(x: Value, kept: int) -> Value:
     """The axes after the first `kept` as one, of whole accesses."""
     length = math.prod(x.shape[kept:])
-    return g.pad_axis(g.reshape(x, (*x.shape[:kept], length)), -1, 0, -length % _CHUNK)
+    return g.pad_axis(g.reshape(x, (*x.shape[:kept], length)), -1, 0, -length % CHUNK)
 
 
 def _stored(x: Value) -> Value:
