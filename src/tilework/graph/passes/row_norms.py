@@ -23,6 +23,8 @@ from tilework.ops.movement import Reorder, Reshape
 # writing does, and so many elements more, on each compute unit, what its launch does.
 _TILE_WIDTH, _FREE_TILES, _ELEMENTS_OF_A_LAUNCH = 128, 12, 170_000
 _ROOM = 8
+# Subtracting the mean late costs a nearly constant row more digits, the longer it is.
+_LONGEST = 1024
 
 
 class _Norm(NamedTuple):
@@ -36,7 +38,7 @@ def row_norm(rows: Value) -> _Norm | None:
     """If `rows` is standardized along its last axis, which is whole accesses."""
     quotient = operands_of(rows, "divide")
     norm = standardized(*quotient) if quotient and rows.ndim else None
-    if norm is None or is_open(length := norm.x.shape[-1]) or length % CHUNK or length > MAX_ROW:
+    if norm is None or is_open(length := norm.x.shape[-1]) or length % CHUNK or length > _LONGEST:
         return None
     tensors = (rows, behind_reshapes(rows), *(x for x, _ in norm.pairs))
     are_rows = norm.terms == length and all(same(x.shape[-1:], (length,)) for x in tensors)
