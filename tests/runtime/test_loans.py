@@ -20,7 +20,7 @@ from support.steps import STEPS
 
 import tilework as tw
 from tilework.core.spec import Form
-from tilework.runtime import executable, loans, recycling
+from tilework.runtime import bound_plan, loans, recycling
 from tilework.runtime.resident import padded
 
 COUNT = recycling.LARGE_BYTES // 4
@@ -79,7 +79,7 @@ def test_an_input_is_copied_only_if_it_splits_a_word_or_its_padding_is_not_there
 @pytest.mark.slow
 @pytest.mark.parametrize("name", STEPS)
 def test_no_kernel_needs_alignment_or_reads_beyond_the_padding(cpu, monkeypatch, name):
-    for module in (executable, loans):
+    for module in (bound_plan, loans):
         monkeypatch.setattr(module, "LARGE_BYTES", 1)
     case = Case(cpu, *STEPS[name])
     arrays = case.arrays

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from tilework.core.types import is_plain
-from tilework.runtime.executable import Executable, NotFiniteError
+from tilework.runtime.bound_plan import NotFiniteError
+from tilework.runtime.executable import Executable
 from tilework.runtime.reference import ReferencePlan
 from tilework.runtime.resident import Data, Resident
 

@@ -15,7 +15,8 @@ from tilework.core.errors import InputError
 from tilework.core.types import FLOAT16, Array
 from tilework.graph.passes.halves import EVERY_LAYER, LARGEST_HALF, layer_of
 from tilework.runtime.binding import SMALL_BYTES
-from tilework.runtime.executable import Executable, NotFiniteError
+from tilework.runtime.bound_plan import NotFiniteError
+from tilework.runtime.executable import Executable
 from tilework.runtime.inspection import each_step
 from tilework.runtime.plan import Step
 from tilework.runtime.resident import Data, Resident, check_inputs, on_host
