@@ -205,3 +205,11 @@ def test_signatures_share_resource_variables(one_device):
         for each in pair:
             each.reset_all_variables()
     assert_same(*(invoked(each, x) for each in pair))
+
+
+def test_a_type_at_the_boundary_is_refused_under_the_files_own_names():
+    x, y = (result("float64", name=name, shape=(2,)) for name in "xy")
+    content = file_of(Graph([Op("ABS", [x], [y])], [x], [y]))
+    with pytest.raises(tw.UnsupportedError, match="float64 as the model's input") as raised:
+        tw.Interpreter(model_content=content)
+    assert "READ_VARIABLE" not in str(raised.value)

@@ -24,6 +24,7 @@ from tilework.importers.tflite.exactness import exact_tensors
 from tilework.importers.tflite.model import Node, Subgraph, Tensor
 from tilework.importers.tflite.registry import REAL, Complex, build, find
 from tilework.importers.tflite.variable_tensors import VariableTensors
+from tilework.importers.tflite.variables import COPY
 from tilework.importers.tracing import trace_layers
 from tilework.importers.trial import Unsupported, checked
 from tilework.importers.view import WHOLE, View
@@ -180,11 +181,14 @@ def _refuse_unsupported(functions: Mapping[int, _Function]) -> None:
     """Tries each node alone, since a trial does not see what lies behind a gap or a branch."""
     unsupported = Unsupported()
     main = functions[0].subgraph
-    for tensor in main.inputs + main.outputs:
-        if lacking := _lacking_at_boundary(tensor):
-            unsupported.add(f"{lacking} as the model's input or output", tensor.name)
+    refused = {x: what for x in main.inputs + main.outputs if (what := _lacking_at_boundary(x))}
+    for tensor, lacking in refused.items():
+        unsupported.add(f"{lacking} as the model's input or output", tensor.name)
     for function in functions.values():
         for node in function.subgraph.nodes:
+            # The copies at the boundary are no layers of the file.
+            if node.operator == COPY and refused.keys() & {*node.inputs, *node.outputs}:
+                continue
             with suppress(Error, *INCONSISTENCIES), np.errstate(all="ignore"):
                 try:
                     find(node)

@@ -13,6 +13,8 @@ from tilework.core.errors import ModelError, UnsupportedError
 from tilework.importers.tflite.model import Node, Options, Subgraph, Tensor
 
 _BOOKKEEPING = ("CALL_ONCE", "VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE")
+#: The operator of the nodes that `copying` makes.
+COPY = "READ_VARIABLE"
 
 
 def with_explicit_state(subgraphs: Sequence[Subgraph]) -> tuple[Subgraph, ...]:
@@ -98,7 +100,7 @@ def _only_output(node: Node) -> Tensor:
 
 
 def copying(source: Tensor, target: Tensor) -> Node:
-    return Node("READ_VARIABLE", target.name, (source,), (target,), (), Options(None), b"")
+    return Node(COPY, target.name, (source,), (target,), (), Options(None), b"")
 
 
 def _check_zero(name: str, initial: Tensor, start: Tensor) -> None:
