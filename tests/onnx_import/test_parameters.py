@@ -24,6 +24,8 @@ from tilework.importers.onnx.registry import HANDLERS, ML, NEWEST_OPSET, OLDEST_
 
 #: These have tests of their own, in `test_estimators.py` and `test_experts.py`.
 APART = {key for key in HANDLERS if key[0] == ML or key[1] in ("CDist", "MoE", "QMoE")}
+#: And these in `test_decoder_layers.py`.
+APART |= {key for key in HANDLERS if re.match("GatedDelta|Varlen|SparseAtt", key[1])}
 OPERATORS = sorted({*HANDLERS, *(("", name) for name in EXPANDED)} - APART)
 
 INERT = {

@@ -211,6 +211,15 @@ def windows(draw, n, t):
             draw.indices(-9999, 9999, 6, dtype="int32"),
             **options,
         )
+        operands = (
+            *quants[0],
+            weights,
+            *quants[1],
+            np.float32(0.2),
+            np.uint8(99),
+            i32(*range(6)) * 999,
+        )
+        yield ms("QLinearConv", codes.transpose(0, 2, 3, 1), *operands, channels_last=1, **options)
         yield ms("FusedConv", x, w, b, activation="LeakyRelu", activation_params=[0.3], **options)
     yield ms("FusedConv", x, w, b, draw.floats(n, 6, t, 5), group=2, activation="Relu")
     yield row("ConvTranspose", x, w[:4], strides=[2, 3], output_padding=[1, 2])
@@ -225,6 +234,7 @@ def windows(draw, n, t):
         yield row("MaxPool", x, storage_order=1, outputs=2, **options)
         yield row("AveragePool", x, count_include_pad=1, **options)
         yield row("LpPool", x, p=3, **options)
+        yield ms("NhwcMaxPool", codes, **options)
         options = {key: value for key, value in options.items() if key != "dilations"}
         quants = np.float32(0.3), np.uint8(9), np.float32(0.4), np.uint8(40)
         layout = {"channels_last": 1, "count_include_pad": 1}
@@ -233,6 +243,7 @@ def windows(draw, n, t):
     for name in ("MaxPool", "AveragePool", "LpPool"):
         yield row(name, x, **overhanging)
     yield ms("QLinearAveragePool", codes, *quants, **overhanging)
+    yield ms("NhwcMaxPool", codes, **overhanging)
     yield ms("QLinearGlobalAveragePool", codes, *quants, channels_last=1)
     yield row("GlobalLpPool", x, p=3)
     places = np.arange(x.size).reshape(x.shape)

@@ -7,7 +7,7 @@ from tilework.core.errors import UnsupportedError
 
 #: A cause gets the first that matches it.
 _ADVICE = {
-    r"com\.microsoft\.nchwc|microsoft\.(Nhwc|QLinearConv)": (
+    r"com\.microsoft\.nchwc|microsoft\.Nhwc(Fused)?Conv": (
         "ONNX Runtime saved this file for one processor: load the original, or save it at the "
         "level ORT_ENABLE_EXTENDED"
     ),

@@ -11,7 +11,7 @@ from tilework.graph.value import Value
 from tilework.importers.onnx.arguments import Ints, scalar
 from tilework.importers.onnx.operators import coded, fused, pooling
 from tilework.importers.onnx.operators.geometry import AutoPad
-from tilework.importers.onnx.operators.quantized import dynamic_quantize_linear
+from tilework.importers.onnx.operators.quantized import dynamic_quantize_linear, qlinear_conv
 from tilework.importers.onnx.registry import MICROSOFT, operator
 
 
@@ -98,6 +98,55 @@ def qlinear_average_pool(
         )
 
     y = _unary(pool, g.channels_first(x) if channels_last else x, *quants)
+    return g.channels_last(y) if channels_last else y
+
+
+@operator("NhwcMaxPool", domain=MICROSOFT)
+def nhwc_max_pool(
+    x: Value,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: bool = False,
+    dilations: Ints = (),
+    kernel_shape: Ints,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    (y,) = pooling.max_pool(
+        g.channels_first(x),
+        auto_pad=auto_pad,
+        ceil_mode=ceil_mode,
+        dilations=dilations,
+        kernel_shape=kernel_shape,
+        pads=pads,
+        strides=strides,
+        output_count=1,
+    )
+    return g.channels_last(y)
+
+
+@operator("QLinearConv", domain=MICROSOFT)
+def qlinear_conv_in_a_layout(
+    x: Value,
+    *others: Value,
+    auto_pad: AutoPad = "NOTSET",
+    channels_last: bool = False,
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    y = qlinear_conv(
+        g.channels_first(x) if channels_last else x,
+        *others,
+        auto_pad=auto_pad,
+        dilations=dilations,
+        group=group,
+        kernel_shape=kernel_shape,
+        pads=pads,
+        strides=strides,
+    )
     return g.channels_last(y) if channels_last else y
 
 
