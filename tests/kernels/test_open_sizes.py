@@ -67,6 +67,7 @@ OTHERS = {
     "softmax of odd fixed rows": (lambda x, y: g.softmax(x + y), ((N, 37), F32), ((37,), F32)),
     "rows of bytes": (by_rows, ((5, N), U8)),
     "rows of ints": (by_rows, ((5, N), "int32")),
+    "pixels": (lambda x: g.slice_axis(x, -1, None, None, -1), ((2, 5, N, 3), F32)),
     "sum of columns": (reduction("sum", 1), ((2, N, 32), F32)),
     "sum of an image": (reduction("sum", (1, 2)), ((1, 24, N, 8), F32)),
     "sum of batches": (reduction("sum", 1), ((2, 5, N), F16)),

@@ -3,6 +3,7 @@
 import cv2
 import numpy as np
 import pytest
+from support.environment import open_device
 
 import tilework as tw
 
@@ -159,3 +160,42 @@ def test_crops_beyond_the_image_and_none():
 def test_bad_arguments(call, cause):
     with pytest.raises(tw.InputError, match=cause):
         call(on_host(noise(2, 4, 4, 3)))
+
+
+def test_a_second_camera_keeps_the_kernel_that_goes_by_pixels():
+    device = open_device("opencl")
+    if not device.capabilities.walks_memory:
+        pytest.skip("a GPU goes by pixels only in large frames")
+    with tw.compile(lambda x: tw.yuv_to_rgb(x, "nv12"), device=device) as model:
+        fixed, opened = (model.profile({"x": noise(*size)}) for size in ((120, 96), (144, 130)))
+    assert [step.kernel for step in opened] == [step.kernel for step in fixed]
+
+
+def assert_each_size_matches(device, function, oracle, frames, most_plans):
+    with tw.compile(function, device=device) as model:
+        for x in frames:
+            assert_within_a_level(on_host(model(x)), oracle(x))
+        assert model.stats().plans <= most_plans
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format", ["nv12", "i420", "yuyv"])
+def test_cameras_of_several_sizes(device, format):
+    sizes = (48, 64), (72, 168), (30, 50), (8, 18), (4, 16), (6, 14), (2, 6)
+    frames = [noise(h, w, 2) if format == "yuyv" else noise(h * 3 // 2, w) for h, w in sizes]
+    code = getattr(cv2, f"COLOR_YUV2RGB_{format.upper()}")
+    ours, theirs = lambda x: tw.yuv_to_rgb(x, format), lambda x: cv2.cvtColor(x, code)
+    assert_each_size_matches(device, ours, theirs, frames, 5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("mode", "flag"), [("linear", cv2.INTER_LINEAR), ("area", cv2.INTER_AREA)])
+def test_photos_of_several_sizes(device, mode, flag):
+    sizes = (30, 40), (90, 70), (41, 24), (25, 13), (20, 25), (33, 48), (99, 49), (64, 128)
+    assert_each_size_matches(
+        device,
+        lambda x: tw.resize(x, (20, 12), mode=mode),
+        lambda x: [cv2.resize(x[0], (12, 20), interpolation=flag)],
+        [noise(1, *size, 3) for size in sizes],
+        6,
+    )

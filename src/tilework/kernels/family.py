@@ -31,6 +31,10 @@ class Choice(Protocol):
     def _asdict(self) -> dict[str, Any]: ...
 
 
+# A schedule is chosen for open sizes that may grow this many times, and at least to the usual.
+_GROWTH, _USUAL_SIZE = 64, 1024
+
+
 class Family(ABC):
     """The ways to compute one fused step on one kind of device."""
 
@@ -123,6 +127,13 @@ def upper_bound(size: Any, usual: int) -> int:
         usual *= 4
     size.scope.assume(usual - size.expression, ">=")
     return min(usual, size.scope.interval(size.expression)[1])
+
+
+def grown(size: Any) -> int:
+    """The most that a schedule should expect of a size. It makes no guard."""
+    if not isinstance(size, Symbolic):
+        return size
+    return min(max(size.hint * _GROWTH, _USUAL_SIZE), size.scope.interval(size.expression)[1])
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -3,7 +3,6 @@
 import numpy as np
 
 from tilework.core.errors import InputError
-from tilework.core.symbols import is_open
 from tilework.core.types import INT32, UINT8
 from tilework.graph.build.arithmetic import clip, convert, maximum
 from tilework.graph.build.movement import broadcast_to, pad_axis, reshape, slice_axis
@@ -20,13 +19,10 @@ def yuv_to_rgb(frames: Value, format: str, standard: str, full_range: bool) -> V
     if frames.dtype != UINT8:
         raise InputError(f"frames must be uint8, not {frames.dtype}")
     (y, u, v), image = _packed(frames) if format == "yuyv" else _planar(frames, format)
-    # Red has nothing of u, nor blue of v. A kernel that goes by pixels, as those of fixed sizes do,
-    # skips a term that is padding.
-    skip = 0 if is_open(frames.size) else 1
     # All are spread before they are converted, so that none is worth a launch of its own.
     y, u, v = (
         convert(reshape(broadcast_to(x, (*y.shape[:-1], channels)), (*image, channels)), INT32)
-        for x, channels in ((y, 3), (u, 3 - skip), (v, 3 - skip))
+        for x, channels in ((y, 3), (u, 2), (v, 2))
     )
     red, blue = STANDARDS[standard]
     green = 1 - red - blue
@@ -36,8 +32,9 @@ def yuv_to_rgb(frames: Value, format: str, standard: str, full_range: bool) -> V
     # In fixed point every device gives the same bytes. A luma below black counts as black.
     gain, from_u, from_v = (np.rint(x * (1 << _BITS)).astype(INT32) for x in (luma, by_u, by_v))
     start = (1 << _BITS - 1) - black * gain - 128 * (from_u + from_v)
-    total = maximum(y, black) * constant(gain) + pad_axis(u * constant(from_u[skip:]), -1, skip, 0)
-    total = total + pad_axis(v * constant(from_v[: 3 - skip]), -1, 0, skip)
+    # Red has nothing of u, nor blue of v. A kernel that goes by pixels skips a term of padding.
+    total = maximum(y, black) * constant(gain) + pad_axis(u * constant(from_u[1:]), -1, 1, 0)
+    total = total + pad_axis(v * constant(from_v[:2]), -1, 0, 1)
     levels = elementwise("shift_right", total + constant(start, INT32), _BITS)
     return convert(clip(levels, 0, 255), UINT8)
 
@@ -47,9 +44,10 @@ def _packed(frames: Value) -> tuple[list[Value], tuple[int, ...]]:
         raise InputError(
             f"yuyv frames are [..., height, width, 2] with an even width, not {frames.shape}"
         )
-    pairs = reshape(frames, (frames.size // 4, 2, 2))
-    y, colours = (slice_axis(pairs, 2, n, n + 1) for n in range(2))
-    return [y, *(slice_axis(colours, 1, n, n + 1) for n in range(2))], frames.shape[:-1]
+    rows, columns = frames.shape[:-2], frames.shape[-2] // 2
+    pairs = reshape(frames, (*rows, columns, 2, 2))
+    y, colours = (slice_axis(pairs, -1, n, n + 1) for n in range(2))
+    return [y, *(slice_axis(colours, -2, n, n + 1) for n in range(2))], (*rows, 2 * columns)
 
 
 def _planar(frames: Value, format: str) -> tuple[list[Value], tuple[int, ...]]:

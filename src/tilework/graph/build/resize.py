@@ -8,13 +8,14 @@ on a cell, or halfway between two, is never rounded to the wrong side.
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from tilework.core.errors import InputError
-from tilework.core.symbols import gcd, is_open, maximum, surely_at_most
+from tilework.core.symbols import gcd, is_open, maximum, minimum, surely_at_most
 from tilework.core.types import FLOAT64, INT32, INT64, extremes
 from tilework.graph.build import arithmetic
 from tilework.graph.build.arithmetic import as_real, clip, convert, equal, where
@@ -22,6 +23,7 @@ from tilework.graph.build.movement import (
     axis_index,
     expand_dims,
     iota,
+    pad_axis,
     reshape,
     slice_axis,
     squeeze,
@@ -35,6 +37,8 @@ Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 
 # Up to here the taps are terms of one expression, which fuses with its neighbours.
 _UNROLLED_TAPS = 4
+# A sum pads an open row to a multiple of the first. A row up to the second fills no vector.
+_ROW_UNIT, _SHORT_ROW = 64, 4
 
 
 class Coordinates(NamedTuple):
@@ -96,6 +100,7 @@ def interpolate(
     real = FLOAT64 if places.rest.is_constant else wide.dtype
     radius = 1 if mode == "linear" else 2
     reach = maximum((radius * longer + shorter - 1) // shorter, radius)
+    reach = _raised(reach, [_UNROLLED_TAPS // 2], x, axis)
     offsets = iota(2 * reach, 1 - reach)
     cells = expand_dims(places.cell, 1) + offsets
     fractions = expand_dims(convert(places.rest, real) / places.unit, 1)
@@ -120,7 +125,11 @@ def average(x: Value, axis: int, outputs: int) -> Value:
     wide, length = as_real(x), x.shape[axis]
     starts = Coordinates.spaced(outputs, 0, length, outputs)
     unit, span = starts.unit, length // gcd(length, outputs)
-    offsets, first = iota((length + outputs - 1) // outputs + 1), expand_dims(starts.rest, 1)
+    # A share that starts late in a cell reaches a further one, unless its fraction divides a cell.
+    whole, fraction = (length - 1) // outputs, maximum((length - 1) % outputs + 1, 1)
+    further = maximum(minimum(outputs % fraction, 1), 0)
+    taps = _raised(whole + 1 + further, [2, _UNROLLED_TAPS], x, axis)
+    offsets, first = iota(taps), expand_dims(starts.rest, 1)
     edges = convert(offsets, first.dtype) * unit
     covered = arithmetic.minimum(first + span, edges + unit) - arithmetic.maximum(first, edges)
     # A tap without weight reads the first cell, so that a NaN spreads no further.
@@ -142,6 +151,16 @@ def pick(x: Value, axis: int, cells: Value) -> Value:
     return take_clamped(x, indices, axis)
 
 
+def _raised(count: int, limits: list[int], x: Value, axis: int) -> int:
+    """An open count of taps as the first of `limits` that holds it, so that they are unrolled.
+
+    That makes a guard, which is worth it only where a sum's vectors would be short.
+    """
+    if not is_open(count) or not surely_at_most(math.prod(x.shape[axis + 1 :]), _SHORT_ROW):
+        return count
+    return next((limit for limit in limits if count <= limit), count)
+
+
 def _resample(x: Value, axis: int, indices: Value, weights: Value) -> Value:
     """The weighted sums of the taps, whose tables are `[outputs, taps]`."""
     if indices.is_constant and weights.is_constant:
@@ -153,13 +172,22 @@ def _resample(x: Value, axis: int, indices: Value, weights: Value) -> Value:
     count = indices.shape[1]
     weights = reshape(convert(weights, x.dtype), weights.shape + (1,) * (x.ndim - 1 - axis))
     if is_open(count) or count > _UNROLLED_TAPS:
-        return reduce("sum", take_clamped(x, indices, axis) * weights, axis + 1)
+        return _summed(x, axis, indices, weights)
     # Columns that are read as they are share their table's buffer, so one step takes them all.
     is_checked = indices.is_constant or not x.size
     columns = (_column(indices, n) for n in range(count))
     taps = (pick(x, axis, at) if is_checked else take_clamped(x, at, axis) for at in columns)
     terms = (tap * _column(weights, n) for n, tap in enumerate(taps))
     return functools.reduce(operator.add, terms)
+
+
+def _summed(x: Value, axis: int, indices: Value, weights: Value) -> Value:
+    row = x.shape[-1]
+    if axis == x.ndim - 1 or not is_open(row):
+        return reduce("sum", take_clamped(x, indices, axis) * weights, axis + 1)
+    # A sum goes in vectors only if they are sure not to straddle its rows.
+    taps = pad_axis(take_clamped(x, indices, axis), -1, 0, -row % _ROW_UNIT)
+    return slice_axis(reduce("sum", taps * weights, axis + 1), -1, 0, row)
 
 
 def _column(table: Value, number: int) -> Value:

@@ -19,12 +19,14 @@ def picked_from_runs(
     code: Block, storage: Storage, places: list[Index], guard: str
 ) -> Vector | None:
     """Elements that lie close together, as every third does, from a few whole vectors."""
-    first, lanes = Index(places[0].terms), len(places)
+    # An open offset, such as that of a frame's second plane, is a part of where they all start.
+    base, lanes = places[0].constant if is_open(places[0].constant) else 0, len(places)
+    first, offsets = Index(places[0].terms, base), [x.constant - base for x in places]
     if code.ragged or not code.signature.capabilities.gathers_slowly or storage.dtype.itemsize > 4:
         return None
-    if any(is_open(x.constant) or Index(x.terms) != first for x in places):
+    if any(map(is_open, offsets)) or any(Index(x.terms, base) != first for x in places):
         return None
-    unit, offsets = first.alignment(lanes), [x.constant for x in places]
+    unit = first.alignment(lanes)
     # An aligned vector that holds one of the elements ends within the tensor's padding.
     low, high = min(offsets) // unit * unit, (max(offsets) // unit + 1) * unit
     if not 4 <= high - low <= _MOST_RUNS * lanes or (unit < 4 and not code.moves_freely(first)):

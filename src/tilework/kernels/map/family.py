@@ -25,6 +25,7 @@ from tilework.kernels.codegen.vector import interleaved
 from tilework.kernels.family import (
     Family,
     ceil_div,
+    grown,
     per_word,
     powers_of_two,
     spill_factor,
@@ -95,15 +96,17 @@ class MapFamily(Family):
     def _has_pixels(self) -> bool:
         """Whether the rows are so short that vectors had better go across them."""
         root, device = self.step.root, self.capabilities
-        if is_open(root.size) or root.size < _MANY_LEVELS or root.ndim < 2:
+        if grown(root.size) < _MANY_LEVELS or root.ndim < 2 or is_open(self._row):
             return False
         size, lanes = root.dtype.itemsize, device.vector_lanes
         if not 0 < self._row <= _MOST_CHANNELS or self._row * size >= 16 or size > 4:
             return False
         if "unaligned" in device.features:
-            return pixel_grid(root.shape)[-1] >= lanes
+            width = pixel_grid(root.shape)[-1]
+            # An open row that turns out short is written in single elements, which must be words.
+            return (is_open(width) and size == 4) or width >= lanes
         # A GPU does well with a channel or a word for each work-item, unless words split pixels.
-        is_large = root.size >= _FILLS_A_UNIT * device.compute_units
+        is_large = grown(root.size) >= _FILLS_A_UNIT * device.compute_units
         return is_large and self._row * size == 3 and root.size % (self._row * lanes) == 0
 
     @cached_property

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from tilework.core.symbols import is_open, maximum, minimum, same
+from tilework.core.symbols import gcd, maximum, minimum, same, surely_at_most
 from tilework.core.types import Shape
 from tilework.graph.value import Value, ancestry
 from tilework.kernels.codegen.buffers import Storage
@@ -12,6 +12,7 @@ from tilework.kernels.codegen.index import (
     ZERO,
     Coordinates,
     flatten,
+    is_long,
     lane_index,
     unflatten,
     variable,
@@ -32,7 +33,7 @@ def repeats_for(runs: int) -> int:
 
 def pixel_grid(shape: Shape) -> Shape:
     """The axes before the channels, up to the last that is long."""
-    return shape[: max((axis + 1 for axis, n in enumerate(shape[:-1]) if n > 1), default=1)]
+    return shape[: max((axis + 1 for axis, n in enumerate(shape[:-1]) if is_long(n)), default=1)]
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ class Strips:
             strip_width=strip_width,
             band_height=band_height,
             lanes=lanes,
-            may_be_short=is_open(width),
+            may_be_short=not surely_at_most(lanes, width),
             statements=self._statements,
         )
 
@@ -76,7 +77,7 @@ class Strips:
         *outer, width = self._grid
         row = unflatten(variable("row", math.prod(outer)), tuple(outer))
         column = variable("column", width - lanes + 1)
-        if self.by_pixels and (unit := math.gcd(width, lanes)) > 1:
+        if self.by_pixels and (unit := gcd(width, lanes)) > 1:
             # Neighbours that share their source, as a camera's pixels do, are known by this.
             units = variable(f"(column >> {unit.bit_length() - 1})", (width - lanes) // unit + 1)
             column = code.pinned(units) * unit

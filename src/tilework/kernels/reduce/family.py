@@ -17,13 +17,14 @@ from tilework.kernels.codegen.signature import Signature
 from tilework.kernels.family import (
     Family,
     ceil_div,
+    grown,
     per_word,
     powers_of_two,
     spill_factor,
     type_tag,
 )
 from tilework.kernels.reduce.monoids import KEYED_POSITIONS, Keyed
-from tilework.kernels.reduce.problem import Reduction, grown
+from tilework.kernels.reduce.problem import Reduction
 from tilework.kernels.reduce.walk import ReduceChoice, Walk
 from tilework.ops.movement import Reshape, Slice, Span
 

@@ -2,20 +2,16 @@
 
 import math
 from functools import cached_property
-from typing import Any
 
-from tilework.core.symbols import Symbolic
 from tilework.graph.value import Value, ancestry
 from tilework.kernels.codegen.expression import Expression
 from tilework.kernels.codegen.index import Coordinates, Index, is_long, lane_index, unflatten
 from tilework.kernels.codegen.vector import Vector
+from tilework.kernels.family import grown
 from tilework.kernels.reduce.monoids import monoid_of
 from tilework.ops.elementwise import Pointwise
 from tilework.ops.movement import Movement
 from tilework.ops.reduction import Reduce
-
-# A schedule is chosen for open sizes that may grow this many times, and at least to the usual.
-_GROWTH, _USUAL_SIZE = 64, 1024
 
 
 class Reduction:
@@ -61,13 +57,6 @@ class Reduction:
         """Of the largest tensor that is read, which sets the width of the accesses."""
         leaves = filter(_is_stored, self.prologue)
         return max(leaves, key=lambda leaf: grown(leaf.size)).dtype.itemsize
-
-
-def grown(size: Any) -> int:
-    """The most that a schedule should expect of a size. It makes no guard."""
-    if not isinstance(size, Symbolic):
-        return size
-    return min(max(size.hint * _GROWTH, _USUAL_SIZE), size.scope.interval(size.expression)[1])
 
 
 def _is_stored(value: Value) -> bool:
