@@ -70,18 +70,20 @@ def tokens(options):
 
 
 def first_token(options):
-    """From a new process to its first output. The peer's tokenizes and runs the same chat."""
+    """From a new process to its first output. The peer's only loads, or also runs the same chat."""
     # As pip does when it installs.
     compileall.compile_dir(Path(tw.__file__).parent, quiet=2)
     peer = [HERE / "ort_decoder.py", _made("smollm2")]
-    ours = ["-m", "tilework", "generate", "--max-tokens", "1"]
+    ours = ["-m", "tilework", "generate", "--device", "cpu", "--max-tokens", "1"]
     commands = [[*ours, _made(x), QUESTION] for x in _SOURCES.values()]
     starts = [partial(_first_output, x, b"The") for x in (*commands, [*peer, QUESTION])]
     with empty_cache():
         *times, theirs, loading = _medians([*starts, partial(_first_output, peer, b"Loaded")])
     for name, seconds in zip(_SOURCES, times, strict=True):
-        extra = {"its loading alone": loading}
-        yield faster(f"SmolLM2-135M, {name}", seconds, "ONNX Runtime", theirs, 0.5, **extra)
+        extra = {"to its first token": theirs}
+        yield faster(
+            f"SmolLM2-135M, {name}", seconds, "ONNX Runtime, loading", loading, 0.5, **extra
+        )
 
 
 def weights(options):
