@@ -11,12 +11,13 @@ import tilework as tw
 from tilework.core.capabilities import Capabilities
 from tilework.core.spec import Form
 from tilework.graph import build as g
+from tilework.graph import magnitudes
 from tilework.graph.build.activation import elu, gelu, hard_swish, silu, softplus
 from tilework.graph.build.quantized import quantize
 from tilework.graph.evaluate import evaluate
 from tilework.graph.fused import Fused, widens_halves
 from tilework.graph.graph import Graph
-from tilework.graph.passes import lower, magnitudes
+from tilework.graph.passes import lower
 from tilework.graph.value import placeholder
 from tilework.importers.onnx.operators.normalization import local_response_normalization
 from tilework.runtime.executor import Executor

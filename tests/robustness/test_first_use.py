@@ -21,6 +21,7 @@ def trace(frame, event, _):
 sys.settrace(trace)
 try:
     tw.tensor(np.ones(2), device="reference")
+    import tilework.core.templates
     sys.exit("nothing was interrupted")
 except KeyboardInterrupt:
     pass
