@@ -50,6 +50,7 @@ PARTS = {
     "nms": ("camera", "suppression", "cpu"),
     "video": ("camera", "video", "cpu"),
     "gpu-video": ("camera", "video", "opencl"),
+    "vulkan-video": ("camera", "video", "vulkan"),
     "recurrent-start": ("recurrent", "first_call", "cpu"),
     "recurrent-lengths": ("recurrent", "new_lengths", "cpu"),
     "recurrent-memory": ("recurrent", "memory", "cpu"),

@@ -49,11 +49,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("model", "video"):
         parser.add_argument(name, type=Path)
+    parser.add_argument("--device", help="a fast GPU keeps up best on vulkan")
     options = parser.parse_args()
+    model = detector(tw.load(options.model, device=options.device))
     number = 0
-    for number, found in enumerate(
-        stream(detector(tw.load(options.model)), frames_of(options.video))
-    ):
+    for number, found in enumerate(stream(model, frames_of(options.video))):
         if not number:
             start = time.perf_counter()  # The first frame compiles the kernels.
         boxes, scores, classes = found.values()

@@ -59,6 +59,8 @@ class Case:
 
     def _check(self, choices, want):
         routines = [Routine(self.step, self.family, choice) for choice in choices]
+        # GLSL reserves such names, and only some compilers object.
+        assert not any("__" in y.kernel.text.code for x in routines for y in x.calls)
         with held(self.device):
             assert not any(failures := compile_routines(self.device, routines)), failures
             for routine in routines:

@@ -353,7 +353,7 @@ def _noun(atom: Atom) -> str:
     """What it counts, if that is known. It names the arguments that go with it."""
     if not isinstance(atom, Variable):
         return _QUOTIENTS[min(depth(atom), len(_QUOTIENTS)) - 1]
-    noun = atom.name.rstrip(string.digits)
+    noun = atom.name.rstrip(string.digits + "_")
     return noun if noun.isidentifier() and len(noun) > 1 else ""
 
 
