@@ -23,6 +23,7 @@ from tilework.core.errors import DeviceError
 from tilework.core.futures import InterruptibleFuture
 from tilework.core.threads import Job, at_fork, in_background
 from tilework.core.types import Array
+from tilework.runtime.recycling import new_array
 from tilework.runtime.resident import Allocation, Data, Resident, form_of, padded
 
 # An unfinished call holds its inputs, so `submit` waits beyond these. Two always fit.
@@ -85,7 +86,9 @@ class Submissions:
                 uploads.append(buffer)
                 region = Region(buffer, 0, padded(item.nbytes))
                 return Resident(device, form_of(item), Allocation(region))
-            return item.copy()
+            copy = new_array(form_of(item))
+            copy[...] = item
+            return copy
 
         copies = {name: kept(item) for name, item in inputs.items()}
         submission = _Submission(partial(self._run, call, copies, uploads), nbytes)

@@ -142,11 +142,6 @@ class OpenCLDriver(CachingDriver, Handles):
         queue = cl.CommandQueue(self._opened())
         return queue, self._transfer_on(queue)
 
-    @cached_property
-    def _copier(self) -> ImmediateQueue | None:
-        """A CPU's, which uploads in the caller's thread while the device works."""
-        return immediate_queue(self._opened())
-
     def holding(self, action: Callable[[], R]) -> R:
         self.guard.enter()
         return self._lock.holding(action)
@@ -193,10 +188,10 @@ class OpenCLDriver(CachingDriver, Handles):
 
     def upload(self, array: Array, buffer: Buffer | int) -> Buffer | None:
         self.guard.enter()
+        # A CPU would copy with the threads that run its kernels, and can read the host's copy.
+        if self.kind == "cpu":
+            return None
         try:
-            # A CPU's usual queues copy with the threads that run its kernels.
-            if self.kind == "cpu" and not self._upload_lock.holding(lambda: self._copier):
-                return None
             return self._upload_lock.holding(partial(self._upload, array, buffer))
         except cl.Error as error:
             raise self._failure("uploading", error) from None
@@ -293,16 +288,11 @@ class OpenCLDriver(CachingDriver, Handles):
         return DirectTransfer(queue) if self._device.host_unified_memory else StagedTransfer(queue)
 
     def _upload(self, array: Array, buffer: Buffer | int) -> Buffer:
-        self._opened()
+        queue, transfer = self._uploader
         if isinstance(buffer, int):
             buffer = OpenCLBuffer(self.guard, self._new_memory(buffer), buffer)
-        copy = cast("OpenCLBuffer", buffer).memory, 0, bytes_of(array, buffer.nbytes)
-        if self.kind == "cpu" and self._copier:
-            self._copier.write(*copy)
-        else:
-            queue, transfer = self._uploader
-            transfer.write(*copy)
-            queue.finish()
+        transfer.write(cast("OpenCLBuffer", buffer).memory, 0, bytes_of(array, buffer.nbytes))
+        queue.finish()
         return buffer
 
     def _failure(self, action: str, error: Exception) -> DeviceError:
