@@ -44,7 +44,7 @@ class Decoder:
     def __init__(self, network: Network, device: Device, precision: str) -> None:
         self.network, self.counters = network, Counters()
         self._names = [f"cache {number}" for number in range(len(network.empty_caches))]
-        axes = dict.fromkeys(_KINDS, 1) | dict.fromkeys(self._names, TOKEN_AXIS) | network.open_axes
+        axes = dict.fromkeys(_KINDS, 1) | dict.fromkeys(self._names, TOKEN_AXIS)
         trace = partial(_trace, network, self._names)
         self._executor = Executor(trace, device, precision, open_axes=axes, storage=network.storage)
         self._sampler = Executor(trace_draw, device, storage=own_storage("draw"))
@@ -162,17 +162,15 @@ class Decoder:
         return made, [made[name] for name in self._names]
 
     def _inputs(self, name: str, ids: Data, layers: Sequence[Data]) -> dict[str, Data]:
-        positions = self.network.positions(layers[0].shape[TOKEN_AXIS], ids.shape[1])
-        return {name: ids, **positions, **dict(zip(self._names, layers, strict=True))}
+        return {name: ids, **dict(zip(self._names, layers, strict=True))}
 
 
 def _trace(
     network: Network, names: Sequence[str], inputs: Mapping[str, Value]
 ) -> dict[Hashable, Value]:
     (kind,) = inputs.keys() & _KINDS
-    positions = {name: inputs[name] for name in network.open_axes}
     ids, caches = inputs[kind], [inputs[name] for name in names]
-    logits, caches = network.forward(ids, positions, caches, kind != _EVERY)
+    logits, caches = network.forward(ids, caches, kind != _EVERY)
     logits = g.reshape(g.widen(logits), (-1, network.vocabulary))
     outputs: dict[Hashable, Value] = dict(zip(names, caches, strict=True))
     if kind != _BEST:

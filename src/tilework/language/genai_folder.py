@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -89,8 +89,6 @@ def _network(folder: Path, config: Any) -> Network:
         storage = storage._replace(entries=entries, inputs=math.inf)
     return Network(
         partial(_forward, file.blueprint, names),
-        lambda start, count: {},
-        open_axes={},
         empty_caches=[np.empty(shape, specs[name].dtype) for name in names.pasts],
         vocabulary=vocabulary if isinstance(vocabulary, int) else int(config["vocab_size"]),
         context=context,
@@ -119,12 +117,7 @@ def _names(decoder: Any) -> _Names:
 
 
 def _forward(
-    blueprint: Blueprint,
-    names: _Names,
-    ids: Value,
-    _: Mapping[str, Value],
-    caches: Sequence[Value],
-    only_last: bool,
+    blueprint: Blueprint, names: _Names, ids: Value, caches: Sequence[Value], only_last: bool
 ) -> tuple[Value, list[Value]]:
     past, count = caches[0].shape[TOKEN_AXIS], ids.shape[1]
     inputs = {names.ids: ids, **dict(zip(names.pasts, caches, strict=True))}

@@ -20,9 +20,7 @@ def _network(file: GGUFFile, precision: str) -> Network:
     model = Transformer(file)
     empty = np.empty(model.empty_cache, FLOAT16 if precision == "fp16" else FLOAT32)
     return Network(
-        lambda ids, positions, *others: model.forward(ids, *others),
-        lambda start, count: {},
-        open_axes={},
+        model.forward,
         empty_caches=[empty] * model.layers,
         vocabulary=model.vocabulary,
         context=model.context,

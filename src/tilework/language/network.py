@@ -1,7 +1,7 @@
 """What the loop needs of a model, whichever format it came in."""
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tilework.core.types import Array
@@ -15,17 +15,13 @@ from tilework.runtime.storage.plans import Storage
 #: The axis of a cache that counts its tokens.
 TOKEN_AXIS = 2
 
-#: From `[1, token]` ids, the inputs that tell their positions, the caches, and whether only the
-#: last token's logits are wanted; to the logits, and the caches with these tokens added.
-Forward = Callable[[Value, Mapping[str, Value], Sequence[Value], bool], tuple[Value, list[Value]]]
+#: From `[1, token]` ids, the caches, and whether only the last token's logits are wanted; to the
+#: logits, and the caches with these tokens added. Positions follow from the caches' length.
+Forward = Callable[[Value, Sequence[Value], bool], tuple[Value, list[Value]]]
 
 
 class Network(NamedTuple):
     forward: Forward
-    #: The inputs that tell the positions of so many tokens, from the first one's and their count.
-    positions: Callable[[int, int], dict[str, Array]]
-    #: The axis of each of those that follows the number of tokens.
-    open_axes: dict[str, int]
     empty_caches: list[Array]
     vocabulary: int
     #: The number of tokens that the model was made for.
