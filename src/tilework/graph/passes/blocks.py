@@ -9,15 +9,14 @@ from dataclasses import replace
 
 from tilework.core.capabilities import Capabilities
 from tilework.core.symbols import same
-from tilework.core.types import FLOAT16, FLOAT32
+from tilework.core.types import FLOAT32
 from tilework.graph import build as g
 from tilework.graph.fused import Fused, behind_reshapes, table_of
 from tilework.graph.graph import Graph, rewrite, substitute
+from tilework.graph.passes.matching import behind_recasts, number_of, with_constant
 from tilework.graph.passes.regions import MAX_OPERATORS, MAX_ROW, keeps_position
 from tilework.graph.value import Value, apply, layer
 from tilework.ops.blocks import BlockMatMul, OneOf
-from tilework.ops.elementwise import Convert
-from tilework.ops.movement import Reshape
 from tilework.ops.reduction import Reduce
 
 # Every work-item normalises what it reads. Beyond so many weights that costs more than a launch.
@@ -66,7 +65,7 @@ def _fold_norms(graph: Graph) -> Graph:
             return None
         x, gains, epsilon = norm
         gains = g.reshape(g.convert(gains, FLOAT32), (depth,))
-        with layer(*dict.fromkeys((*_plain(a).layers, *node.layers))):
+        with layer(*dict.fromkeys((*behind_recasts(a).layers, *node.layers))):
             return apply(replace(node.op, epsilon=epsilon), g.reshape(x, a.shape), words, gains)
 
     return rewrite(graph, rule, BlockMatMul)
@@ -80,7 +79,7 @@ def pair_gates(graph: Graph) -> Graph:
         assert isinstance(node.op, Fused)
         if len(inputs) != 2 or (product := _product_of(node.op)) is None:
             return None
-        side = int(_plain(product.inputs[0]) is node.op.parameters[0])
+        side = int(behind_recasts(product.inputs[0]) is node.op.parameters[0])
         before, row, gate = inputs[side], inputs[1 - side], node.op.parameters[side]
         if not isinstance(before.op, Fused) or len(readers[node.inputs[side]]) > 1:
             return None
@@ -108,7 +107,7 @@ def _product_of(step: Fused) -> Value | None:
     (product,) = step.anchors
     a, words = product.inputs[:2]
     is_whole = same(product.size, words.shape[0]) and isinstance(words.op, OneOf)
-    is_plain = _plain(a) in step.parameters and not any(map(table_of, step.nodes))
+    is_plain = behind_recasts(a) in step.parameters and not any(map(table_of, step.nodes))
     return product if is_whole and is_plain and a.shape[-1] <= MAX_ROW else None
 
 
@@ -135,48 +134,27 @@ def _rms_norm(y: Value) -> tuple[Value, Value, float] | None:
         return None
     if normal.op.name not in ("divide", "multiply"):
         return None
-    x, root = map(_plain, normal.inputs)
+    x, root = map(behind_recasts, normal.inputs)
     if normal.op.name == "multiply":
         x, root = (root, x) if same(x.size, 1) else (x, root)
-        if root.op.name != "divide" or _number(root.inputs[0]) != 1:
+        if root.op.name != "divide" or number_of(root.inputs[0]) != 1:
             return None
-        root = _plain(root.inputs[1])
+        root = behind_recasts(root.inputs[1])
     if root.op.name != "sqrt":
         return None
     mean, epsilon = _with_constant(root.inputs[0], "add")
-    if (amount := _number(epsilon)) is None or mean.op.name != "divide":
+    if epsilon is None or (amount := number_of(epsilon)) is None or mean.op.name != "divide":
         return None
-    total = _plain(mean.inputs[0])
+    total = behind_recasts(mean.inputs[0])
     is_sum = isinstance(total.op, Reduce) and total.op.monoid == "sum" and same(total.size, 1)
-    if not is_sum or _number(mean.inputs[1]) != y.size or not same(x.size, y.size):
+    if not is_sum or number_of(mean.inputs[1]) != y.size or not same(x.size, y.size):
         return None
-    squares = _plain(total.inputs[0])
-    is_square = squares.op.name == "multiply" and all(_plain(z) is x for z in squares.inputs)
+    squares = behind_recasts(total.inputs[0])
+    factors = map(behind_recasts, squares.inputs)
+    is_square = squares.op.name == "multiply" and all(z is x for z in factors)
     return (x, gains, amount) if is_square and not x.is_constant else None
 
 
 def _with_constant(value: Value, function: str) -> tuple[Value, Value | None]:
-    """The operands of such a function, if one is a constant."""
-    value = _plain(value)
-    if value.op.name != function or not any(x.is_constant for x in value.inputs):
-        return value, None
-    side = value.inputs[0].is_constant
-    return _plain(value.inputs[side]), value.inputs[1 - side]
-
-
-def _number(value: Value | None) -> float | None:
-    is_number = value is not None and value.is_constant and value.size == 1
-    return float(g.known(value).item()) if value is not None and is_number else None
-
-
-def _plain(value: Value) -> Value:
-    """Behind reshapes, and conversions between floats and halves."""
-    while not value.is_constant and (
-        isinstance(value.op, Reshape)
-        or (
-            isinstance(value.op, Convert)
-            and {value.dtype, value.inputs[0].dtype} == {FLOAT16, FLOAT32}
-        )
-    ):
-        value = value.inputs[0]
-    return value
+    other, constant = with_constant(behind_recasts(value), function)
+    return behind_recasts(other), constant

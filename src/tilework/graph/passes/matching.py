@@ -8,6 +8,7 @@ from tilework.graph import build as g
 from tilework.graph.fused import behind_reshapes
 from tilework.graph.value import Value
 from tilework.ops.elementwise import Convert
+from tilework.ops.movement import Reshape
 
 
 def operands_of(value: Value, name: str) -> tuple[Value, ...]:
@@ -33,6 +34,13 @@ def same_floats(value: Value) -> bool:
     if not isinstance(value.op, Convert):
         return False
     return {value.dtype, value.inputs[0].dtype} == {FLOAT16, FLOAT32}
+
+
+def behind_recasts(value: Value) -> Value:
+    """Behind reshapes, and conversions between floats and halves."""
+    while not value.is_constant and (isinstance(value.op, Reshape) or same_floats(value)):
+        value = value.inputs[0]
+    return value
 
 
 class Standardized(NamedTuple):

@@ -13,7 +13,7 @@ from tilework.graph import build as g
 from tilework.graph.fused import Fused, behind_reshapes, narrowed
 from tilework.graph.graph import Graph, Readers, rewrite, substitute
 from tilework.graph.passes.halves import CHUNK
-from tilework.graph.passes.matching import operands_of, same_floats, standardized
+from tilework.graph.passes.matching import behind_recasts, operands_of, same_floats, standardized
 from tilework.graph.passes.regions import MAX_ROW, keeps_position
 from tilework.graph.value import Value, apply, at_run_time, layer, placeholder
 from tilework.ops.contraction import MatMul
@@ -89,19 +89,13 @@ def _norm_of_step(step: Value) -> _Norm | None:
     """If all that it does is to standardize a tensor of halves."""
     if not isinstance(step.op, Fused) or [x.dtype for x in (step, *step.inputs)] != [FLOAT16] * 2:
         return None
-    norm = row_norm(_behind_recasts(step.op.root))
+    norm = row_norm(behind_recasts(step.op.root))
     if norm is None or not same(norm.x.shape[-1:], step.shape[-1:]):
         return None
-    source = _behind_recasts(norm.x)
+    source = behind_recasts(norm.x)
     if isinstance(source.op, Reorder) and source.shape[1:] == step.shape[-1:]:
-        source, norm = _behind_recasts(source.inputs[0]), norm._replace(order=source.inputs[1])
+        source, norm = behind_recasts(source.inputs[0]), norm._replace(order=source.inputs[1])
     return norm if source in step.op.parameters else None
-
-
-def _behind_recasts(x: Value) -> Value:
-    while not x.is_constant and (isinstance(x.op, Reshape) or same_floats(x)):
-        x = x.inputs[0]
-    return x
 
 
 def _takers(norm: Value, readers: Readers) -> set[Value]:
@@ -127,7 +121,7 @@ def _can_take(step: Value, rows: Value) -> bool:
     made = {parameter}
     for node in (x for x in step.op.nodes if not made.isdisjoint(x.inputs)):
         if node is product:
-            if depth != length or _behind_recasts(a) is not parameter:
+            if depth != length or behind_recasts(a) is not parameter:
                 return False
         elif all(keeps_position(node, x) for x in made.intersection(node.inputs)):
             made.add(node)
@@ -141,7 +135,7 @@ def _normalising(step: Fused, rows: Value, x: Value, norm: _Norm) -> Value:
     (product,) = step.anchors
     a, weights = product.inputs
     outer = product.shape[:-1]
-    length = a.shape[-1] if _behind_recasts(a) is rows else product.shape[-1]
+    length = a.shape[-1] if behind_recasts(a) is rows else product.shape[-1]
     if norm.order is not None:
         x = apply(Reorder(0), g.reshape(x, (-1, length)), norm.order)
     x = g.widen(g.reshape(x, (*outer, length)))
@@ -157,7 +151,7 @@ def _normalising(step: Fused, rows: Value, x: Value, norm: _Norm) -> Value:
     varies = g.convert(squares > 0, FLOAT32)
     factor = varies / g.elementwise("sqrt", squares - shift * shift + norm.epsilon)
     changes = {}
-    if _behind_recasts(a) is rows:
+    if behind_recasts(a) is rows:
         rounded = g.elementwise("round_to_half", g.widen(narrowed(weights)))
         # As no vector, the sums stay out of the buffer of weights that other plans share.
         totals = g.reshape(g.reduce("sum", rounded, 0), (-1, 2))
