@@ -57,7 +57,7 @@ class Reads(NamedTuple):
         """Of such keys with the template's query."""
         sums = (" + ".join(f"asked_{i}_ * {x}" for i, x in enumerate(key)) for key in keys)
         quads = [code.let("float", 4, text) for text in sums]
-        return [code.let("float", 1, f"({x}.x + {x}.y) + ({x}.z + {x}.w)") for x in quads]
+        return list(map(code.quad_sum, quads))
 
     def masks_of_keys(
         self, code: Expression, masks: Sequence[Value], query: Index, keys: Sequence[Index]

@@ -126,6 +126,10 @@ class Block:
         name = self.let("int", 1, f"min({self._sum(index // unit)}, {last})", noun or "i").text
         return variable(name, extent // unit) * unit
 
+    def quad_sum(self, x: Vector) -> Vector:
+        """Of four floats, in pairs."""
+        return self.let("float", 1, f"({x}.x + {x}.y) + ({x}.z + {x}.w)")
+
     def let(self, base: str, lanes: int, expression: str, hint: str = "v") -> Vector:
         key = (base, lanes, expression)
         vector: Vector | None = self._known.get(key)

@@ -47,7 +47,7 @@ class RowSums:
                 given[self._source] = code.let("float", 4, floats)
             halves.append([code.at(x.inputs[0], at, 4, given) for x in self.sums])
         fours = (code.let("float", 4, f"{x} + {y}") for x, y in zip(*halves, strict=True))
-        return [code.let("float", 1, f"({x}.x + {x}.y) + ({x}.z + {x}.w)") for x in fours]
+        return list(map(code.quad_sum, fours))
 
     def found(self, name: str) -> dict[Value, Vector]:
         """The sums, from a variable with a lane for each."""
