@@ -14,6 +14,8 @@ from tilework.graph.specialization import specialized_step
 from tilework.graph.value import Value
 from tilework.kernels.work import with_work
 
+#: On the cost of a choice that is legal, but should come after all that suit the step.
+LAST_RESORT = 1e9
 # An open size is taken to range this far to each side of its present value, and up to the usual.
 _SPREAD, _USUAL_SIZE = 16, 512
 

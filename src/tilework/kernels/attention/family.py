@@ -23,6 +23,7 @@ from tilework.kernels.codegen.index import broadcast_from, flatten, lane_index, 
 from tilework.kernels.codegen.signature import Signature
 from tilework.kernels.codegen.vector import Vector, join
 from tilework.kernels.family import (
+    LAST_RESORT,
     Family,
     ceil_div,
     geometric_mean,
@@ -37,7 +38,6 @@ from tilework.ops.contraction import Attention
 # On a GPU, more quads of results than this in one work-item overflow its registers.
 _MOST_QUADS = 8
 _ROOM_FOR_FOUR_QUERIES = 82
-_LAST = 1e9
 
 
 class AttentionFamily(Family):
@@ -118,7 +118,7 @@ class AttentionFamily(Family):
             # A cache grows through all the lengths, so the longer ones count for more.
             return sum(decoding.cost(choice, anchor, x, device) for _, x in lengths)
         cost = geometric_mean(self._parallel_cost(choice, *pair) for pair in lengths)
-        return cost * (_LAST if self._has_one_query else 1)
+        return cost * (LAST_RESORT if self._has_one_query else 1)
 
     expected_cost = cost
 

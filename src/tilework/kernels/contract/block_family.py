@@ -18,13 +18,12 @@ from tilework.kernels.contract.matrix import MatrixTiling, chunk_cells
 from tilework.kernels.contract.problem import Product
 from tilework.kernels.contract.spaces import ParallelSpace
 from tilework.kernels.contract.tiles import Tiling
-from tilework.kernels.family import Family, ceil_div, geometric_mean
+from tilework.kernels.family import LAST_RESORT, Family, ceil_div, geometric_mean
 from tilework.ops.blocks import BlockMatMul, Unblocked
 from tilework.ops.contraction import MatMul
 
 # Up to so many rows, reading the weights is most of the work.
 _FEW_ROWS = 8
-_LAST = 1e9
 
 
 class BlockFamily(Family):
@@ -74,11 +73,11 @@ class BlockFamily(Family):
 
     def cost(self, choice: Tiling) -> float:
         if self._tiled and choice.schedule != "blocks":
-            return self._tiled.cost(choice) * (_LAST if self._has_few_rows else 1)
+            return self._tiled.cost(choice) * (LAST_RESORT if self._has_few_rows else 1)
         cost = parallel_cost if self.capabilities.shares_work else serial_cost
         workloads = self.product.workloads
         mean = geometric_mean(cost(self._kind, x, choice, self.capabilities) for x in workloads)
-        return mean * (1 if self._has_few_rows else _LAST)
+        return mean * (1 if self._has_few_rows else LAST_RESORT)
 
     expected_cost = cost
 

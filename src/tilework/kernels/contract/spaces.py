@@ -21,10 +21,9 @@ from tilework.kernels.contract.matrix import MatrixTiling, chunk_cells
 from tilework.kernels.contract.problem import Cell, Product
 from tilework.kernels.contract.tiles import Tiling
 from tilework.kernels.contract.tilings import direct_tilings, parallel_tilings, serial_tilings
-from tilework.kernels.family import ceil_div, geometric_mean
+from tilework.kernels.family import LAST_RESORT, ceil_div, geometric_mean
 
 _SMALL_WEIGHTS = 64 << 10
-_LAST = 1e9
 # A larger tile spills registers once it sums its rows too.
 _SUMS_BESIDE_ROW_SUMS = 96
 _SPLITS = (2, 3, 4, 6, 8, 12, 16, 32, 64)
@@ -146,7 +145,7 @@ class DirectSpace:
 
     def cost(self, tiling: Tiling) -> float:
         if tiling._replace(images=0) not in self._own:
-            return _LAST * self._others.cost(tiling)
+            return LAST_RESORT * self._others.cost(tiling)
         product, device = self._product, self._device
         return geometric_mean(direct_cost(product, x, tiling, device) for x in self._workloads)
 
