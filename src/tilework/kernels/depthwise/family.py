@@ -16,7 +16,8 @@ from tilework.kernels.codegen.index import variable
 from tilework.kernels.codegen.vector import Vector
 from tilework.kernels.contract.epilogue import Epilogue, copier
 from tilework.kernels.contract.loaders import viewed
-from tilework.kernels.depthwise.staged import DepthwiseChoice, patch_of, staged_choices, staged_cost
+from tilework.kernels.depthwise.choice import DepthwiseChoice
+from tilework.kernels.depthwise.staged import patch_of, staged_choices, staged_cost
 from tilework.kernels.family import (
     Family,
     ceil_div,

@@ -1,14 +1,14 @@
-"""The choices of both depthwise schedules, and the one for large windows in local memory."""
+"""The depthwise schedule that reads large windows from local memory."""
 
 import itertools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from tilework.core.capabilities import Capabilities
 from tilework.core.types import Shape
 from tilework.graph.value import Value
-from tilework.kernels.family import ceil_div, spill_factor
+from tilework.kernels.depthwise.choice import DepthwiseChoice
+from tilework.kernels.family import spill_factor
 from tilework.ops.contraction import Conv
 
 # Of a smaller window, too few work-items read each pixel to repay the copy.
@@ -16,26 +16,6 @@ _TAPS = range(26, 82)
 #: The rows of a tile, the pixels of a strip, and the strips of a row.
 _TILES = ((7, 2, 4), (7, 4, 2), (7, 7, 1), (14, 7, 2), (8, 4, 2), (16, 4, 4), (16, 8, 2))
 _BUSY_ITEMS, _MOST_ROUNDS = 256, 24
-
-
-class DepthwiseChoice(NamedTuple):
-    """A work-item makes `height` by `width` pixels of `lanes` channels."""
-
-    height: int
-    width: int
-    lanes: int
-    group_size: int
-    #: So many of the operands, the input first, are read through images.
-    images: int = 0
-    #: Unless they are 0, a work-item makes only one of those rows, from local memory. Its group has
-    #: all of them, for `strips` such tiles side by side and for `vectors` of channels.
-    strips: int = 0
-    vectors: int = 0
-
-    def grid(self, shape: Shape) -> list[int]:
-        """The work-items along each axis of the result, or the groups if it is staged."""
-        tile = self.height, self.width * (self.strips or 1), self.lanes * (self.vectors or 1)
-        return list(map(ceil_div, shape, (1, *tile)))
 
 
 def staged_choices(anchor: Value, device: Capabilities) -> Iterator[DepthwiseChoice]:
