@@ -74,10 +74,11 @@ def lower(
         partial(split_recurrences, capabilities=capabilities),
         partial(split_wide_concats, most_sources=capabilities.max_buffers - 1),
         partial(fuse, most_sources=capabilities.max_buffers - 1),
-        partial(carry_appends, most_sources=capabilities.max_buffers - 1 if carries else 0),
-        partial(keep_roundings, capabilities=capabilities),
     ):
         graph = transform(graph)
+    if carries:
+        graph = carry_appends(graph, capabilities.max_buffers - 1)
+    graph = keep_roundings(graph, capabilities)
     if precision == "fp16":
         graph = absorb_norms(store_halves(graph, wide), capabilities)
     return Lowered(pair_convolutions(pair_gates(graph), capabilities), refusals)
