@@ -222,8 +222,7 @@ class Resident:
         device = self.device
         assert isinstance(device, Driver)
         array = new_array(self.form) if device.borrows else np.empty(*self.form)
-        device.holding(lambda: status_of(device).read([(self.region, array)]))
-        status_of(device).check(self.receipts)
+        _read(device, [(self.region, array)], self.receipts)
         return array
 
     def reshaped(self, shape: Shape) -> Resident:
@@ -250,8 +249,7 @@ class Slabs(Resident):
         assert isinstance(device, Driver)
         places = slabs_of(array, device.capabilities.max_buffer_bytes)
         copies = [(x.region, place) for x, place in zip(self.slabs, places, strict=True)]
-        device.holding(lambda: status_of(device).read(copies))
-        status_of(device).check(self.receipts)
+        _read(device, copies, self.receipts)
         return array
 
 
@@ -263,6 +261,12 @@ def _uploaded(array: Array, form: Form, driver: Driver) -> Resident:
     allocation = pool_of(driver).allocate(array.nbytes)
     driver.write(allocation.region, array)
     return Resident(driver, form, allocation, frozenset([status_of(driver).stamp()]))
+
+
+def _read(driver: Driver, copies: list[tuple[Region, Array]], receipts: Iterable[Receipt]) -> None:
+    """Fills the arrays in one wait, and raises if a run that made them went wrong."""
+    driver.holding(lambda: status_of(driver).read(copies))
+    status_of(driver).check(receipts)
 
 
 def check_inputs(inputs: Iterable[Data]) -> None:
@@ -290,6 +294,5 @@ def all_on_host(items: Sequence[Data]) -> list[Array]:
     if len(tensors) < max(len(items), 1) or not isinstance(device := tensors[0].device, Driver):
         return list(map(on_host, items))
     copies = [(x.region, np.empty(*x.form)) for x in tensors]
-    device.holding(lambda: status_of(device).read(copies))
-    status_of(device).check(receipt for x in tensors for receipt in x.receipts)
+    _read(device, copies, (receipt for x in tensors for receipt in x.receipts))
     return [array for _, array in copies]
