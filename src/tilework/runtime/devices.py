@@ -25,11 +25,10 @@ REFERENCE = ReferenceDevice()
 
 def select_device(wanted: Device | str | None = None) -> Device:
     """A device by id, back end, kind or part of its name; else `TILEWORK_DEVICE`, else the best."""
+    wanted = _or_from_environment(wanted)
     if isinstance(wanted, Device):
         return wanted
-    if wanted is None:
-        wanted = os.environ.get("TILEWORK_DEVICE") or None
-    elif not isinstance(wanted, str):
+    if not isinstance(wanted, str | None):
         raise DeviceError(f"device must be a Device or a string, not {wanted!r}")
     if wanted == REFERENCE.id:
         return REFERENCE
@@ -40,13 +39,16 @@ def select_device(wanted: Device | str | None = None) -> Device:
 
 def select_replaying(wanted: Device | str | None = None) -> Device:
     """As `select_device`, for hundreds of tiny launches. Left to choose, it prefers a recording."""
-    if wanted is None:
-        wanted = os.environ.get("TILEWORK_DEVICE") or None
+    wanted = _or_from_environment(wanted)
     if wanted is not None and wanted != "gpu":
         return select_device(wanted)
     from tilework.backends.discovery import find_replaying
 
     return find_replaying("gpu" if wanted else None)
+
+
+def _or_from_environment(wanted: Device | str | None) -> Device | str | None:
+    return (os.environ.get("TILEWORK_DEVICE") or None) if wanted is None else wanted
 
 
 @contextmanager
