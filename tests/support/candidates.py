@@ -5,6 +5,7 @@ import itertools
 from functools import partial
 
 import numpy as np
+import pytest
 
 from support.drivers import held
 from support.operators import assert_close, assert_equal, random_array
@@ -20,6 +21,9 @@ from tilework.runtime.executable import Executable
 from tilework.runtime.planning import assemble
 from tilework.runtime.routines import Routine, compile_routines
 from tilework.runtime.workspace import Workspace
+
+# NVIDIA's OpenCL reports groups of 1,024 work-items, and allows a kernel only so many.
+_SURE_GROUP = 256
 
 
 class Case:
@@ -62,7 +66,7 @@ class Case:
         # GLSL reserves such names, and only some compilers object.
         assert not any("__" in y.kernel.text.code for x in routines for y in x.calls)
         with held(self.device):
-            assert not any(failures := compile_routines(self.device, routines)), failures
+            routines = self._compiled(routines)
             for routine in routines:
                 # Fresh memory, so that no candidate inherits the answer of the one before.
                 plan = assemble(self._lowered, [routine], self.device.capabilities)
@@ -77,6 +81,18 @@ class Case:
                         assert_equal(got, want)
                 except AssertionError as error:
                     raise AssertionError(f"{routine.choice} is wrong: {error}") from None
+
+    def _compiled(self, routines):
+        """A kernel's largest group can be below its device's, and only its compiler tells."""
+        built = []
+        for routine, failure in zip(routines, compile_routines(self.device, routines), strict=True):
+            if failure is None:
+                built.append(routine)
+            elif routine.choice.group_size <= _SURE_GROUP or "groups can have" not in str(failure):
+                raise failure
+        if not built:
+            pytest.skip("the driver takes none of these kernels in such large groups")
+        return built
 
 
 def covering(choices, rng, most):

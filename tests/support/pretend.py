@@ -187,6 +187,7 @@ class Pretender(Driver):
         self.capabilities = dataclasses.replace(
             wanted,
             int64=actual.int64,
+            max_group_size=min(wanted.max_group_size, actual.max_group_size),
             max_buffers=min(wanted.max_buffers, actual.max_buffers),
             max_buffer_bytes=min(wanted.max_buffer_bytes, actual.max_buffer_bytes),
             local_memory_bytes=min(wanted.local_memory_bytes, actual.local_memory_bytes),
