@@ -17,7 +17,9 @@ from tilework.kernels.work import with_work
 #: On the cost of a choice that is legal, but should come after all that suit the step.
 LAST_RESORT = 1e9
 # An open size is taken to range this far to each side of its present value, and up to the usual.
-_SPREAD, _USUAL_SIZE = 16, 512
+_SPREAD, _USUAL_SIZE = 16, 1024
+# A schedule is chosen for open sizes that may grow this many times, and at least to the usual.
+_GROWTH = 64
 
 
 class Choice(Protocol):
@@ -31,10 +33,6 @@ class Choice(Protocol):
     def __iter__(self) -> Iterator[object]: ...
 
     def _asdict(self) -> dict[str, Any]: ...
-
-
-# A schedule is chosen for open sizes that may grow this many times, and at least to the usual.
-_GROWTH, _USUAL_SIZE = 64, 1024
 
 
 class Family(ABC):
