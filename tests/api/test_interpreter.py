@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
+from support.operators import leaves
 from support.tflite_models import (
     Graph,
     Op,
@@ -34,17 +35,11 @@ def both(data, device="reference", **more):
 
 
 def assert_same(got, want):
-    assert type(got) is type(want)
-    if isinstance(want, dict):
-        assert list(got) == list(want)
-        assert_same(list(got.values()), list(want.values()))
-    elif isinstance(want, list | tuple):
-        for pair in zip(got, want, strict=True):
-            assert_same(*pair)
-    elif isinstance(want, np.ndarray) and want.dtype.kind == "f":
-        np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-5, strict=True)
-    else:
-        np.testing.assert_array_equal(got, want, strict=True)
+    for ours, theirs in leaves(got, want):
+        if isinstance(theirs, np.ndarray) and theirs.dtype.kind == "f":
+            np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5, strict=True)
+        else:
+            np.testing.assert_array_equal(ours, theirs, strict=True)
 
 
 def invoked(interpreter, x):

@@ -6,7 +6,8 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from support.onnx_models import assert_close
+from support.onnx_models import assert_close, parsed
+from support.operators import leaves
 
 import tilework as tw
 
@@ -17,14 +18,14 @@ FEED = {"x": np.float32([[1, -2, 3], [-4, 5, 0]]), "k": np.int64([7, 8])}
 META = ("producer_name", "graph_name", "domain", "description", "graph_description", "version")
 
 
-def parsed(text):
-    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> {text}')
+def with_metadata(text):
+    model = parsed(text)
     onnx.helper.set_model_props(model, {"character": "a\nb", "stride": "32"})
     return model
 
 
 def both(text, device="reference"):
-    data = parsed(text).SerializeToString()
+    data = with_metadata(text).SerializeToString()
     options = onnxruntime.SessionOptions(), ["CPUExecutionProvider"]
     ours = tw.InferenceSession(data, *options, device=device)
     return ours, onnxruntime.InferenceSession(data, *options)
@@ -35,12 +36,9 @@ def described(arguments):
 
 
 def assert_same(got, want):
-    assert type(got) is type(want)
-    if isinstance(want, list):
-        for pair in zip(got, want, strict=True):
-            assert_same(*pair)
-    elif want is not None:
-        assert_close([got], [want])
+    for ours, theirs in leaves(got, want):
+        if theirs is not None:
+            assert_close([ours], [theirs])
 
 
 def test_it_describes_a_file_as_onnx_runtime_does():
@@ -122,7 +120,7 @@ def test_calls_that_onnx_runtime_lets_pass():
         assert getattr(ours, name) == getattr(theirs, name)
     with pytest.raises(tw.InputError, match="providers"):
         ours.set_providers([3])
-    defaults = tw.InferenceSession(parsed(DENSE), device="reference").get_session_options()
+    defaults = tw.InferenceSession(with_metadata(DENSE), device="reference").get_session_options()
     for name, value in vars(defaults).items():
         assert value == getattr(theirs.get_session_options(), name)
 
@@ -191,11 +189,11 @@ def test_a_bad_call_says_why(names, feed, words):
 
 
 def test_a_model_proto_is_a_source_with_metadata():
-    model = tw.load(parsed(DENSE), device="reference")
+    model = tw.load(with_metadata(DENSE), device="reference")
     assert (model.metadata, model.signatures) == ({"character": "a\nb", "stride": "32"}, {})
     assert model.run(FEED)["top"] == 5
     with pytest.raises(tw.InputError, match="only TFLite has signatures"):
-        tw.load(parsed(DENSE), device="reference", signature="serve")
+        tw.load(with_metadata(DENSE), device="reference", signature="serve")
 
 
 class Capsule:
@@ -213,7 +211,7 @@ def test_dlpack_goes_in_and_out(one_device):
     np.testing.assert_array_equal(tensor.numpy(), x.T)
     with pytest.raises(BufferError):
         tensor.__dlpack__(copy=False)
-    results = tw.load(parsed(DENSE), device="reference")(*map(Capsule, FEED.values()))
+    results = tw.load(with_metadata(DENSE), device="reference")(*map(Capsule, FEED.values()))
     np.testing.assert_array_equal(results[0], np.maximum(x, 0))
     shifted = tw.compile(lambda y: y + Capsule(x), device="reference")
     np.testing.assert_array_equal(shifted(x), 2 * x)

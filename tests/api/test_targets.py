@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from onnx import parser
+from support.onnx_models import parsed
 
 import tilework as tw
 from tilework.api.samples import sample_inputs
@@ -11,7 +11,6 @@ from tilework.backends import targets
 from tilework.core.cache import Cache
 from tilework.runtime import executor
 
-HEADER = '<ir_version: 10, opset_import: ["": 21]>'
 GRAPHS = {
     "questions": """g (float[40, 8] x, float[8, 8] w) => (float[N, 8] y)
         <int64[1] one = {1}, int64 first = {0}, int64 few = {20}, float level = {9}> {
@@ -48,7 +47,7 @@ GRAPHS = {
 
 
 def serialized(name):
-    return parser.parse_model(HEADER + GRAPHS[name]).SerializeToString()
+    return parsed(GRAPHS[name]).SerializeToString()
 
 
 @pytest.fixture

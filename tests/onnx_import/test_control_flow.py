@@ -2,14 +2,9 @@
 
 import numpy as np
 import pytest
-from onnx import parser
-from support.onnx_models import assert_close, one_node, session
+from support.onnx_models import assert_close, one_node, parsed, session
 
 import tilework as tw
-
-
-def parsed(text, version=21):
-    return parser.parse_model(f'<ir_version: 10, opset_import: ["": {version}, "my": 1]> {text}')
 
 
 def check(model, device, *feeds):

@@ -4,14 +4,11 @@ import numpy as np
 import pytest
 from onnx import numpy_helper
 from support.onnx_models import assert_close, assert_matches_runtime, one_node, run
+from support.operators import normal
 
 EXPERTS, HIDDEN, INNER = 4, 32, 64
 SWIGLU = {"activation_type": "swiglu", "swiglu_fusion": 1, "swiglu_limit": 1.5}
 SWIGLU |= {"activation_alpha": 1.702, "activation_beta": 1.0}
-
-
-def normal(*shape):
-    return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
 def codes(*shape):

@@ -6,17 +6,13 @@ import sys
 
 import numpy as np
 import pytest
-from onnx import helper, numpy_helper, parser
-from support.onnx_models import model_of, one_node
+from onnx import helper, numpy_helper
+from support.onnx_models import model_of, one_node, parsed
 
 import tilework as tw
 
 X = np.float32([1, 2])
 slow = pytest.mark.slow
-
-
-def parsed(text):
-    return parser.parse_model(f'<ir_version: 10, opset_import: ["": 21, "my": 1]> {text}')
 
 
 def loop(arguments, condition):

@@ -3,26 +3,17 @@
 import numpy as np
 import onnxruntime
 import pytest
-from onnx import numpy_helper, parser
 from support.onnx_models import (
     assert_close,
     assert_matches_runtime,
     one_node,
+    parsed,
     run,
     session,
 )
+from support.operators import normal
 
 import tilework as tw
-
-
-def normal(*shape):
-    return np.random.default_rng(shape).standard_normal(shape, np.float32)
-
-
-def parsed(text, opset=21, ir=10, **weights):
-    model = parser.parse_model(f'<ir_version: {ir}, opset_import: ["" : {opset}]>\n{text}')
-    model.graph.initializer.extend(numpy_helper.from_array(x, name) for name, x in weights.items())
-    return model
 
 
 def assert_each_feed_matches(model, feeds, device):

@@ -4,13 +4,11 @@ import itertools
 
 import numpy as np
 import pytest
-from onnx import parser
-from support.onnx_models import assert_close, session
+from support.onnx_models import assert_close, parsed, session
 from support.varying import DEVICES, Traces
 
 import tilework as tw
 
-HEADER = '<ir_version: 10, opset_import: ["": 21]>'
 IMAGES = [(2, 12, 17), (3, 15, 10)], [(4, 9, 9), (2, 16, 32), (5, 11, 23), (3, 33, 8), (2, 14, 13)]
 SMALL_IMAGES = [(1, 4, 5), (2, 3, 3), (0, 6, 6)]
 WEIGHTS = "float[2, 2, 3, 3] w = {" + ", ".join(str(n % 7 - 3) for n in range(36)) + "}"
@@ -73,7 +71,7 @@ ON_IMAGES = {
 
 
 def checker(traces, text, feed):
-    model = parser.parse_model(HEADER + text)
+    model = parsed(text)
     loaded, oracle = tw.load(model.SerializeToString(), device=traces.device), session(model)
 
     def check(size):
@@ -147,7 +145,7 @@ def test_groups_of_channels_are_normalised_at_any_length(traces):
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 2e-5), ("fp16", 5e-3)])
 def test_a_vocoder_at_one_length(device, precision, tolerance):
-    model, inputs = parser.parse_model(HEADER + VOCODER), frames(np.random.default_rng(0), 11)
+    model, inputs = parsed(VOCODER), frames(np.random.default_rng(0), 11)
     got = tw.load(model.SerializeToString(), device=device, precision=precision).run(inputs)
     assert_close(list(got.values()), session(model).run(None, inputs), tolerance)
 
@@ -209,7 +207,7 @@ def test_a_count_from_the_data_costs_no_plan(traces, name):
 
 def test_a_mask_and_its_negation_are_counted_once(monkeypatch):
     text = f"g (float[N] x) => {COUNTED['masked assignment']}"
-    model = tw.load(parser.parse_model(HEADER + text).SerializeToString(), device="opencl")
+    model = tw.load(parsed(text).SerializeToString(), device="opencl")
     kernels = [row.kernel for row in model.profile(masked(np.random.default_rng(0), 200, 70))]
     assert sum("sum" in kernel for kernel in kernels) == 1
 
@@ -221,7 +219,7 @@ def test_the_places_of_a_mask_with_an_empty_negation_need_no_host_step(monkeypat
     traces = Traces(monkeypatch, "opencl")
     check = checker(traces, text, lambda _, length: {"x": np.ones((2, length), np.float32)})
     traces.follow(check, [(5,), (9,)], [(2,), (17,)], [(1,), (0,)])
-    model = tw.load(parser.parse_model(HEADER + text).SerializeToString(), device="opencl")
+    model = tw.load(parsed(text).SerializeToString(), device="opencl")
     assert all(row.device != "host" for row in model.profile({"x": np.ones((2, 5), np.float32)}))
 
 
@@ -247,7 +245,7 @@ def test_nms_in_a_compiled_function(traces):
         return tw.nms(boxes, scores, iou=0.3, score=0.2, limit=25)
 
     model = tw.compile(best, device=traces.device)
-    oracle = session(parser.parse_model(HEADER + SUPPRESSION))
+    oracle = session(parsed(SUPPRESSION))
 
     def check(count):
         inputs = detections(np.random.default_rng(count), count, 25)
@@ -280,7 +278,7 @@ def test_top_k_of_a_count_that_grows_far(traces):
 
 def test_random_draws_are_the_same_for_open_and_fixed_sizes(traces):
     text = "g (float[N] x) => (float[N] y) { y = RandomNormalLike <seed = 3.0> (x) }"
-    data = parser.parse_model(HEADER + text).SerializeToString()
+    data = parsed(text).SerializeToString()
     model = tw.load(data, device=traces.device)
     fixed = tw.load(data, device="reference")
 

@@ -2,8 +2,7 @@
 
 import numpy as np
 import pytest
-from onnx import parser
-from support.onnx_models import assert_close, session
+from support.onnx_models import assert_close, parsed, session
 
 import tilework as tw
 from tilework.graph import loops
@@ -17,10 +16,6 @@ RNG = np.random.default_rng(0)
 
 def floats(*shape):
     return RNG.uniform(-1, 1, shape).astype(np.float32)
-
-
-def parsed(text):
-    return parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> {text}')
 
 
 def checker(text, device, **options):

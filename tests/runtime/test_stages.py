@@ -2,14 +2,12 @@
 
 import numpy as np
 import pytest
-from onnx import parser
-from support.onnx_models import assert_close, session
+from support.onnx_models import assert_close, parsed, session
 
 import tilework as tw
 from tilework.runtime import stages
 from tilework.runtime.staging import StagedTrace
 
-HEADER = '<ir_version: 10, opset_import: ["": 21]>'
 # Each branch needs another of the tensors that lie before the question.
 DETECTOR = """g (float[40, 8] x, float[8, 8] w, float level) => (float[N, 8] y)
     <int64[1] one = {1}, int64 first = {0}, int64 few = {20}> {
@@ -36,7 +34,7 @@ X = np.random.default_rng(0).random((40, 8), np.float32)
 
 
 def checked(text, device, w, levels):
-    model = parser.parse_model(HEADER + text)
+    model = parsed(text)
     loaded, oracle = tw.load(model.SerializeToString(), device=device), session(model)
     for level in levels:
         inputs = {"x": X, "w": np.float32(w), "level": np.array(level, np.float32)}

@@ -4,9 +4,9 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from onnx import numpy_helper, parser
+from onnx import numpy_helper
 from support.environment import open_device
-from support.onnx_models import assert_close, session
+from support.onnx_models import assert_close, parsed, session
 from support.pretend import PROFILES
 from support.steps import weights
 from support.warm import onnx_model
@@ -22,7 +22,6 @@ from tilework.graph.value import placeholder
 from tilework.kernels.catalogue import family_of
 from tilework.runtime.routines import Routine
 
-HEADER = '<ir_version: 10, opset_import: ["": 21]>'
 DENSE = """g (float[B, N, 96] x) => (float[B, N, 96] y) {
     wide = MatMul (x, first)
     biased = Add (wide, bias)
@@ -52,7 +51,7 @@ MODELS = {
 @pytest.mark.parametrize("name", MODELS)
 def test_plans_for_any_sizes_share_the_weights(device, name):
     text, shapes, calls = MODELS[name]
-    rng, model = np.random.default_rng(0), parser.parse_model(HEADER + text)
+    rng, model = np.random.default_rng(0), parsed(text)
     arrays = {key: rng.standard_normal(x, np.float32) / 16 for key, x in shapes.items()}
     model.graph.initializer.extend(numpy_helper.from_array(x, key) for key, x in arrays.items())
     loaded, oracle = tw.load(model.SerializeToString(), device=device), session(model)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import onnxruntime
-from onnx import ModelProto, TensorProto, helper, numpy_helper
+from onnx import ModelProto, TensorProto, helper, numpy_helper, parser
 
 import tilework as tw
 from support.tflite_oracle import relative_error
@@ -45,6 +45,14 @@ def model_of(nodes, inputs, outputs=("y",), constants=None, version=21, function
         functions=functions,
         ir_version=10,
     )
+
+
+def parsed(text, version=21, ir=10, **weights):
+    """From ONNX's text syntax, without its header. Functions may be in the domain `my`."""
+    header = f'<ir_version: {ir}, opset_import: ["": {version}, "my": 1]>'
+    model = parser.parse_model(f"{header} {text}")
+    model.graph.initializer.extend(numpy_helper.from_array(x, name) for name, x in weights.items())
+    return model
 
 
 def one_node(operator, *operands, fed=1, outputs=1, version=21, **attributes):

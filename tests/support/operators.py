@@ -21,6 +21,24 @@ def random_array(rng, shape, dtype):
     return np.asarray(rng.integers(limits.min, limits.max, shape, endpoint=True), dtype)
 
 
+def normal(*shape):
+    """The same floats for the same shape."""
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def leaves(got, want):
+    """The pairs of items in two results that must be nested alike."""
+    assert type(got) is type(want)
+    if isinstance(want, dict):
+        assert list(got) == list(want)
+        yield from leaves(list(got.values()), list(want.values()))
+    elif isinstance(want, list | tuple):
+        for pair in zip(got, want, strict=True):
+            yield from leaves(*pair)
+    else:
+        yield got, want
+
+
 def random_quant(rng, dtype, scale=0.02):
     return tw.Quant(scale * rng.uniform(0.5, 2), int(random_array(rng, (), dtype)))
 
