@@ -3,7 +3,18 @@
 import numpy as np
 import pytest
 from support.tflite_catalogue import CASES
-from support.tflite_models import Op, Tensor, chain, constant, file_of, given, options, result
+from support.tflite_models import (
+    Op,
+    Tensor,
+    chain,
+    constant,
+    file_of,
+    given,
+    options,
+    packed,
+    result,
+    unpacked,
+)
 from support.tflite_oracle import litert, run
 
 import tilework as tw
@@ -115,3 +126,14 @@ def test_a_quotient_in_a_body_is_exact_if_it_is_quantized_outside(operator):
     )
     functions = [getattr(value.op, "function", None) for value in ancestry(outputs.values())]
     assert "divide" not in functions and functions.count("divide_exactly") == 2
+
+
+@pytest.mark.parametrize("empty", ["builtinCode", "deprecatedBuiltinCode"])
+def test_an_operators_code_is_in_either_field(empty):
+    """Old converters fill one, and `ai-edge-quantizer` the other."""
+    model = unpacked(chain(Op("SUB", [given(X), given(X * X)], [result()])))
+    setattr(model.operatorCodes[0], empty, 0)
+    data = packed(model)
+    np.testing.assert_array_equal(
+        tw.load(data, device="reference")(X, X * X), *litert(data, [X, X * X])
+    )

@@ -24,6 +24,7 @@ T = TypeVar("T")
 
 _SCHEMA_VERSION = 3
 _ABSENT = -1
+_BUILTIN_CODE = 3
 # Tables may share their vectors, so without a bound a small file could take hours to read.
 _READS_PER_BYTE = 4
 
@@ -231,7 +232,9 @@ class _Reader:
         return np.frombuffer(self._data, np.uint8, size if offset > 1 else 0, offset)
 
     def _operator(self, table: Any) -> str:
-        code = max(table.BuiltinCode(), table.DeprecatedBuiltinCode())
+        # A writer may fill either field. `BuiltinCode` gives the old one for any small number.
+        code = table._tab.GetSlot(4 + 2 * _BUILTIN_CODE, 0, number_types.Int32Flags)
+        code = max(code, table.DeprecatedBuiltinCode())
         if code == tflite.BuiltinOperator.CUSTOM:
             return self._text(table.CustomCode())
         return _names(tflite.BuiltinOperator).get(code, f"number {code}")
