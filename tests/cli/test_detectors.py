@@ -1,10 +1,13 @@
 """Each detector's layout, encoded here from one known box, comes back in the photo's pixels."""
 
+import json
+
 import numpy as np
 import onnx
 import pytest
 from onnx import helper, numpy_helper
 from PIL import Image
+from support import tflite_models as tfl
 from support.commands import mirror, saved
 
 HEIGHT, WIDTH = 64, 96
@@ -188,6 +191,67 @@ def test_a_tflite_export_gives_its_labels(cli, tmp_path):
     files = {"metadata.json": '{"names": {"0": "a", "1": "b", "2": "Cat"}}'}
     model = saved(tmp_path / "m.tflite", mirror((1, 3), "float32"), files=files)
     assert only(cli("run", model, "x.npy", "--json", "--top", "1"))["label"] == "Cat"
+
+
+#: The scale and the zero point of an export's input, and those of its table.
+CODINGS = {
+    "float32": ((None, 0), (None, 0)),
+    "int8": ((1 / 255, -128), (0.0081, -126)),
+    "uint8": ((1 / 255, 0), (0.0081, 2)),
+    "int16": ((1 / 32767, 0), (1 / 16000, 0)),
+}
+
+
+def tflite_export(path, table, dtype, files):
+    """Channels come last, and boxes are fractions. Only a white pixel of 1 keeps the table."""
+    table = table.copy()
+    rows = table[0].T if table.shape[2] > table.shape[1] else table[0]
+    rows[:, :4] /= SIDES
+    taken, given = CODINGS[dtype]
+    real = x = tfl.given(np.zeros((1, HEIGHT, WIDTH, 3), dtype), *taken)
+    ops = [] if dtype == "float32" else [tfl.Op("DEQUANTIZE", [x], [real := tfl.result()])]
+    ops.append(tfl.Op("REDUCE_MAX", [real, [1, 2, 3]], [white := tfl.result()]))
+    ops.append(tfl.Op("MUL", [white, table], [y := tfl.result(shape=table.shape)]))
+    if dtype != "float32":
+        ops.append(tfl.Op("QUANTIZE", [y], [tfl.result(dtype, *given, shape=table.shape)]))
+    Image.new("RGB", (192, 256), "white").save("photo.png")
+    return "run", saved(path, tfl.chain(*ops), files=files), "photo.png", "--json"
+
+
+def assert_is_the_cat(outcome):
+    """A code of the table is 0.0081 of the 384 pixels that the letterbox spans."""
+    (found,) = outcome.records[0]["top"]
+    assert (found["label"], found["score"]) == ("Cat", pytest.approx(0.8, abs=0.0081))
+    np.testing.assert_allclose(found["pixels"], [96, 48, 192, 112], atol=0.75 * 0.0081 * 384)
+
+
+@pytest.mark.parametrize("dtype", CODINGS)
+@pytest.mark.parametrize(
+    ("table", "file", "more"),
+    [
+        (V8, "metadata.json", {"end2end": False, "args": {"nms": False}}),
+        (V8, "TFLITE_ULTRALYTICS_METADATA.json", {}),
+        (V8, "temp_meta.txt", {}),
+        (FINAL, "metadata.json", {"end2end": True}),
+        (FINAL, "metadata.json", {"args": {"nms": True}}),
+    ],
+)
+def test_ultralytics_tflite_exports(cli, tmp_path, table, file, more, dtype):
+    said = ULTRALYTICS | {"names": dict(enumerate(["a", "b", "Cat"]))} | more
+    files = {file: json.dumps(said) if file.endswith(".json") else str(said)}
+    assert_is_the_cat(cli(*tflite_export(tmp_path / "m.tflite", table, dtype, files)))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "uint8"])
+def test_yolov5s_own_tflite_export(cli, tmp_path, dtype):
+    files = {"meta.txt": "{'stride': 32, 'names': {0: 'a', 1: 'b', 2: 'Cat'}}"}
+    command = tflite_export(tmp_path / "m.tflite", LAYOUTS["yolov5"][0], dtype, files)
+    assert_is_the_cat(cli(*command, *SCALING, "--resize", "letterbox"))
+
+
+def test_final_boxes_that_are_as_many_as_the_cells(cli):
+    table = np.pad(FINAL, ((0, 0), (0, len(CELLS) - FINAL.shape[1]), (0, 0)))
+    assert only(cli(*giving([table], **ULTRALYTICS, end2end="True")))["pixels"] == [48, 24, 96, 56]
 
 
 def test_other_tasks_and_broken_metadata(cli):

@@ -38,6 +38,8 @@ def layouts_of(outputs: Sequence[Array], size: Size | None, metadata: Metadata) 
         return []
     if metadata.is_detr:
         return ["rtdetr"]
+    if metadata.is_final and _has_one_score(table):
+        return ["yolov10"]
     (rows, columns), classes = table.shape, len(metadata.labels or ())
     if _cells(columns, size) is not None and _are_probabilities(table[4:]):
         return ["yolov8"]
@@ -78,7 +80,7 @@ def decode(
             raise InputError(f"{layout} gives {wanted}, and this model gives {shapes}")
     if by_class.shape[1] < 1:
         raise InputError(f"the outputs have too few columns for {layout}")
-    if layout in ("yolov10", "rtdetr") and table is not None and _is_final(table):
+    if layout == "yolov10" or (layout == "rtdetr" and table is not None and _is_final(table)):
         scores, classes, count = by_class[:, 0], np.rint(by_class[:, 1]), None
     else:
         scores, classes, count = by_class.max(1), by_class.argmax(1), by_class.shape[1]
@@ -146,9 +148,13 @@ def _are_probabilities(x: Array) -> bool:
     return bool(x.min() >= -_SLACK and x.max() <= 1 + _SLACK)
 
 
+def _has_one_score(table: Array) -> bool:
+    """Whether each row could end in one score and its class, which quantization leaves inexact."""
+    return table.shape[1] == 6 and _are_probabilities(table[:, 4])
+
+
 def _is_final(table: Array) -> bool:
-    """Whether each row ends in one score and its class."""
-    return table.shape[1] == 6 and _are_probabilities(table[:, 4]) and not (table[:, 5] % 1).any()
+    return _has_one_score(table) and not (table[:, 5] % 1).any()
 
 
 def as_fractions(table: Array, size: Size) -> Array:
@@ -180,7 +186,7 @@ def _yolov8(table: Array, size: Size) -> tuple[Array, Array]:
 
 
 def _yolov10(table: Array, size: Size) -> tuple[Array, Array]:
-    if not _is_final(table):
+    if not _has_one_score(table):
         raise InputError("yolov10 gives rows of four corners, a score and a class; these are not")
     return as_fractions(table, size), table[:, 4:]
 

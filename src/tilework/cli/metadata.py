@@ -37,7 +37,7 @@ _FILE_NAME, _FILE_TYPE, _LABEL_TYPES = 0, 2, (2, 3)
 _MAX_ENTRIES = 64
 _MAX_LABEL_BYTES = 16 << 20
 _MAX_LITERAL, _MAX_SIDE = 1 << 20, 1 << 14
-_EXPORT_FILES = ("metadata.json", "temp_meta.txt")
+_EXPORT_FILES = ("metadata.json", "TFLITE_ULTRALYTICS_METADATA.json", "temp_meta.txt", "meta.txt")
 _DAMAGE = (struct.error, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, *INCONSISTENCIES)
 
 
@@ -75,6 +75,8 @@ class Metadata:
     task: str | None = None
     #: It is Ultralytics' RT-DETR, whose table looks like a YOLO's.
     is_detr: bool = False
+    #: It is an export from Ultralytics that needs no NMS.
+    is_final: bool = False
 
 
 def read_metadata(data: bytes | memoryview) -> Metadata:
@@ -102,6 +104,9 @@ def _with_export(metadata: Metadata, said: Mapping[str, Any]) -> Metadata:
         is_detr = bool(re.search("rt-?detr", str(said.get("head", said.get("description"))), re.I))
         task = str(said.get("task"))
         metadata = replace(metadata, normalisation=normalisation, task=task, is_detr=is_detr)
+        options = _literal(said.get("args"))
+        if _literal(said.get("end2end")) or (isinstance(options, dict) and options.get("nms")):
+            metadata = replace(metadata, is_final=True)
     return metadata
 
 
