@@ -1,5 +1,6 @@
 """What only OpenCL has: staged copies, ICD entries and the start of its runtimes."""
 
+import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -127,3 +128,24 @@ def test_an_integrated_gpus_buffers_are_mapped_and_unmapped(cl, monkeypatch, siz
     device.finish()
     assert len(mapped) == 4 * (size >= 32_769) + 2 * (size == 32_768)
     assert not any(memory.get_info(cl.mem_info.MAP_COUNT) for memory in mapped)
+
+
+@pytest.mark.parametrize(
+    ("count", "intervals", "released"),
+    [(4, 0, 0), (100, 0.001, 100), (100, 1.01, 1), (100, 0.3, 4)],
+)
+def test_many_launches_let_other_threads_run_for_one_switch_interval(
+    cl, monkeypatch, count, intervals, released
+):
+    from tilework.backends.opencl import launches
+
+    kept = []
+
+    def function(name, is_brief=False):
+        return lambda *_: kept.append(is_brief)
+
+    clock = SimpleNamespace(perf_counter=lambda: len(kept) * intervals * sys.getswitchinterval())
+    monkeypatch.setattr(launches, "function", function)
+    monkeypatch.setattr(launches, "time", clock)
+    launches.enqueue(None, [SimpleNamespace(call=())] * count)
+    assert kept == [False] * released + [True] * (count - released)

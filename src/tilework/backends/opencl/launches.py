@@ -1,6 +1,8 @@
 """Binding a kernel's arguments once, and queueing it in as little host time as possible."""
 
 import ctypes
+import sys
+import time
 from collections.abc import Sequence
 
 import numpy as np
@@ -24,6 +26,8 @@ _LANES = 8
 _Vector = ctypes.c_int32 * _LANES
 _Sizes = ctypes.c_size_t * 2
 _UNKNOWN = object()
+# Fewer are queued in about the time that another thread takes to wake up.
+_MANY_LAUNCHES = 16
 
 
 class OpenCLLaunch(Launch, Handles):
@@ -163,8 +167,17 @@ class OpenCLRecording(Recording):
 
 
 def enqueue(queue: ctypes.c_void_p, launches: Sequence[OpenCLLaunch]) -> None:
-    """Asks for no events: pyopencl always does, and that adds a quarter to a launch."""
-    call = function("clEnqueueNDRangeKernel", is_brief=True)
+    """Asks for no events: pyopencl always does, and that adds a quarter to a launch.
+
+    Many launches take milliseconds, so other threads run meanwhile. A busy one would keep the GIL
+    for a switch interval at each launch, so that ends after one interval.
+    """
+    call = brief = function("clEnqueueNDRangeKernel", is_brief=True)
+    if len(launches) >= _MANY_LAUNCHES:
+        call = function("clEnqueueNDRangeKernel")
+        deadline = time.perf_counter() + sys.getswitchinterval()
     for launch in launches:
+        if call is not brief and time.perf_counter() > deadline:
+            call = brief
         if status := call(queue, *launch.call):
             raise failure(f"launching {launch.kernel.function_name}", status)
