@@ -5,6 +5,7 @@ its class, its score and its box in pixels.
 """
 
 import argparse
+import os
 import sys
 import time
 from collections import deque
@@ -17,14 +18,16 @@ from detect_objects import detector
 import tilework as tw
 
 IN_FLIGHT = 3
+# Each of FFmpeg's threads holds a frame back, and by default there is one for each core.
+CODEC_THREADS = min(4, os.cpu_count() or 1)
 
 
 def frames_of(path):
-    video = cv2.VideoCapture(str(path))
+    video = cv2.VideoCapture(str(path), cv2.CAP_ANY, [cv2.CAP_PROP_N_THREADS, CODEC_THREADS])
     if not video.isOpened():
         sys.exit(f"error: {path} cannot be read as a video")
     try:
-        # A thread decodes ahead, while this one copies a frame in and uses the results.
+        # A thread decodes ahead, while this one submits frames and uses the results.
         with ThreadPoolExecutor(1) as decoder:
             reads = deque(decoder.submit(video.read) for _ in range(2))
             while (frame := reads.popleft().result()[1]) is not None:
@@ -38,7 +41,8 @@ def stream(model, frames):
     """Each frame's results, in order. Only a few frames wait, so memory stays constant."""
     waiting = deque()
     for frame in frames:
-        waiting.append(model.submit({"frame": frame}))
+        # Each frame is a new array, which nothing changes.
+        waiting.append(model.submit({"frame": frame}, copy=False))
         if len(waiting) > IN_FLIGHT:
             yield waiting.popleft().result()
     while waiting:

@@ -89,6 +89,14 @@ def test_a_gpu_gets_the_next_frame_while_it_works_on_this_one(device, monkeypatc
     assert len(uploads) == 6 and all(uploads) and len(set(uploads)) == 3
 
 
+def test_arrays_that_are_not_copied_are_kept_until_their_call_ends(model, device):
+    with held(device):
+        futures = [model.submit({"x": X + number}, copy=False) for number in range(4)]
+        gc.collect()
+    for number, future in enumerate(futures):
+        np.testing.assert_array_equal(only(future), affine(X + number))
+
+
 def test_tensors_give_tensors(model, device):
     result = only(model.submit({"x": tw.tensor(X, device=device)}))
     np.testing.assert_array_equal(result.numpy(), affine(X))

@@ -160,6 +160,14 @@ def test_the_caller_may_change_or_drop_an_input_at_once(cpu, copied):
     assert not copied
 
 
+def test_a_submitted_array_that_needs_no_copy_is_read_in_place(cpu, monkeypatch):
+    model, x = tw.compile(lambda x: x + 1, device=cpu), fenced(RAMP, 2048)
+    lent, real = [], cpu.borrow
+    monkeypatch.setattr(cpu, "borrow", lambda at, n, **k: lent.append((at, n)) or real(at, n, **k))
+    assert_equal(*model.submit({"x": x}, copy=False).result().values(), RAMP + 1)
+    assert any(at <= x.ctypes.data < at + n for at, n in lent)
+
+
 def test_a_refusal_leaves_the_model_usable(cpu):
     model = tw.compile(lambda x, indices: tw.take(x, indices) + 1, device=cpu)
     with pytest.raises(tw.InputError):

@@ -102,14 +102,17 @@ class Model(HasWeights):
             take_back(changes)
             raise
 
-    def submit(self, inputs: Inputs) -> Future[dict[str, Any]]:
-        """Starts `run` in the background, after earlier calls. The arrays may be reused at once."""
+    def submit(self, inputs: Inputs, *, copy: bool = True) -> Future[dict[str, Any]]:
+        """Starts `run` in the background, after earlier calls.
+
+        The arrays may be reused at once. Without `copy`, they must not change until the call ends.
+        """
         if current_tracer.get() is not None:
             traced: Future[dict[str, Any]] = Future()
             traced.set_result(self.run(inputs))
             return traced
         if (model := self._taking(inputs)) is not self:
-            return model.submit(inputs)
+            return model.submit(inputs, copy=copy)
         ordered = self._ordered(inputs)
         runner, data, quants = self._admit(ordered)
         resident = _has_tensors(ordered)
@@ -117,7 +120,7 @@ class Model(HasWeights):
         def call(copies: dict[str, Data]) -> dict[str, Any]:
             return self._named(self._results(runner, copies, quants, resident, []))
 
-        return self._submissions.add(call, data, self.device, waits=not resident)
+        return self._submissions.add(call, data, self.device, waits=not resident, copies=copy)
 
     def __call__(self, *arrays: TensorLike) -> Any:
         """`run` with the inputs in order. Gives one result, or a tuple of several."""

@@ -67,10 +67,10 @@ class Submissions:
         self._spares: deque[Buffer] = deque(maxlen=_SPARE_BUFFERS)
 
     def add(
-        self, call: Call, inputs: Mapping[str, Data], device: Device, waits: bool
+        self, call: Call, inputs: Mapping[str, Data], device: Device, *, waits: bool, copies: bool
     ) -> Future[Any]:
-        """The future of `call` on a copy of the inputs. If it `waits`, the device is done with
-        them when it returns.
+        """The future of `call` on the inputs, or on `copies` of them. If it `waits`, the device
+        is done with them when it returns.
         """
         if _is_exiting and threading.current_thread() is not threading.main_thread():
             # Callbacks that each submit the next call would keep the process alive.
@@ -86,12 +86,14 @@ class Submissions:
                 uploads.append(buffer)
                 region = Region(buffer, 0, padded(item.nbytes))
                 return Resident(device, form_of(item), Allocation(region))
+            if not copies:
+                return item
             copy = new_array(form_of(item))
             copy[...] = item
             return copy
 
-        copies = {name: kept(item) for name, item in inputs.items()}
-        submission = _Submission(partial(self._run, call, copies, uploads), nbytes)
+        data = {name: kept(item) for name, item in inputs.items()}
+        submission = _Submission(partial(self._run, call, data, uploads), nbytes)
         _watch_process()
         _in_use.add(self)
         try:
