@@ -36,7 +36,7 @@ def staged(cl):
     yield StagedTransfer(queue, capacity=8192, chunk=1024), memory, queue
 
 
-@pytest.mark.parametrize("size", [1, 1023, 1024, 1025, 8192, 8193, 50_001])
+@pytest.mark.parametrize("size", [1, 1023, 1024, 1025, 1535, 1537, 8192, 8193, 50_001])
 def test_staged_copies_around_each_boundary(cl, staged, size):
     transfer, memory, queue = staged
     data = np.random.default_rng(size).integers(0, 256, size, dtype=np.uint8)
@@ -70,6 +70,16 @@ def test_staged_writes_neither_wait_nor_overwrite_each_other(cl, staged):
         transfer.write(memory, index * row.size, row)
     transfer.read([(memory, index * row.size, result[index]) for index in range(40)])
     assert (result == np.arange(40)[:, None]).all()
+
+
+def test_staged_writes_have_arrived_when_the_transfer_has_finished(cl, staged):
+    transfer, memory, queue = staged
+    other, result = cl.CommandQueue(queue.context), np.empty(3000, np.uint8)
+    for index in range(4):
+        transfer.write(memory, 0, np.full_like(result, index))
+        transfer.finish()
+        cl.enqueue_copy(other, result, memory)
+        assert (result == index).all()
 
 
 def test_a_driver_listed_twice_counts_once_and_twin_cards_twice(cl):

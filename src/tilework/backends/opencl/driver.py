@@ -137,10 +137,9 @@ class OpenCLDriver(CachingDriver, Handles):
         return self._transfer_on(self._queue)
 
     @cached_property
-    def _uploader(self) -> tuple[cl.CommandQueue, DirectTransfer | StagedTransfer]:
+    def _uploader(self) -> DirectTransfer | StagedTransfer:
         """With a queue of its own, a copy overlaps the kernels of the main one."""
-        queue = cl.CommandQueue(self._opened())
-        return queue, self._transfer_on(queue)
+        return self._transfer_on(cl.CommandQueue(self._opened()))
 
     def holding(self, action: Callable[[], R]) -> R:
         self.guard.enter()
@@ -288,11 +287,11 @@ class OpenCLDriver(CachingDriver, Handles):
         return DirectTransfer(queue) if self._device.host_unified_memory else StagedTransfer(queue)
 
     def _upload(self, array: Array, buffer: Buffer | int) -> Buffer:
-        queue, transfer = self._uploader
+        transfer = self._uploader
         if isinstance(buffer, int):
             buffer = OpenCLBuffer(self.guard, self._new_memory(buffer), buffer)
         transfer.write(cast("OpenCLBuffer", buffer).memory, 0, bytes_of(array, buffer.nbytes))
-        queue.finish()
+        transfer.finish()
         return buffer
 
     def _failure(self, action: str, error: Exception) -> DeviceError:

@@ -45,6 +45,10 @@ class DirectTransfer:
         _read_all(self._queue, copies)
         self._pending.clear()
 
+    def finish(self) -> None:
+        self._queue.finish()
+        self._pending.clear()
+
 
 class MappedTransfer(DirectTransfer):
     """For an integrated GPU, whose driver may stage a copy, but maps its host buffers in place.
@@ -75,7 +79,7 @@ class StagedTransfer:
     """For a device across a bus, which reaches pinned memory several times faster than an array.
 
     Writes fill the pinned buffer from front to back and do not wait. It starts over when it is
-    full, or when a read has shown that the queue is empty. One core copies more slowly than the
+    full, or when a wait has shown that the queue is empty. One core copies more slowly than the
     bus, so a long copy is shared among threads, and each chunk leaves as soon as it is staged.
     """
 
@@ -116,21 +120,26 @@ class StagedTransfer:
             self._read_short(together)
         self._start_over()
 
+    def finish(self) -> None:
+        self._queue.finish()
+        self._start_over()
+
     def _write_part(self, memory: cl.Buffer, offset: int, data: Array) -> None:
         if self._used + data.size > self._staging.size or len(self._pending) > _PENDING_WRITES:
-            self._queue.finish()
-            self._start_over()
+            self.finish()
         staged = self._staging[self._used : self._used + data.size]
         self._used += _aligned(data.size)
+        # Equal chunks, since a short last one would not repay its thread and its command.
+        size = _aligned(-(-data.size // max(round(data.size / self._chunk), 1)))
 
         def send(start: int) -> None:
-            chunk = staged[start : start + self._chunk]
-            chunk[:] = data[start : start + self._chunk]
+            chunk = staged[start : start + size]
+            chunk[:] = data[start : start + size]
             event = _enqueue_write_buffer(self._queue, memory, chunk, offset + start, None, False)
             self._pending.append(event)
             self._queue.flush()
 
-        _share(send, range(0, data.size, self._chunk))
+        _share(send, range(0, data.size, size))
 
     def _read_short(self, copies: Sequence[Copy]) -> None:
         staged, used = [], 0
