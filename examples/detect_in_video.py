@@ -17,7 +17,8 @@ from detect_objects import detector
 
 import tilework as tw
 
-IN_FLIGHT = 3
+# One frame waits behind the one that runs. More would only crowd the caches.
+IN_FLIGHT = 1
 # Each of FFmpeg's threads holds a frame back, and by default there is one for each core.
 CODEC_THREADS = min(4, os.cpu_count() or 1)
 
@@ -38,7 +39,7 @@ def frames_of(path):
 
 
 def stream(model, frames):
-    """Each frame's results, in order. Only a few frames wait, so memory stays constant."""
+    """Each frame's results, in order. Only so many frames wait, so memory stays constant."""
     waiting = deque()
     for frame in frames:
         # Each frame is a new array, which nothing changes.
