@@ -92,6 +92,24 @@ def test_emulated_cooperative_matrices(name, count):
     case.check(small[:count])
 
 
+def rolled_rows(dtype):
+    def function(x):
+        rolled = g.concat([g.slice_axis(x, 1, 9, 37), g.slice_axis(x, 1, 0, 5)], 1)
+        return g.matmul(rolled, weights((48, 40), dtype))
+
+    return function, ((3, 37, 48), dtype)
+
+
+@pytest.mark.parametrize(
+    "dtype", ["float16", *(pytest.param(x, marks=pytest.mark.slow) for x in ("float32", "int8"))]
+)
+def test_a_product_reads_its_rows_in_another_order(device, dtype):
+    case = Case(device, *rolled_rows(dtype))
+    assert len(Routine(case.step, case.family, case.family.default()).calls) == 1
+    for schedule in sorted({choice.schedule for choice in case.family.choices()}):
+        case.check(sample(case, dtype, SAMPLE // 3 or 1, schedule))
+
+
 LARGE_WINDOWS = {
     "7x7": (conv((20, 7, 7, 1), window(7, 1, 3), "float16", 20), ((2, 15, 17, 20), "float16")),
     "5x9 with a residual": (

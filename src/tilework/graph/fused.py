@@ -13,7 +13,7 @@ from tilework.ops.blocks import BlockRows
 from tilework.ops.contraction import Contraction
 from tilework.ops.elementwise import Bitcast, Convert, Where
 from tilework.ops.growth import Overwrite
-from tilework.ops.movement import Broadcast, Reshape, Slice, Take, Transpose
+from tilework.ops.movement import Broadcast, Reorder, Reshape, Slice, Take, Transpose
 from tilework.ops.reduction import Reduce
 
 _LARGE_TABLE = 1 << 16
@@ -59,10 +59,10 @@ def behind_widening(value: Value) -> Value:
 
 def narrowed(value: Value) -> Value:
     """The same elements as halves, if they were widened before any views that lead here."""
-    if not is_view(value) or widens_halves(value):
+    if not (is_view(value) or isinstance(value.op, Reorder)) or widens_halves(value):
         return behind_widening(value)
     source = narrowed(value.inputs[0])
-    return value if source is value.inputs[0] else apply(value.op, source)
+    return value if source is value.inputs[0] else apply(value.op, source, *value.inputs[1:])
 
 
 def is_view(value: Value) -> bool:

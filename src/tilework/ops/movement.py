@@ -159,7 +159,7 @@ class Take(Movement):
 
 @dataclass(frozen=True)
 class Reorder(Take):
-    """Takes each row once, in a constant order. That is cheap enough for every reader to do."""
+    """Takes rows of `[batch, row, channel]` in a constant order. Every reader can afford that."""
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,7 @@ from tilework.ops.movement import (
     Concat,
     Movement,
     Pad,
+    Reorder,
     Reshape,
     Sample,
     Take,
@@ -98,7 +99,7 @@ def _stored(nodes: list[Value], kept: set[Value], bound: Regions, shared: set[Va
     stored = set()
 
     def stays_inside(node: Value) -> bool:
-        if node in bound or isinstance(node.op, Reshape):
+        if node in bound or isinstance(node.op, Reshape | Reorder):
             return True
         if any(use.moves >= _MOST_MOVES for use in uses[node]) and _moves_without_growing(node):
             return False

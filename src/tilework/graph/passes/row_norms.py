@@ -30,7 +30,7 @@ _LONGEST = 1024
 class _Norm(NamedTuple):
     x: Value
     epsilon: Value
-    #: In which its step reads the rows of its parameter.
+    #: The `Reorder` by which its step reads the rows of its parameter.
     order: Value | None = None
 
 
@@ -93,8 +93,8 @@ def _norm_of_step(step: Value) -> _Norm | None:
     if norm is None or not same(norm.x.shape[-1:], step.shape[-1:]):
         return None
     source = behind_recasts(norm.x)
-    if isinstance(source.op, Reorder) and source.shape[1:] == step.shape[-1:]:
-        source, norm = behind_recasts(source.inputs[0]), norm._replace(order=source.inputs[1])
+    if isinstance(source.op, Reorder) and same(source.shape[-1], step.shape[-1]):
+        source, norm = behind_recasts(source.inputs[0]), norm._replace(order=source)
     return norm if source in step.op.parameters else None
 
 
@@ -137,7 +137,8 @@ def _normalising(step: Fused, rows: Value, x: Value, norm: _Norm) -> Value:
     outer = product.shape[:-1]
     length = a.shape[-1] if behind_recasts(a) is rows else product.shape[-1]
     if norm.order is not None:
-        x = apply(Reorder(0), g.reshape(x, (-1, length)), norm.order)
+        unordered, places = norm.order.inputs
+        x = apply(norm.order.op, g.reshape(x, unordered.shape), places)
     x = g.widen(g.reshape(x, (*outer, length)))
     # About a row's first element, the squares cancel by no more than the row's length.
     first = g.slice_axis(x, -1, 0, 1)

@@ -52,10 +52,10 @@ class RowLoader:
                 return True
             return same(view.strides[-1], 1) and view.run(channels, 4) == gcd(channels, 4)
 
-        a, self._order = product.a, None
-        if isinstance((rows := behind_reshapes(a)).op, Reorder):
-            a, self._order = g.reshape(rows.inputs[0], a.shape), rows.inputs[1]
-        self.view = viewed(a, copy, suits)
+        rows = behind_reshapes(product.a)
+        are_rows = isinstance(rows.op, Reorder) and same(rows.shape[-1], channels)
+        self._reorder = rows if are_rows and not product.batch_shape else None
+        self.view = viewed(product.a if self._reorder is None else rows.inputs[0], copy, suits)
         #: Cells in one access.
         self.piece = self.view.run(channels, most_cells * cell) // cell
         self._unit = self.piece * cell
@@ -70,10 +70,12 @@ class RowLoader:
         """A row past the end reads the last again."""
         product = self._product
         row = code.clamped(row, product.rows)
-        if self._order is not None:
-            row = code.index(code.at(self._order, (row,), 1), product.rows)
         at = list(unflatten(row, product.row_shape))
-        if self._conv is None:
+        if self._reorder is not None:
+            source, order = self._reorder.inputs
+            image, place = unflatten(row, self._reorder.shape[:2])
+            at = [image, code.index(code.at(order, (place,), 1), source.shape[1])]
+        elif self._conv is None:
             at = [*unflatten(batch, product.batch_shape), *at]
         else:
             for axis in (0, 1):
