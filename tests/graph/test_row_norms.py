@@ -58,11 +58,23 @@ def shifted_windows(x):
     return dense(g.transpose(rolled, (1, 0, 2)), 16)
 
 
+def post_norm_in_halves(x):
+    """As a file of float16 has it."""
+    rows = halves(norm(x))
+    return halves(dense(g.relu(dense(rows, 136)), x.shape[-1])) + rows
+
+
+def some_rows(x):
+    return dense(norm(g.concat([g.slice_axis(x, 1, 5, 9), g.slice_axis(x, 1, 0, 2)], 1)), 16)
+
+
 #: Each with the norms that stay steps of their own.
 CASES = {
     "before": (lambda x: dense(norm(x), 24), 0),
     "before, with no gains": (lambda x: dense(g.standardize(x, -1, 1e-5), 24), 0),
     "before and around": (post_norm, 0),
+    "before and around, in halves": (post_norm_in_halves, 0),
+    "of some rows": (some_rows, 0),
     "beside its input": (beside_its_input, 0),
     "moved": (shifted_windows, 0),
     "cropped": (lambda x: dense(g.slice_axis(norm(x), 1, 2, 5), 24), 1),

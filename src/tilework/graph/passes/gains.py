@@ -10,7 +10,7 @@ import numpy as np
 
 from tilework.core.capabilities import Capabilities
 from tilework.core.symbols import same
-from tilework.core.types import FLOAT32
+from tilework.core.types import FLOAT16, FLOAT32
 from tilework.graph import build as g
 from tilework.graph.graph import Graph, Readers, rewrite
 from tilework.graph.passes.folding import is_huge
@@ -41,7 +41,13 @@ def fold_gains(graph: Graph, capabilities: Capabilities, precision: str) -> Grap
         elif _keeps_rows(node) and all(x in bare for x in node.inputs):
             with layer(*node.inputs[0].layers):
                 moved = apply(node.op, *(bare[x][0] for x in node.inputs))
-            bare[node] = (moved, *bare[node.inputs[0]][1:])
+            _, gains, bias = bare[node] = (moved, *bare[node.inputs[0]][1:])
+            if node.dtype == FLOAT16 and same_floats(node):
+                # A residual sum then reads the same halves as the products, so one step makes them.
+                scaled = g.widen(moved) * g.reshape(gains, (-1,))
+                return g.convert(
+                    scaled if bias is None else scaled + g.reshape(bias, (-1,)), FLOAT16
+                )
         elif _is_dense(node):
             (rows, gains, bias), weights = bare[node.inputs[0]], g.widen(inputs[1])
             scaled = weights * g.reshape(gains, (-1, 1))
