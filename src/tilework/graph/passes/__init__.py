@@ -8,6 +8,7 @@ from tilework.graph.graph import Graph
 from tilework.graph.passes.appends import spell_out_appends
 from tilework.graph.passes.attention import fuse_attention
 from tilework.graph.passes.blocks import pair_gates, widen_block_products
+from tilework.graph.passes.broadcasts import drop_broadcasts
 from tilework.graph.passes.centring import centre_products
 from tilework.graph.passes.checks import hoist_checks
 from tilework.graph.passes.decoding import carry_appends
@@ -56,6 +57,7 @@ def lower(
     for transform in (
         partial(place_doubles, capabilities=capabilities),
         partial(centre_products, capabilities=capabilities),
+        drop_broadcasts,
         sink_transposes,
         share_common,
         tabulate_requantizing,

@@ -8,6 +8,7 @@ from tilework.core.capabilities import Capabilities
 from tilework.core.symbols import hint, is_open, same
 from tilework.core.types import FLOAT16, FLOAT32, Shape
 from tilework.graph import build as g
+from tilework.graph.fused import is_view
 from tilework.graph.graph import Graph, Readers, rewrite
 from tilework.graph.passes.projections import layers_of
 from tilework.graph.passes.regions import behind_free, sources_of
@@ -109,6 +110,7 @@ def _attention(
 ) -> Value | None:
     most_sources, most_bytes = device.max_buffers - 1, device.max_buffer_bytes
     product, (queries, keys, scale) = scores.path[-1], scores.operands()
+    keys, values = _own_view(keys), _own_view(values)
     widest = min(_MAX_HEAD, device.local_memory_bytes // 32)
     if any(is_open(x.shape[-1]) or x.shape[-1] > widest for x in (queries, values)):
         return None
@@ -145,6 +147,11 @@ def _attention(
     spread = (g.broadcast_to(x, outer + x.shape[-2:]) for x in (queries, keys, values))
     mask = [in_heads(x, scores.mask_axes) for x in mask]
     return apply(Attention(scale, scores.drops_nans), *spread, *mask)
+
+
+def _own_view(x: Value) -> Value:
+    """A decoder's caches are stored as outputs. Reading those instead would take more buffers."""
+    return x.reading((_own_view(x.inputs[0]),)) if is_view(x) and not x.is_constant else x
 
 
 def _in_one_buffer(*parts: Value) -> list[Value]:

@@ -12,7 +12,7 @@ from tilework.graph.graph import Graph, rewrite
 from tilework.graph.value import Value, apply, at_run_time
 from tilework.ops.contraction import Conv, MatMul
 from tilework.ops.elementwise import Convert, Store
-from tilework.ops.movement import Reshape, Transpose
+from tilework.ops.movement import Concat, Reshape, Slice, Transpose
 
 # The depthwise kernel unrolls its window.
 _UNROLLED_TAPS = 81
@@ -47,11 +47,25 @@ def _stored_in_floats(x: Value) -> Value:
     """Widening a half for each tile that reads it takes a CPU almost as long as multiplying."""
     if isinstance(x.op, Reshape | Transpose):
         return apply(x.op, _stored_in_floats(x.inputs[0]))
+    if (rolled := _rolled(x)) is not None:
+        floats = _stored_in_floats(rolled)
+        return apply(x.op, *(apply(part.op, floats) for part in x.inputs))
     with g.layer(*x.layers):
         return apply(Store(FLOAT32), x)
 
 
+def _rolled(x: Value) -> Value | None:
+    """The tensor whose slices `x` joins again."""
+    if not isinstance(x.op, Concat) or not all(isinstance(y.op, Slice) for y in x.inputs):
+        return None
+    source, *others = {y.inputs[0] for y in x.inputs}
+    return source if not others and same(source.shape, x.shape) else None
+
+
 def _matmul(a: Value, b: Value) -> Value:
+    if same(a.shape[-1], 1):
+        # An outer product, as of positions and rotary frequencies, has nothing to add up.
+        return _widened(a) * _widened(b)
     one_row = same(a.shape[-2], 1) and (b.ndim > 2 or same(a.size, a.shape[-1]))
     if _is_packed(b, b.shape[-1]) or not (one_row or same(b.shape[-1], 1)):
         return apply(MatMul(), _in_words(a, -1), _in_words(b, -2))

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from tilework.core.symbols import same
 from tilework.core.types import FLOAT16, FLOAT32, Shape
 from tilework.graph import build as g
+from tilework.graph.passes.broadcasts import unspread
 from tilework.graph.passes.folding import cancel, is_huge
 from tilework.graph.passes.matching import number_of, same_floats
 from tilework.graph.value import Value, apply, at_run_time
@@ -79,12 +80,13 @@ class Scores(NamedTuple):
         """What the edits make of a score of zero, and where that replaces the score."""
         bias, replaces = None, None
         for edit in self.edits:
-            term = g.convert(edit.term, FLOAT32)
+            term = g.convert(unspread(edit.term), FLOAT32)
             term = self._placed(term if edit.factor == 1 else term * edit.factor, edit)
             if edit.test is None:
                 bias = term if bias is None else bias + term
             else:
-                chosen = self._placed(edit.test if edit.when else ~edit.test, edit)
+                test = unspread(edit.test)
+                chosen = self._placed(test if edit.when else ~test, edit)
                 bias = g.where(chosen, term, 0 if bias is None else bias)
                 replaces = chosen if replaces is None else replaces | chosen
         return [g.convert(x, FLOAT32) for x in (bias, replaces) if x is not None]

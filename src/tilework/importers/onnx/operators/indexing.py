@@ -5,7 +5,7 @@ import math
 from typing import Literal
 
 from tilework.core.errors import InputError
-from tilework.core.symbols import hint, is_open
+from tilework.core.symbols import hint, is_open, same
 from tilework.core.types import BOOL, INT32, INT64
 from tilework.graph import build as g
 from tilework.graph.build import scatter
@@ -17,6 +17,7 @@ from tilework.importers.onnx.arguments import along, one_int, scalar
 from tilework.importers.onnx.operators.generators import counting
 from tilework.importers.onnx.registry import MICROSOFT, operator
 from tilework.importers.tracing import count_generated
+from tilework.ops.movement import Concat
 
 
 @operator("Gather")
@@ -29,6 +30,9 @@ def gather(data: Value, indices: Value, *, axis: int = 0) -> Value:
         if data.is_constant and data.ndim == 1 and data.size <= MAX_RANK:
             # One size of a shape, as exporters ask for again and again.
             return g.constant(g.known(data)[start].reshape(shape), data.dtype)
+        if data.op == Concat(axis) and all(same(x.shape[axis], 1) for x in data.inputs):
+            # A stack, such as that of keys and values, need not be made only to be taken apart.
+            return g.reshape(data.inputs[start], shape)
         return g.reshape(g.slice_axis(data, axis, start, start + 1), shape)
     return g.take(data, indices, axis)
 
