@@ -160,6 +160,22 @@ def test_two_tensors_of_bytes_are_multiplied_exactly_as_halves(depth, zeros, ste
     assert len(kernels) == steps if steps else not any("f16" in x for x in kernels)
 
 
+@pytest.mark.parametrize(("zero", "rounds"), [(0, False), (7, False), (7, True)])
+def test_attention_on_bytes_is_one_kernel_unless_its_shares_are_rounded(zero, rounds, one_device):
+    q, k, v = np.random.default_rng(0).integers(-128, 128, (3, 1, 2, 9, 8), np.int8)
+    block = Block(q=q, k=k, v=v)
+    q, k, v = (block.DequantizeLinear(x, np.float32(0.01), np.int8(zero)) for x in "qkv")
+    shares = block.Softmax(block.MatMul(q, block.Transpose(k, perm=[0, 1, 3, 2])))
+    if rounds:
+        parameters = np.float32(1 / 255), np.int8(-128)
+        shares = block.DequantizeLinear(block.QuantizeLinear(shares, *parameters), *parameters)
+    model, inputs = block.model(block.MatMul(shares, v))
+    with tw.load(model.SerializeToString(), device=one_device) as loaded:
+        assert_close(list(loaded.run(inputs).values()), session(model).run(None, inputs))
+        kernels = [step.kernel for step in loaded.profile(inputs)]
+    assert any(x.startswith("attention") for x in kernels) != rounds
+
+
 @pytest.mark.parametrize("mode", ["linear", pytest.param("nearest", marks=pytest.mark.slow)])
 def test_grid_sample_is_one_step(mode, device):
     draw = Draw(0)

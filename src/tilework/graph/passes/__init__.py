@@ -9,7 +9,7 @@ from tilework.graph.passes.appends import spell_out_appends
 from tilework.graph.passes.attention import fuse_attention
 from tilework.graph.passes.blocks import pair_gates, widen_block_products
 from tilework.graph.passes.broadcasts import drop_broadcasts
-from tilework.graph.passes.centring import centre_products
+from tilework.graph.passes.centring import centre_products, dequantize_scores
 from tilework.graph.passes.checks import hoist_checks
 from tilework.graph.passes.decoding import carry_appends
 from tilework.graph.passes.doubles import place_doubles
@@ -56,6 +56,7 @@ def lower(
     graph, refusals = hoist_checks(pass_sizes(spell_out_appends(graph)))
     for transform in (
         partial(place_doubles, capabilities=capabilities),
+        dequantize_scores,
         partial(centre_products, capabilities=capabilities),
         drop_broadcasts,
         sink_transposes,

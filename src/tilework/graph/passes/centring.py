@@ -1,17 +1,20 @@
-"""Multiplies two tensors of bytes as halves, less their zero points, as in quantized attention.
+"""Multiplies two tensors of bytes as floats, less their zero points, as in quantized attention.
 
 Bytes would need the sums of their rows and columns, and copies in whole words, each a launch.
 Halves hold any difference of two bytes, and a float adds up small integers exactly.
 """
 
+import math
+
 import numpy as np
 
 from tilework.core.capabilities import Capabilities
 from tilework.core.symbols import is_open
-from tilework.core.types import BYTES, FLOAT16, INT32
+from tilework.core.types import BYTES, FLOAT16, FLOAT32, INT32
 from tilework.graph import build as g
-from tilework.graph.graph import Graph, rewrite
+from tilework.graph.graph import Graph, Readers, rewrite
 from tilework.graph.passes.matching import number_of, with_constant
+from tilework.graph.passes.scores import MOST_OPERATORS
 from tilework.graph.value import Value
 from tilework.ops.contraction import MatMul
 from tilework.ops.elementwise import Convert, Elementwise
@@ -40,6 +43,38 @@ def centre_products(graph: Graph, capabilities: Capabilities) -> Graph:
             return g.convert(g.matmul(*halves), INT32)
 
     return rewrite(graph, rule, Elementwise)
+
+
+def dequantize_scores(graph: Graph) -> Graph:
+    """Attention that rounds neither its scores nor its shares is one kernel, on floats."""
+    readers = graph.readers()
+
+    def rule(node: Value, inputs: tuple[Value, ...]) -> Value | None:
+        if node.op.name != "multiply_exactly" or inputs[0].op != Convert(FLOAT32):
+            return None
+        (total,), scale = inputs[0].inputs, number_of(inputs[1]) or 0
+        product, *zeros = _centred(total) or (total, 0, 0)
+        if not isinstance(product.op, MatMul) or product.dtype != INT32 or scale <= 0:
+            return None
+        if any(x.is_constant for x in product.inputs) or not _stays_real(node, readers):
+            return None
+        operands = zip(product.inputs, zeros, strict=True)
+        real = g.matmul(*(g.dequantize(x, math.sqrt(scale), zero) for x, zero in operands))
+        return g.reshape(real, node.shape)
+
+    return rewrite(graph, rule, Elementwise)
+
+
+def _stays_real(scores: Value, readers: Readers) -> bool:
+    """Whether all that follows them is a softmax, and then a product of floats."""
+    found: list[Value] = [scores]
+    for x in found:
+        for reader in () if isinstance(x.op, MatMul) else readers[x]:
+            if reader is None or reader.dtype.kind in "iu" or len(found) > MOST_OPERATORS:
+                return False
+            if reader not in found:
+                found.append(reader)
+    return {"max", "exp", "sum"} <= {x.op.name for x in found}
 
 
 def _centred(total: Value) -> tuple[Value, int, int] | None:

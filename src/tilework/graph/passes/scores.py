@@ -20,7 +20,7 @@ from tilework.ops.elementwise import Convert, Where
 from tilework.ops.movement import Broadcast, Reshape, Transpose
 from tilework.ops.reduction import Reduce
 
-_MOST_EDITS, _MOST_OPERATORS = 4, 24
+_MOST_EDITS, MOST_OPERATORS = 4, 24
 # Beside any other score, the share of one so low is zero.
 _MASKING = -3e4
 
@@ -99,7 +99,7 @@ class Scores(NamedTuple):
 
 def scores_behind(shares: Value, values: Value) -> Scores | None:
     found = Scores((shares,))
-    while not (x := found.path[-1]).is_constant and len(found.path) < _MOST_OPERATORS:
+    while not (x := found.path[-1]).is_constant and len(found.path) < MOST_OPERATORS:
         # A cast of the shares only brings them to the type of the values.
         if only_recasts(x) or (x.op.name == "round_to_half" and values.dtype == FLOAT16):
             found = found.before(x.inputs[0])
@@ -196,7 +196,7 @@ def _before_softmax(shares: Value, axis: int) -> Value | None:
 
 def _before_masks(found: Scores) -> Scores | None:
     scores = found.path[-1]
-    if scores.is_constant or len(found.edits) > _MOST_EDITS or len(found.path) > _MOST_OPERATORS:
+    if scores.is_constant or len(found.edits) > _MOST_EDITS or len(found.path) > MOST_OPERATORS:
         return None
     if isinstance(scores.op, MatMul):
         return found
