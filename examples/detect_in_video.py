@@ -13,12 +13,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import cv2
+import numpy as np
 from detect_objects import detector
 
 import tilework as tw
 
-# One frame waits behind the one that runs. More would only crowd the caches.
-IN_FLIGHT = 1
+READ_AHEAD = 2
 # Each of FFmpeg's threads holds a frame back, and by default there is one for each core.
 CODEC_THREADS = min(4, os.cpu_count() or 1)
 
@@ -30,21 +30,23 @@ def frames_of(path):
     try:
         # A thread decodes ahead, while this one submits frames and uses the results.
         with ThreadPoolExecutor(1) as decoder:
-            reads = deque(decoder.submit(video.read) for _ in range(2))
-            while (frame := reads.popleft().result()[1]) is not None:
-                reads.append(decoder.submit(video.read))
-                yield frame
+            reads = deque(decoder.submit(video.read) for _ in range(READ_AHEAD))
+            while (read := reads.popleft().result())[0]:
+                # To make the array itself, OpenCV would wait for the GIL a second time.
+                reads.append(decoder.submit(video.read, np.empty_like(read[1])))
+                yield read[1]
     finally:
         video.release()
 
 
 def stream(model, frames):
-    """Each frame's results, in order. Only so many frames wait, so memory stays constant."""
-    waiting = deque()
+    """Each frame's results, in order. Only a few frames wait, so memory stays constant."""
+    # They even out a GPU's short calls. On a CPU, more would only crowd the caches.
+    waiting, most = deque(), 1 if model.device.kind == "cpu" else 3
     for frame in frames:
         # Each frame is a new array, which nothing changes.
         waiting.append(model.submit({"frame": frame}, copy=False))
-        if len(waiting) > IN_FLIGHT:
+        if len(waiting) > most:
             yield waiting.popleft().result()
     while waiting:
         yield waiting.popleft().result()
@@ -54,7 +56,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("model", "video"):
         parser.add_argument(name, type=Path)
-    parser.add_argument("--device", help="a fast GPU keeps up best on vulkan")
+    parser.add_argument("--device")
     options = parser.parse_args()
     model = detector(tw.load(options.model, device=options.device))
     number = 0
