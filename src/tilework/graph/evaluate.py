@@ -12,9 +12,8 @@ from tilework.core.symbols import is_open
 from tilework.core.types import FLOAT16, FLOAT32, INT64, Array, quietly
 from tilework.graph.shape_arithmetic import MAX_ELEMENTS, ShapeArithmetic
 from tilework.graph.value import Value, ancestry, apply
-from tilework.ops.base import Constant, Op
+from tilework.ops.base import Op
 from tilework.ops.elementwise import Convert
-from tilework.ops.movement import Slice
 
 # Shape arithmetic is remembered; weights are not, so that the host keeps one copy of each.
 _MEMO_ELEMENTS = 1024
@@ -43,7 +42,7 @@ class Evaluation:
 
     def __init__(self, outputs: Sequence[Value], fed: Container[Value]) -> None:
         self._outputs = outputs
-        self._order = ancestry(outputs, lambda x: x in fed or x.memo is not None or _is_part(x))
+        self._order = ancestry(outputs, lambda x: x in fed or x.memo is not None)
         self._readers = Counter(source for value in self._order for source in value.inputs)
         self._readers.update(outputs)
 
@@ -56,24 +55,26 @@ class Evaluation:
                 result = feeds[value]
             elif value.memo is not None:
                 result = value.memo
-            elif _is_part(value):
-                result = ops.get(value, value.op).reference(value.inputs[0].op.reference())
             else:
-                result = ops.get(value, value.op).reference(*[arrays[x] for x in value.inputs])
+                op, operands = ops.get(value, value.op), [arrays[x] for x in value.inputs]
+                result = op.reference(*(operands if op.moves_halves else map(_widened, operands)))
+                del operands
                 for source in value.inputs:
                     readers[source] -= 1
                     if not readers[source]:
                         del arrays[source]
-            carried = FLOAT32 if value.dtype == FLOAT16 else value.dtype
-            arrays[value] = np.asarray(result).astype(carried, copy=False)
+            if (result := np.asarray(result)).dtype != value.dtype:
+                result = result.astype(
+                    FLOAT32 if value.dtype == FLOAT16 else value.dtype, copy=False
+                )
+            arrays[value] = result
             if value.is_constant and value.size <= _MEMO_ELEMENTS:
                 value.memo = arrays[value]
         return [arrays[value].astype(value.dtype, copy=False) for value in self._outputs]
 
 
-def _is_part(value: Value) -> bool:
-    """A slice of a table is taken first, so that its halves are not all widened for each part."""
-    return isinstance(value.op, Slice) and isinstance(value.inputs[0].op, Constant)
+def _widened(array: Array) -> Array:
+    return array.astype(FLOAT32) if array.dtype == FLOAT16 else array
 
 
 def known(value: Value) -> Array:

@@ -22,6 +22,8 @@ class Op:
 
     #: Whether the result only holds its inputs, so that its size is no sign of growth.
     only_stores = False
+    #: Its reference only moves elements, so halves need not be widened for it.
+    moves_halves = False
 
     @abstractmethod
     def infer(self, *inputs: Form) -> Form:

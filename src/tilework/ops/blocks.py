@@ -104,6 +104,7 @@ class PackBlocks(Op):
     is_packed: bool = False
     #: Packed nibbles may instead come in runs of so many bytes: all the low ones, then the high.
     run: int = 0
+    moves_halves = True
 
     def infer(self, *inputs: Form) -> Form:
         return Form((inputs[0].shape[0], self.blocks.starts[-1]), UINT32)
@@ -127,12 +128,17 @@ class PackBlocks(Op):
         return words
 
     def _regroup(self, given: Array, low: Array) -> None:
-        """Each eight bytes give a word of their low nibbles, and one of their high ones."""
-        count, given = self.run // 8, np.ascontiguousarray(given)
-        for half in (0, 1):
-            words = _paired(given.view(UINT32) >> 4 * half, 4).view(UINT32)
-            for i in range(count):
-                low[:, half * count + i :: 2 * count] = words[:, i::count]
+        """Each even byte trades its high nibble for the low one of the next."""
+        pairs = np.ascontiguousarray(given).view(UINT16)
+        even, odd = (x.astype(UINT8).view(UINT32) for x in (pairs, pairs >> 8))
+        traded = even >> 4
+        traded ^= odd
+        traded &= 0x0F0F0F0F
+        odd ^= traded
+        traded <<= 4
+        even ^= traded
+        halves = low.view(f"V{self.run // 2}")
+        halves[:, ::2], halves[:, 1::2] = even.view(halves.dtype), odd.view(halves.dtype)
 
     def _pack(self, given: Array, low: Array, high: Array) -> None:
         blocks, extra = self.blocks, self.blocks.high_bits

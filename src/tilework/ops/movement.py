@@ -23,6 +23,14 @@ def is_negative(padding: Padding) -> bool:
 _SHORT_ROW_BYTES = 256
 
 
+def _without_gaps(x: Array) -> Array:
+    """NumPy copies short rows, such as blocks of codes, far faster as single elements."""
+    has_gaps = x.ndim == 2 and x.size and x.strides[1] == x.itemsize < x[0].nbytes < x.strides[0]
+    if has_gaps and x[0].nbytes <= _SHORT_ROW_BYTES:
+        return x.view(f"V{x[0].nbytes}").copy().view(x.dtype)
+    return x
+
+
 class Movement(Op):
     """The operators of this module."""
 
@@ -30,6 +38,7 @@ class Movement(Op):
 @dataclass(frozen=True)
 class Reshape(Movement):
     shape: Shape
+    moves_halves = True
 
     def infer(self, *inputs: Form) -> Form:
         (x,) = inputs
@@ -38,19 +47,13 @@ class Reshape(Movement):
         return Form(self.shape, x.dtype)
 
     def reference(self, *inputs: Array) -> Array:
-        (x,) = inputs
-        has_gaps = (
-            x.ndim == 2 and x.size and x.strides[1] == x.itemsize < x[0].nbytes < x.strides[0]
-        )
-        if has_gaps and x[0].nbytes <= _SHORT_ROW_BYTES:
-            # NumPy copies short rows, such as blocks of codes, far faster as single elements.
-            x = x.view(f"V{x[0].nbytes}").copy().view(x.dtype)
-        return x.reshape(self.shape)
+        return _without_gaps(inputs[0]).reshape(self.shape)
 
 
 @dataclass(frozen=True)
 class Transpose(Movement):
     axes: tuple[int, ...]
+    moves_halves = True
 
     @property
     def traits(self) -> object:
@@ -93,6 +96,7 @@ class Slice(Movement):
     """Keeps one span of indices on each axis."""
 
     spans: tuple[Span, ...]
+    moves_halves = True
 
     def infer(self, *inputs: Form) -> Form:
         return Form(tuple(span.length for span in self.spans), inputs[0].dtype)
@@ -124,6 +128,7 @@ class Pad(Movement):
 @dataclass(frozen=True)
 class Concat(Movement):
     axis: int
+    moves_halves = True
 
     def infer(self, *inputs: Form) -> Form:
         def resized(form: Form, size: int) -> Form:
@@ -136,7 +141,7 @@ class Concat(Movement):
         return resized(first, sum(form.shape[self.axis] for form in inputs))
 
     def reference(self, *inputs: Array) -> Array:
-        return np.concatenate(inputs, self.axis)
+        return np.concatenate(list(map(_without_gaps, inputs)), self.axis)
 
 
 @dataclass(frozen=True)
