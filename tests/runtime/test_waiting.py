@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tilework as tw
-from tilework.runtime import executor, workspace
+from tilework.runtime import executor, packing
 
 PATIENCE = 120
 RNG = np.random.default_rng(0)
@@ -28,7 +28,7 @@ def place_of(step, device):
     if step == "planning":
         return executor, "make_plan"
     if step == "packing":
-        return workspace, "packed_bytes"
+        return packing, "packed_bytes"
     device._programs.clear()
     if device.backend == "gles":
         from tilework.backends.gles import driver

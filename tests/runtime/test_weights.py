@@ -18,9 +18,13 @@ from tilework.graph import build as g
 from tilework.graph.fused import Fused
 from tilework.graph.graph import Graph
 from tilework.graph.passes import lower
-from tilework.graph.value import placeholder
+from tilework.graph.value import apply, placeholder
 from tilework.kernels.catalogue import family_of
+from tilework.kernels.codegen.blocks import in_panels
+from tilework.kernels.codegen.buffers import Packed
+from tilework.runtime import packing
 from tilework.runtime.routines import Routine
+from tilework.runtime.workspace import Workspace
 
 DENSE = """g (float[B, N, 96] x) => (float[B, N, 96] y) {
     wide = MatMul (x, first)
@@ -115,3 +119,45 @@ def test_matrix_units_take_large_weights_at_every_size():
     capabilities = open_device("desktop").capabilities
     sizes = (large_buffers(layer, n, capabilities, lambda x: [x.default()]) for n in (1, 3, 900))
     assert len(set().union(*sizes)) == 1
+
+
+def _shuffled(x):
+    """Any few of its rows need most of a tensor that is computed."""
+    order = np.random.default_rng(0).permutation(len(x))
+    return g.take_clamped(g.constant(x[order] - 1) + 1, g.constant(order.argsort(), "int32"))
+
+
+_TABLES = {
+    "as it lies": lambda x: g.constant(x),
+    "transposed": lambda x: g.transpose(g.constant(x.T.copy())),
+    "joined": lambda x: g.concat([g.constant(x[:1001]), g.constant(x[1001:] - 1) + 1], 0),
+    "shuffled": _shuffled,
+}
+
+
+@pytest.mark.parametrize("name", _TABLES)
+@pytest.mark.parametrize("dtype", ["int8", "float16"])
+def test_a_table_is_packed_in_pieces(device, monkeypatch, name, dtype):
+    monkeypatch.setattr(packing, "_PIECE_BYTES", 1 << 13)
+    rng = np.random.default_rng(0)
+    table, after = (rng.integers(-99, 99, shape).astype(dtype) for shape in [(7007, 13), 5])
+    pack = apply(Packed(), _TABLES[name](table), g.constant(after))
+    workspace = device.holding(lambda: Workspace(device))
+    held, got = workspace.weights([pack]), np.empty(pack.form.nbytes, "uint8")
+    device.holding(lambda: device.read([(held[pack.digest].region, got)]))
+    gap = bytes(-table.nbytes % 128)
+    assert got.tobytes().startswith(table.tobytes() + gap + after.tobytes())
+    pieces = len(list(packing.packing([pack])))
+    assert pieces == 2 if name == "shuffled" else pieces > 10
+
+
+def test_packing_a_table_of_blocks_holds_little_of_it():
+    codes = np.random.default_rng(0).integers(0, 256, (1 << 15, 1024), "uint8")
+    scales = g.constant(np.ones((len(codes), 1), "float16"))
+    table = g.block_quantized(g.constant(codes), scales, bits=8, block=1024)
+    tracemalloc.start()
+    for _, _, job in packing.packing([apply(Packed(), in_panels(table.inputs[0]))]):
+        job.result()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 0.75 * codes.nbytes

@@ -1,23 +1,16 @@
 """The device memory that the plans of one model share."""
 
-import os
 import weakref
-from collections import deque
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable
 from functools import partial
 from typing import Protocol
 
 from tilework.backends.device import Buffer, Driver, Region
-from tilework.core.threads import Job, in_background
 from tilework.core.types import Array
 from tilework.graph.value import Value
-from tilework.kernels.codegen.buffers import packed_bytes
+from tilework.runtime.packing import packing
 from tilework.runtime.resident import Allocation, check_fits, padded, pool_of
 from tilework.runtime.status import status_of
-
-_PACKING_THREADS = min(os.cpu_count() or 1, 8)
-# Packs in the making are this share of all at most, so that the host never has a second copy.
-_PACKING_SHARE, _FEW_BYTES = 0.25, 1 << 18
 
 
 class User(Protocol):
@@ -69,53 +62,24 @@ class Workspace:
         missing = [pack for digest, pack in wanted.items() if digest not in held]
         for pack in missing:
             check_fits(pack.form, device)
-        for pack, job in _packing(missing):
-            memory = self.driver.holding(
-                partial(self._uploaded, job.result(), padded(pack.form.nbytes))
-            )
+        for pack, offset, job in packing(missing):
+            self.driver.holding(partial(self._upload, held, pack, offset, job.result()))
             del job
-            held[pack.digest] = self._weights[pack.digest] = memory
+        self._weights.update(held)
         if missing:
             self.driver.holding(self.status.stamp)
         return held
 
-    def _uploaded(self, array: Array, size: int) -> Allocation:
-        memory = Allocation(Region(pool_of(self.driver).new_buffer(size), 0, size))
-        self.driver.write(memory.region, array)
-        return memory
+    def _upload(self, held: dict[bytes, Allocation], pack: Value, offset: int, data: Array) -> None:
+        size = padded(pack.form.nbytes)
+        if not offset:
+            held[pack.digest] = Allocation(Region(pool_of(self.driver).new_buffer(size), 0, size))
+        self.driver.write(Region(held[pack.digest].region.buffer, offset, size - offset), data)
 
     @property
     def weight_bytes(self) -> int:
         # Another thread may be adding some.
         return sum(x.region.nbytes for held in self._weights.valuerefs() if (x := held()))
-
-
-def _packing(packs: Sequence[Value]) -> Iterator[tuple[Value, Job[Array]]]:
-    """Each with the job that packs it. Other threads have started on the next few."""
-    room = _PACKING_SHARE * sum(pack.form.nbytes for pack in packs)
-    started: deque[tuple[Value, Job[Array]]] = deque()
-    # All others would wait for a table that fills the room by itself, so it is made beside them.
-    table = max(packs, key=lambda pack: pack.form.nbytes, default=None)
-    aside = [_started(table)] if table is not None and table.form.nbytes > room else []
-    for pack in packs:
-        if aside and pack is table:
-            continue
-        while started and (
-            len(started) > _PACKING_THREADS
-            or pack.form.nbytes + sum(x.form.nbytes for x, _ in started) > room
-        ):
-            yield started.popleft()
-        started.append(_started(pack))
-    started += aside
-    while started:
-        yield started.popleft()
-
-
-def _started(pack: Value) -> tuple[Value, Job[Array]]:
-    job = Job(partial(packed_bytes, pack))
-    if pack.form.nbytes > _FEW_BYTES:
-        in_background(job.attempt)
-    return pack, job
 
 
 _common: dict[Driver, Workspace] = {}
