@@ -1,6 +1,7 @@
 """A folder in the form that ONNX Runtime GenAI's builder writes, against ONNX Runtime."""
 
 import json
+import os
 
 import numpy as np
 import onnx
@@ -62,7 +63,7 @@ def folder(text, tmp_path):
     angles = np.outer(np.arange(64), 0.5 ** np.arange(8))
     for name, array in (arrays | {"cos": np.cos(angles), "sin": np.sin(angles)}).items():
         model.graph.initializer.append(onnx.numpy_helper.from_array(array.astype("f4"), name))
-    onnx.save(model, tmp_path / "model.onnx")
+    onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True, location="weights")
     names = {
         side: {f"{time}_{part}_names": f"{time}_{part}_%d" for part in ("key", "value")}
         for side, time in (("inputs", "past"), ("outputs", "present"))
@@ -126,6 +127,22 @@ def test_a_folder_answers_as_onnx_runtime_does(folder, text, place, one_device):
 def test_a_damaged_folder(folder, name, old, new, cause):
     (folder / name).write_text((folder / name).read_text().replace(old, new))
     with pytest.raises(tw.ModelError, match=cause):
+        tw.LanguageModel(folder, device="reference")
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows does not let a mapped file be cut")
+def test_weights_that_change_after_loading(folder):
+    model, path = tw.LanguageModel(folder, device="reference"), folder / "weights"
+    before, data = model.logits([4]), path.read_bytes()
+    path.unlink()
+    path.write_bytes(data[::-1])
+    assert np.array_equal(model.logits([4]), before), "a new file leaves the mapped one alone"
+    path.write_bytes(data)
+    model = tw.LanguageModel(folder, device="reference")
+    os.truncate(path, 0)
+    with pytest.raises(tw.ModelError, match="weights has changed"):
+        model.logits([4])
+    with pytest.raises(tw.ModelError, match="do not fill"):
         tw.LanguageModel(folder, device="reference")
 
 

@@ -10,7 +10,8 @@ from support.language_models import CONTEXT, Tiny
 
 import tilework as tw
 from tilework.language import decoder
-from tilework.language.sampling import Sampling, trace_draw
+from tilework.language.draws import draw_inputs, trace_draw
+from tilework.language.sampling import Sampling
 from tilework.runtime.devices import select_device
 from tilework.runtime.executor import Executor
 
@@ -140,7 +141,8 @@ def test_draws_follow_the_probabilities(place, one_device, options, kept):
     logits[0, order] = 0.7 * np.log(shares) + 3
     sampler = Executor(trace_draw, one_device if place == "device" else select_device(place))
     sampling, count = Sampling(0.7, seed=0, **options), 250
-    drawn = [sampler.run({"logits": logits, **sampling.inputs(i)})["token"] for i in range(count)]
+    inputs = [{"logits": logits, **draw_inputs(sampling, i)} for i in range(count)]
+    drawn = [sampler.run(x)["token"] for x in inputs]
     found = np.bincount(np.ravel(drawn), minlength=6)[order] / count
     assert found[:kept].all() and not found[kept:].any()
     assert np.abs(found[:kept] - shares[:kept] / shares[:kept].sum()).max() < 0.08

@@ -178,7 +178,7 @@ def test_reading_calls_nothing_but_the_constructors_of_plain_data(row):
 def test_what_is_not_plain_data_is_traced_at_each_start(device, monkeypatch):
     with pytest.raises(NotStorableError):
         Codec().encode((1, lambda: 2))
-    monkeypatch.setattr("tilework.api.stored._ALLOWED", frozenset())
+    monkeypatch.setattr("tilework.importers.stored._ALLOWED", frozenset())
     assert [plans(device), plans(device)] == [1, 1]
 
 

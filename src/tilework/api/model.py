@@ -29,12 +29,13 @@ from tilework.api.tracing import Term, Tracer, current_tracer
 from tilework.backends.device import Device, R
 from tilework.core.counters import Counters
 from tilework.core.errors import InputError
+from tilework.core.precision import check_precision
 from tilework.core.spec import Form, Spec
 from tilework.core.types import FLOAT32
 from tilework.graph.state import write
 from tilework.graph.value import constant
 from tilework.runtime.devices import select_device
-from tilework.runtime.executor import MODES, Executor, check_precision
+from tilework.runtime.executor import MODES, Executor
 from tilework.runtime.repeats import Repeat
 from tilework.runtime.reports import MemoryUse, Stats, StepProfile, Tuning, Verification
 from tilework.runtime.resident import Data, form_of

@@ -18,7 +18,7 @@ from tilework.graph.value import Value
 from tilework.runtime.executor import Executor
 from tilework.runtime.repeats import Repeat
 from tilework.runtime.resident import Data, Resident, check_size
-from tilework.runtime.storage.plans import Storage
+from tilework.runtime.storage.entries import Storage
 
 Quants = tuple[Quant | None, ...]
 

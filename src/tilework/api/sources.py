@@ -14,7 +14,6 @@ from tilework.api.capture.operands import Operand, Operands
 from tilework.api.capture.snapshot import Detached, Snapshot
 from tilework.api.inference import Trial, output_specs, trace_trials
 from tilework.api.runner import output_names
-from tilework.api.stored import OpenFile
 from tilework.api.tracing import Term, Tracer, current_tracer
 from tilework.core.errors import InputError, ModelError
 from tilework.core.spec import Spec
@@ -23,8 +22,9 @@ from tilework.graph.graph import Graph
 from tilework.graph.state import TracedState, Variable, uses
 from tilework.graph.value import apply, layer
 from tilework.importers import ModelFile
+from tilework.importers.stored import OpenFile
 from tilework.importers.view import WHOLE, View
-from tilework.runtime.storage.plans import Storage
+from tilework.runtime.storage.entries import Storage
 
 Specs = dict[str, Spec]
 

@@ -4,6 +4,8 @@ import importlib
 import re
 import sys
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from types import ModuleType
 
 from tilework.backends.common import CachingDriver
 from tilework.backends.device import Driver
@@ -75,8 +77,7 @@ class Backend:
 
     def _list(self) -> list[CachingDriver]:
         try:
-            loader = importlib.import_module(f"tilework.backends.{self.name}.loader")
-            listed = loader.list_drivers(self._guard)
+            listed = _loader(self.name).list_drivers(self._guard)
         except Exception as error:  # A binding without its library fails in any way it likes.
             listed = [error]
         self.faults += [_one_line(item) for item in listed if isinstance(item, Exception)]
@@ -124,6 +125,14 @@ def find_device(wanted: str | None) -> Driver:
     raise DeviceError(". ".join([mismatch, *reasons]))
 
 
+def import_for(wanted: str) -> None:
+    """The Python code that `find_device` needs first. Most of what is left then needs no GIL."""
+    backend = wanted.strip().casefold().partition(":")[0]
+    # The search meets a fault again, and reports it.
+    with suppress(Exception):
+        _loader(backend if backend in BACKENDS else BACKENDS[0])
+
+
 def find_replaying(wanted: str | None) -> Driver:
     """The best GPU, on Vulkan if it is so wide that OpenCL's host could not keep it busy.
 
@@ -144,6 +153,10 @@ def problems(backends: Iterable[str] = ()) -> dict[str, str]:
         if not list(_search(name)) or faults:
             found[name] = "; ".join([*(faults or ["no device is listed"]), _ADVICE[name]])
     return found
+
+
+def _loader(backend: str) -> ModuleType:
+    return importlib.import_module(f"tilework.backends.{backend}.loader")
 
 
 def _search(*backends: str) -> Iterator[Driver]:

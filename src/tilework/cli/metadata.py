@@ -24,8 +24,8 @@ from flatbuffers.table import Table
 from tilework.cli.labels import parse_labels
 from tilework.cli.normalisation import ZERO_TO_ONE, Normalisation
 from tilework.cli.output import note
+from tilework.core.errors import INCONSISTENCIES
 from tilework.core.types import Array
-from tilework.importers.limits import INCONSISTENCIES
 
 _MODEL_SUBGRAPHS = 3
 _SUBGRAPH_INPUTS, _SUBGRAPH_OUTPUTS = 2, 3

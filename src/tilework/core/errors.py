@@ -1,5 +1,8 @@
 """The errors that Tilework raises on purpose."""
 
+#: What Python and NumPy raise when a file's numbers contradict each other.
+INCONSISTENCIES = (ArithmeticError, AttributeError, LookupError, MemoryError, TypeError, ValueError)
+
 
 class Error(Exception):
     """Base of every Tilework error."""

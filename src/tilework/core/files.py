@@ -2,6 +2,7 @@
 
 import errno
 import hashlib
+import mmap
 import os
 import secrets
 import shutil
@@ -10,6 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from tilework.core.errors import ModelError
 from tilework.core.threads import mapped
 
 _CHUNK_BYTES = 4 << 20
@@ -41,6 +43,26 @@ def read_into(file: BinaryIO, offset: int, data: memoryview) -> memoryview:
 
     list(mapped(fill, range(0, size, _CHUNK_BYTES), THREADS if hasattr(os, "preadv") else 1))
     return data.toreadonly()
+
+
+class MappedFile:
+    """Its `data` are no copy, so they cost no memory of their own, and can change."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        """The file is not empty, and may be closed afterwards."""
+        self._name, self._path = file.name, Path(file.name).absolute()
+        self.data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self._status = os.fstat(file.fileno())
+
+    def check_unchanged(self) -> None:
+        """Comes before the data are read, since a mapping beyond its file's end is a crash."""
+        try:
+            now = self._path.stat()
+        except OSError:
+            now = self._status
+        is_written = os.path.samestat(now, self._status) and now.st_mtime != self._status.st_mtime
+        if is_written or self.data.size() != len(self.data):
+            raise ModelError(f"{self._name} has changed since it was loaded")
 
 
 def digest_of(data: memoryview) -> bytes:

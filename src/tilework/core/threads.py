@@ -81,6 +81,22 @@ class Job(Generic[R]):
             self._work = None
 
 
+class Jobs:
+    """Those that a function runs beside its own work. It cancels them as it ends."""
+
+    def __init__(self) -> None:
+        self._begun: list[Job[Any]] = []
+
+    def begin(self, work: Callable[[], R]) -> Job[R]:
+        self._begun.append(job := Job(work))
+        in_background(job.attempt)
+        return job
+
+    def cancel(self) -> None:
+        for job in self._begun:
+            job.cancel()
+
+
 def at_fork(**handlers: Callable[[], object]) -> None:
     """Windows has no fork."""
     if hasattr(os, "register_at_fork"):

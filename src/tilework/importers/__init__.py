@@ -103,9 +103,9 @@ class ModelFile:
         found = read_header(self.data).signatures.items()
         return {name: {"inputs": [*x.inputs], "outputs": [*x.outputs]} for name, x in found}
 
-    def contents(self) -> Contents:
+    def contents(self, maps: bool = False) -> Contents:
         """So far without any external data."""
-        return Contents(self.data, self.path)
+        return Contents(self.data, self.path, maps)
 
     def blueprint(
         self, stateful: bool | None = None, contents: Contents | None = None, view: View = WHOLE

@@ -1,4 +1,4 @@
-"""The bytes of a model's files. All are read at load and none is mapped, so none can change."""
+"""The bytes of a model's files. They are read at load, so that none can change."""
 
 import hashlib
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilework.core.errors import ModelError
-from tilework.core.files import THREADS, digest_of, read_into
+from tilework.core.files import THREADS, MappedFile, digest_of, read_into
 from tilework.core.threads import mapped
 from tilework.core.types import UINT8, Array
 from tilework.graph.value import LARGE_BYTES, Value, file_constant
@@ -35,8 +35,12 @@ class _Block:
 class Contents:
     """What has been read for the model whose own file, at `path`, holds `data`."""
 
-    def __init__(self, data: bytes | memoryview = b"", path: Path | None = None) -> None:
+    def __init__(
+        self, data: bytes | memoryview = b"", path: Path | None = None, maps: bool = False
+    ) -> None:
+        """If it `maps` external data instead, `check_unchanged` must come before their use."""
         self.data, self._path = data, path
+        self._maps, self._mapped = maps, dict[Path, MappedFile]()
         self._own = _Block(data)
         self._external: dict[Extent, _Block] = {}
         self._by_address: dict[int, Extent] = {}
@@ -58,8 +62,17 @@ class Contents:
     def read(self, extents: Sequence[Extent]) -> None:
         """Each is read only the first time."""
         missing = [extent for extent in extents if extent not in self._external]
-        for extent, block in zip(missing, _read_all(missing, self._path), strict=True):
-            self._by_address[self._external.setdefault(extent, block).address] = extent
+        paths = _paths_of(missing, self._path)
+        blocks = self._map_all(missing, paths) if self._maps else _read_all(missing, paths)
+        for extent, block in zip(missing, blocks, strict=True):
+            address = self._external.setdefault(extent, block).address
+            # An empty one may lie where the next starts.
+            if extent.size:
+                self._by_address[address] = extent
+
+    def check_unchanged(self) -> None:
+        for file in list(self._mapped.values()):
+            file.check_unchanged()
 
     def external(self, extent: Extent) -> memoryview:
         self.read([extent])
@@ -83,13 +96,30 @@ class Contents:
         """All that follow one of the `places`."""
         return (self._own if extent is None else self._external[extent]).bytes[offset:]
 
+    def _map_all(self, extents: Sequence[Extent], paths: dict[str, Path]) -> list[_Block]:
+        views = [self._view(x, paths[x.location]) if x.size else b"" for x in extents]
+        return list(mapped(_Block, views, THREADS))
 
-def _read_all(extents: Sequence[Extent], model: Path | None) -> list[_Block]:
-    """Into one array, which gets huge pages where hundreds of small ones would not."""
-    paths = {x: _located(x, model) for x in dict.fromkeys(x.location for x in extents)}
+    def _view(self, extent: Extent, path: Path) -> memoryview:
+        if path not in self._mapped:
+            try:
+                with path.open("rb") as file:
+                    self._mapped.setdefault(path, MappedFile(file))
+            except (OSError, ValueError) as error:
+                raise _unreadable(extent.location, error) from None
+        return memoryview(self._mapped[path].data)[extent.offset :][: extent.size]
+
+
+def _paths_of(extents: Sequence[Extent], model: Path | None) -> dict[str, Path]:
+    found = {x: _located(x, model) for x in dict.fromkeys(x.location for x in extents)}
     for location, offset, size in extents:
-        if not 0 <= offset <= paths[location][1] - size:
+        if not 0 <= offset <= found[location][1] - size:
             raise ModelError(f"the external data {location!r} do not fill their tensor")
+    return {location: path for location, (path, _) in found.items()}
+
+
+def _read_all(extents: Sequence[Extent], paths: dict[str, Path]) -> list[_Block]:
+    """Into one array, which gets huge pages where hundreds of small ones would not."""
     # Each gets an aligned address of its own, even an empty one.
     *starts, total = accumulate(((x.size | _ALIGNMENT - 1) + 1 for x in extents), initial=0)
     memory = np.empty(total, UINT8).data
@@ -97,7 +127,7 @@ def _read_all(extents: Sequence[Extent], model: Path | None) -> list[_Block]:
     def block(place: tuple[Extent, int]) -> _Block:
         (location, offset, size), start = place
         try:
-            with paths[location][0].open("rb", buffering=0) as file:
+            with paths[location].open("rb", buffering=0) as file:
                 return _Block(read_into(file, offset, memory[start : start + size]))
         except OSError as error:
             raise _unreadable(location, error) from None

@@ -14,9 +14,6 @@ MAX_NESTING = 32
 #: Elements that the host makes up in one trace: a few bytes must not ask for gigabytes.
 MAX_GENERATED = 2**26
 
-# What Python and NumPy raise when a file's numbers contradict each other.
-INCONSISTENCIES = (ArithmeticError, AttributeError, LookupError, MemoryError, TypeError, ValueError)
-
 
 def check_limit(count: int, limit: int, what: str) -> None:
     if count > limit:

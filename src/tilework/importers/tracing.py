@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tilework.core.errors import Error, ModelError
+from tilework.core.errors import INCONSISTENCIES, Error, ModelError
 from tilework.core.symbols import hint
 from tilework.graph import build as g
 from tilework.graph.blueprint import Blueprint
@@ -16,7 +16,6 @@ from tilework.graph.state import State
 from tilework.graph.value import Value
 from tilework.importers.layers import Layer
 from tilework.importers.limits import (
-    INCONSISTENCIES,
     MAX_ELEMENTS,
     MAX_GENERATED,
     MAX_LAYERS,

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import astuple, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -15,13 +15,14 @@ from tilework.core.errors import DeviceError
 from tilework.core.types import FLOAT32, INT32, Array
 from tilework.graph import build as g
 from tilework.graph.value import Value
+from tilework.language.draws import draw_inputs, trace_draw
 from tilework.language.network import TOKEN_AXIS, Network
-from tilework.language.sampling import Sampling, trace_draw
+from tilework.language.sampling import Sampling
 from tilework.runtime.executor import Executor
 from tilework.runtime.growth import Prefix
-from tilework.runtime.reports import MemoryUse
+from tilework.runtime.reports import MemoryUse, Stats
 from tilework.runtime.resident import Data, all_on_host, form_of, on_host
-from tilework.runtime.storage.plans import own_storage
+from tilework.runtime.storage.entries import own_storage
 from tilework.runtime.widening import SpoiledError
 
 #: A prompt goes through in runs of so many tokens, which bounds the intermediates.
@@ -106,6 +107,9 @@ class Decoder:
         held = sum(form_of(x.buffer if isinstance(x, Prefix) else x).nbytes for x in layers)
         return replace(use, planned=use.planned + held)
 
+    def stats(self) -> Stats:
+        return Stats(*astuple(self.counters))
+
     def close(self) -> None:
         self._latest = self._empty
         self._executor.close()
@@ -149,7 +153,7 @@ class Decoder:
         for draw in draws:
             made, layers = self._step(kind, drawn[-1] if drawn else ids, layers)
             if not sampling.is_greedy:
-                inputs = {"logits": made["logits"], **sampling.inputs(draw)}
+                inputs = {"logits": made["logits"], **draw_inputs(sampling, draw)}
                 made = self._sampler.run(inputs, resident=True)
             drawn.append(made["token"])
         tokens = [int(token.item()) for token in all_on_host(drawn)]

@@ -1,17 +1,14 @@
-"""A language model from a folder that ONNX Runtime GenAI's model builder has written."""
+"""The network in a folder that ONNX Runtime GenAI's model builder has written."""
 
-import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
-import tokenizers
 
-from tilework.api.stored import OpenFile
-from tilework.core.errors import Error, ModelError, UnsupportedError
+from tilework.core.errors import ModelError, UnsupportedError
 from tilework.core.symbols import same
 from tilework.core.types import INT32
 from tilework.graph import build as g
@@ -19,17 +16,14 @@ from tilework.graph.blueprint import Blueprint
 from tilework.graph.graph import Graph, rewrite
 from tilework.graph.value import Value, apply
 from tilework.importers import ModelFile
-from tilework.importers.limits import INCONSISTENCIES, MAX_LAYERS, check_limit
-from tilework.language.chat import ChatTemplate
-from tilework.language.network import TOKEN_AXIS, Network, Readers
-from tilework.language.tokenizer import Tokenizer, byte_level_bytes, sentencepiece_bytes
+from tilework.importers.limits import MAX_LAYERS, check_limit
+from tilework.importers.stored import OpenFile
+from tilework.language.network import TOKEN_AXIS, Network
 from tilework.ops.base import Require
 from tilework.ops.blocks import BlockMatMul
 from tilework.ops.contraction import MatMul
 from tilework.ops.elementwise import Pointwise
 from tilework.ops.movement import Reshape
-
-T = TypeVar("T")
 
 
 class _Names(NamedTuple):
@@ -43,38 +37,13 @@ class _Names(NamedTuple):
     presents: tuple[str, ...]
 
 
-def open_folder(folder: Path) -> Readers:
-    return partial(_read, _network, folder), partial(_read, _tokenizer, folder)
-
-
-def _read(part: Callable[[Path, Any], T], folder: Path) -> T:
-    try:
-        return part(folder, json.loads(_text(folder / "genai_config.json"))["model"])
-    except Error:
-        raise
-    except OSError as error:
-        raise ModelError(f"cannot read {folder}: {error.strerror}") from None
-    except (*INCONSISTENCIES, RecursionError) as error:
-        cause = f"{error} is missing" if isinstance(error, KeyError) else error
-        raise ModelError(f"the settings in {folder} are damaged: {cause}") from None
-
-
-def _text(path: Path) -> str:
-    if not path.is_file():
-        raise ModelError(f"{path.parent} has no {path.name}, as ONNX Runtime GenAI's folders do")
-    try:
-        return path.read_text("utf-8")
-    except OSError as error:
-        raise ModelError(f"cannot read {path}: {error.strerror}") from None
-
-
-def _network(folder: Path, config: Any) -> Network:
+def read_network(folder: Path, config: Any) -> Network:
     decoder = config["decoder"]
     if others := [x for x in ("encoder", "vision", "speech", "embedding") if x in config]:
         raise UnsupportedError(f"a model with the further part {others[0]!r}")
     if Path(name := decoder["filename"]).name != name:
         raise ModelError(f"the decoder {name!r} is outside the model's folder")
-    names, file = _names(decoder), OpenFile(ModelFile.read(folder / name), None)
+    names, file = _names(decoder), OpenFile(ModelFile.read(folder / name), None, maps=True)
     specs, outputs = file.blueprint.inputs, file.blueprint.outputs
     if others := [x for x in specs if x not in (names.ids, names.mask, names.places, *names.pasts)]:
         raise UnsupportedError(f"a decoder with the input {others[0]!r}")
@@ -93,6 +62,7 @@ def _network(folder: Path, config: Any) -> Network:
         vocabulary=vocabulary if isinstance(vocabulary, int) else int(config["vocab_size"]),
         context=context,
         storage=storage,
+        check=file.contents.check_unchanged,
         is_bounded=True,
         scores_all=tokens != 1,
     )
@@ -151,39 +121,3 @@ def _last_row(x: Value) -> Value:
 def _sliced(x: Value) -> Value:
     rows = g.reshape(x, (-1, x.shape[-1]))
     return g.slice_axis(rows, 0, rows.shape[0] - 1, rows.shape[0])
-
-
-def _tokenizer(folder: Path, config: Any) -> Tokenizer:
-    tokenizer = tokenizers.Tokenizer.from_str(_text(folder / "tokenizer.json"))
-    compiled = tokenizer.compile()
-    added = compiled.added_tokens
-    decoding = tokenizer.decoder.__getstate__() if tokenizer.decoder else b""
-    is_byte_level = b'"ByteLevel"' in decoding
-    if not (is_byte_level or b'"ByteFallback"' in decoding or b'"Metaspace"' in decoding):
-        raise UnsupportedError("a tokenizer that is neither byte-level nor SentencePiece's")
-    plain = byte_level_bytes if is_byte_level else sentencepiece_bytes
-
-    def spell(number: int) -> bytes:
-        if token := added.get(number):
-            return b"" if token.special else token.content.encode()
-        return plain(compiled.id_to_token(number) or "")
-
-    def split(text: str) -> list[int]:
-        return compiled.encode(text, add_special_tokens=False, padding=None, truncation=None).ids
-
-    marked = compiled.encode("a", padding=None, truncation=None).ids
-    first = () if marked[:1] == split("a")[:1] else (marked[0],)
-    ends = frozenset(np.ravel(config["eos_token_id"]).tolist())
-    adds_space = b"".join(map(spell, split("a"))) == b" a"
-    return Tokenizer(split, spell, first, ends, adds_space, _template(folder))
-
-
-def _template(folder: Path) -> ChatTemplate | None:
-    path, own = folder / "tokenizer_config.json", folder / "chat_template.jinja"
-    settings = json.loads(_text(path)) if path.exists() else {}
-    source = _text(own) if own.exists() else settings.get("chat_template")
-    if isinstance(source, list):
-        source = {x["name"]: x["template"] for x in source}.get("default")
-    tokens = {name: settings.get(name) or "" for name in ("bos_token", "eos_token")}
-    names = {name: x["content"] if isinstance(x, dict) else x for name, x in tokens.items()}
-    return ChatTemplate(str(source), names) if source else None

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import tokenizers
@@ -40,10 +41,8 @@ class Merges:
         if self._bytes_left < 0:
             return self._whole.result()
         letters = data.decode("latin-1").translate(_LETTERS)
-        ids = {token: number for token, number in self._ids.items() if token in letters}
-        return self._compile(
-            ids, [x for x, joined in zip(self._pairs, self._joined, strict=True) if joined in ids]
-        )
+        ids = {token: self._ids[token] for token in filter(letters.__contains__, self._ids)}
+        return self._compile(ids, list(compress(self._pairs, map(ids.__contains__, self._joined))))
 
 
 def _compiled(

@@ -4,26 +4,24 @@ from __future__ import annotations
 
 import os
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from dataclasses import astuple
 from itertools import takewhile
+from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from tilework.backends.device import Device
-from tilework.core.errors import InputError, ModelError, UnsupportedError
-from tilework.core.symbols import is_integer
-from tilework.core.threads import Job, in_background
-from tilework.core.types import Array
-from tilework.language.chat import Message
-from tilework.language.decoder import Decoder
-from tilework.language.network import Readers
+from tilework.core.errors import InputError, UnsupportedError
+from tilework.core.precision import check_precision
+from tilework.core.threads import Jobs
+from tilework.language.opening import begin_reading
 from tilework.language.sampling import Sampling, check_count
-from tilework.language.tokenizer import Tokenizer
-from tilework.runtime.devices import select_replaying, warming_up
-from tilework.runtime.executor import check_precision
-from tilework.runtime.reports import MemoryUse, Stats
 
-Prompt = str | Sequence[int] | Sequence[Message]
+if TYPE_CHECKING:
+    from tilework.backends.device import Device
+    from tilework.core.types import Array
+    from tilework.language.tokenizer import Tokenizer
+    from tilework.runtime.reports import MemoryUse, Stats
+
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
 
 class LanguageModel:
@@ -44,14 +42,17 @@ class LanguageModel:
             raise InputError(f"source must be a path, not {type(source).__name__}")
         check_precision(precision)
         check_count(context, "context", 1)
-        read_network, read_tokenizer = _opened(Path(source), precision)
-        # Hashing the weights, compiling a tokenizer and loading a driver all need no GIL.
-        opening, reading = Job(read_network), Job(read_tokenizer)
+        jobs = Jobs()
         try:
-            in_background(opening.attempt)
-            in_background(reading.attempt)
-            device = select_replaying(device)
-            with warming_up(device):
+            # Each job begins ahead of the imports that it does not need, and runs beside them.
+            opening, reading = begin_reading(Path(source), precision, jobs)
+            from tilework.runtime.devices import begin_selecting, warming_up
+
+            selecting = begin_selecting(device, jobs)
+            from tilework.language.decoder import Decoder
+
+            jobs.begin(reading.attempt)
+            with warming_up(device := selecting.result()):
                 network = opening.result()
             self.context = int(context or network.context)
             if network.is_bounded and self.context > network.context:
@@ -61,8 +62,7 @@ class LanguageModel:
             self._decoder.preload()
             self._tokenizer = reading.result()
         finally:
-            reading.cancel()
-            opening.cancel()
+            jobs.cancel()
 
     def encode(self, text: str) -> list[int]:
         """With no chat template, and with a first token only if the file asks for one."""
@@ -103,7 +103,7 @@ class LanguageModel:
 
     def stats(self) -> Stats:
         """Totals since the model was loaded: `plans`, `compiles`, `launches` and `waits`."""
-        return Stats(*astuple(self._decoder.counters))
+        return self._decoder.stats()
 
     def close(self) -> None:
         """Frees device memory. A later call plans again, and starts from an empty cache."""
@@ -152,7 +152,7 @@ class LanguageModel:
             raise InputError(f"expected a list of token ids, not {type(ids).__name__}")
         ids, count = list(ids), self._decoder.network.vocabulary
         for token in ids:
-            is_id = type(token) is int or (is_integer(token) and not isinstance(token, bool))
+            is_id = type(token) is int or (isinstance(token, Integral) and type(token) is not bool)
             if not (is_id and 0 <= token < count):
                 raise InputError(f"a token id must be from 0 to {count - 1}, not {token!r}")
         return list(map(int, ids))
@@ -166,24 +166,3 @@ class LanguageModel:
 def _is_chat(prompt: object) -> bool:
     has_items = isinstance(prompt, list | tuple) and len(prompt) > 0
     return has_items and all(isinstance(x, Mapping) for x in prompt)  # type: ignore[attr-defined]
-
-
-def _opened(path: Path, precision: str) -> Readers:
-    try:
-        if path.is_dir():
-            from tilework.language.genai_folder import open_folder
-
-            return open_folder(path)
-        if path.exists() and not path.is_file():
-            raise ModelError(f"{path} is neither a file nor a folder")
-        from tilework.language.gguf_file import open_file
-
-        return open_file(path, precision)
-    except OSError as error:
-        raise ModelError(f"cannot read {path}: {error.strerror}") from None
-    except ModuleNotFoundError as error:
-        if error.name not in ("gguf", "tokenizers"):
-            raise
-        raise UnsupportedError(
-            f"language models need the package {error.name}: pip install 'tilework[language]'"
-        ) from None

@@ -7,10 +7,9 @@ from typing import NamedTuple
 from tilework.core.types import Array
 from tilework.graph.value import Value
 from tilework.importers.contents import Contents
-from tilework.language.tokenizer import Tokenizer
 from tilework.runtime.storage import entries
 from tilework.runtime.storage.encoding import Codec
-from tilework.runtime.storage.plans import Storage
+from tilework.runtime.storage.entries import Storage
 
 #: The axis of a cache that counts its tokens.
 TOKEN_AXIS = 2
@@ -35,10 +34,6 @@ class Network(NamedTuple):
     scores_all: bool = True
     #: Its caches hold halves only to save memory, and it takes floats too.
     narrows_caches: bool = False
-
-
-#: The two halves of a model. They may be read side by side.
-Readers = tuple[Callable[[], Network], Callable[[], Tokenizer | None]]
 
 
 def plan_storage(contents: Contents, *settings: object) -> Storage | None:

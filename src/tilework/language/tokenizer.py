@@ -4,9 +4,12 @@ import codecs
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from tilework.core.errors import InputError
-from tilework.language.chat import ChatTemplate
+
+if TYPE_CHECKING:
+    from tilework.language.chat import ChatTemplate
 
 #: SentencePiece's sign for a space.
 SPACE = "\u2581"
@@ -29,7 +32,7 @@ class Tokenizer:
     ends: frozenset[int]
     #: Whether `split` puts a space before the text.
     adds_space: bool
-    template: ChatTemplate | None
+    template: "ChatTemplate | None"
 
     def encode(self, text: str, is_chat: bool = False) -> list[int]:
         try:
@@ -49,6 +52,13 @@ class Tokenizer:
             yield characters.decode(spelled.removeprefix(b" ") if is_first else spelled)
             is_first = is_first and not spelled
         yield characters.decode(b"", final=True)
+
+
+def chat_template(source: str, variables: dict[str, str]) -> "ChatTemplate | None":
+    """Jinja is imported only here, so that a start's other work need not wait for it."""
+    from tilework.language.chat import ChatTemplate
+
+    return ChatTemplate(source, variables) if source else None
 
 
 def byte_level_bytes(token: str) -> bytes:

@@ -6,13 +6,18 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from gguf import TokenType
 
 from tilework.core.errors import ModelError, UnsupportedError
 from tilework.importers.gguf import GGUFFile
-from tilework.language.chat import ChatTemplate
+from tilework.importers.gguf.tables import TokenType
 from tilework.language.merges import Merges, Split
-from tilework.language.tokenizer import SPACE, Tokenizer, byte_level_bytes, sentencepiece_bytes
+from tilework.language.tokenizer import (
+    SPACE,
+    Tokenizer,
+    byte_level_bytes,
+    chat_template,
+    sentencepiece_bytes,
+)
 
 _KEY = "tokenizer.ggml"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -99,9 +104,8 @@ def read_tokenizer(file: GGUFFile) -> Tokenizer | None:
     source = file.get("tokenizer.chat_template", str, "")
     names = {f"{role}_token": tokens[roles[role]] for role in ("bos", "eos") if role in roles}
     first = (roles["bos"],) if adds_first else ()
-    template = ChatTemplate(source, names) if source else None
     split = partial(_around, whole, split_for)
-    return Tokenizer(split, spell, first, frozenset(ends), adds_space, template)
+    return Tokenizer(split, spell, first, frozenset(ends), adds_space, chat_template(source, names))
 
 
 def _for_each(file: GGUFFile, key: str, count: int, default: int) -> Any:

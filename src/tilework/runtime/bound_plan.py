@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cache, partial
 from itertools import groupby
 
 import numpy as np
@@ -47,7 +48,8 @@ class BoundPlan:
         self._sizes, self._is_sized = list(sizes), False
         #: Whether the launches may have other integers than they were prepared with.
         self._has_other_integers = False
-        launches = list(map(self._prepared, calls, programs))
+        # Hundreds of launches have a few dozen sizes between them.
+        launches = list(map(partial(self._prepared, cache(self.value)), calls, programs))
         self._bindings = Bindings(workspace, plan, launches)
         queued = iter(launches)
         #: Those of each step.
@@ -111,10 +113,10 @@ class BoundPlan:
         result = np.reshape(quietly(step.host.function, *widened), shape)
         self.write(step.result, quietly(np.ascontiguousarray, result, dtype))
 
-    def _prepared(self, call: KernelCall, program: Program) -> Launch:
+    def _prepared(self, value: Callable[[Size], int], call: KernelCall, program: Program) -> Launch:
         status = self.status.buffer if call.text.counts or call.text.watch else None
-        arguments = list(map(self.value, call.arguments))
-        return self.driver.prepare(program, self.value(call.groups), arguments, status)
+        arguments = list(map(value, call.arguments))
+        return self.driver.prepare(program, value(call.groups), arguments, status)
 
     def _recorded(self, burst: Launches) -> Launches:
         calls = burst.calls

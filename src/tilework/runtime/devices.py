@@ -3,10 +3,11 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 
 from tilework.backends.device import Device
 from tilework.core.errors import DeviceError
-from tilework.core.threads import Job, in_background
+from tilework.core.threads import Job, Jobs, in_background
 
 
 class ReferenceDevice(Device):
@@ -49,6 +50,16 @@ def select_replaying(wanted: Device | str | None = None) -> Device:
 
 def _or_from_environment(wanted: Device | str | None) -> Device | str | None:
     return (os.environ.get("TILEWORK_DEVICE") or None) if wanted is None else wanted
+
+
+def begin_selecting(wanted: Device | str | None, jobs: Jobs) -> Job[Device]:
+    """`select_replaying` in the background. Two threads that imported would slow each other."""
+    named = _or_from_environment(wanted)
+    if isinstance(named, str | None) and named != REFERENCE.id:
+        from tilework.backends.discovery import import_for
+
+        import_for(named or "")
+    return jobs.begin(partial(select_replaying, wanted))
 
 
 @contextmanager

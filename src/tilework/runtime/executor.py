@@ -15,7 +15,7 @@ import numpy as np
 
 from tilework.backends.device import Device, Driver, Program
 from tilework.core.counters import current_counters
-from tilework.core.errors import DeviceError, InputError
+from tilework.core.errors import DeviceError
 from tilework.core.spec import Form
 from tilework.core.threads import Lock
 from tilework.graph.evaluate import answering
@@ -35,29 +35,18 @@ from tilework.runtime.routines import RoutineCache, programs_of, working_routine
 from tilework.runtime.stages import Call, Run, Stages, Work
 from tilework.runtime.staging import StagedTrace
 from tilework.runtime.stand_in import StandIn, StandInPlan
-from tilework.runtime.storage.plans import (
-    NoBodyError,
-    PlanStore,
-    Storage,
-    StoredStages,
-    own_storage,
-)
+from tilework.runtime.storage.entries import Storage, own_storage
+from tilework.runtime.storage.plans import NoBodyError, PlanStore, StoredStages
 from tilework.runtime.tuning import CANDIDATES, Progress
 from tilework.runtime.widening import Widening
 from tilework.runtime.workspace import Workspace, common_workspace
 
 MODES = tuple(CANDIDATES)
-PRECISIONS = ("fp32", "fp16")
 
 Inputs = Mapping[str, Data]
 Trace = Callable[[Mapping[str, Value]], Mapping[Hashable, Value]]
 
 _log = logging.getLogger("tilework")
-
-
-def check_precision(precision: object) -> None:
-    if not isinstance(precision, str) or precision not in PRECISIONS:
-        raise InputError(f"precision must be one of {PRECISIONS}, not {precision!r}")
 
 
 class Executor:

@@ -212,6 +212,11 @@ class OpenCLDriver(CachingDriver, Handles):
         except cl.Error as error:
             raise self._failure("reading", error) from None
 
+    def compile(self, sources: Sequence[KernelSource]) -> list[Program | DeviceError]:
+        # Opening needs no GIL, unlike reading the cache, so it overlaps the decoding of a plan.
+        self._opened()
+        return super().compile(sources)
+
     def build(self, jobs: Sequence[tuple[KernelSource, bytes | None]]) -> list[Built]:
         context = self._opened()
         builds = [partial(build_program, self.guard, context, *job) for job in jobs]

@@ -1,22 +1,22 @@
 """Listing the OpenCL devices, without opening a context on any."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections import Counter
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 from tilework.backends.opencl.runtimes import INTEL_TARGET, POCL, startup_variables
 from tilework.backends.process import ForkGuard, environment
 from tilework.core.capabilities import Capabilities
 from tilework.core.errors import DeviceError
 
-if TYPE_CHECKING:
+# pyopencl reads this as it is imported. Its caches fail on a read-only disk; Tilework has its own.
+with environment({"PYOPENCL_NO_CACHE": "1"}):
     import pyopencl as cl
 
+    from tilework.backends.opencl.calls import load_runtimes
     from tilework.backends.opencl.driver import OpenCLDriver
+    from tilework.backends.opencl.reported import compute_units
 
 _LEAST_GROUP = Capabilities().max_group_size
 _LEAST_LOCAL_BYTES = 4096
@@ -27,12 +27,6 @@ def list_drivers(guard: ForkGuard) -> list[OpenCLDriver | DeviceError]:
     os.environ.setdefault("PATH", os.defpath)
     variables = startup_variables()
     with environment(variables):
-        # pyopencl reads its variables as it is imported.
-        import pyopencl as cl
-
-        from tilework.backends.opencl.calls import load_runtimes
-        from tilework.backends.opencl.driver import OpenCLDriver
-
         try:
             load_runtimes()
             platforms = cl.get_platforms()
@@ -52,8 +46,6 @@ def list_drivers(guard: ForkGuard) -> list[OpenCLDriver | DeviceError]:
 
 def distinct_devices(platforms: Iterable[cl.Platform]) -> tuple[list[cl.Device], list[DeviceError]]:
     """Two ICD entries for one driver list its platform twice; two equal cards share a platform."""
-    import pyopencl as cl
-
     found: dict[tuple[str, str, int], cl.Device] = {}
     faults = []
     for platform in platforms:
@@ -86,7 +78,5 @@ def _rank(device: cl.Device) -> tuple[bool, int, int]:
 
     llvmpipe comes last.
     """
-    from tilework.backends.opencl.reported import compute_units
-
     portable = 2 if device.name.startswith("llvmpipe") else device.platform.name == POCL
     return bool(device.host_unified_memory), portable, -compute_units(device)

@@ -24,9 +24,7 @@ _INTEL_TARGETS = {"cascadelake": _SKYLAKE | {"avx512_vnni"}, "skx": _SKYLAKE, "c
 
 def startup_variables() -> dict[str, str]:
     """What to set while the runtimes load. The user's own settings stand."""
-    # pyopencl's caches fail on a read-only disk, and Tilework has its own.
-    variables = {"PYOPENCL_NO_CACHE": "1"}
-    variables |= {name: os.environ.get(name, x) for name, x in SOFTWARE_SETTINGS.items()}
+    variables = {name: os.environ.get(name, x) for name, x in SOFTWARE_SETTINGS.items()}
     if libraries := unregistered_libraries():
         # The loader adds these to the drivers that ICD files name.
         named = os.environ.get("OCL_ICD_FILENAMES")

@@ -2,17 +2,22 @@
 
 import math
 import mmap
-import os
 import struct
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
 
 from tilework.core.errors import ModelError, UnsupportedError
+from tilework.core.files import MappedFile
 from tilework.core.types import UINT8, Array, Shape
 from tilework.importers import look_alike
+from tilework.importers.gguf.tables import (
+    GGML_QUANT_SIZES,
+    GGUF_DEFAULT_ALIGNMENT,
+    GGMLQuantizationType,
+    GGUFValueType,
+)
 
 T = TypeVar("T")
 
@@ -41,13 +46,12 @@ class GGUFFile:
         try:
             with path.open("rb") as file:
                 self._check_start(file.read(1024))
-                self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-                self._status = os.fstat(file.fileno())
+                self.mapped = MappedFile(file)
         except OSError as error:
             raise ModelError(f"cannot read {path}: {error.strerror}") from None
-        self._path, self.data = path.absolute(), memoryview(self._map)
+        self.data = memoryview(self.mapped.data)
         try:
-            self.metadata, self.tensors = _parsed(self._map)
+            self.metadata, self.tensors = _parsed(self.mapped.data)
         except ModelError as error:
             raise ModelError(f"{path} is damaged: {error}") from None
         if (parts := self.get("split.count", int, 1)) > 1:
@@ -70,16 +74,6 @@ class GGUFFile:
         if not 0 < (value := self.get(key, kind, default)) < math.inf:
             raise ModelError(f"{key} in {self.name} must be positive, not {value}")
         return value
-
-    def check_unchanged(self) -> None:
-        """Comes before the weights are read, since a mapping beyond its file's end is a crash."""
-        try:
-            now = self._path.stat()
-        except OSError:
-            now = self._status
-        is_written = os.path.samestat(now, self._status) and now.st_mtime != self._status.st_mtime
-        if is_written or self._map.size() != len(self._map):
-            raise ModelError(f"{self.name} has changed since it was loaded")
 
     def _check_start(self, start: bytes) -> None:
         if not start.startswith(b"GGUF"):

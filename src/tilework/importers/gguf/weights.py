@@ -5,7 +5,6 @@ from itertools import groupby
 from typing import Any
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from tilework.core.errors import ModelError, UnsupportedError
 from tilework.core.types import FLOAT16, FLOAT32, UINT32, Array, Shape
@@ -15,6 +14,7 @@ from tilework.graph.value import Value, at_run_time
 from tilework.importers.contents import Contents
 from tilework.importers.gguf.layouts import LAYOUTS, Blocks
 from tilework.importers.gguf.reader import GGUFFile, Stored
+from tilework.importers.gguf.tables import GGML_QUANT_SIZES, GGMLQuantizationType
 from tilework.importers.limits import check_shape
 from tilework.ops.elementwise import Convert
 
@@ -104,7 +104,7 @@ class Weights:
             if kind == "BF16" and all(map(self._suits_halves, names)):
                 return g.convert(_widened(rows), FLOAT16)
             return rows if kind == "F16" else _widened(rows)
-        _, size = GGML_QUANT_SIZES[GGMLQuantizationType[kind]]
+        _, size = GGML_QUANT_SIZES[getattr(GGMLQuantizationType, kind)]
 
         def viewed(dtype: Any) -> list[Value]:
             return [self._contents.constant(x.data.reshape(-1, size).view(dtype)) for x in parts]

@@ -6,13 +6,12 @@ from dataclasses import replace
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, ValueInfoProto
 
-from tilework.core.errors import ModelError, UnsupportedError
+from tilework.core.errors import INCONSISTENCIES, ModelError, UnsupportedError
 from tilework.core.spec import ANY_RANK, Dimension, Spec
 from tilework.core.types import FLOAT32, DType
 from tilework.graph.blueprint import Blueprint
 from tilework.graph.value import Value
 from tilework.importers.contents import Contents
-from tilework.importers.limits import INCONSISTENCIES
 from tilework.importers.onnx import operators  # noqa: F401  (fills the registry)
 from tilework.importers.onnx.functions import opset_versions
 from tilework.importers.onnx.parser import parse

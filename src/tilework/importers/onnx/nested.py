@@ -4,11 +4,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from tilework.core.errors import ModelError
+from tilework.core.errors import INCONSISTENCIES, ModelError
 from tilework.graph.blueprint import Blueprint
 from tilework.graph.state import State
 from tilework.importers.contents import Contents
-from tilework.importers.limits import INCONSISTENCIES
 from tilework.importers.onnx.model import decode
 from tilework.importers.onnx.parser import parse
 from tilework.importers.onnx.wire import without_weights

@@ -16,13 +16,13 @@ from onnx import (
     defs,
 )
 
-from tilework.core.errors import Error, ModelError, UnsupportedError
+from tilework.core.errors import INCONSISTENCIES, Error, ModelError, UnsupportedError
 from tilework.core.spec import Form
 from tilework.graph.evaluate import DependsOnDataError
 from tilework.graph.value import Value
 from tilework.importers.contents import Contents
 from tilework.importers.layers import Layer, ordered
-from tilework.importers.limits import INCONSISTENCIES, MAX_LAYERS, MAX_NESTING, check_limit
+from tilework.importers.limits import MAX_LAYERS, MAX_NESTING, check_limit
 from tilework.importers.onnx import functions, legacy
 from tilework.importers.onnx.adopted import ADOPTED, ADOPTED_IN, as_standard
 from tilework.importers.onnx.attributes import plain_attribute, read_attribute

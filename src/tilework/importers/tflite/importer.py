@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tilework.core.errors import Error, InputError, ModelError, UnsupportedError
+from tilework.core.errors import INCONSISTENCIES, Error, InputError, ModelError, UnsupportedError
 from tilework.core.spec import Form, Spec
 from tilework.core.types import FLOAT32, Shape
 from tilework.graph import build as g
@@ -17,7 +17,6 @@ from tilework.graph.build import Value
 from tilework.graph.value import placeholder
 from tilework.importers.contents import Contents
 from tilework.importers.layers import Layer, ordered
-from tilework.importers.limits import INCONSISTENCIES
 from tilework.importers.tflite import operators  # noqa: F401 (fills the registry)
 from tilework.importers.tflite.entries import viewed
 from tilework.importers.tflite.exactness import exact_tensors

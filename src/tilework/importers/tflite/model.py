@@ -11,11 +11,10 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from flatbuffers import flexbuffers
 
-from tilework.core.errors import ModelError, UnsupportedError
+from tilework.core.errors import INCONSISTENCIES, ModelError, UnsupportedError
 from tilework.core.spec import Quant
 from tilework.core.types import FLOAT64, SUPPORTED, Array, DType, Shape, extremes
 from tilework.graph.build import Value
-from tilework.importers.limits import INCONSISTENCIES
 
 #: By the schema's names, in lower case. Four-bit weights are widened as they are read.
 DTYPES = {dtype.name: dtype for dtype in SUPPORTED if dtype != FLOAT64}

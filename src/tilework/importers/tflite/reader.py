@@ -13,9 +13,9 @@ import tflite
 from flatbuffers import Builder, number_types
 from flatbuffers.table import Table
 
-from tilework.core.errors import ModelError, UnsupportedError
+from tilework.core.errors import INCONSISTENCIES, ModelError, UnsupportedError
 from tilework.core.types import Array
-from tilework.importers.limits import INCONSISTENCIES, MAX_LAYERS, check_limit, check_shape
+from tilework.importers.limits import MAX_LAYERS, check_limit, check_shape
 from tilework.importers.tflite.model import Header, Node, Options, Signature, Subgraph, Tensor
 from tilework.importers.tflite.storage import READABLE, Level, Sparsity, decode
 from tilework.ops.blocks import BLOCK_UNIT

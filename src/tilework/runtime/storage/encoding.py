@@ -192,11 +192,21 @@ def _frozen(array: Array) -> Array:
 
 
 def _value(
-    op: Any, form: Form, is_constant: bool, layers: tuple[str, ...], *inputs: Value
+    op: Any, form: Form, digest: str, origin: int, layers: tuple[str, ...], *inputs: Value
 ) -> Value:
-    value = Value(op, inputs, form, folds=is_constant)
-    value.layers = layers
+    """Deriving the digests again would take longer than all the rest of reading a plan."""
+    value = Value(op, inputs, form, folds=False)
+    value.digest, value.is_constant = bytes.fromhex(digest), bool(digest)
+    value.origin, value.layers = origin, layers
     return value
+
+
+def _flat(pairs: Mapping[Any, Any]) -> list[Any]:
+    return [part for pair in pairs.items() for part in pair]
+
+
+def _paired(*parts: Any) -> dict[Any, Any]:
+    return dict(zip(parts[::2], parts[1::2], strict=True))
 
 
 _SPLITTERS: dict[type, Callable[[Any], Iterable[Any]]] = {
@@ -204,22 +214,24 @@ _SPLITTERS: dict[type, Callable[[Any], Iterable[Any]]] = {
     list: iter,
     # In one order, so that equal keys have equal bytes in every process.
     frozenset: lambda x: sorted(x, key=repr),
-    dict: lambda x: [part for pair in x.items() for part in pair],
+    dict: _flat,
     bytes: lambda x: [x.hex()],
-    Expression: lambda x: [x.terms],
+    # Without their `dict`, which has an identity, equal ones are one row.
+    Expression: lambda x: _flat(x.terms),
     Symbolic: lambda x: [x.expression, x.hint, x.scope],
     Scope: lambda x: [x.sizes, x.guards()],
-    Value: lambda x: [x.op, x.form, x.is_constant, x.layers, *x.inputs],
+    Value: lambda x: [x.op, x.form, x.digest.hex(), x.origin, x.layers, *x.inputs],
     ReferencePlan: lambda x: [x.graph],
 }
 _MAKERS: dict[str, Callable[..., Any]] = {
     "tuple": lambda *parts: parts,
     "list": lambda *parts: list(parts),
     "frozenset": lambda *parts: frozenset(parts),
-    "dict": lambda *parts: dict(zip(parts[::2], parts[1::2], strict=True)),
+    "dict": _paired,
     "bytes": bytes.fromhex,
     "dtype": _TYPES.__getitem__,
     "number": lambda dtype, number: _TYPES[dtype.name].type(number),
     "Value": _value,
-    **{kind.__name__: kind for kind in (Expression, Symbolic, Scope, ReferencePlan)},
+    "Expression": lambda *parts: Expression(_paired(*parts)),
+    **{kind.__name__: kind for kind in (Symbolic, Scope, ReferencePlan)},
 }

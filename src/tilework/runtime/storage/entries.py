@@ -3,11 +3,12 @@
 import hashlib
 import hmac
 import logging
+import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tilework.core.cache import open_cache
 from tilework.core.cache_format import PLAN, Key
@@ -19,16 +20,22 @@ _SEAL_BYTES = 32
 _log = logging.getLogger("tilework")
 
 
-def _source_files() -> Iterator[Path]:
+def _source_files() -> Iterator[str]:
     for folder, folders, names in os.walk(_PACKAGE):
         folders[:] = sorted(set(folders) - {"__pycache__"})
-        yield from (Path(folder, x) for x in sorted(names) if x.endswith((".py", ".jinja")))
+        yield from (folder + os.sep + x for x in sorted(names) if x.endswith((".py", ".jinja")))
+
+
+def _file_digest(path: str) -> bytes:
+    # Every start reads hundreds, and `pathlib` would double the time.
+    with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+        return hashlib.sha256(file.read()).digest() + os.fsencode(path.rpartition(os.sep)[2])
 
 
 def code_digest() -> bytes | None:
     """Of Tilework's own source, unless that is not on the disk to be read."""
     try:
-        parts = [hashlib.sha256(x.read_bytes()).digest() + x.name.encode() for x in _source_files()]
+        parts = list(map(_file_digest, _source_files()))
     except OSError:
         return None
     return hashlib.sha256(b"".join(parts)).digest() if parts and __file__.endswith(".py") else None
@@ -83,3 +90,18 @@ class Entries:
 
     def _signed(self, purpose: bytes, data: bytes) -> bytes:
         return hmac.digest(self.secret, purpose + b"\0" + data, "sha256")
+
+
+class Storage(NamedTuple):
+    """Where a model's plans are kept."""
+
+    entries: Entries
+    #: A call with more inputs has met variables, whose order depends on the calls before it.
+    inputs: float = math.inf
+    #: Gives the model's other entries that the cache lacks, which go along with its plans.
+    missing: Callable[[], Mapping[Key, bytes]] = dict
+
+
+def own_storage(name: str) -> Storage | None:
+    """For one of Tilework's own functions, which follows from its source alone."""
+    return Storage(Entries(Codec(), CODE).under(name)) if CODE else None

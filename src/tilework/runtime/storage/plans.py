@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import logging
-import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import fields, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple, NoReturn
@@ -27,9 +26,8 @@ from tilework.runtime.executable import Executable
 from tilework.runtime.plan import Plan
 from tilework.runtime.routines import source_of
 from tilework.runtime.stages import Call, Stage, Stages, Work
-from tilework.runtime.storage import entries
-from tilework.runtime.storage.encoding import Codec, NotStorableError
-from tilework.runtime.storage.entries import Entries
+from tilework.runtime.storage.encoding import NotStorableError
+from tilework.runtime.storage.entries import Entries, Storage
 from tilework.runtime.workspace import Workspace
 
 #: After so many calls of one size and of no other, an open plan gives way to that size's own.
@@ -38,21 +36,6 @@ _FEW_LAUNCHES = 8
 _WHOLE = " whole"
 
 _log = logging.getLogger("tilework")
-
-
-class Storage(NamedTuple):
-    """Where a model's plans are kept."""
-
-    entries: Entries
-    #: A call with more inputs has met variables, whose order depends on the calls before it.
-    inputs: float = math.inf
-    #: Gives the model's other entries that the cache lacks, which go along with its plans.
-    missing: Callable[[], Mapping[Key, bytes]] = dict
-
-
-def own_storage(name: str) -> Storage | None:
-    """For one of Tilework's own functions, which follows from its source alone."""
-    return Storage(Entries(Codec(), entries.CODE).under(name)) if entries.CODE else None
 
 
 class NoBodyError(Exception):

@@ -16,11 +16,11 @@ from tilework.importers.contents import Contents, Extent
 from tilework.importers.view import WHOLE, View
 from tilework.runtime.storage import entries
 from tilework.runtime.storage.encoding import Codec, NotStorableError
-from tilework.runtime.storage.plans import Storage
+from tilework.runtime.storage.entries import Storage
 
 _ALLOWED = HOST_FUNCTIONS | {
     "tilework.api.runner:Output",
-    "tilework.api.stored:_Interface",
+    "tilework.importers.stored:_Interface",
     "tilework.graph.build.boxes:_filled_suppression",
     "tilework.graph.build.selection:_places",
     "tilework.importers.contents:Extent",
@@ -38,10 +38,12 @@ class _Interface(NamedTuple):
 
 
 class OpenFile:
-    """A model with all its files read."""
+    """A model with all its files read, or with its external data mapped if it `maps` them."""
 
-    def __init__(self, file: ModelFile, stateful: bool | None, view: View = WHOLE) -> None:
-        self.contents = contents = file.contents()
+    def __init__(
+        self, file: ModelFile, stateful: bool | None, view: View = WHOLE, maps: bool = False
+    ) -> None:
+        self.contents = contents = file.contents(maps)
         parse = partial(_parsed, {}, file, stateful, contents, view)
         # Nothing short of tracing a user's operator tells what it computes.
         self._stores = entries.CODE is not None and not view.operators
