@@ -37,7 +37,7 @@ from tilework.kernels.contract.family import MAX_DEPTH
 from tilework.ops.contraction import Attention
 from tilework.runtime.executable import Executable
 from tilework.runtime.planning import assemble
-from tilework.runtime.routines import Routine, compile_texts
+from tilework.runtime.routines import Routine, source_of
 from tilework.runtime.workspace import Workspace
 
 
@@ -118,7 +118,7 @@ def other_sizes(name, count):
 def check(device, name, plan, all_sizes):
     rng = np.random.default_rng(0)
     with held(device):
-        programs = compile_texts(device, [call.text for call in plan.steps[0].calls])
+        programs = device.compile([source_of(device.dialect, x.text) for x in plan.steps[0].calls])
         bound = Executable(Workspace(device), plan, programs, all_sizes[0])
     for sizes in all_sizes:
         assert plan.guards.hold(sizes), f"{sizes} fails {plan.guards}"

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import re
 
-from support import subgroups
+from support import chains, subgroups
 from tilework.backends.device import Driver
 from tilework.backends.opencl.runtimes import POCL
 from tilework.backends.targets import TARGETS, target
@@ -30,6 +30,11 @@ PROFILES = {
     "warps": Capabilities(
         *(1024, 224 * _KIB, 1024 * _MIB, 16, False, True),
         features=frozenset({"matrix", "shuffle"}),
+        subgroup_size=32,
+    ),
+    "chains": Capabilities(
+        *(1024, 48 * _KIB, 1024 * _MIB, 16, False, True),
+        features=frozenset({"chain"}),
         subgroup_size=32,
     ),
     # Its shapes are those of several makers, and like most it lacks one pair of signs.
@@ -149,6 +154,9 @@ class _Dialect:
         local += f"\nGROUP_SHARED uint8 exchange[{kernel.group_size}];"
         source = self._with_subgroups(dataclasses.replace(kernel, body=body, local_memory=local))
         return self._preamble + _PLAIN_WORDS + source.replace("plain_", "")
+
+    def chain_source(self, chain):
+        return self._preamble + chains.emulated(self._real, chain)
 
     def _with_subgroups(self, kernel):
         if self._preamble and subgroups.USED.search(kernel.body):

@@ -60,7 +60,8 @@ class Builders:
 
         A source that a builder could not build has no binary, and the caller's try says why.
         """
-        wanted = min(count, len(sources) // 2) if len(sources) >= FEWEST_JOBS else 0
+        kernels = sum(source.kernels for source in sources)
+        wanted = min(count, kernels // 2, len(sources) - 1) if kernels >= FEWEST_JOBS else 0
         missing = 0 if self._is_broken else min(wanted - len(self._attendants), _STARTED_AT_ONCE)
         for _ in range(missing):
             in_background(self._attend)

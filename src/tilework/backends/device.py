@@ -51,6 +51,16 @@ class Program:
     """A compiled kernel."""
 
 
+class LinkProgram(Program):
+    """One of a compiled chain's kernels. A recording joins such launches where they are neighbours.
+
+    Their groups cannot be resized.
+    """
+
+    def __init__(self, chain: Program, position: int) -> None:
+        self.chain, self.position = chain, position
+
+
 class Launch(ABC):
     """A program with its grid and integer arguments bound ahead of its runs."""
 

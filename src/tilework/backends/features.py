@@ -77,6 +77,11 @@ def _half_sums(x: Array) -> Array:
     return np.tile(16 * total, 4)
 
 
+def _counts(x: Array) -> Array:
+    done, unchanged, _, drawn = (x.view(np.int32).reshape(_ITEMS, 4) & 3).T
+    return np.stack([(done + 1) % 4, unchanged, drawn, (drawn + 1) % 4], 1)
+
+
 def _scattered(nbytes: int) -> _Trial:
     """Neighbours in memory are written by different work-items."""
     return _Trial(
@@ -140,6 +145,15 @@ _TRIALS = {
         y_write4(item, to_uint4(matrices_su(a, a.xz, make_int4(7))));""",
         _tile_product,
         "GROUP_SHARED uint4 tile[32];",
+    ),
+    "chain": _Trial(
+        """__global uint* count = y + 4 * item_index();
+        y_write4(item_index(), x_read4(item_index()) & 3u);
+        count_done(count, 3);
+        await_count(count + 1, 0);
+        partial_barrier(32);
+        count[2] = draw_ticket(count + 3, 3);""",
+        _counts,
     ),
     "warpgroup": _Trial(
         f"""int row = item_index() >> 1, chunk = item_index() & 1, i = item_index() & 31;

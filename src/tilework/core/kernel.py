@@ -76,6 +76,22 @@ class KernelText:
         return next((f"image_{i}" for i, x in enumerate(self.images) if x[:2] == wanted), "")
 
 
+class Chain(NamedTuple):
+    """Kernels in one program, so that their launches can follow each other within one launch."""
+
+    kernels: tuple[KernelText, ...]
+    #: The helper functions of them all, each once.
+    functions: str
+
+    @property
+    def group_size(self) -> int:
+        return max(kernel.group_size for kernel in self.kernels)
+
+    @property
+    def most_arguments(self) -> int:
+        return max(1, *(len(kernel.arguments) for kernel in self.kernels))
+
+
 class Dialect(Protocol):
     """The spellings of one driver's language."""
 
@@ -87,6 +103,12 @@ class Dialect(Protocol):
 
     def source(self, kernel: KernelText) -> str:
         """The complete program, ready for the driver's compiler."""
+
+
+class ChainingDialect(Dialect, Protocol):
+    """That of a device with the feature "chain"."""
+
+    def chain_source(self, chain: Chain) -> str: ...
 
 
 @dataclass(frozen=True)
@@ -102,3 +124,13 @@ class KernelSource:
     text: str
     group_size: int
     images: tuple[Image, ...] = ()
+    #: If it is a chain's: the number of its kernels, and the most arguments that one has.
+    kernels: int = 1
+    most_arguments: int = 0
+
+
+class LinkSource(NamedTuple):
+    """One of a chain's kernels, by its position."""
+
+    chain: KernelSource
+    position: int

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tilework.core.expressions import Legend, Size
 from tilework.core.guards import Guards
-from tilework.core.kernel import KernelText
+from tilework.core.kernel import Chain, KernelText
 from tilework.core.spec import Form
 from tilework.core.types import DType
 from tilework.graph.value import Value
@@ -30,6 +30,8 @@ class KernelCall(NamedTuple):
     buffers: tuple[int, ...]
     #: Together with the launches before it, it could take too long for a watchdog.
     follows_flush: bool = False
+    #: It runs in one launch with its neighbours of the same chain.
+    chain: Chain | None = None
 
 
 class Step(NamedTuple):
@@ -90,7 +92,8 @@ class Plan:
             sizes = (f"{name}={legend.text(x)}" for name, x in named if not isinstance(x, int))
             operands = ", ".join([*tensors, *sizes])
             flush = "\n    flush" * call.follows_flush
-            return f"{flush}\n    {call.text.name}({operands}) in {legend.text(call.groups)} groups"
+            grid = f"{legend.text(call.groups)} groups{', chained' * bool(call.chain)}"
+            return f"{flush}\n    {call.text.name}({operands}) in {grid}"
 
         yield from (f"guard {line}" for line in self.guards.lines(legend))
         yield from (f"input {declared(tensor)}" for tensor in self.inputs)

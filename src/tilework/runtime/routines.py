@@ -3,14 +3,22 @@
 import copy
 import functools
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from itertools import repeat
 from typing import NamedTuple, Self
 
-from tilework.backends.device import Driver, Program
+from tilework.backends.device import Driver, LinkProgram, Program
 from tilework.core.cache import open_cache
 from tilework.core.capabilities import Capabilities
 from tilework.core.errors import DeviceError
-from tilework.core.kernel import Dialect, KernelSource, KernelText
+from tilework.core.kernel import (
+    Chain,
+    ChainingDialect,
+    Dialect,
+    KernelSource,
+    KernelText,
+    LinkSource,
+)
 from tilework.graph.fused import Fused, behind_reshapes
 from tilework.graph.value import Value, ancestry
 from tilework.kernels.codegen.launch import Kernel
@@ -31,6 +39,7 @@ class Call(NamedTuple):
     tensors: tuple[Value, ...]
     #: As `runtime/watchdog.py` estimates it.
     time: int = 0
+    chain: Chain | None = None
 
 
 class Routine:
@@ -63,6 +72,12 @@ class Routine:
         """As the last step before the host reads: it counts itself, whatever the device."""
         twin, (*others, last) = copy.copy(self), self.calls
         twin.calls = [*others, last._replace(kernel=counting(last.kernel))]
+        return twin
+
+    def in_chains(self, chains: Iterator[Chain | None]) -> Self:
+        """Its launches each take the next of these."""
+        twin = copy.copy(self)
+        twin.calls = [call._replace(chain=next(chains)) for call in self.calls]
         return twin
 
     def _reporting(self, node: Value) -> Kernel:
@@ -130,14 +145,23 @@ class RoutineCache:
         return routine
 
 
-def compile_texts(driver: Driver, texts: Sequence[KernelText]) -> list[Program | DeviceError]:
-    return driver.compile([source_of(driver.dialect, text) for text in texts])
+def compile_sources(
+    driver: Driver, sources: Sequence[KernelSource | LinkSource]
+) -> list[Program | DeviceError]:
+    built = driver.compile([x.chain if isinstance(x, LinkSource) else x for x in sources])
+    return [
+        LinkProgram(program, source.position)
+        if isinstance(source, LinkSource) and isinstance(program, Program)
+        else program
+        for source, program in zip(sources, built, strict=True)
+    ]
 
 
 def compile_routines(driver: Driver, routines: Sequence[Routine]) -> list[DeviceError | None]:
     """Builds all their kernels side by side, and gives each routine's first failure."""
-    texts = [call.kernel.text for routine in routines for call in routine.calls]
-    built = iter(compile_texts(driver, texts))
+    calls = (call for routine in routines for call in routine.calls)
+    sources = [launch_source(driver.dialect, call.kernel.text, call.chain) for call in calls]
+    built = iter(compile_sources(driver, sources))
     failures = []
     for routine in routines:
         results = [next(built) for _ in routine.calls]
@@ -152,10 +176,12 @@ def programs_of(routines: Sequence[Routine]) -> list[Program]:
 
 def working_routines(driver: Driver, routines: Sequence[Routine]) -> list[Routine]:
     """Compiled. Where a driver refuses a kernel, as for its registers, smaller groups follow."""
-    return [
-        routine if failure is None else _substitute(driver, routine, failure)
-        for routine, failure in zip(routines, compile_routines(driver, routines), strict=True)
-    ]
+    outcomes = list(zip(routines, compile_routines(driver, routines), strict=True))
+    if any(failure and call.chain for routine, failure in outcomes for call in routine.calls):
+        # Its kernels may still compile one by one.
+        apart = [x.in_chains(repeat(None)) if failure else x for x, failure in outcomes]
+        return working_routines(driver, apart)
+    return [_substitute(driver, x, failure) if failure else x for x, failure in outcomes]
 
 
 def _substitute(driver: Driver, refused: Routine, failure: DeviceError) -> Routine:
@@ -172,3 +198,17 @@ def _substitute(driver: Driver, refused: Routine, failure: DeviceError) -> Routi
 @functools.lru_cache(256)
 def source_of(dialect: Dialect, text: KernelText) -> KernelSource:
     return KernelSource(text.name, dialect.source(text), text.group_size, text.images)
+
+
+def launch_source(
+    dialect: Dialect, text: KernelText, chain: Chain | None
+) -> KernelSource | LinkSource:
+    if chain is None:
+        return source_of(dialect, text)
+    return LinkSource(_chain_source(dialect, chain), chain.kernels.index(text))
+
+
+@functools.lru_cache(64)
+def _chain_source(dialect: ChainingDialect, chain: Chain) -> KernelSource:
+    text, count = dialect.chain_source(chain), len(chain.kernels)
+    return KernelSource("chain", text, chain.group_size, (), count, chain.most_arguments)

@@ -1,9 +1,10 @@
 """The shared kernel language in OpenCL C 1.2."""
 
+import re
 from collections.abc import Collection
 
-from tilework.core.capabilities import Capabilities
-from tilework.core.kernel import KernelText
+from tilework.core.capabilities import MAX_BUFFERS, Capabilities
+from tilework.core.kernel import Chain, KernelText
 from tilework.core.templates import Vocabulary, template, tidy
 
 #: Starts an instruction that the compiler takes only in its own intermediate code.
@@ -19,6 +20,16 @@ NEWER_LANGUAGE = "__opencl_c_"
 _DOT_EXTENSIONS = ("cl_khr_integer_dot_product", "cl_arm_integer_dot_product_int8")
 _SHUFFLES, _HALVES = "cl_khr_subgroup_shuffle", "cl_khr_fp16"
 _ATOMICS = "cl_khr_global_int32_base_atomics"
+_LOCAL_ARRAY = re.compile(r"GROUP_SHARED ((\w+) (\w+)\[.*;)")
+_MACRO = re.compile(r"#define (\w+)")
+#: A link's words before its arguments: its kernel, its first and last tickets, and its offsets.
+LINK_HEAD = 3 + MAX_BUFFERS
+# With their buffers, the links must fit the 4 KiB that NVIDIA allows a kernel's parameters.
+_MOST_LINKS, _LINKS_BYTES = 16, 3456
+
+
+def links_in_launch(most_arguments: int) -> int:
+    return min(_LINKS_BYTES // (4 * (LINK_HEAD + most_arguments)), _MOST_LINKS)
 
 
 def subgroup_size(extensions: Collection[str]) -> int:
@@ -61,7 +72,7 @@ class OpenCLDialect:
         # Another maker's assembly may crash a compiler, so it is not even tried there.
         self.optional: tuple[str, ...] = ()
         if NVIDIA in extensions:
-            self.optional = ("dot", "matrix", "warpgroup", "half")
+            self.optional = ("dot", "matrix", "warpgroup", "half", "chain")
             extensions -= {*_DOT_EXTENSIONS, _SHUFFLES, _HALVES}
         elif capabilities.has_simd_compiler:
             self.optional = ("exact_division", *["mixed_dot"] * ("avx512_vnni" in instructions))
@@ -94,3 +105,14 @@ class OpenCLDialect:
         has_room = len(kernel.arguments) + 2 * len(kernel.images) <= self._most_arguments
         table = "" if has_room else ARGUMENT_TABLE
         return tidy(frame.render(self._settings, kernel=kernel, words=words, table=table))
+
+    def chain_source(self, chain: Chain) -> str:
+        source = template("backends/opencl/chain.cl.jinja").render(
+            self._settings,
+            chain=chain,
+            links=links_in_launch(chain.most_arguments),
+            buffers=MAX_BUFFERS,
+            local_arrays=_LOCAL_ARRAY.findall,
+            macros_in=_MACRO.findall,
+        )
+        return tidy(f"{self._words.definitions(source)}\n\n{source}")

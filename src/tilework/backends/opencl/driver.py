@@ -17,9 +17,10 @@ from tilework.backends.common import (
     noted,
     without_versions,
 )
-from tilework.backends.device import Buffer, Launch, Program, R, Recording, Region
+from tilework.backends.device import Buffer, Launch, LinkProgram, Program, R, Recording, Region
 from tilework.backends.opencl import reported
 from tilework.backends.opencl.calls import buffer_at, create_context
+from tilework.backends.opencl.chains import Counts, Link
 from tilework.backends.opencl.dialect import OpenCLDialect, subgroup_size
 from tilework.backends.opencl.immediate import ImmediateQueue, immediate_queue
 from tilework.backends.opencl.launches import OpenCLLaunch, OpenCLRecording, enqueue
@@ -133,6 +134,10 @@ class OpenCLDriver(CachingDriver, Handles):
         return cl.CommandQueue(self._context, properties=profiling)
 
     @cached_property
+    def _counts(self) -> Counts:
+        return Counts(self._context, self.limits.compute_units)
+
+    @cached_property
     def _transfer(self) -> DirectTransfer | StagedTransfer:
         return self._transfer_on(self._queue)
 
@@ -228,8 +233,12 @@ class OpenCLDriver(CachingDriver, Handles):
     def prepare(
         self, program: Program, groups: int, arguments: Sequence[int], status: Buffer | None = None
     ) -> Launch:
-        built, words = cast("OpenCLProgram", program), cast("OpenCLBuffer | None", status)
+        words = cast("OpenCLBuffer | None", status)
         try:
+            if isinstance(program, LinkProgram):
+                chain = cast("OpenCLProgram", program.chain)
+                return Link(chain, program.position, groups, arguments, words, self._counts)
+            built = cast("OpenCLProgram", program)
             return OpenCLLaunch(self._queue, built, groups, arguments, words)
         except cl.Error as error:
             raise self._failure("preparing a launch", error) from None
@@ -238,7 +247,8 @@ class OpenCLDriver(CachingDriver, Handles):
         return OpenCLRecording(cast("Sequence[OpenCLLaunch]", launches))
 
     def launch(self, launches: Sequence[Launch]) -> None:
-        prepared = cast("Sequence[OpenCLLaunch]", launches)
+        queued = launches.queued if isinstance(launches, OpenCLRecording) else launches
+        prepared = cast("Sequence[OpenCLLaunch]", queued)
         if self._instead:
             return enqueue(self._instead.handle, prepared)
         enqueue(ctypes.c_void_p(self._queue.int_ptr), prepared)

@@ -4,6 +4,8 @@ import ctypes
 import sys
 import time
 from collections.abc import Sequence
+from itertools import groupby
+from typing import cast
 
 import numpy as np
 import pyopencl as cl
@@ -11,6 +13,7 @@ import pyopencl as cl
 from tilework.backends.common import fold_grid
 from tilework.backends.device import Launch, Recording, Region
 from tilework.backends.opencl.calls import failure, function
+from tilework.backends.opencl.chains import Link, Links, joined
 from tilework.backends.opencl.dialect import ARGUMENT_TABLE
 from tilework.backends.opencl.images import Images
 from tilework.backends.opencl.programs import OpenCLBuffer, OpenCLProgram
@@ -122,9 +125,14 @@ class OpenCLRecording(Recording):
     They are queued one by one: `cl_khr_command_buffer` made no call faster where it was measured.
     """
 
-    def __init__(self, launches: Sequence[OpenCLLaunch]) -> None:
+    def __init__(self, launches: Sequence[OpenCLLaunch | Link]) -> None:
         super().__init__(launches)
         self._launches = launches
+        #: What the driver is given for a replay.
+        self.queued: list[OpenCLLaunch | Link | Links] = []
+        for chain, group in groupby(launches, lambda x: isinstance(x, Link) and x.program):
+            neighbours = list(group)
+            self.queued += joined(cast("list[Link]", neighbours)) if chain else neighbours
         self._table: Table | None = None
         #: The vectors that the driver has been told, if that is known.
         self._sent: Array | None = None
@@ -140,11 +148,14 @@ class OpenCLRecording(Recording):
             # Eight comparisons fill one 64-bit word.
             changed = (vectors != sent).view(np.uint64).nonzero()[0].tolist()
         set_argument = function("clSetKernelArg", is_brief=True)
+        tables = set()
         for number in changed:
-            if (setting := settings[number]) and (status := set_argument(*setting)):
+            if isinstance(setting := settings[number], int):
+                tables.add(setting)
+            elif status := set_argument(*setting):
                 raise failure("setting a kernel's integers", status)
-        for launch, integers in self._with_tables:
-            launch.set_table(integers)
+        for position in tables:
+            self._launches[position].set_table(table.rows[position])
         self._sent = vectors.copy()
 
     def _open_table(self) -> Table:
@@ -152,21 +163,22 @@ class OpenCLRecording(Recording):
         self._scales = np.array([launch.local_size for launch in launches], np.int64)
         self._grids = (table.grids[:, :2] * self._scales).astype(np.uintp)
         self._sent = table.integers.reshape(-1, _LANES).copy()
-        self._settings: list[tuple[object, ...] | None] = []
-        self._with_tables: list[tuple[OpenCLLaunch, Array]] = []
-        for launch, grid, integers in zip(launches, self._grids, table.rows, strict=True):
-            launch.use_grid(_Sizes.from_buffer(grid))
-            if launch.has_table:
-                self._with_tables.append((launch, integers))
-            vectors = (_Vector.from_buffer(x.data) for x in integers.reshape(-1, _LANES))
-            self._settings += [
-                None if launch.has_table else launch.setting(*pair) for pair in enumerate(vectors)
-            ]
+        #: For each vector: how it is passed, or the position of the launch that takes a table.
+        self._settings: list[tuple[object, ...] | int] = []
+        for position, launch in enumerate(launches):
+            vectors = table.rows[position].reshape(-1, _LANES)
+            if isinstance(launch, OpenCLLaunch):
+                launch.use_grid(_Sizes.from_buffer(self._grids[position]))
+            if isinstance(launch, Link) or launch.has_table:
+                self._settings += [position] * len(vectors)
+            else:
+                shared = (_Vector.from_buffer(x.data) for x in vectors)
+                self._settings += [launch.setting(*pair) for pair in enumerate(shared)]
         self._table = table
         return table
 
 
-def enqueue(queue: ctypes.c_void_p, launches: Sequence[OpenCLLaunch]) -> None:
+def enqueue(queue: ctypes.c_void_p, launches: Sequence[OpenCLLaunch | Link | Links]) -> None:
     """Asks for no events: pyopencl always does, and that adds a quarter to a launch.
 
     Many launches take milliseconds, so other threads run meanwhile. A busy one would keep the GIL

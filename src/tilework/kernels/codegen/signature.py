@@ -99,9 +99,7 @@ class Signature(Arguments, Buffers):
             (*buffers.values(), OUTPUT),
             tuple(self.arguments),
             group_size,
-            _prelude(self.capabilities.features, self.capabilities.fast_high_words).definitions(
-                body
-            ),
+            prelude(self.capabilities).definitions(body),
             "\n".join(self._local_memory),
             body,
             accesses=tuple(sorted(self._accesses)),
@@ -113,6 +111,11 @@ class Signature(Arguments, Buffers):
             updates=tuple(sorted(self._updates)),
         )
         return at_run_time(Kernel(text, groups, tuple(self.arguments.values()), form), *buffers)
+
+
+def prelude(device: Capabilities) -> Vocabulary:
+    """The helper functions that kernels may call."""
+    return _prelude(device.features, device.fast_high_words)
 
 
 @functools.cache

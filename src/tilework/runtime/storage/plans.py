@@ -17,14 +17,14 @@ from tilework.core.cache_format import Key
 from tilework.core.counters import current_counters
 from tilework.core.errors import DeviceError
 from tilework.core.guards import Guards
-from tilework.core.kernel import KernelSource
+from tilework.core.kernel import KernelSource, LinkSource
 from tilework.core.threads import Job, in_background
 from tilework.core.types import UINT8, Array
 from tilework.graph.loops import Loop
 from tilework.runtime.choices import Lookups
 from tilework.runtime.executable import Executable
 from tilework.runtime.plan import Plan
-from tilework.runtime.routines import source_of
+from tilework.runtime.routines import compile_sources, launch_source
 from tilework.runtime.stages import Call, Stage, Stages, Work
 from tilework.runtime.storage.encoding import NotStorableError
 from tilework.runtime.storage.entries import Entries, Storage
@@ -46,7 +46,7 @@ class _Whole(NamedTuple):
     """A stage has two entries. The first is just its fields with no runner, to choose it by."""
 
     lookups: Lookups
-    sources: tuple[KernelSource, ...]
+    sources: tuple[KernelSource | LinkSource, ...]
     #: Its fields, with a plan for the executable. They are decoded while the binaries load.
     stage: Array
 
@@ -210,8 +210,8 @@ class PlanStore:
     def _whole(self, stage: Stage, lookups: Lookups) -> Any:
         work, sources = stage.work._replace(routines=[]), []
         if isinstance(work.runner, Executable):
-            texts = (call.text for step in work.runner.plan.steps for call in step.calls)
-            sources = [source_of(self._driver.dialect, text) for text in texts]
+            calls = (call for step in work.runner.plan.steps for call in step.calls)
+            sources = [launch_source(self._driver.dialect, x.text, x.chain) for x in calls]
             work = work._replace(runner=work.runner.plan)  # type: ignore[arg-type]
         encoded = self._entries.codec.encode(_fields(stage, work))
         return _Whole(lookups, tuple(sources), np.frombuffer(encoded, UINT8))
@@ -274,9 +274,9 @@ class StoredStages(Stages):
         return new
 
 
-def _programs(driver: Driver, sources: Sequence[KernelSource]) -> list[Program]:
+def _programs(driver: Driver, sources: Sequence[KernelSource | LinkSource]) -> list[Program]:
     programs = []
-    for program in driver.compile(sources):
+    for program in compile_sources(driver, sources):
         if isinstance(program, DeviceError):
             raise program
         programs.append(program)
