@@ -11,7 +11,7 @@ from jinja2.runtime import Macro
 
 from tilework.core.cache import open_cache
 
-_WORD = re.compile(r"\b([A-Za-z_]+?)(2|4|6|8|12|16|)\b")
+_WORD = re.compile(r"\b([A-Za-z_]+?)(2|3|4|6|8|12|16|)\b")
 _TEXTS_KEPT = 128
 _SYNTAX: dict[str, Any] = {
     "trim_blocks": True,

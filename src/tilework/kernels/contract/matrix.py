@@ -56,7 +56,7 @@ class MatrixTiling(Tiling):
 
     @property
     def local_vectors(self) -> int:
-        merged = (self.slices - 1) * self.height * self.width // 4
+        merged = (self.slices > 1) * self.slices * self.height * self.width // 4
         return max(self.stages * self.stage_vectors, merged)
 
 
@@ -88,6 +88,7 @@ class MatrixTiles(Tiles):
             view is not None
             and product.cell == "float"
             and tiling.width in (64, 128, 256)
+            and (tiling.schedule != "warpgroup" or tiling.vectors % 8 == 0)
             and view.run(product.columns, self._chunk) == self._chunk
         )
 

@@ -53,8 +53,16 @@ _ON_UNITS = {
     (1, 4): [(4, 1, 1), (2, 1, 2), (1, 1, 4)],
     (1, 2): [(4, 1, 1), (2, 2, 1), (1, 1, 4)],
 }
+# These keep a compute unit busier where it has only one group.
+_EIGHT_WARPS = {
+    (2, 4): [(2, 1, 4), (1, 2, 4)],
+    (1, 4): [(2, 1, 4), (1, 1, 8)],
+    (1, 2): [(2, 2, 2), (1, 1, 8)],
+}
+_IN_WARPS = {tile: [*groups, *_EIGHT_WARPS.get(tile, ())] for tile, groups in _ON_UNITS.items()}
 _COOPERATIVE = _ON_UNITS | {x: [*_ON_UNITS[x], (1, 1, 8)] for x in ((1, 2), (1, 4))}
-_IN_WARPGROUPS = {(1, vectors): [(4, 1, 1), (8, 1, 1)] for vectors in (4, 8, 12, 16, 24, 32)}
+_IN_WARPGROUPS = {(1, vectors): [(4, 1, 1), (8, 1, 1)] for vectors in (4, 6, 8, 12, 16, 24, 32)}
+_IN_WARPGROUPS |= {(1, n): [*_IN_WARPGROUPS[1, n], (4, 2, 1)] for n in (4, 6, 8, 12)}
 # Instructions that a warp's tile takes in an iteration, and stages.
 _PIPELINES = [(1, 2), (2, 2), (2, 3), (2, 4), (4, 2), (4, 3), (4, 4)]
 _MOST_SUMS = 128
@@ -114,7 +122,7 @@ def direct_tilings(has_one_row: bool, unpacks: bool) -> list[Tiling]:
 
 def _on_units(device: Capabilities, cells: int) -> Iterator[tuple[Tiling, int]]:
     for steps, stages in _PIPELINES:
-        for tiling in _tilings(MatrixTiling, "matrix", _ON_UNITS, cells, 2 * steps * cells, stages):
+        for tiling in _tilings(MatrixTiling, "matrix", _IN_WARPS, cells, 2 * steps * cells, stages):
             # Stages beyond the depth's own tiles would only take up local memory.
             is_smallest = tiling.depth * stages == 4 * cells
             yield tiling, 0 if is_smallest else int(tiling.depth * (stages - 1.5)) + 1
