@@ -26,7 +26,7 @@ def emulated(dialect, chain):
     copies = chain.group_size // min(kernel.group_size for kernel in chain.kernels)
     source = source.replace("LocalMemory local_memory;", f"LocalMemory local_memory[{copies}];")
     source = source.replace("local_memory.", "local_memory[get_local_id(0) / chain_items].")
-    source = source.replace("((int)get_local_id(0))", "((int)get_local_id(0) % chain_items)")
+    source = source.replace("item_index() chain_item", "item_index() (chain_item % chain_items)")
 
     def entered(test):
         size = test[2] or chain.group_size
