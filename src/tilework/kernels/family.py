@@ -11,8 +11,10 @@ from tilework.core.symbols import Symbolic, hint
 from tilework.core.types import DType
 from tilework.graph.fused import Fused
 from tilework.graph.specialization import specialized_step
-from tilework.graph.value import Value
-from tilework.kernels.work import with_work
+from tilework.graph.value import Value, ancestry
+from tilework.kernels.chaining import MOST_ROUNDS, most_rounds
+from tilework.kernels.codegen.launch import Kernel
+from tilework.kernels.work import operations, with_work
 
 #: On the cost of a choice that is legal, but should come after all that suit the step.
 LAST_RESORT = 1e9
@@ -20,6 +22,7 @@ LAST_RESORT = 1e9
 _SPREAD, _USUAL_SIZE = 16, 1024
 # A schedule is chosen for open sizes that may grow this many times, and at least to the usual.
 _GROWTH = 64
+_RIVALS = 12
 
 
 class Choice(Protocol):
@@ -89,7 +92,35 @@ class Family(ABC):
         return sorted(dict.fromkeys(self.space()), key=self.expected_cost)
 
     def default(self) -> Choice:
-        return min((x for x in self.space() if not self.is_for_tuner(x)), key=self.expected_cost)
+        choices = [x for x in self.space() if not self.is_for_tuner(x)]
+        best = min(choices, key=self.expected_cost)
+        return self._in_fewer_rounds(best, choices) if self.most_rounds else best
+
+    @cached_property
+    def most_rounds(self) -> int:
+        """As for a link of a chain. It is 0 unless the step's launches are likely to be links."""
+        rounds = most_rounds(operations(self.step), self.capabilities)
+        return rounds if rounds and self.concrete is self else 0
+
+    def _in_fewer_rounds(self, best: Choice, choices: Sequence[Choice]) -> Choice:
+        """A chain's groups take turns on a compute unit, where a launch's would overlap."""
+        units, dearest = self.capabilities.compute_units, 3 * self.cost(best) + 2
+        if not units < self._groups(best) <= 2 * MOST_ROUNDS * units:
+            return best
+        fewest = self.most_rounds + 1
+        for rival in sorted(choices, key=self.cost)[:_RIVALS]:
+            if fewest == 1 or self.cost(rival) > dearest:
+                break
+            if units // 3 < (groups := self._groups(rival)) <= (fewest - 1) * units:
+                best, fewest = rival, ceil_div(groups, units)
+        return best
+
+    def _groups(self, choice: Choice) -> int:
+        """Of the widest launch. A step that merges partial results has theirs among its nodes."""
+        given = set(self.step.nodes)
+        nodes = ancestry([self.build(choice)], lambda x: x.is_constant or x in given)
+        kernels = (x.op for x in nodes if x not in given)
+        return max((x.groups for x in kernels if isinstance(x, Kernel)), default=0)
 
     def build_default(self) -> Value:
         return with_work(self.build(self.default()), self.step, self.capabilities)

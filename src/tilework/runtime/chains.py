@@ -6,19 +6,14 @@ A small kernel takes a wide GPU less time than its driver needs to queue it, and
 from collections.abc import Sequence
 from itertools import groupby, islice, takewhile
 
-from tilework.core.capabilities import MAX_BUFFERS, Capabilities
+from tilework.core.capabilities import Capabilities
 from tilework.core.kernel import Chain, KernelText
-from tilework.core.symbols import hint, is_open
+from tilework.kernels.chaining import may_link
 from tilework.kernels.codegen.launch import Kernel
 
 # A chain compiles on one core, for as long as all its kernels would.
 _MOST_KERNELS = 6
 _FEWEST_LINKS = 3
-# A compute unit runs one group of a chain at a time, so only light kernels may have more.
-_MOST_ROUNDS = 4
-_OPERATIONS_IN_ROUNDS, _OPERATIONS_AT_ONCE = 2 << 20, 64 << 20
-_MOST_ARGUMENTS = 100
-_OWN_LOCAL_BYTES = 2048
 
 
 def chains_of(kernels: Sequence[Kernel], device: Capabilities) -> list[Chain | None]:
@@ -27,7 +22,7 @@ def chains_of(kernels: Sequence[Kernel], device: Capabilities) -> list[Chain | N
 
     found: dict[frozenset[KernelText], Chain] = {}
     chains: list[Chain | None] = []
-    for suits, stretch in groupby(kernels, lambda kernel: _suits(kernel, device)):
+    for suits, stretch in groupby(kernels, lambda kernel: may_link(kernel, device)):
         texts = [kernel.text for kernel in stretch]
         if not suits or len(texts) < _FEWEST_LINKS:
             chains += [None] * len(texts)
@@ -44,21 +39,6 @@ def chains_of(kernels: Sequence[Kernel], device: Capabilities) -> list[Chain | N
             chains += [found[members] if count > 1 else None] * count
             texts = texts[count:]
     return chains
-
-
-def _suits(kernel: Kernel, device: Capabilities) -> bool:
-    text, units = kernel.text, device.compute_units
-    if is_open(kernel.groups) or kernel.groups > _MOST_ROUNDS * units:
-        return False
-    most = _OPERATIONS_AT_ONCE if kernel.groups <= units else _OPERATIONS_IN_ROUNDS
-    return (
-        hint(kernel.operations or 0) <= most * units
-        and text.group_size % device.subgroup_size == 0
-        and text.local_bytes <= device.local_memory_bytes - _OWN_LOCAL_BYTES
-        and len(text.arguments) <= _MOST_ARGUMENTS
-        and len(text.buffers) <= MAX_BUFFERS
-        and not text.images
-    )
 
 
 def _reach(members: frozenset[KernelText], texts: Sequence[KernelText]) -> int:

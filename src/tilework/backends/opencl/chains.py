@@ -2,11 +2,12 @@
 
 import ctypes
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 import pyopencl as cl
 
-from tilework.backends.device import Launch, Region
+from tilework.backends.device import Buffer, Launch, Region
 from tilework.backends.opencl.calls import failure, function
 from tilework.backends.opencl.dialect import LINK_HEAD, links_in_launch
 from tilework.backends.opencl.programs import OpenCLBuffer, OpenCLProgram
@@ -18,7 +19,7 @@ from tilework.core.types import Array
 # Each of the two counts has a line of the cache to itself.
 _COUNTS_BYTES = 256
 # The columns of a table, and the parameters of a chain's kernel: see `chain.cl.jinja`.
-_KERNEL, _FIRST, _END, _OFFSETS = range(4)
+_KERNEL, _FIRST, _END, _OFFSETS, _SLOTS = *range(4), 3 + MAX_BUFFERS
 _TABLE, _COUNTS, _STATUS, _BUFFERS = range(4)
 _Sizes = ctypes.c_size_t * 2
 _UNKNOWN = object()
@@ -102,6 +103,9 @@ class Links(Handles):
         #: The row that the table selects, or `None` for all. The driver may not have it yet.
         self._selected: object = _UNKNOWN
         self._is_sent = False
+        #: What the links are bound to, and the distinct ones of those, as the kernel takes them.
+        self._buffers: list[Buffer | None] = [None] * (rows * MAX_BUFFERS)
+        self._slots = self._buffers.copy()
         self._status = next((link.status for link in links if link.status), None)
         try:
             self.kernel = cl.Kernel(program.handle, source.name)
@@ -137,15 +141,25 @@ class Links(Handles):
         self._table[row, LINK_HEAD : LINK_HEAD + len(arguments)] = arguments
 
     def bind(self, row: int, index: int, region: Region | None) -> None:
-        memory = region and region.buffer.memory  # type: ignore[attr-defined]
+        """A buffer is passed once, however many links use it, since each costs at every launch."""
+        slots, words = self._slots, self._table.view(np.uint32)[row]
+        self._buffers[row * MAX_BUFFERS + index] = region and region.buffer
         try:
-            self.kernel.set_arg(_BUFFERS + row * MAX_BUFFERS + index, memory)
+            for unused in set(slots).difference(self._buffers, [None]):
+                slots[slot := slots.index(unused)] = None
+                self.kernel.set_arg(_BUFFERS + slot, None)
+            if region and region.buffer not in slots:
+                slot = slots.index(None)
+                self.kernel.set_arg(_BUFFERS + slot, cast("OpenCLBuffer", region.buffer).memory)
+                slots[slot] = region.buffer
         except cl.Error as error:
             raise DeviceError(f"a buffer cannot be bound: {error}") from None
-        words = self._table.view(np.uint32)
-        if region and words[row, _OFFSETS + index] != region.offset // 4:
-            self._is_sent = False
-            words[row, _OFFSETS + index] = region.offset // 4
+        if region:
+            places = (_OFFSETS, region.offset // 4), (_SLOTS, slots.index(region.buffer))
+            for column, word in places:
+                if words[column + index] != word:
+                    self._is_sent = False
+                    words[column + index] = word
 
     def _select(self, only: int | None) -> None:
         """The other rows get no tickets."""

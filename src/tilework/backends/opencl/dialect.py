@@ -22,8 +22,8 @@ _SHUFFLES, _HALVES = "cl_khr_subgroup_shuffle", "cl_khr_fp16"
 _ATOMICS = "cl_khr_global_int32_base_atomics"
 _LOCAL_ARRAY = re.compile(r"GROUP_SHARED ((\w+) (\w+)\[.*;)")
 _MACRO = re.compile(r"#define (\w+)")
-#: A link's words before its arguments: its kernel, its first and last tickets, and its offsets.
-LINK_HEAD = 3 + MAX_BUFFERS
+#: A link's words before its arguments: its kernel, its tickets' span, and its buffers' places.
+LINK_HEAD = 3 + 2 * MAX_BUFFERS
 # With their buffers, the links must fit the 4 KiB that NVIDIA allows a kernel's parameters.
 _MOST_LINKS, _LINKS_BYTES = 16, 3456
 

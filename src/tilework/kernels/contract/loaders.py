@@ -177,9 +177,10 @@ class RowLoader:
         stored = self.view.source.dtype
         return stored.itemsize == dtype.itemsize and self._unit * stored.itemsize == 16
 
-    def copy(self, code: Block, row: Spot, cell: Index, slot: str) -> str:
-        """Statements that start such a chunk on its way to `tile[slot]`."""
+    def copy(self, code: Block, row: Spot, cell: Index, slot: str, exists: str) -> str:
+        """Statements that start such a chunk on its way to `tile[slot]`, if its row `exists`."""
         buffer, position, guard = self._whole_chunk(code, row, cell)
+        guard += f" && {exists}" * bool(exists)
         copy = f"copy_async(tile, {slot}, {buffer}, {position}, {guard});"
         if not (self.is_padded and self._conv and self._conv.fill):
             return copy

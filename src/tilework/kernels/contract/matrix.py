@@ -3,10 +3,12 @@
 from functools import cached_property
 
 from tilework.core.capabilities import Capabilities
+from tilework.core.symbols import is_multiple
 from tilework.graph import build as g
 from tilework.graph.fused import widens_halves
 from tilework.graph.passes.halves import may_round_input
 from tilework.graph.value import Value
+from tilework.kernels.codegen.arithmetic import plus
 from tilework.kernels.codegen.buffers import Storage
 from tilework.kernels.codegen.expression import Expression
 from tilework.kernels.codegen.index import Index, broadcast_from, unflatten
@@ -131,10 +133,22 @@ class MatrixTiles(Tiles):
             chunk_elements=self._chunk,
         )
 
+    def row_exists(self, code: Expression, distance: int) -> str:
+        """Asynchronous copies pass no cache of the compute unit's. If all those beyond an edge
+        read its last line again, they would queue for that one place in memory.
+        """
+        if is_multiple(self.product.rows, self.tiling.height):
+            return ""
+        return (
+            f"{plus('tile_row', distance)} < {code.signature.argument('rows', self.product.rows)}"
+        )
+
     def copied_lines(
         self, code: Expression, origin: Index, stride: int, chunks: int
-    ) -> list[tuple[int, Vector, str, Index]]:
-        """The distance, number, condition and address of each line of `b` that it copies."""
+    ) -> list[tuple[int, Vector, str, Index, str]]:
+        """For each line of `b` that it copies: its distance, number, condition and address, and
+        the test of its column, as `row_exists` has of a row.
+        """
         tiling, columns, together, copies = self.tiling, self.product.columns, self.interleaved, []
         count, at_once = (
             tiling.depth if self.transposes else tiling.width,
@@ -143,9 +157,8 @@ class MatrixTiles(Tiles):
         for first in range(0, count, at_once):
             line = code.let("int", 1, f"({self.copied_line(chunks)}) + {first}", "i")
             if self.transposes:
-                column = code.clamped(
-                    code.ahead(f"column_tile * {chunks} + b_chunk", 0) * 8, columns, 8
-                )
+                wanted_column = code.ahead(f"column_tile * {chunks} + b_chunk", 0) * 8
+                column = code.clamped(wanted_column, columns, 8)
             else:
                 shuffled = (
                     line.text
@@ -158,7 +171,11 @@ class MatrixTiles(Tiles):
                 wanted_column = code.ahead(f"column_tile * {tiling.width} + {shuffled}", 0)
                 column = code.clamped(wanted_column, columns) * stride
             wanted = f"{line} < {count}" if first + at_once > count else ""
-            copies.append((first, line, wanted, code.pinned(origin + column, unit=self._chunk)))
+            address, exists = code.pinned(origin + column, unit=self._chunk), ""
+            if self.template == "units" and not is_multiple(columns, tiling.width):
+                limit = code.signature.argument("weight_columns", columns)
+                exists = f"{code.integer(wanted_column)} < {limit}"
+            copies.append((first, line, wanted, address, exists))
         return copies
 
     def line_chunk(

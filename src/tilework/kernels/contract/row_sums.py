@@ -29,9 +29,11 @@ class RowSums:
         #: It is the product's left operand, whose tiles are in local memory anyway.
         self.in_tiles = behind_reshapes(behind_widening(self._source)) is behind_reshapes(product.a)
 
-    def row(self, code: Expression, distance: int) -> tuple[Index, Vector]:
-        """A row that the work-item copies from, and its first element."""
+    def row(self, code: Expression, distance: int, word: str) -> tuple[Index, Vector]:
+        """A row that the work-item copies from, and its first element, from `word` if given."""
         row = code.clamped(code.ahead("tile_row", distance), self._rows)
+        if word:
+            return row, code.let("float", 1, unpack(word, FLOAT16, 1))
         return row, code.at(self._first, self._at(row, ZERO), 1)
 
     def terms(
