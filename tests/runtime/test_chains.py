@@ -24,7 +24,11 @@ WEIGHTS = (RNG.standard_normal((12, 48, 48)) / 5).astype("f4")
 def chaining():
     """The real thing where there is one."""
     real = open_device("opencl")
-    return real if "chain" in real.capabilities.features else open_device("chains")
+    if "chain" in real.capabilities.features:
+        return real
+    if real.kind == "gpu":
+        pytest.skip("this GPU's groups may not be able to wait for each other")
+    return open_device("chains")
 
 
 @pytest.fixture
@@ -162,4 +166,4 @@ def test_repeated_layers_compile_each_kernel_about_once(period):
 
 @pytest.mark.parametrize("changes", [{"groups": 1000}, {"operations": 1 << 40}])
 def test_a_large_launch_is_left_to_itself(changes):
-    assert chosen("abcAab", **changes) == ["abc"] * 3 + [""] * 3
+    assert chosen("abcAabAc", **changes) == ["abc"] * 3 + ["", "abc", "abc", "", ""]

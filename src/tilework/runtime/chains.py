@@ -13,7 +13,6 @@ from tilework.kernels.codegen.launch import Kernel
 
 # A chain compiles on one core, for as long as all its kernels would.
 _MOST_KERNELS = 6
-_FEWEST_LINKS = 3
 
 
 def chains_of(kernels: Sequence[Kernel], device: Capabilities) -> list[Chain | None]:
@@ -24,7 +23,7 @@ def chains_of(kernels: Sequence[Kernel], device: Capabilities) -> list[Chain | N
     chains: list[Chain | None] = []
     for suits, stretch in groupby(kernels, lambda kernel: may_link(kernel, device)):
         texts = [kernel.text for kernel in stretch]
-        if not suits or len(texts) < _FEWEST_LINKS:
+        if not suits:
             chains += [None] * len(texts)
             continue
         while texts:

@@ -105,11 +105,17 @@ def traits_of(tiling: Tiling, *, device: Capabilities, gathers: bool, has_units:
 
 
 def parallel_cost(
-    product: Product, work: Workload, tiling: Traits, splits: Any, device: Capabilities
+    product: Product,
+    work: Workload,
+    tiling: Traits,
+    splits: Any,
+    device: Capabilities,
+    is_link: bool = False,
 ) -> Any:
     """A soft maximum of the time to issue instructions, to move bytes and to wait for them.
 
     The constants are rounded from a fit to the layers of several networks on a desktop GPU.
+    In a chain, a compute unit's groups take turns, and a further launch costs little.
     """
     # Other rows are rounded up to two significant bits.
     unit = 1 if work.has_exact_rows else 1 << max(work.rows.bit_length() - 2, 0)
@@ -117,7 +123,7 @@ def parallel_cost(
     tiles = ceil_div(rows, tiling.height) * ceil_div(work.columns, tiling.width)
     groups = ceil_div(tiles * work.batches * splits, device.compute_units)
     iterations = ceil_div(work.cells, tiling.depth * splits)
-    waves = ceil_div(groups, tiling.resident)
+    waves = groups if is_link else ceil_div(groups, tiling.resident)
     itemsize = product.b.dtype.itemsize
     elements = rows * (work.columns + depth // product.taps) + work.columns * depth
     terms = (
@@ -127,9 +133,12 @@ def parallel_cost(
         elements * work.batches * itemsize / (18 * device.compute_units),
     )
     raw = work.batches * work.rows * work.columns * splits
+    longest = sum(term**1.6 for term in terms) ** (1 / 1.6)
+    if is_link:
+        merging = 1350 + 1.45 * raw / device.compute_units
+        return tiling.handicap * (longest + merging * (splits > 1) + 1950 * groups)
     # Raw sums that outgrow the cache go to memory and back.
     merging = tiling.merging + (0.2 + 0.5 * raw / (raw + _CACHED_SUMS)) * raw / device.compute_units
-    longest = sum(term**1.6 for term in terms) ** (1 / 1.6)
     return tiling.handicap * (longest + merging * (splits > 1) + 15000)
 
 

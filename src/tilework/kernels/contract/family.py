@@ -8,7 +8,7 @@ from tilework.core.types import FLOAT16
 from tilework.graph.value import Value
 from tilework.kernels.contract.cooperative import CooperativeTiles, CooperativeTiling
 from tilework.kernels.contract.direct import DirectTiles
-from tilework.kernels.contract.matrix import MatrixTiles, MatrixTiling
+from tilework.kernels.contract.matrix import MatrixTiles, MatrixTiling, chunk_cells
 from tilework.kernels.contract.problem import Product
 from tilework.kernels.contract.row_sums import row_sums_of
 from tilework.kernels.contract.scaling import with_scaled_weights
@@ -19,6 +19,7 @@ from tilework.kernels.family import Family, ceil_div, upper_bound
 
 #: The most terms in one running sum: it bounds a loop, a float's error and an int's size.
 MAX_DEPTH = 16384
+_LARGEST_TILE = 128 * 192
 
 
 class ContractFamily(Family):
@@ -33,9 +34,17 @@ class ContractFamily(Family):
     @cached_property
     def _space(self) -> Space:
         if row_sums_of(self.step):
-            return WholeRowsSpace(self.product, self.capabilities, 1)
+            return WholeRowsSpace(self.product, self.capabilities, 1, is_link=self._is_link)
         fewest_splits = ceil_div(upper_bound(self.product.depth, MAX_DEPTH), MAX_DEPTH)
-        return space_of(self.product, self.capabilities, fewest_splits)
+        return space_of(self.product, self.capabilities, fewest_splits, self._is_link)
+
+    @property
+    def _is_link(self) -> bool:
+        """Matrix units are so quick that a chain pays even if it has to have larger tiles."""
+        device = self.capabilities
+        if not (self.most_rounds and chunk_cells(self.product, device)):
+            return False
+        return self.step.anchors[0].size <= _LARGEST_TILE * device.compute_units
 
     @cached_property
     def _winograds(self) -> dict[int, Winograd]:

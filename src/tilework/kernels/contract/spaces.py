@@ -29,11 +29,14 @@ _SUMS_BESIDE_ROW_SUMS = 96
 _SPLITS = (2, 3, 4, 6, 8, 12, 16, 32, 64)
 
 
-def space_of(product: Product, device: Capabilities, fewest_splits: int) -> "Space":
+def space_of(
+    product: Product, device: Capabilities, fewest_splits: int, is_link: bool = False
+) -> "Space":
     if not device.shares_work:
         return SerialSpace(product, device, fewest_splits)
-    is_direct = device.reads_directly and not chunk_cells(product, device)
-    return (DirectSpace if is_direct else ParallelSpace)(product, device, fewest_splits)
+    if device.reads_directly and not chunk_cells(product, device):
+        return DirectSpace(product, device, fewest_splits)
+    return ParallelSpace(product, device, fewest_splits, is_link=is_link)
 
 
 class SerialSpace:
@@ -72,7 +75,10 @@ class ParallelSpace:
         device: Capabilities,
         fewest_splits: int,
         allows: Callable[[Tiling], bool] | None = None,
+        *,
+        is_link: bool = False,
     ) -> None:
+        self._is_link = is_link
         self._product, self._device, self._fewest_splits = product, device, fewest_splits
         self._workloads = product.workloads
         gathers = not is_multiple(product.channels, 4)
@@ -101,7 +107,8 @@ class ParallelSpace:
 
     def _costs(self, traits: Traits, splits: Any) -> Any:
         return geometric_mean(
-            parallel_cost(self._product, x, traits, splits, self._device) for x in self._workloads
+            parallel_cost(self._product, x, traits, splits, self._device, self._is_link)
+            for x in self._workloads
         )
 
     def _tiling(self, number: int, splits: int) -> Tiling:
