@@ -1,7 +1,5 @@
 """Launches that are chained give the bits that they give one by one."""
 
-import dataclasses
-
 import numpy as np
 import pytest
 from onnx import TensorProto, helper, numpy_helper
@@ -12,9 +10,12 @@ import tilework as tw
 from tilework.core.errors import DeviceError
 from tilework.core.kernel import KernelText
 from tilework.core.spec import Form
-from tilework.kernels.codegen.launch import Kernel
-from tilework.runtime import planning
-from tilework.runtime.chains import chains_of
+from tilework.graph import build as g
+from tilework.graph.graph import Graph
+from tilework.graph.value import placeholder
+from tilework.runtime import chains
+from tilework.runtime.planning import Traced, make_plan
+from tilework.runtime.routines import RoutineCache
 
 RNG = np.random.default_rng(0)
 WEIGHTS = (RNG.standard_normal((12, 48, 48)) / 5).astype("f4")
@@ -65,7 +66,7 @@ def test_a_few_launches_give_the_bits_of_many(chaining, queued, monkeypatch, pre
     model, inputs = tw.compile(layers, device=chaining, precision=precision), [rows(37), rows(37)]
     results = [model(x) for x in inputs]
     chained = queued[-1]
-    monkeypatch.setattr(planning, "chains_of", lambda kernels, _: [None] * len(kernels))
+    monkeypatch.setattr(chains, "chains_of", lambda kernels, _: [None] * len(kernels))
     apart = tw.compile(layers, device=chaining, precision=precision)
     for x, got in zip(inputs, results, strict=True):
         assert_close(got, x, tolerance)
@@ -124,7 +125,7 @@ def test_a_chain_that_does_not_compile_is_launched_apart(chaining, queued, monke
     real = chaining.compile
 
     def refusing(sources):
-        built = iter(real([x for x in sources if x.kernels == 1 and x.name != "chain"]))
+        built = iter(real([x for x in sources if x.name != "chain"]))
         return [DeviceError("too long") if x.name == "chain" else next(built) for x in sources]
 
     monkeypatch.setattr(chaining, "compile", refusing)
@@ -145,25 +146,40 @@ def test_a_stored_plan_keeps_its_chains(chaining, queued, own_cache, tmp_path):
     assert (again.stats().plans, queued[-1]) == (0, 1)
 
 
-def chosen(kinds, **changes):
-    """For each launch, the kernels of its chain. A capital letter is a launch with `changes`."""
+def test_tuning_keeps_a_model_chained_and_right(chaining, queued, own_cache):
+    def layer(x):
+        return tw.softmax(x @ WEIGHTS[0]) @ WEIGHTS[1]
 
-    def kernel(kind):
-        text = KernelText(kind.lower(), ("y",), (), 64, "", "", "")
-        small = Kernel(text, 4, (), Form((1,), np.dtype("f4")))
-        return dataclasses.replace(small, **changes) if kind.isupper() else small
+    model, x = tw.compile(layer, device=chaining), rows(37)
+    before = model(x)
+    report = model.tune({"x": x}, mode="rapid", budget=2)
+    assert report.candidates > 0
+    assert report.discarded == 0
+    np.testing.assert_allclose(model(x), before, atol=1e-6)
+    assert queued[-1] == 1
 
-    chains = chains_of(list(map(kernel, kinds)), PROFILES["chains"])
-    return ["".join(text.name for text in x.kernels) if x else "" for x in chains]
+
+@pytest.mark.parametrize(("size", "are_links"), [(1 << 12, True), (1 << 22, False)])
+def test_a_step_that_waits_for_memory_is_no_link(size, are_links):
+    x = placeholder(Form((8, size), np.dtype("f4")))
+    graph = Graph((x,), (g.reduce("max", g.reduce("sum", x, 0) * g.reduce("max", x, 0), 0),))
+    plan, _ = make_plan(Traced(graph), RoutineCache(PROFILES["chains"]))
+    assert {bool(call.chain) for call in plan.steps[0].calls} == {are_links}
+
+
+def chosen(kinds):
+    """For each launch, the kernels of its chain. A dot is a launch that cannot be a link."""
+    links = [KernelText(x, ("y",), (), 64, "", "", "") if x != "." else None for x in kinds]
+    found = chains.chains_of(links, PROFILES["chains"])
+    return ["".join(text.name for text in x.kernels) if x else "" for x in found]
 
 
 @pytest.mark.parametrize("period", ["ab", "abcde", "abcdefg", "abcdefghijklm"])
 def test_repeated_layers_compile_each_kernel_about_once(period):
-    chains = chosen("xyz" + period * 9)
-    assert sum(map(len, set(chains))) <= 2 * len(period) + 6
-    assert chains.count("") <= 9
+    found = chosen("xyz" + period * 9)
+    assert sum(map(len, set(found))) <= 2 * len(period) + 6
+    assert found.count("") <= 9
 
 
-@pytest.mark.parametrize("changes", [{"groups": 1000}, {"operations": 1 << 40}])
-def test_a_large_launch_is_left_to_itself(changes):
-    assert chosen("abcAabAc", **changes) == ["abc"] * 3 + ["", "abc", "abc", "", ""]
+def test_a_link_with_no_neighbour_is_left_to_itself():
+    assert chosen("abc.ab..c") == ["abc"] * 3 + ["", "abc", "abc", "", "", ""]

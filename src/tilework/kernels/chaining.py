@@ -2,28 +2,38 @@
 
 from tilework.core.capabilities import MAX_BUFFERS, Capabilities
 from tilework.core.symbols import hint, is_open
+from tilework.graph.fused import Fused
 from tilework.kernels.codegen.launch import Kernel
+from tilework.kernels.work import work_of
+from tilework.ops.movement import Broadcast
 
 MOST_ROUNDS = 4
 # For each compute unit. Beyond these, a launch of its own gains more than it costs.
-_OPERATIONS_AT_ONCE, _OPERATIONS_IN_ROUNDS = 48 << 20, 2 << 20
+_OPERATIONS_AT_ONCE, _OPERATIONS_IN_ROUNDS, _ELEMENTS = 48 << 20, 2 << 20, 48 << 10
 _MOST_ARGUMENTS = 100
 _OWN_LOCAL_BYTES = 2048
 
 
-def most_rounds(operations: int, device: Capabilities) -> int:
-    """The groups that each compute unit may run of a link with so much work."""
-    share = hint(operations) // device.compute_units
-    if "chain" not in device.features or share > _OPERATIONS_AT_ONCE:
+def most_rounds(step: Fused, device: Capabilities) -> int:
+    """The groups that each compute unit may run of one of a step's links. 0 if it has none."""
+    if "chain" not in device.features:
         return 0
-    return MOST_ROUNDS if share <= _OPERATIONS_IN_ROUNDS else 1
+    work, units = hint(work_of(step)), device.compute_units
+    constants = {x for node in step.nodes for x in node.inputs if x.is_constant}
+    weights = (x for x in constants if not isinstance(x.op, Broadcast))
+    tensors = [*step.parameters, *weights, step.root]
+    # A lookup or an append touches only a little of its tensor.
+    elements = sum(min(hint(x.size), work) for x in tensors)
+    if work > _OPERATIONS_AT_ONCE * units or elements > _ELEMENTS * units:
+        return 0
+    return MOST_ROUNDS if work <= _OPERATIONS_IN_ROUNDS * units else 1
 
 
-def may_link(kernel: Kernel, device: Capabilities) -> bool:
+def may_link(kernel: Kernel, rounds: int, device: Capabilities) -> bool:
     text = kernel.text
     return (
         not is_open(kernel.groups)
-        and 0 < kernel.groups <= most_rounds(kernel.operations or 0, device) * device.compute_units
+        and 0 < kernel.groups <= rounds * device.compute_units
         and text.group_size % device.subgroup_size == 0
         and text.local_bytes <= device.local_memory_bytes - _OWN_LOCAL_BYTES
         and len(text.arguments) <= _MOST_ARGUMENTS

@@ -14,7 +14,7 @@ from tilework.graph.specialization import specialized_step
 from tilework.graph.value import Value, ancestry
 from tilework.kernels.chaining import MOST_ROUNDS, most_rounds
 from tilework.kernels.codegen.launch import Kernel
-from tilework.kernels.work import operations, with_work
+from tilework.kernels.work import with_work
 
 #: On the cost of a choice that is legal, but should come after all that suit the step.
 LAST_RESORT = 1e9
@@ -99,7 +99,7 @@ class Family(ABC):
     @cached_property
     def most_rounds(self) -> int:
         """As for a link of a chain. It is 0 unless the step's launches are likely to be links."""
-        rounds = most_rounds(operations(self.step), self.capabilities)
+        rounds = most_rounds(self.step, self.capabilities)
         return rounds if rounds and self.concrete is self else 0
 
     def _in_fewer_rounds(self, best: Choice, choices: Sequence[Choice]) -> Choice:

@@ -29,15 +29,20 @@ def operations(step: Fused) -> int:
     return total
 
 
+def work_of(step: Fused) -> int:
+    """Its `operations`, and those on each element."""
+    computed = (x for x in step.nodes if not isinstance(x.op, Kernel | Overwrite | Reshape))
+    written = step.root.inputs[1] if isinstance(step.root.op, Overwrite) else step.root
+    return operations(step) + _ELEMENT_OPERATIONS * sum(
+        x.size for x in dict.fromkeys([*computed, written])
+    )
+
+
 def with_work(launches: Value, step: Fused, device: Capabilities) -> Value:
     """Puts a step's work down to each of its launches, except those of an inner step."""
     if not device.has_watchdog:
         return launches
-    computed = (x for x in step.nodes if not isinstance(x.op, Kernel | Overwrite | Reshape))
-    written = step.root.inputs[1] if isinstance(step.root.op, Overwrite) else step.root
-    work = operations(step) + _ELEMENT_OPERATIONS * sum(
-        x.size for x in dict.fromkeys([*computed, written])
-    )
+    work = work_of(step)
     # A step that merges partial results has their launch among its nodes.
     made = {x: x for x in step.nodes}
     for node in ancestry([launches], lambda value: value.is_constant or value in made):

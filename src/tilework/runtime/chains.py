@@ -8,42 +8,65 @@ from itertools import groupby, islice, takewhile
 
 from tilework.core.capabilities import Capabilities
 from tilework.core.kernel import Chain, KernelText
-from tilework.kernels.chaining import may_link
-from tilework.kernels.codegen.launch import Kernel
+from tilework.kernels.chaining import may_link, most_rounds
+from tilework.runtime.routines import Routine
 
 # A chain compiles on one core, for as long as all its kernels would.
 _MOST_KERNELS = 6
 
 
-def chains_of(kernels: Sequence[Kernel], device: Capabilities) -> list[Chain | None]:
-    """For each of a plan's launches, the chain whose program it uses, if any."""
-    from tilework.kernels.codegen.signature import prelude
+def chained(routines: list[Routine], device: Capabilities) -> list[Routine]:
+    """A plan's routines, with a chain for each launch that has a neighbour to share one with."""
+    if "chain" not in device.features:
+        return routines
+    chains = iter(chains_of([x for routine in routines for x in _links(routine)], device))
+    return [routine.in_chains(chains) for routine in routines]
 
+
+def as_if_chained(routine: Routine) -> Routine:
+    """A routine by itself, whose launches run as they would between others."""
+    links = _links(routine)
+    if not any(links):
+        return routine
+    chain = _chain([x for x in links if x], routine.family.capabilities)
+    return routine.in_chains(chain if x else None for x in links)
+
+
+def chains_of(links: Sequence[KernelText | None], device: Capabilities) -> list[Chain | None]:
+    """For each launch. Those that cannot be links are `None`."""
     found: dict[frozenset[KernelText], Chain] = {}
     chains: list[Chain | None] = []
-    for suits, stretch in groupby(kernels, lambda kernel: may_link(kernel, device)):
-        texts = [kernel.text for kernel in stretch]
-        if not suits:
-            chains += [None] * len(texts)
-            continue
+    for _, stretch in groupby(links, bool):
+        launches = list(stretch)
+        texts = [x for x in launches if x]
+        chains += [None] * (len(launches) - len(texts))
         while texts:
             # Repeated layers use the programs of the first.
-            known = max(found, key=lambda members: _reach(members, texts), default=frozenset())
-            members = known if _reach(known, texts) > 1 else _first_kinds(texts)
+            members = max(found, key=lambda x: _reach(x, texts), default=frozenset())
+            if _reach(members, texts) < 2:
+                members = frozenset(islice(dict.fromkeys(texts), _MOST_KERNELS))
             count = _reach(members, texts)
             if count > 1 and members not in found:
-                distinct = tuple(dict.fromkeys(texts[:count]))
-                bodies = "\n".join(text.body for text in distinct)
-                found[members] = Chain(distinct, prelude(device).definitions(bodies))
+                found[members] = _chain(texts[:count], device)
             chains += [found[members] if count > 1 else None] * count
             texts = texts[count:]
     return chains
 
 
+def _links(routine: Routine) -> list[KernelText | None]:
+    device = routine.family.capabilities
+    rounds = most_rounds(routine.family.step, device)
+    return [x.kernel.text if may_link(x.kernel, rounds, device) else None for x in routine.calls]
+
+
+def _chain(texts: Sequence[KernelText], device: Capabilities) -> Chain:
+    # A start from stored plans is spared this import.
+    from tilework.kernels.codegen.signature import prelude
+
+    kernels = tuple(dict.fromkeys(texts))
+    return Chain(kernels, prelude(device).definitions("\n".join(x.body for x in kernels)))
+
+
 def _reach(members: frozenset[KernelText], texts: Sequence[KernelText]) -> int:
     """How many of the first launches these kernels serve."""
     return len(list(takewhile(members.__contains__, texts)))
-
-
-def _first_kinds(texts: Sequence[KernelText]) -> frozenset[KernelText]:
-    return frozenset(islice(dict.fromkeys(texts), _MOST_KERNELS))

@@ -22,7 +22,7 @@ from tilework.ops.growth import Overwrite
 from tilework.ops.movement import Reshape
 from tilework.ops.reduction import Reduce
 from tilework.runtime.arena import Life, lay_out
-from tilework.runtime.chains import chains_of
+from tilework.runtime.chains import chained
 from tilework.runtime.plan import KernelCall, Plan, Step, Tensor
 from tilework.runtime.resident import check_fits, padded
 from tilework.runtime.routines import Routine, RoutineCache
@@ -68,7 +68,7 @@ def make_plan(
         return make_plan(Traced(graph, fixed, sizes), cache, precision, wide, accepted)
     try:
         (lowered, wholes), routines = _fitted(lowered, cache)
-        routines = accepted(_chained(routines, cache.capabilities))
+        routines = accepted(chained(routines, cache.capabilities))
     except OpenSizeError:
         return make_plan(Traced(graph, fixed, sizes), cache, precision, wide, accepted)
     except OverloadedError:
@@ -102,13 +102,6 @@ def _routines(lowered: Lowered, cache: RoutineCache) -> list[Routine]:
             *others, last = cache.routines(list(stretch))
             routines += [*others, last.concluding()]
     return routines
-
-
-def _chained(routines: list[Routine], device: Capabilities) -> list[Routine]:
-    if "chain" not in device.features:
-        return routines
-    chains = iter(chains_of([call.kernel for x in routines for call in x.calls], device))
-    return [routine.in_chains(chains) for routine in routines]
 
 
 def assemble(

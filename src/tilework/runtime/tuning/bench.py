@@ -15,6 +15,7 @@ from tilework.graph.graph import Graph
 from tilework.graph.passes import Lowered
 from tilework.graph.value import Value, placeholder
 from tilework.runtime.executable import Executable
+from tilework.runtime.plan import KernelCall
 from tilework.runtime.planning import Traced, assemble, make_plan
 from tilework.runtime.reference import ReferencePlan
 from tilework.runtime.resident import Allocation, Resident, on_host, pool_of
@@ -31,6 +32,8 @@ _ENOUGH_SECONDS = 0.03
 _HOPELESS = 1.5
 # What a launch costs the host, which a model at batch 1 waits for.
 _LAUNCH_SECONDS = 1e-5
+# A link is timed in a launch of its own, whose start it is spared in a chain.
+_START_SECONDS = 4e-6
 
 
 class Bench:
@@ -98,7 +101,7 @@ class Bench:
 
     def _round(self, steps: list[Launches]) -> Array:
         times = iter(self._workspace.status.time(Launches.joined(steps)))
-        return np.array([sum(next(times) + _LAUNCH_SECONDS for _ in x.launches) for x in steps])
+        return np.array([sum(_in_a_plan(next(times), call) for call in x.calls) for x in steps])
 
     def run(self, plan: Executable, inputs: list[Resident], result: Resident) -> None:
         """Spoils the result first, so that an earlier candidate's cannot pass for this one's."""
@@ -128,6 +131,10 @@ class Bench:
         for offset in range(0, tensor.form.nbytes, _PATTERN_BYTES):
             self._driver.write(Region(buffer, offset, nbytes - offset), data[: nbytes - offset])
         return tensor
+
+
+def _in_a_plan(seconds: float, call: KernelCall) -> float:
+    return max(seconds - _START_SECONDS, seconds / 4) if call.chain else seconds + _LAUNCH_SECONDS
 
 
 def _writing_into(

@@ -11,6 +11,7 @@ from tilework.core.errors import DeviceError
 from tilework.graph.value import apply
 from tilework.kernels.family import Choice, Family
 from tilework.kernels.work import operations
+from tilework.runtime.chains import as_if_chained
 from tilework.runtime.choices import store_choice
 from tilework.runtime.executable import Executable
 from tilework.runtime.resident import Resident
@@ -55,7 +56,7 @@ class Subject:
             unrolled = self.family.unrolled
             self._untried = [x for x in self._untried if unrolled(x) < unrolled(choice)]
             self.left = min(self.left, len(self._untried))
-        return routine.concluding()
+        return as_if_chained(routine.concluding())
 
     def next_candidate(self) -> Choice:
         """The best guess, corrected by how each parameter's values have fared against theirs."""
