@@ -55,8 +55,9 @@ def chains_of(links: Sequence[KernelText | None], device: Capabilities) -> list[
 
 def _links(routine: Routine) -> list[KernelText | None]:
     device = routine.family.capabilities
-    rounds = most_rounds(routine.family.step, device)
-    return [x.kernel.text if may_link(x.kernel, rounds, device) else None for x in routine.calls]
+    is_small = most_rounds(routine.family.step, device) > 0
+    kernels = (call.kernel for call in routine.calls)
+    return [x.text if is_small and may_link(x, device) else None for x in kernels]
 
 
 def _chain(texts: Sequence[KernelText], device: Capabilities) -> Chain:
