@@ -81,6 +81,17 @@ def test_a_chain_follows_the_callers_tensors(chaining):
         assert_close(got.numpy(), x)
 
 
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_no_link_sees_what_an_earlier_call_left(chaining, precision):
+    """The calls alternate, so a read that comes too early, or from a stale cache, changes bits."""
+    model = tw.compile(layers, device=chaining, precision=precision)
+    inputs = [tw.tensor(rows(800), device=chaining) for _ in range(2)]
+    wanted = [model(x).numpy() for x in inputs]
+    for _ in range(5 if chaining.id == "chains" else 300):
+        results = [model(x) for x in inputs]
+        assert all(map(np.array_equal, (x.numpy() for x in results), wanted))
+
+
 def test_steps_of_a_chain_run_alone_too(chaining):
     model, x = tw.compile(layers, device=chaining), rows(37)
     assert model.verify({"x": x}).ok
