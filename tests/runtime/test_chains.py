@@ -16,6 +16,7 @@ from tilework.graph.value import placeholder
 from tilework.runtime import chains
 from tilework.runtime.planning import Traced, make_plan
 from tilework.runtime.routines import RoutineCache
+from tilework.runtime.tuning import CANDIDATES
 
 RNG = np.random.default_rng(0)
 WEIGHTS = (RNG.standard_normal((12, 48, 48)) / 5).astype("f4")
@@ -157,15 +158,15 @@ def test_a_stored_plan_keeps_its_chains(chaining, queued, own_cache, tmp_path):
     assert (again.stats().plans, queued[-1]) == (0, 1)
 
 
-def test_tuning_keeps_a_model_chained_and_right(chaining, queued, own_cache):
+def test_tuning_keeps_a_model_chained_and_right(chaining, queued, own_cache, monkeypatch):
     def layer(x):
-        return tw.softmax(x @ WEIGHTS[0]) @ WEIGHTS[1]
+        return tw.tanh(x @ WEIGHTS[0]) @ WEIGHTS[1]
 
+    monkeypatch.setitem(CANDIDATES, "rapid", 3)
     model, x = tw.compile(layer, device=chaining), rows(37)
     before = model(x)
-    report = model.tune({"x": x}, mode="rapid", budget=2)
-    assert report.candidates > 0
-    assert report.discarded == 0
+    report = model.tune({"x": x}, mode="rapid")
+    assert (report.candidates, report.discarded) == (6, 0)
     np.testing.assert_allclose(model(x), before, atol=1e-6)
     assert queued[-1] == 1
 
