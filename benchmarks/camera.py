@@ -15,7 +15,8 @@ from harness import Row, faster, in_turns
 import tilework as tw
 
 HEIGHT, WIDTH = 1080, 1920
-_FRAMES = 40
+# A GPU takes a millisecond for each, and a decoder ten to start.
+_FRAMES = 200
 
 
 def cases():

@@ -179,9 +179,10 @@ def test_a_step_that_waits_for_memory_is_no_link(size, are_links):
     assert {bool(call.chain) for call in plan.steps[0].calls} == {are_links}
 
 
-def chosen(kinds):
+def chosen(kinds, operators=1000):
     """For each launch, the kernels of its chain. A dot is a launch that cannot be a link."""
-    links = [KernelText(x, ("y",), (), 64, "", "", "") if x != "." else None for x in kinds]
+    body = "+" * operators
+    links = [KernelText(x, ("y",), (), 64, "", "", body) if x != "." else None for x in kinds]
     found = chains.chains_of(links, PROFILES["chains"])
     return ["".join(text.name for text in x.kernels) if x else "" for x in found]
 
@@ -191,6 +192,11 @@ def test_repeated_layers_compile_each_kernel_about_once(period):
     found = chosen("xyz" + period * 9)
     assert sum(map(len, set(found))) <= 2 * len(period) + 6
     assert found.count("") <= 9
+
+
+@pytest.mark.parametrize(("operators", "kernels"), [(9000, 6), (500, 10), (1, 16)])
+def test_a_chain_has_more_kernels_if_they_are_short(operators, kernels):
+    assert len(chosen("abcdefghijklmnopqrstuvwxyz", operators)[0]) == kernels
 
 
 def test_a_link_with_no_neighbour_is_left_to_itself():

@@ -4,15 +4,17 @@ A small kernel takes a wide GPU less time than its driver needs to queue it, and
 """
 
 from collections.abc import Sequence
-from itertools import groupby, islice, takewhile
+from itertools import accumulate, groupby, islice, takewhile
 
 from tilework.core.capabilities import Capabilities
 from tilework.core.kernel import Chain, KernelText
 from tilework.kernels.chaining import may_link, most_rounds
+from tilework.kernels.size import code_size
 from tilework.runtime.routines import Routine
 
-# A chain compiles on one core, for as long as all its kernels would.
-_MOST_KERNELS = 6
+# A chain compiles on one core, for as long as all its kernels would. So it takes more than
+# a layer's worth of them only while they are short.
+_USUAL_KERNELS, _MOST_KERNELS, _MOST_CODE = 6, 16, 5000
 
 
 def chained(routines: list[Routine], device: Capabilities) -> list[Routine]:
@@ -44,13 +46,19 @@ def chains_of(links: Sequence[KernelText | None], device: Capabilities) -> list[
             # Repeated layers use the programs of the first.
             members = max(found, key=lambda x: _reach(x, texts), default=frozenset())
             if _reach(members, texts) < 2:
-                members = frozenset(islice(dict.fromkeys(texts), _MOST_KERNELS))
+                members = _first_kernels(texts)
             count = _reach(members, texts)
             if count > 1 and members not in found:
                 found[members] = _chain(texts[:count], device)
             chains += [found[members] if count > 1 else None] * count
             texts = texts[count:]
     return chains
+
+
+def _first_kernels(texts: Sequence[KernelText]) -> frozenset[KernelText]:
+    kernels = list(islice(dict.fromkeys(texts), _MOST_KERNELS))
+    short = sum(size <= _MOST_CODE for size in accumulate(map(code_size, kernels)))
+    return frozenset(kernels[: max(short, _USUAL_KERNELS)])
 
 
 def _links(routine: Routine) -> list[KernelText | None]:

@@ -247,8 +247,7 @@ class OpenCLDriver(CachingDriver, Handles):
         return OpenCLRecording(cast("Sequence[OpenCLLaunch]", launches))
 
     def launch(self, launches: Sequence[Launch]) -> None:
-        queued = launches.queued if isinstance(launches, OpenCLRecording) else launches
-        prepared = cast("Sequence[OpenCLLaunch]", queued)
+        prepared = cast("Sequence[OpenCLLaunch]", launches)
         if self._instead:
             return enqueue(self._instead.handle, prepared)
         enqueue(ctypes.c_void_p(self._queue.int_ptr), prepared)

@@ -178,7 +178,7 @@ class OpenCLRecording(Recording):
         return table
 
 
-def enqueue(queue: ctypes.c_void_p, launches: Sequence[OpenCLLaunch | Link | Links]) -> None:
+def enqueue(queue: ctypes.c_void_p, launches: Sequence[OpenCLLaunch | Link]) -> None:
     """Asks for no events: pyopencl always does, and that adds a quarter to a launch.
 
     Many launches take milliseconds, so other threads run meanwhile. A busy one would keep the GIL
@@ -188,7 +188,7 @@ def enqueue(queue: ctypes.c_void_p, launches: Sequence[OpenCLLaunch | Link | Lin
     if len(launches) >= _MANY_LAUNCHES:
         call = function("clEnqueueNDRangeKernel")
         deadline = time.perf_counter() + sys.getswitchinterval()
-    for launch in launches:
+    for launch in launches.queued if isinstance(launches, OpenCLRecording) else launches:
         if call is not brief and time.perf_counter() > deadline:
             call = brief
         if status := call(queue, *launch.call):
