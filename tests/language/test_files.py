@@ -10,6 +10,7 @@ from gguf import GGMLQuantizationType as Type
 from support.language_models import Tiny
 
 import tilework as tw
+from tilework.language import decoder
 
 
 def opened(path):
@@ -100,3 +101,37 @@ def test_a_file_that_is_cut_after_loading(tmp_path):
     os.truncate(path, 100)
     with pytest.raises(tw.ModelError, match="has changed"):
         model.logits([4])
+
+
+def overwrite(path, data):
+    """In place, and a second later, since a file's clock is coarse."""
+    later = path.stat().st_mtime + 1
+    with path.open("r+b") as file:
+        file.write(data)
+    os.utime(path, (later, later))
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows does not let a mapped file be renamed")
+def test_a_file_that_is_written_under_another_name(tmp_path):
+    model = opened(path := Tiny(layers=1).save(tmp_path))
+    before, path = model.logits([4]), path.rename(tmp_path / "other.gguf")
+    assert np.array_equal(model.logits([4]), before)
+    overwrite(path, bytes(path.stat().st_size))
+    with pytest.raises(tw.ModelError, match="has changed"):
+        model.logits([4])
+
+
+@pytest.mark.parametrize("call", [lambda x: x.logits([4]), lambda x: next(x.generate([4]))])
+def test_a_file_that_is_written_during_a_step(call, one_device, tmp_path, monkeypatch):
+    """Its answer is not given, and its plan is not stored under the old contents' digest."""
+    tiny = Tiny(layers=1)
+    whole = (path := tiny.save(tmp_path)).read_bytes()
+    gains = tiny.tensors["output_norm.weight"][1]
+    other, trace = whole.replace(gains.tobytes(), (-gains).tobytes()), decoder._trace
+    with monkeypatch.context() as patch:
+        patch.setattr(decoder, "_trace", lambda *x: overwrite(path, other) or trace(*x))
+        with pytest.raises(tw.ModelError, match="has changed"):
+            call(tw.LanguageModel(path, device=one_device))
+    overwrite(path, whole)
+    logits = tw.LanguageModel(path, device=one_device).logits([4])
+    np.testing.assert_allclose(logits, tiny.logits([4]), atol=1e-3)

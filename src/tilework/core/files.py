@@ -6,6 +6,7 @@ import mmap
 import os
 import secrets
 import shutil
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -50,18 +51,18 @@ class MappedFile:
 
     def __init__(self, file: BinaryIO) -> None:
         """The file is not empty, and may be closed afterwards."""
-        self._name, self._path = file.name, Path(file.name).absolute()
-        self.data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        self._status = os.fstat(file.fileno())
+        # Its path may come to mean another file.
+        self._name, self._descriptor = file.name, os.dup(file.fileno())
+        weakref.finalize(self, os.close, self._descriptor)
+        self._modified = os.fstat(self._descriptor).st_mtime_ns
+        self.data = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
 
     def check_unchanged(self) -> None:
-        """Comes before the data are read, since a mapping beyond its file's end is a crash."""
-        try:
-            now = self._path.stat()
-        except OSError:
-            now = self._status
-        is_written = os.path.samestat(now, self._status) and now.st_mtime != self._status.st_mtime
-        if is_written or self.data.size() != len(self.data):
+        """Comes before the data are read, since a mapping beyond its file's end is a crash, and
+        again before anything that follows from them is given or stored.
+        """
+        now = os.fstat(self._descriptor)
+        if (now.st_mtime_ns, now.st_size) != (self._modified, len(self.data)):
             raise ModelError(f"{self._name} has changed since it was loaded")
 
 

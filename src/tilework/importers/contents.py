@@ -38,7 +38,7 @@ class Contents:
     def __init__(
         self, data: bytes | memoryview = b"", path: Path | None = None, maps: bool = False
     ) -> None:
-        """If it `maps` external data instead, `check_unchanged` must come before their use."""
+        """If it `maps` external data instead, `check_unchanged` must surround their use."""
         self.data, self._path = data, path
         self._maps, self._mapped = maps, dict[Path, MappedFile]()
         self._own = _Block(data)

@@ -47,13 +47,15 @@ class Decoder:
         self._names = [f"cache {number}" for number in range(len(network.empty_caches))]
         axes = dict.fromkeys(_KINDS, 1) | dict.fromkeys(self._names, TOKEN_AXIS)
         trace = partial(_trace, network, self._names)
-        self._executor = Executor(trace, device, precision, open_axes=axes, storage=network.storage)
+        storage = network.storage and network.storage._replace(check=network.check)
+        self._executor = Executor(trace, device, precision, open_axes=axes, storage=storage)
         self._sampler = Executor(trace_draw, device, storage=own_storage("draw"))
         self._latest = self._empty = _Cache((), network.empty_caches)
         self._kind, self._step_seconds = _BEST, math.inf
         self._widened = self._executor.widened
 
     def preload(self) -> None:
+        self.network.check()
         self.counters.during(self._executor.preload)
 
     def logits(self, ids: Sequence[int]) -> Array:
@@ -69,6 +71,7 @@ class Decoder:
             layers = [made[name] for name in self._names]
             if self._needs_floats(layers):
                 return self.logits(ids)
+        self.network.check()
         return logits
 
     def tokens(self, prompt: Sequence[int], count: int, sampling: Sampling) -> Iterator[int]:
@@ -157,6 +160,7 @@ class Decoder:
                 made = self._sampler.run(inputs, resident=True)
             drawn.append(made["token"])
         tokens = [int(token.item()) for token in all_on_host(drawn)]
+        self.network.check()
         return _Cache((*cache.ids, *new, *tokens[:-1]), layers), tokens
 
     def _step(

@@ -26,7 +26,7 @@ class Network(NamedTuple):
     #: The number of tokens that the model was made for.
     context: int
     storage: Storage | None
-    #: Raises an error if the weights can no longer be read.
+    #: Raises an error if the weights' file has changed.
     check: Callable[[], None] = lambda: None
     #: Whether it cannot run beyond its context.
     is_bounded: bool = False

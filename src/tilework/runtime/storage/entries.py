@@ -100,6 +100,8 @@ class Storage(NamedTuple):
     inputs: float = math.inf
     #: Gives the model's other entries that the cache lacks, which go along with its plans.
     missing: Callable[[], Mapping[Key, bytes]] = dict
+    #: Raises an error if the files are no longer those that `entries` is named after.
+    check: Callable[[], None] = lambda: None
 
 
 def own_storage(name: str) -> Storage | None:

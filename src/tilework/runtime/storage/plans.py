@@ -117,6 +117,7 @@ class PlanStore:
                 sealed |= self._entries.sealed(both | {name: _fields(stage, _outline(stage.work))})
             except NotStorableError as error:
                 _log.debug("a plan is not stored: %s", error)
+        self._storage.check()
         open_cache().store_plans(sealed)
 
     def restore(
