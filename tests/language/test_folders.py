@@ -120,8 +120,9 @@ def test_a_folder_answers_as_onnx_runtime_does(folder, text, place, one_device):
     [
         ("genai_config.json", "model.onnx", "../model.onnx", "outside"),
         ("genai_config.json", "head_size", "other", "head_size"),
-        ("genai_config.json", "{", "[", "damaged"),
+        ("genai_config.json", "{", "[", "genai_config.json is damaged"),
         ("tokenizer.json", "BPE", "Unheard", "damaged"),
+        ("tokenizer.json", "{", "[", "tokenizer.json is damaged"),
     ],
 )
 def test_a_damaged_folder(folder, name, old, new, cause):

@@ -2,9 +2,16 @@
 
 import subprocess
 import sys
+import threading
+import time
 
 import pytest
 from support.language_models import Tiny
+
+import tilework as tw
+from tilework.core.threads import mapped
+from tilework.importers import contents
+from tilework.runtime import devices
 
 WITHOUT = """
 import sys
@@ -42,3 +49,22 @@ def test_a_missing_package_is_named(package, tmp_path):
 
 def test_a_start_imports_only_what_it_needs(tmp_path):
     output_of(IMPORTS, Tiny(layers=1).save(tmp_path))
+
+
+def test_an_error_does_not_wait_for_the_hash_of_a_large_file(tmp_path, monkeypatch):
+    chunks, hashed, has_begun = range(2000), [], threading.Event()
+
+    def slowly(chunk):
+        has_begun.set()
+        time.sleep(0.005)
+        hashed.append(chunk)
+
+    def refuse(_):
+        has_begun.wait(10)
+        raise tw.DeviceError("no device matches")
+
+    monkeypatch.setattr(contents, "digest_of", lambda _: list(mapped(slowly, chunks, 2)))
+    monkeypatch.setattr(devices, "select_replaying", refuse)
+    with pytest.raises(tw.DeviceError, match="no device"):
+        tw.LanguageModel(Tiny(layers=1).save(tmp_path), device="reference")
+    assert 0 < len(hashed) < len(chunks)

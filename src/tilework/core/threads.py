@@ -86,15 +86,35 @@ class Jobs:
 
     def __init__(self) -> None:
         self._begun: list[Job[Any]] = []
+        self.are_cancelled = False
 
     def begin(self, work: Callable[[], R]) -> Job[R]:
         self._begun.append(job := Job(work))
-        in_background(job.attempt)
+        in_background(partial(self._attempt, job))
         return job
 
     def cancel(self) -> None:
+        """One that is within `mapped`, as a large file's hash is for seconds, stops there."""
+        self.are_cancelled = True
         for job in self._begun:
             job.cancel()
+
+    def _attempt(self, job: Job[Any]) -> None:
+        _running.jobs = self
+        with suppress(_Cancelled):
+            job.attempt()
+        _running.jobs = None
+
+
+class _Cancelled(BaseException):
+    """To a job in the background, it is what Ctrl-C is to the main thread."""
+
+
+class _Running(threading.local):
+    jobs: Jobs | None = None
+
+
+_running = _Running()
 
 
 def at_fork(**handlers: Callable[[], object]) -> None:
@@ -159,6 +179,8 @@ def mapped(function: Callable[[T], R], items: Iterable[T], threads: int) -> Iter
     def work(until: Job[R] | None = None) -> None:
         with suppress(IndexError):
             while not (until and until.is_done):
+                if _running.jobs and _running.jobs.are_cancelled:
+                    raise _Cancelled
                 waiting.popleft().attempt()
 
     try:

@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 def with_settings(part: Callable[[Path, Any], T], folder: Path) -> T:
     try:
-        return part(folder, json.loads(text_of(folder / "genai_config.json"))["model"])
+        return part(folder, read_with(json_of, folder / "genai_config.json")["model"])
     except Error:
         raise
     except OSError as error:
@@ -22,14 +22,19 @@ def with_settings(part: Callable[[Path, Any], T], folder: Path) -> T:
         raise ModelError(f"the settings in {folder} are damaged: {cause}") from None
 
 
-def required(path: Path) -> Path:
+def json_of(path: Path) -> Any:
+    return json.loads(path.read_text("utf-8"))
+
+
+def read_with(read: Callable[[Path], T], path: Path) -> T:
+    """Its errors name the file."""
     if not path.is_file():
         raise ModelError(f"{path.parent} has no {path.name}, as ONNX Runtime GenAI's folders do")
-    return path
-
-
-def text_of(path: Path) -> str:
     try:
-        return required(path).read_text("utf-8")
+        return read(path)
     except OSError as error:
-        raise ModelError(f"cannot read {path}: {error.strerror}") from None
+        # The `tokenizers` package words its own.
+        cause = f"cannot read {path}: {error.strerror}" if error.strerror else str(error)
+        raise ModelError(cause) from None
+    except ValueError as error:
+        raise ModelError(f"{path} is damaged: {error}") from None

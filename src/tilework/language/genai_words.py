@@ -1,13 +1,12 @@
 """The tokenizer in a folder from ONNX Runtime GenAI's model builder."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
 from tilework.core.errors import UnsupportedError
-from tilework.language.genai_settings import required, text_of
+from tilework.language.genai_settings import json_of, read_with
 from tilework.language.tokenizer import (
     Tokenizer,
     byte_level_bytes,
@@ -17,7 +16,9 @@ from tilework.language.tokenizer import (
 
 
 def read_tokenizer(folder: Path, config: Any) -> Tokenizer:
-    tokenizer = tokenizers.Tokenizer.from_file(str(required(folder / "tokenizer.json")))
+    tokenizer = read_with(
+        lambda x: tokenizers.Tokenizer.from_file(str(x)), folder / "tokenizer.json"
+    )
     compiled = tokenizer.compile()
     added = compiled.added_tokens
     decoding = tokenizer.decoder.__getstate__() if tokenizer.decoder else b""
@@ -44,8 +45,10 @@ def read_tokenizer(folder: Path, config: Any) -> Tokenizer:
 
 def _template(folder: Path) -> tuple[str, dict[str, str]]:
     path, own = folder / "tokenizer_config.json", folder / "chat_template.jinja"
-    settings = json.loads(text_of(path)) if path.exists() else {}
-    source = text_of(own) if own.exists() else settings.get("chat_template")
+    settings = read_with(json_of, path) if path.exists() else {}
+    source = settings.get("chat_template")
+    if own.exists():
+        source = read_with(lambda x: x.read_text("utf-8"), own)
     if isinstance(source, list):
         source = {x["name"]: x["template"] for x in source}.get("default")
     tokens = {name: settings.get(name) or "" for name in ("bos_token", "eos_token")}
