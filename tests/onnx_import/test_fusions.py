@@ -86,7 +86,9 @@ def test_a_norms_statistics_are_verified_as_floats(last_bits, is_right, one_devi
 
     def nudged(step, *arrays):
         want = reference(step, *arrays)
-        return want + last_bits if want.dtype == "int32" else want
+        # A CPU gathers the statistics in a further step, which is a copy and so must be exact.
+        computes = any(node.dtype == "float32" for node in step.nodes)
+        return want + last_bits if want.dtype == "int32" and computes else want
 
     monkeypatch.setattr(Fused, "reference", nudged)
     assert tw.load(model.SerializeToString(), device=one_device).verify(inputs).ok == is_right
