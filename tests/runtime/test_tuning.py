@@ -97,6 +97,15 @@ def test_a_planted_candidate_is_discarded(device, plant, change):
     assert kernel_of(model) == "repeats_2_"
 
 
+def test_a_default_that_does_not_build_is_tuned_from_its_substitute(one_device, plant):
+    plant(rewriting("int run", "no such type run"), spoiled=DEFAULT)
+    model = model_on(one_device)
+    assert kernel_of(model) == "repeats_2_"
+    report = model.tune({"x": X})
+    assert (report.candidates, report.discarded) == (1, 0)
+    assert kernel_of(model) == "repeats_3_"
+
+
 def test_a_candidate_that_does_not_launch_is_discarded(device, plant, monkeypatch):
     plant(lambda kernel: dataclasses.replace(kernel, groups=-1))
     prepare = type(device).prepare

@@ -12,7 +12,7 @@ from tilework.kernels.catalogue import family_of
 from tilework.kernels.family import Family
 from tilework.runtime.choices import chosen, store_choice, tuning_key
 from tilework.runtime.reports import Tuning
-from tilework.runtime.routines import Routine, compile_routines
+from tilework.runtime.routines import Routine, compile_routines, working_routines
 from tilework.runtime.stages import Run
 from tilework.runtime.tuning import CANDIDATES, Progress
 from tilework.runtime.tuning.bench import Bench
@@ -26,8 +26,7 @@ def search(runs: Sequence[Run], mode: str, deadline: float, progress: Progress |
     subjects = _subjects(runs, CANDIDATES[mode])
 
     def start() -> None:
-        baselines = [subject.routine(subject.best) for subject in subjects]
-        compile_routines(driver, baselines)
+        baselines = working_routines(driver, [x.routine(x.best) for x in subjects])
         for subject, routine in zip(subjects, baselines, strict=True):
             subject.start(bench, routine)
 
@@ -64,14 +63,21 @@ def search(runs: Sequence[Run], mode: str, deadline: float, progress: Progress |
 def _subjects(runs: Sequence[Run], limit: int | None) -> list[Subject]:
     """Each at the sizes of this call, which are those that its choice is stored under."""
     alike: dict[str, list[Family]] = defaultdict(list)
+    linked = set()
     for run in runs:
         for routine in run.work.routines:
             step = specialized_step(routine.family.step, at_sizes(run.sizes))
             # It writes into its input, at places that random numbers cannot give.
             if not step.appends:
-                alike[tuning_key(step)].append(family_of(step, routine.family.capabilities))
+                alike[key := tuning_key(step)].append(family_of(step, routine.family.capabilities))
+                # Open sizes keep most steps out of chains, however small they are now.
+                if routine.family.most_rounds or any(call.chain for call in routine.calls):
+                    linked.add(key)
     identity = runs[0].executable.driver.identity
-    return [Subject(x[0], chosen(identity, x[0]), len(x), limit) for x in alike.values()]
+    return [
+        Subject(x[0], chosen(identity, x[0]), len(x), limit, may_chain=key in linked)
+        for key, x in alike.items()
+    ]
 
 
 def _next_batch(subjects: list[Subject], size: int) -> list[tuple[Subject, Routine]]:

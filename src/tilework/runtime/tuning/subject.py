@@ -35,8 +35,10 @@ class _Trial:
 class Subject:
     """Stands for `count` steps of a plan that have one key."""
 
-    def __init__(self, family: Family, current: Choice, count: int, limit: int | None) -> None:
-        self.family, self.count = family, count
+    def __init__(
+        self, family: Family, current: Choice, count: int, limit: int | None, *, may_chain: bool
+    ) -> None:
+        self.family, self.count, self._may_chain = family, count, may_chain
         self.step = apply(self.family.step, *self.family.step.parameters)
         self.best = current
         self.seconds = self.seconds_before = math.inf
@@ -56,7 +58,8 @@ class Subject:
             unrolled = self.family.unrolled
             self._untried = [x for x in self._untried if unrolled(x) < unrolled(choice)]
             self.left = min(self.left, len(self._untried))
-        return as_if_chained(routine.concluding())
+        routine = routine.concluding()
+        return as_if_chained(routine) if self._may_chain else routine
 
     def next_candidate(self) -> Choice:
         """The best guess, corrected by how each parameter's values have fared against theirs."""
@@ -78,7 +81,10 @@ class Subject:
         return choice
 
     def start(self, bench: Bench, routine: Routine) -> None:
-        """Measures the current choice, whose output the candidates must match."""
+        """Measures the current choice, or the one in its place. The candidates must match it."""
+        self.best = routine.choice
+        self._untried = [x for x in self._untried if x != self.best]
+        self.left = min(self.left, len(self._untried))
         inputs = [bench.operand(x.form, i) for i, x in enumerate(self.step.inputs)]
         self._champion = bench.bound(routine)
         self._trials = [_Trial(inputs, bench.empty(self.step.form))]
