@@ -1,5 +1,7 @@
 """Launches that are chained give the bits that they give one by one."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from onnx import TensorProto, helper, numpy_helper
@@ -7,16 +9,21 @@ from support.environment import open_device
 from support.pretend import PROFILES
 
 import tilework as tw
+from tilework.backends.device import Region
+from tilework.backends.opencl.runtimes import POCL
 from tilework.core.errors import DeviceError
 from tilework.core.kernel import KernelText
 from tilework.core.spec import Form
 from tilework.graph import build as g
 from tilework.graph.graph import Graph
 from tilework.graph.value import placeholder
+from tilework.kernels.chaining import may_link
+from tilework.kernels.codegen.launch import Kernel
 from tilework.runtime import chains
 from tilework.runtime.planning import Traced, make_plan
 from tilework.runtime.routines import RoutineCache
 from tilework.runtime.tuning import CANDIDATES
+from tilework.runtime.tuning.bench import Bench
 
 RNG = np.random.default_rng(0)
 WEIGHTS = (RNG.standard_normal((12, 48, 48)) / 5).astype("f4")
@@ -30,6 +37,8 @@ def chaining():
         return real
     if real.kind == "gpu":
         pytest.skip("this GPU's groups may not be able to wait for each other")
+    if POCL in real.identity:
+        pytest.skip("PoCL miscompiles a chain's barriers, which are in branches within a loop")
     return open_device("chains")
 
 
@@ -133,7 +142,7 @@ def test_an_overflow_inside_a_chain_is_noticed(chaining):
     assert np.linalg.norm(model(x * 1e4) - want) <= 2e-2 * np.linalg.norm(want)
 
 
-def test_a_chain_that_does_not_compile_is_launched_apart(chaining, queued, monkeypatch):
+def test_a_chain_that_does_not_compile_is_launched_apart(chaining, queued, own_cache, monkeypatch):
     real = chaining.compile
 
     def refusing(sources):
@@ -143,6 +152,7 @@ def test_a_chain_that_does_not_compile_is_launched_apart(chaining, queued, monke
     monkeypatch.setattr(chaining, "compile", refusing)
     assert_close(tw.compile(layers, device=chaining)(x := rows(37)), x)
     assert queued[-1] >= 3 * len(WEIGHTS)
+    assert tw.compile(layers, device=chaining).tune({"x": x}, budget=0).kernels > 0
 
 
 def test_a_stored_plan_keeps_its_chains(chaining, queued, own_cache, tmp_path):
@@ -169,6 +179,50 @@ def test_tuning_keeps_a_model_chained_and_right(chaining, queued, own_cache, mon
     assert (report.candidates, report.discarded) == (6, 0)
     np.testing.assert_allclose(model(x), before, atol=1e-6)
     assert queued[-1] == 1
+
+
+def test_a_step_of_open_size_is_not_timed_as_a_link(chaining, own_cache, monkeypatch):
+    timed, seconds = [], Bench.seconds
+
+    def noting(bench, plans, *tensors):
+        timed.extend(bool(call.chain) for x in plans for call in x.plan.steps[0].calls)
+        return seconds(bench, plans, *tensors)
+
+    monkeypatch.setattr(Bench, "seconds", noting)
+    model = tw.compile(lambda x: tw.tanh(x @ WEIGHTS[0]) @ WEIGHTS[1], device=chaining)
+    model(rows(36))
+    model.tune({"x": rows(37)}, budget=0)
+    assert timed == [False, False]
+
+
+def test_an_interrupted_binding_leaves_the_kernel_no_buffer(chaining, monkeypatch):
+    """A driver may look at every argument of a launch, even at one that has since been freed."""
+    recordings, given, strikes, launch = [], {}, [], chaining.launch
+    monkeypatch.setattr(chaining, "launch", lambda x: recordings.append(x) or launch(x))
+    model = tw.compile(lambda x: tw.tanh(x @ WEIGHTS[0]) @ WEIGHTS[1], device=chaining)
+    model(rows(37))
+
+    def set_arg(index, memory):
+        if strikes:
+            raise strikes.pop()
+        given[index] = memory
+
+    (links,), link = recordings[-1].queued, recordings[-1][0]
+    monkeypatch.setattr(links, "kernel", SimpleNamespace(set_arg=set_arg))
+    link.bind(0, region := Region(chaining.allocate(256), 0, 256))
+    assert any(x is region.buffer.memory for x in given.values())
+    strikes.append(KeyboardInterrupt)
+    with pytest.raises(KeyboardInterrupt):
+        link.bind(0, None)
+    link.bind(0, None)
+    assert not any(x is region.buffer.memory for x in given.values())
+
+
+@pytest.mark.parametrize(("group_size", "is_link"), [(256, True), (512, False)])
+def test_a_large_group_is_no_link(group_size, is_link):
+    """Beside a long recurrence's 512 work-items, a product would have half of its registers."""
+    text = KernelText("any", ("y",), (), group_size, "", "", "")
+    assert may_link(Kernel(text, 1, (), Form((8,), np.dtype("f4"))), PROFILES["chains"]) == is_link
 
 
 @pytest.mark.parametrize(("size", "are_links"), [(1 << 12, True), (1 << 22, False)])

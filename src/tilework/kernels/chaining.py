@@ -11,6 +11,8 @@ MOST_ROUNDS = 4
 _OPERATIONS_AT_ONCE, _OPERATIONS_IN_ROUNDS, _ELEMENTS = 48 << 20, 2 << 20, 48 << 10
 _MOST_ARGUMENTS = 100
 _OWN_LOCAL_BYTES = 2048
+# All of a chain runs in its largest group. A larger one would leave the others too few registers.
+_LARGEST_GROUP = 256
 
 
 def most_rounds(step: Fused, device: Capabilities) -> int:
@@ -31,6 +33,7 @@ def may_link(kernel: Kernel, device: Capabilities) -> bool:
     return (
         not is_open(kernel.groups)
         and 0 < kernel.groups <= units * _rounds_for(hint(kernel.operations or 0), units)
+        and text.group_size <= _LARGEST_GROUP
         and text.group_size % device.subgroup_size == 0
         and text.local_bytes <= device.local_memory_bytes - _OWN_LOCAL_BYTES
         and len(text.arguments) <= _MOST_ARGUMENTS

@@ -105,7 +105,7 @@ class Links(Handles):
         self._is_sent = False
         #: What the links are bound to, and the distinct ones of those, as the kernel takes them.
         self._buffers: list[Buffer | None] = [None] * (rows * MAX_BUFFERS)
-        self._slots = self._buffers.copy()
+        self._slots: list[object] = list(self._buffers)
         self._status = next((link.status for link in links if link.status), None)
         try:
             self.kernel = cl.Kernel(program.handle, source.name)
@@ -141,15 +141,19 @@ class Links(Handles):
         self._table[row, LINK_HEAD : LINK_HEAD + len(arguments)] = arguments
 
     def bind(self, row: int, index: int, region: Region | None) -> None:
-        """A buffer is passed once, however many links use it, since each costs at every launch."""
+        """A buffer is passed once, however many links use it, since each costs at every launch.
+
+        A slot is unknown while it changes, so that none keeps a buffer that is freed afterwards.
+        """
         slots, words = self._slots, self._table.view(np.uint32)[row]
         self._buffers[row * MAX_BUFFERS + index] = region and region.buffer
         try:
             for unused in set(slots).difference(self._buffers, [None]):
-                slots[slot := slots.index(unused)] = None
+                slots[slot := slots.index(unused)] = object()
                 self.kernel.set_arg(_BUFFERS + slot, None)
+                slots[slot] = None
             if region and region.buffer not in slots:
-                slot = slots.index(None)
+                slots[slot := slots.index(None)] = object()
                 self.kernel.set_arg(_BUFFERS + slot, cast("OpenCLBuffer", region.buffer).memory)
                 slots[slot] = region.buffer
         except cl.Error as error:
