@@ -25,8 +25,10 @@ def anchors(width, height):
 
 def detector(model):
     """One plan from a raw BGR frame to its best boxes, as x0, y0, x1, y1 in the frame's pixels."""
-    (spec,) = model.inputs.values()
+    spec, *others = model.inputs.values()
     side = spec.shape[-1]
+    if others or len(model.outputs) > 1 or spec.shape != (1, 3, side, side):
+        raise tw.ModelError("a YOLOX export has one input of (1, 3, side, side), and one output")
     cells, strides = anchors(side, side)
 
     def candidates(frame):

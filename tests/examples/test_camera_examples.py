@@ -132,3 +132,16 @@ def test_a_videos_frames_come_in_order(shared, tmp_path, place):
     out, err = execute(*command, path, TILEWORK_DEVICE=open_device(place).id)
     assert [bool(re.match(r"\d: 41 0\.[89]", line)) for line in out.splitlines()] == shown
     assert "frames a second" in err
+
+
+def test_a_wrong_model_and_a_video_that_breaks_off_are_errors(shared, tmp_path):
+    path, script = tmp_path / "video.avi", EXAMPLES / "detect_in_video.py"
+    writer = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*"MJPG"), 30, (64, 64))
+    for frame in np.random.default_rng(0).integers(0, 256, (40, 64, 64, 3), np.uint8):
+        writer.write(frame)
+    writer.release()
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 8])
+    causes = {"yolox_nano": "beyond frame", "mnist_cntk": "a YOLOX export", "missing": "missing"}
+    for name, cause in causes.items():
+        command = sys.executable, script, shared / f"models/onnx/{name}.onnx", path
+        assert cause in execute(*command, status=1, TILEWORK_DEVICE="reference").err

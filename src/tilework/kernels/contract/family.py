@@ -40,11 +40,10 @@ class ContractFamily(Family):
 
     @property
     def _is_link(self) -> bool:
-        """Matrix units are so quick that a chain pays even if it has to have larger tiles."""
+        """A chain pays even if it needs larger tiles: for light steps, and on matrix units."""
         device = self.capabilities
-        if not (self.most_rounds and chunk_cells(self.product, device)):
-            return False
-        return self.step.anchors[0].size <= _LARGEST_TILE * device.compute_units
+        is_quick = self.most_rounds > (0 if chunk_cells(self.product, device) else 1)
+        return is_quick and self.step.anchors[0].size <= _LARGEST_TILE * device.compute_units
 
     @cached_property
     def _winograds(self) -> dict[int, Winograd]:
