@@ -27,7 +27,7 @@ def detector(model):
     """One plan from a raw BGR frame to its best boxes, as x0, y0, x1, y1 in the frame's pixels."""
     spec, *others = model.inputs.values()
     side = spec.shape[-1]
-    if others or len(model.outputs) > 1 or spec.shape != (1, 3, side, side):
+    if others or len(model.outputs) > 1 or spec.shape[1:] != (3, side, side):
         raise tw.ModelError("a YOLOX export has one input of (1, 3, side, side), and one output")
     cells, strides = anchors(side, side)
 
