@@ -11,6 +11,9 @@ import pyopencl as cl
 
 from tilework.core.errors import DeviceError
 
+#: A launch's work-items, in columns and rows.
+Sizes = ctypes.c_size_t * 2
+
 
 @functools.cache
 def function(name: str, *, is_brief: bool = False) -> Any:
@@ -33,6 +36,11 @@ def function(name: str, *, is_brief: bool = False) -> Any:
 def failure(action: str, status: int) -> DeviceError:
     cause = cl.status_code.to_string(status, "the status %d")  # type: ignore[operator]
     return DeviceError(f"{action} failed: {cause}")
+
+
+def launching(kernel: ctypes.c_void_p, grid: Any, group_size: int) -> tuple[Any, ...]:
+    """The arguments of `clEnqueueNDRangeKernel`, after the queue."""
+    return kernel, 2, None, grid, Sizes(group_size, 1), 0, None, None
 
 
 def binary_of(program: Any) -> bytes:

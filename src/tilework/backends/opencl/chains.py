@@ -8,7 +8,7 @@ import numpy as np
 import pyopencl as cl
 
 from tilework.backends.device import Buffer, Launch, Region
-from tilework.backends.opencl.calls import failure, function
+from tilework.backends.opencl.calls import Sizes, failure, function, launching
 from tilework.backends.opencl.dialect import LINK_HEAD, links_in_launch
 from tilework.backends.opencl.programs import OpenCLBuffer, OpenCLProgram
 from tilework.backends.process import Handles
@@ -21,7 +21,6 @@ _COUNTS_BYTES = 256
 # The columns of a table, and the parameters of a chain's kernel: see `chain.cl.jinja`.
 _KERNEL, _FIRST, _END, _OFFSETS, _SLOTS = *range(4), 3 + MAX_BUFFERS
 _TABLE, _COUNTS, _STATUS, _BUFFERS = range(4)
-_Sizes = ctypes.c_size_t * 2
 _UNKNOWN = object()
 
 
@@ -96,7 +95,7 @@ class Links(Handles):
     def __init__(self, links: Sequence[Link]) -> None:
         program, source = links[0].program, links[0].program.source
         self.guard, self._program = program.guard, program
-        self._groups = [max(link.groups, 1) for link in links]
+        self._groups = [link.groups for link in links]
         self._units = links[0].counts.units
         rows, columns = links_in_launch(source.most_arguments), LINK_HEAD + source.most_arguments
         self._table: Array = np.zeros((rows, columns), np.int32)
@@ -123,7 +122,6 @@ class Links(Handles):
 
     @property
     def call(self) -> tuple[object, ...]:
-        """The arguments of `clEnqueueNDRangeKernel`, after the queue."""
         return self.call_for(None)
 
     def call_for(self, row: int | None) -> tuple[object, ...]:
@@ -175,8 +173,8 @@ class Links(Handles):
         self._table[:, _FIRST] = self._table[:, _END] - groups
         size = self._program.source.group_size
         # With more, one compute unit could draw two tickets of a link while another has none.
-        grid = _Sizes(min(int(groups.max()), self._units) * size, 1)
-        self._call = (self._handle, 2, None, grid, _Sizes(size, 1), 0, None, None)
+        grid = Sizes(min(int(groups.max()), self._units) * size, 1)
+        self._call = launching(self._handle, grid, size)
         self._selected = only
 
 

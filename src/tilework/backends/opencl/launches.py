@@ -12,7 +12,7 @@ import pyopencl as cl
 
 from tilework.backends.common import fold_grid
 from tilework.backends.device import Launch, Recording, Region
-from tilework.backends.opencl.calls import failure, function
+from tilework.backends.opencl.calls import Sizes, failure, function, launching
 from tilework.backends.opencl.chains import Link, Links, joined
 from tilework.backends.opencl.dialect import ARGUMENT_TABLE
 from tilework.backends.opencl.images import Images
@@ -27,7 +27,6 @@ from tilework.core.types import Array
 _Offsets = ctypes.c_uint32 * MAX_BUFFERS
 _LANES = 8
 _Vector = ctypes.c_int32 * _LANES
-_Sizes = ctypes.c_size_t * 2
 _UNKNOWN = object()
 # Fewer are queued in about the time that another thread takes to wake up.
 _MANY_LAUNCHES = 16
@@ -51,7 +50,7 @@ class OpenCLLaunch(Launch, Handles):
         self._set = function("clSetKernelArg", is_brief=True)
         self.local_size = program.source.group_size, 1
         columns, rows = fold_grid(groups)
-        self.use_grid(_Sizes(columns * self.local_size[0], rows))
+        self.use_grid(Sizes(columns * self.local_size[0], rows))
         self.has_table = ARGUMENT_TABLE in program.source.text
         count = 1 if self.has_table else -(-len(arguments) // _LANES)
         images = program.source.images
@@ -75,8 +74,7 @@ class OpenCLLaunch(Launch, Handles):
         return tuple(self.call[3])
 
     def use_grid(self, grid: ctypes.Array[ctypes.c_size_t]) -> None:
-        #: The arguments of `clEnqueueNDRangeKernel`, after the queue.
-        self.call = (self._handle, 2, None, grid, _Sizes(*self.local_size), 0, None, None)
+        self.call = launching(self._handle, grid, self.local_size[0])
 
     def setting(self, number: int, vector: ctypes.Array[ctypes.c_int32]) -> tuple[object, ...]:
         """The arguments of the `clSetKernelArg` that passes one of the vectors of integers."""
@@ -168,7 +166,7 @@ class OpenCLRecording(Recording):
         for position, launch in enumerate(launches):
             vectors = table.rows[position].reshape(-1, _LANES)
             if isinstance(launch, OpenCLLaunch):
-                launch.use_grid(_Sizes.from_buffer(self._grids[position]))
+                launch.use_grid(Sizes.from_buffer(self._grids[position]))
             if isinstance(launch, Link) or launch.has_table:
                 self._settings += [position] * len(vectors)
             else:
