@@ -110,6 +110,35 @@ def test_the_host_s_memory_is_bound_by_its_address():
         ours.io_binding().bind_input("x", "cpu", 0, np.float32, (2, 3), 0)
 
 
+def test_a_result_is_fed_back_by_its_address():
+    results = []
+    for session in both("g (float[2,3] x) => (float[2,3] y) { y = Add(x, x) }"):
+        first, second = session.io_binding(), session.io_binding()
+        first.bind_cpu_input("x", FEED["x"])
+        first.bind_output("y")
+        session.run_with_iobinding(first)
+        second.bind_input("x", "cpu", 0, np.float32, (2, 3), first.get_outputs()[0].data_ptr())
+        others = [np.full((2, 3), 9, "float32") for _ in range(9)]
+        target = onnxruntime.OrtValue.ortvalue_from_numpy(others[0])
+        second.bind_ortvalue_output("y", target)
+        session.run_with_iobinding(second)
+        assert second.get_outputs()[0].data_ptr() == target.data_ptr()
+        results.append(second.copy_outputs_to_cpu())
+    assert_same(*results)
+
+
+def test_options_name_the_folder_of_the_weights(tmp_path):
+    model = parsed("g (float[2,3] x) => (float[2,3] y) { y = Mul(x, w) }")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(FEED["x"], "w"))
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0)
+    options, feed = onnxruntime.SessionOptions(), {"x": FEED["x"]}
+    key = "session.model_external_initializers_file_folder_path"
+    options.add_session_config_entry(key, str(tmp_path))
+    data = (tmp_path / "m.onnx").read_bytes()
+    ours = tw.InferenceSession(data, options, device="reference")
+    assert_same(ours.run(None, feed), onnxruntime.InferenceSession(data, options).run(None, feed))
+
+
 def test_calls_that_onnx_runtime_lets_pass():
     ours, theirs = both("g (float[3] x, float k) => (float[3] y) { y = Mul(x, k) }")
     for shape in ((), (1,), ()):
@@ -131,11 +160,13 @@ def test_calls_that_onnx_runtime_lets_pass():
 def test_dicts_have_their_labels_in_order(kind, labels):
     data = onnx.parser.parse_model(f"""<ir_version: 8, opset_import: ["": 17, "ai.onnx.ml": 1]>
       g (float[n,3] x) => (seq(map({kind}, float)) y) {{
+        unused = ai.onnx.ml.ZipMap <classlabels_{labels}> (x)
         y = ai.onnx.ml.ZipMap <classlabels_{labels}> (x)
       }}""").SerializeToString()
     pair = tw.InferenceSession(data, device="reference"), onnxruntime.InferenceSession(data)
     got, want = ([[*row.items()] for row in x.run(None, {"x": FEED["x"]})[0]] for x in pair)
     assert got == want
+    assert len({*pair[0].get_inputs(), *pair[0].get_outputs()}) == 2
 
 
 def test_sequences_go_in_and_out_as_lists(device):

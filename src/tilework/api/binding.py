@@ -3,6 +3,7 @@
 import ctypes
 import math
 from collections.abc import Callable
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -79,7 +80,7 @@ class IOBinding:
     def __init__(self) -> None:
         self._inputs: dict[str, Any] = {}
         self._outputs: dict[str, Any] = {}
-        self._results: list[Any] | None = None
+        self._results: list[Any] = []
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
         self._inputs[name] = arr_on_cpu
@@ -117,21 +118,16 @@ class IOBinding:
         if not self._outputs:
             raise InputError("no output is bound")
         results = run(list(self._outputs), self._inputs)
-        for (name, target), result in zip(self._outputs.items(), results, strict=True):
-            if target is not None:
-                array = target.numpy()
-                if (array.shape, array.dtype) != (result.shape, result.dtype):
-                    raise InputError(f"output {name!r} is {result.dtype} of shape {result.shape}")
-                target.update_inplace(result)
-        self._results = results
+        self._results = list(map(_delivered, self._outputs, self._outputs.values(), results))
 
-    def get_outputs(self) -> list[OrtValue]:
-        return list(map(OrtValue, self.copy_outputs_to_cpu()))
+    def get_outputs(self) -> list[Any]:
+        """No copies: the binding holds each until its next run, so its address may be bound."""
+        if not self._results:
+            raise InputError("there are no outputs yet: call run_with_iobinding first")
+        return list(self._results)
 
     def copy_outputs_to_cpu(self) -> list[Any]:
-        if self._results is None:
-            raise InputError("there are no outputs yet: call run_with_iobinding first")
-        return [x.copy() if isinstance(x, np.ndarray) else x for x in self._results]
+        return [deepcopy(value.numpy()) for value in self.get_outputs()]
 
     def synchronize_inputs(self) -> None:
         """There is nothing to wait for."""
@@ -143,7 +139,17 @@ class IOBinding:
         self._inputs = {}
 
     def clear_binding_outputs(self) -> None:
-        self._outputs, self._results = {}, None
+        self._outputs, self._results = {}, []
+
+
+def _delivered(name: str, target: Any, result: Any) -> Any:
+    if target is None:
+        return OrtValue(result)
+    array = target.numpy()
+    if (array.shape, array.dtype) != (result.shape, result.dtype):
+        raise InputError(f"output {name!r} is {result.dtype} of shape {result.shape}")
+    target.update_inplace(result)
+    return target
 
 
 def _memory(name: str, device_type: str, element_type: Any, shape: Any, address: Any) -> Array:

@@ -54,7 +54,10 @@ class Interpreter:
             self._subgraphs = read(file.data)
         except ModelError as error:
             raise FileError(str(error)) from None
-        self._signatures = read_header(file.data).signatures
+        self._signatures = {
+            key: Signature(index, dict(sorted(inputs.items())), dict(sorted(outputs.items())))
+            for key, (index, inputs, outputs) in read_header(file.data).signatures.items()
+        }
         self._open = partial(_model, file, supplied_for(file), device, precision)
         self._keeps_all = experimental_preserve_all_tensors
         self._running: dict[int, Running] = {}
@@ -106,8 +109,8 @@ class Interpreter:
         self._main.reset()
 
     def get_signature_list(self) -> dict[str, dict[str, list[str]]]:
-        found = self._signatures.items()
-        return {key: {"inputs": sorted(x.inputs), "outputs": sorted(x.outputs)} for key, x in found}
+        found = self._get_full_signature_list().items()
+        return {key: {side: list(names) for side, names in x.items()} for key, x in found}
 
     def get_signature_runner(self, signature_key: str | None = None) -> SignatureRunner:
         keys = list(self._signatures)
@@ -116,6 +119,11 @@ class Interpreter:
             raise InputError(f"expected one of the signatures {keys}, not {signature_key!r}")
         signature = self._signatures[key]
         return SignatureRunner(signature, self._subgraph(signature.subgraph), self._invoke)
+
+    def _get_full_signature_list(self) -> dict[str, dict[str, dict[str, int]]]:
+        """With the tensors' indices. PyCoral's adapters call it."""
+        found = self._signatures.items()
+        return {key: {"inputs": {**x.inputs}, "outputs": {**x.outputs}} for key, x in found}
 
     def _subgraph(self, index: int) -> Running:
         if index not in self._running:
@@ -141,8 +149,7 @@ class SignatureRunner:
     def __init__(
         self, signature: Signature, running: Running, invoke: Callable[[Running], None]
     ) -> None:
-        self._inputs = dict(sorted(signature.inputs.items()))
-        self._outputs = dict(sorted(signature.outputs.items()))
+        self._inputs, self._outputs = signature.inputs, signature.outputs
         self._running, self._invoke = running, invoke
 
     def __call__(self, /, **inputs: Any) -> dict[str, Array]:

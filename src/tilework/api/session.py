@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from os import PathLike, fspath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,7 @@ Feed = Mapping[str, Any]
 Names = Iterable[str] | None
 
 _CPU = "CPUExecutionProvider"
+_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 _NESTED = ("seq(tensor", "optional")
 
 
@@ -62,6 +64,8 @@ class InferenceSession:
             if not file.is_tflite:
                 file.blueprint()  # Says what it is instead.
             raise ModelError(f"{file.name} is a TFLite model: use tw.Interpreter or tw.load")
+        if file.path is None and (folder := _setting(sess_options, _DATA_FOLDER)):
+            file = replace(file, path=Path(folder, "model.onnx").absolute())
         self._header = header = Header(file.data)
         self._options = SessionOptions() if sess_options is None else sess_options
         # Libraries read ONNX Runtime's `_model_path`, `_providers` and `_provider_options`.
@@ -243,3 +247,11 @@ class InferenceSession:
             elif len(found) == len(shape):
                 shape = [x if isinstance(x, int) else y for x, y in zip(found, shape, strict=True)]
         return replace(output, shape=shape)
+
+
+def _setting(options: Any, key: str) -> str | None:
+    """What was given to `add_session_config_entry` of ONNX Runtime's options."""
+    try:
+        return options.get_session_config_entry(key)
+    except (AttributeError, RuntimeError):
+        return None

@@ -64,13 +64,14 @@ class Running:
         return self._model
 
     def resize(self, index: int, shape: Any, strict: bool = False) -> None:
-        tensor, sizes = self._input(index), np.asarray(shape)
+        tensor, sizes = self._tensor(index), np.asarray(shape)
         if sizes.ndim != 1 or sizes.dtype.kind not in "iuf" or not (sizes >= 0).all():
             raise InputError(f"{shape!r} is not a shape")
         wanted = tuple(map(int, sizes))
         if strict and not _suits(wanted, tensor):
             raise RunError(f"only a size of -1 in {tensor.signature} may change if strict")
-        if wanted != self._shapes[index]:
+        # Scripts resize the outputs too, whose sizes follow from the inputs' all the same.
+        if index in self.inputs and wanted != self._shapes[index]:
             self._shapes[index], self._model, self.is_allocated = wanted, None, False
             self._arrays.pop(index, None)
 
@@ -110,7 +111,9 @@ class Running:
         return self.array(index).copy()[()]
 
     def set(self, index: int, value: Any) -> None:
-        tensor = self._input(index)
+        tensor = self._tensor(index)
+        if index not in self.inputs:
+            raise InputError(f"the tensor {index} is none of the inputs {self.inputs}")
         given, array = array_of(value), self.array(index)
         if (given.dtype, given.shape) != (array.dtype, array.shape):
             raise InputError(
@@ -170,12 +173,6 @@ class Running:
         if not isinstance(index, int | np.integer) or index not in self._shapes:
             raise InputError(f"{index!r} is not the index of one of {len(self._shapes)} tensors")
         return self.subgraph.tensors[index]
-
-    def _input(self, index: int) -> Tensor:
-        tensor = self._tensor(index)
-        if index not in self.inputs:
-            raise InputError(f"the tensor {index} is none of the inputs {self.inputs}")
-        return tensor
 
     def _shape(self, index: int) -> Shape:
         if self.is_allocated and not self._knows_outputs and index in self._wanted:

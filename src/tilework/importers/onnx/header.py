@@ -1,6 +1,6 @@
 """What an ONNX file says about itself, in ONNX Runtime's terms."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from onnx import TensorProto, TypeProto, ValueInfoProto, helper
@@ -17,7 +17,7 @@ class NodeArg:
 
     name: str
     type: str
-    shape: list[Dimension]
+    shape: list[Dimension] = field(hash=False)
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,7 @@ class Header:
             for node in graph.node
             if node.op_type == "ZipMap"
             for name in node.output
+            if any(name == x.name for x in self.outputs)
         }
         texts = model.producer_name, graph.name, model.domain, model.doc_string, graph.doc_string
         producer, name, domain, about, about_graph = map(_text, texts)
