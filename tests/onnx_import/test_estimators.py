@@ -86,6 +86,7 @@ def cases():
         settings = {"n_targets": 2, "aggregate_function": function, "base_values": floats(2)}
         yield "TreeEnsembleRegressor", [GAPS], forest("target", range(2)) | settings
     yield "TreeEnsembleRegressor", [X.astype(np.float64)], forest("target", [0]) | {"n_targets": 1}
+    yield "TreeEnsembleRegressor", [X], forest("target", [0, 0]) | {"n_targets": 1}
     for kernel in ("LINEAR", "POLY", "RBF", "SIGMOID"):
         machine = {
             "kernel_type": kernel,

@@ -126,7 +126,12 @@ def tree_regressor(
         *(nodes_truenodeids, nodes_falsenodeids, nodes_missing_value_tracks_true),
     )
     leaves, targets = forest.leaves(x), (target_treeids, target_nodeids, target_ids)
-    table = forest.table(*targets, either(target_weights_as_tensor, target_weights), n_targets)
+    weights = either(target_weights_as_tensor, target_weights)
+    table = forest.table(*targets, weights, n_targets)
+    if n_targets == 1:
+        # ONNX Runtime then reads only a leaf's first weight, and skl2onnx repeats some.
+        places, first = np.unique(forest.places(targets[:2])[0], return_index=True)
+        table[places, 0] = weights[first]
     if aggregate_function in ("SUM", "AVERAGE"):
         scores = g.reduce("sum", g.take_clamped(g.constant(table), leaves), 1)
         scores = scores / leaves.shape[1] if aggregate_function == "AVERAGE" else scores
@@ -184,7 +189,5 @@ def tree_classifier(
     is_share = weights.min() >= 0 and post_transform != "LOGISTIC"
     best = labelled(at(scores, 1, 0) > (0.5 if is_share else 0), labels)
     both = g.concat([1 - scores if is_share else -scores, scores], 1)
-    return best, transformed(both, post_transform) if post_transform in (
-        "LOGISTIC",
-        "PROBIT",
-    ) else both
+    is_transformed = post_transform in ("LOGISTIC", "PROBIT")
+    return best, transformed(both, post_transform) if is_transformed else both
