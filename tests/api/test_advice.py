@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from onnx import helper
 from support.onnx_models import graph_of, model_of, one_node
-from support.tflite_models import Op, chain, file_of, given, result
+from support.tflite_models import Op, Tensor, chain, file_of, given
 
 import tilework as tw
 
@@ -16,7 +16,7 @@ def onnx_node(*arguments, **options):
 
 
 def tflite_node(name, x, inputs=1):
-    return file_of(chain(Op(name, [x] * inputs, [result(x.dtype, x.scale)])))
+    return file_of(chain(Op(name, [x] * inputs, [Tensor(x.dtype, scale=x.scale)])))
 
 
 REFUSED = {
@@ -28,7 +28,7 @@ REFUSED = {
     "for inference": onnx_node("Dropout", X, np.float32(0.5), np.bool_(True)),
     "version_converter": onnx_node("Relu", X, version=99),
     "smaller parts": onnx_node("Reshape", X, np.array([1] * 99 + [8])),
-    "with float32 activations": tflite_node("ADD", given(X.astype("float16")), 2),
+    "with float32 activations": tflite_node("ADD", Tensor("float8_e5m2", X.shape, X), 2),
     "recurrent layers in float32": tflite_node(
         "UNIDIRECTIONAL_SEQUENCE_LSTM", given(X.astype("int16"), 0.1)
     ),

@@ -96,6 +96,14 @@ def test_a_fixed_input_is_resized(device):
         assert_same(invoked(ours, x), invoked(theirs, x))
 
 
+def test_an_output_is_resized_with_its_input():
+    x, seen = normal(5, 4), []
+    for interpreter in both(file_of(dense())):
+        interpreter.resize_tensor_input(interpreter.get_output_details()[0]["index"], [5, 3])
+        seen.append(invoked(interpreter, x))
+    assert_same(*seen)
+
+
 def test_views_constants_and_inner_tensors():
     x, seen = normal(1, 4), []
     for interpreter in both(file_of(dense()), experimental_preserve_all_tensors=True):
@@ -153,6 +161,7 @@ def test_signatures(one_device):
     data = with_signatures([dense(4, 3), dense(3, 5)], {"encode": 0, "decode": 1})
     ours, theirs = both(data, one_device)
     assert_same(ours.get_signature_list(), theirs.get_signature_list())
+    assert ours._get_full_signature_list() == theirs._get_full_signature_list()
     for key, x in (("decode", normal(1, 3)), ("encode", normal(2, 4)), ("decode", normal(4, 3))):
         runners = [each.get_signature_runner(key) for each in (ours, theirs)]
         assert_same(*[(r(given=x), r.get_input_details(), r.get_output_details()) for r in runners])
@@ -200,11 +209,13 @@ def test_signatures_share_resource_variables(one_device):
         for each in pair:
             each.reset_all_variables()
     assert_same(*(invoked(each, x) for each in pair))
+    with pytest.raises(tw.UnsupportedError, match=r"Run it with tw\.Interpreter"):
+        tw.load(file_of(adder(1), adder(0), setup), device="reference")
 
 
 def test_a_type_at_the_boundary_is_refused_under_the_files_own_names():
-    x, y = (result("float64", name=name, shape=(2,)) for name in "xy")
+    x, y = (result("uint64", name=name, shape=(2,)) for name in "xy")
     content = file_of(Graph([Op("ABS", [x], [y])], [x], [y]))
-    with pytest.raises(tw.UnsupportedError, match="float64 as the model's input") as raised:
+    with pytest.raises(tw.UnsupportedError, match="uint64 as the model's input") as raised:
         tw.Interpreter(model_content=content)
     assert "READ_VARIABLE" not in str(raised.value)

@@ -1,4 +1,4 @@
-"""bfloat16 and 8-bit floats inside a model, against ONNX Runtime."""
+"""bfloat16, 8-bit floats and 4-bit codes inside a model, against ONNX Runtime."""
 
 import numpy as np
 import pytest
@@ -53,6 +53,21 @@ def test_quantized_activations_and_weights(name):
     }
     inputs = {"x": rng.standard_normal((5, 8), np.float32)}
     assert_matches_runtime(model_of(nodes, inputs, constants=constants), inputs)
+
+
+@pytest.mark.parametrize("code", [TensorProto.INT4, TensorProto.UINT4])
+def test_codes_of_four_bits_saturate(device, code):
+    nodes = [
+        helper.make_node("QuantizeLinear", ["x", "scale", "zero"], ["offset"]),
+        helper.make_node("DequantizeLinear", ["offset", "scale", "zero"], ["a"]),
+        helper.make_node("QuantizeLinear", ["x", "scale"], ["plain"], output_dtype=code),
+        helper.make_node("DequantizeLinear", ["plain", "scale"], ["b"]),
+        helper.make_node("Concat", ["a", "b"], ["y"], axis=0),
+    ]
+    constants = {"scale": np.float32(0.5), "zero": helper.make_tensor("zero", code, (), [3])}
+    inputs = {"x": np.arange(-40, 40, dtype=np.float32) / 4}
+    model = model_of(nodes, inputs, constants=constants)
+    assert_matches_runtime(model, inputs, device, tolerance=0)
 
 
 def test_a_narrow_output_says_what_to_do():

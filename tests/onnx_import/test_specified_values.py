@@ -80,7 +80,9 @@ def calling(body):
 
 def test_a_function_does_not_take_four_bits_for_a_byte():
     assert run(*calling("b = DequantizeLinear(w, s)"))[0] == -6
+    (ends,) = run(*calling("q = QuantizeLinear(a, s, w)  b = DequantizeLinear(q, s, w)"))
+    assert ends.tolist() == [(7 + 3) * 2, (-8 + 3) * 2]
     with pytest.raises(tw.UnsupportedError, match="4-bit input"):
-        run(*calling("q = QuantizeLinear(a, s, w)  b = DequantizeLinear(q, s, w)"))
+        run(*calling("q = QuantizeLinear(a, s, w)  b = BitCast<to = 2>(q)"))
     with pytest.raises(tw.UnsupportedError, match="4-bit output"):
         run(*calling("b = Constant<value = int4[1] {3}>()"))

@@ -30,7 +30,7 @@ def sums(draw):
     return draw.node([a, b], output, options(draw.op.title(), **draw.activation()))
 
 
-@case("MUL", f"float32 int32 int64 {CODES}")
+@case("MUL", f"float32 float16 int32 int64 {CODES}")
 def products(draw):
     a, b = operands(draw)
     output = draw.output(scale_of(a) * scale_of(b), draw.pick(1, 1 / 64))
@@ -116,7 +116,10 @@ def selections(draw):
 
 @case("RELU RELU6 RELU_N1_TO_1 RELU_0_TO_1 HARD_SWISH", f"float32 {CODES}")
 @case("ABS EXP", "float32 int8")
-@case("NEG", "int8")
+@case("NEG", "int8 int16")
+@case("NEG", "float16")
+@case("SIGN", "float64")
+@case("TANH LOGISTIC", "float16", tolerance=1e-3)
 @case("ELU", "float32 int8", resolver=BUILTIN)
 @case("SIN COS FLOOR SQUARE")
 @case("CEIL ROUND", resolver=BUILTIN)

@@ -131,12 +131,12 @@ def test_one_error_lists_all_that_is_unsupported():
     graph = chain(
         Op("FlexErf", [given(X)], [a]),
         Op("ADD", [a, a], [b], sign_bit),
-        Op("CAST", [b], [wide := result("float64", name="wide")]),
+        Op("CAST", [b], [wide := result("uint64", name="wide")]),
         Op("LSH_PROJECTION", [b, wide], [c]),
     )
     with pytest.raises(tw.UnsupportedError) as raised:
         load(graph)
-    for part in ["FlexErf", "'a'", "activation number 5", "'b'", "float64", "LSH_PROJ", "'c'"]:
+    for part in ["FlexErf", "'a'", "activation number 5", "'b'", "uint64", "LSH_PROJ", "'c'"]:
         assert part in str(raised.value)
 
 

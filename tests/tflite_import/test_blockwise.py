@@ -54,6 +54,23 @@ def test_a_dense_layer_keeps_them_packed(device):
     assert "_q4_" in model.profile(dict.fromkeys(model.inputs, x))[0].kernel
 
 
+@pytest.mark.parametrize("name", ["FULLY_CONNECTED", "EMBEDDING_LOOKUP", "DEQUANTIZE"])
+def test_weights_of_two_bits(one_device, name):
+    stored, scales = _rng.integers(0, 256, (ROWS, 8), np.uint8), _rng.uniform(1, 2, ROWS)
+    weights = Tensor("int2", (ROWS, 32), stored, scale=scales, is_constant=True)
+    # LiteRT rounds the activations to bytes, which leaves these as they are.
+    x = np.float32([[127, *_rng.integers(-127, 127, 31)]])
+    made = result(shape=weights.shape)
+    ops = {
+        "FULLY_CONNECTED": [Op(name, [given(x), weights], [made], options("FullyConnected"))],
+        "EMBEDDING_LOOKUP": [Op(name, [given(np.int32([23, 0])), weights], [made])],
+        "DEQUANTIZE": [Op(name, [weights], [made]), Op("MUL", [given(x), made], [result()])],
+    }
+    graph = chain(*ops[name])
+    data, inputs = file_of(graph), [graph.inputs[0].data]
+    assert_same(run(tw.load(data, device=one_device), inputs), litert(data, inputs), 1e-6)
+
+
 def test_an_embedding(device):
     ids = np.array([23, 0, 7], np.int32)
     data = blockwise("EMBEDDING_LOOKUP", ids)

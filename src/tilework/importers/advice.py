@@ -46,6 +46,10 @@ _ADVICE = {
     r"(custom|blockwise) quantization|shuffled weights|type u?int[24]\b|a 4-bit|g_idx": (
         "Quantize the float model again, in its converter's default 8-bit scheme"
     ),
+    r"^(READ|ASSIGN)_VARIABLE|^VAR_HANDLE|type resource": (
+        "Variables work only outside branches and loops: read them before, and assign them after"
+    ),
+    r"does not start as a constant": "Run it with tw.Interpreter, which keeps variables itself",
     r"weights in another file": "Convert the model with its weights inside the file",
     r"training": "Export the model for inference, as after PyTorch's model.eval()",
     r"is not a tensor": "Load it with tw.InferenceSession, which takes sequences and optionals",

@@ -29,15 +29,15 @@ from tilework.importers.onnx.attributes import plain_attribute, read_attribute
 from tilework.importers.onnx.body import Body, Subgraph
 from tilework.importers.onnx.narrow import NARROW, STORED
 from tilework.importers.onnx.registry import MICROSOFT, OLDEST_OPSET, Handler, find_handler
-from tilework.importers.onnx.tensors import is_packed, read_tensor
+from tilework.importers.onnx.tensors import NIBBLES, is_packed, read_tensor
 from tilework.importers.onnx.wire import LeftOut
 from tilework.importers.trial import Unsupported
 from tilework.importers.view import Supplied
 
 Build = Callable[..., Any]
 
-# Bytes stand in for 4-bit weights, which only these operators can read without a difference.
-_READS_PACKED = ("DequantizeLinear", "Cast", "GatherBlockQuantized")
+# Bytes stand in for 4-bit codes, which only these operators can read without a difference.
+_READS_PACKED = ("QuantizeLinear", "DequantizeLinear", "Cast", "GatherBlockQuantized")
 _MOVES = ("Concat", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Squeeze")
 _KEEP_THEIR_TYPE = (*_MOVES, "Tile", "Transpose", "Unsqueeze")
 # The input that has the type of an operator's result, unless an attribute names that.
@@ -212,6 +212,8 @@ class Parser:
         code = code or narrow.get(_TYPED_BY.get(node.op_type, -1))
         if isinstance(code, int) and code in (*NARROW, *STORED):
             self._narrow[node.output[0]] = code
+        if node.op_type == "QuantizeLinear" and (context["nibbles"] or code in NIBBLES):
+            self._packed.add(node.output[0])
         inputs = layer.inputs
         while inputs and inputs[-1] is None:
             inputs = inputs[:-1]

@@ -13,12 +13,14 @@ from flatbuffers import flexbuffers
 
 from tilework.core.errors import INCONSISTENCIES, ModelError, UnsupportedError
 from tilework.core.spec import Quant
-from tilework.core.types import FLOAT64, SUPPORTED, Array, DType, Shape, extremes
+from tilework.core.types import SUPPORTED, Array, DType, Shape, extremes
 from tilework.graph.build import Value
 
-#: By the schema's names, in lower case. Four-bit weights are widened as they are read.
-DTYPES = {dtype.name: dtype for dtype in SUPPORTED if dtype != FLOAT64}
-DTYPES["int4"] = np.dtype("int8")
+#: The bits of the types that share bytes. They are widened to int8 as they are read.
+PACKED = {"int4": 4, "int2": 2}
+#: By the schema's names, in lower case.
+DTYPES = {dtype.name: dtype for dtype in SUPPORTED}
+DTYPES |= dict.fromkeys(PACKED, np.dtype("int8"))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -55,7 +57,7 @@ class Tensor:
     @property
     def is_coded(self) -> bool:
         """Whether arithmetic takes it for codes. An int16 may also be a plain number."""
-        return self.type in ("int8", "uint8", "int4") or (
+        return self.type in ("int8", "uint8", *PACKED) or (
             self.type == "int16" and self.is_quantized
         )
 

@@ -16,7 +16,15 @@ from flatbuffers.table import Table
 from tilework.core.errors import INCONSISTENCIES, ModelError, UnsupportedError
 from tilework.core.types import Array
 from tilework.importers.limits import MAX_LAYERS, check_limit, check_shape
-from tilework.importers.tflite.model import Header, Node, Options, Signature, Subgraph, Tensor
+from tilework.importers.tflite.model import (
+    PACKED,
+    Header,
+    Node,
+    Options,
+    Signature,
+    Subgraph,
+    Tensor,
+)
 from tilework.importers.tflite.storage import READABLE, Level, Sparsity, decode
 from tilework.ops.blocks import BLOCK_UNIT
 
@@ -33,6 +41,8 @@ UNKNOWN_OPTIONS = "unknown_options"
 # Fields of later schemas, by their place in their table.
 _EXTERNAL_BUFFER, _BLOCKWISE = 10, 2
 _LATER_VECTORS = {("FullyConnectedOptions", 5): "quant_spec"}
+_TYPES = {code: name.lower() for name, code in vars(tflite.TensorType).items() if name.isupper()}
+_TYPES |= {19: "int2", 20: "uint4", 21: "float8_e4m3fn", 22: "float8_e5m2"}
 
 
 def read(data: bytes | memoryview) -> tuple[Subgraph, ...]:
@@ -162,7 +172,7 @@ class _Reader:
 
     def _tensor(self, table: Any) -> Tensor:
         name = self._text(table.Name())
-        kind = _names(tflite.TensorType).get(table.Type(), f"number {table.Type()}").lower()
+        kind = _TYPES.get(table.Type(), f"number {table.Type()}")
         shape = tuple(self._vector(table, "Shape").tolist())
         signature = tuple(self._vector(table, "ShapeSignature").tolist())
         check_shape(shape)
@@ -271,7 +281,7 @@ def _with_blocks(tensor: Tensor, quantization: Any, tensors: list[Tensor]) -> Te
     # Writers that have no zero points give -1 for them, or leave the field out.
     points = tensors[zeros].content if zeros > 0 else np.zeros(())
     is_plain = points is not None and not points.any() and not _offset(details, 3)
-    if not (is_matrix and is_plain and tensor.type in ("int4", "int8") and size % BLOCK_UNIT == 0):
+    if not (is_matrix and is_plain and tensor.type in ("int8", *PACKED) and size % BLOCK_UNIT == 0):
         return replace(tensor, content=None, needs="this kind of blockwise quantization")
     (rows, depth), found = tensor.shape, tensors[scales].content if scales >= 0 else None
     if (

@@ -1,14 +1,15 @@
 """The table of operators, and what happens around every call of one."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
 
 from tilework.core.errors import ModelError, UnsupportedError
-from tilework.core.types import Shape
-from tilework.graph.build import Value
+from tilework.core.types import FLOAT16, FLOAT32, Shape
+from tilework.graph.build import Value, convert
 from tilework.importers.tflite import consistency
-from tilework.importers.tflite.model import Node, Tensor
+from tilework.importers.tflite.model import PACKED, Node, Tensor
 from tilework.importers.tflite.reader import UNKNOWN_OPTIONS
 
 Types = tuple[str, ...]
@@ -21,7 +22,7 @@ BOOLEAN: Types = ("bool",)
 COMPLEX: Types = ("complex64",)
 INTEGERS: Types = (*CODES, "int16", "uint16", *INDICES, "uint32")
 NUMBERS: Types = (*FLOAT, "float16", *INTEGERS)
-REAL: Types = NUMBERS + BOOLEAN
+REAL: Types = (*NUMBERS, "float64", *BOOLEAN)
 ANY: Types = REAL + COMPLEX
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -82,9 +83,11 @@ def find(node: Node) -> Operator:
     for tensor in filter(None, node.inputs + node.outputs):
         if tensor.needs:
             raise UnsupportedError(tensor.needs)
-    if node.inputs and node.input(found.typed_by).type not in found.types:
-        raise UnsupportedError(f"the type {node.input(found.typed_by).type}")
-    return found
+    if not node.inputs or (kind := node.input(found.typed_by).type) in found.types:
+        return found
+    if kind == "float16" and "float32" in found.types and node.operator != "BITCAST":
+        return replace(found, build=partial(_in_float32, found))
+    raise UnsupportedError(f"the type {kind}")
 
 
 def build(node: Node, *inputs: Any) -> tuple[Any, ...]:
@@ -109,11 +112,28 @@ def _results(found: Operator, node: Node, inputs: Sequence[Any]) -> tuple[Any, .
     return built if isinstance(built, tuple) else (built,)
 
 
+def _in_float32(found: Operator, node: Node, *inputs: Any) -> tuple[Any, ...]:
+    """An operator on halves computes in float32, and rounds its results."""
+
+    def wide(tensors: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple(replace(x, type="float32") if _is_half(x) else x for x in tensors)
+
+    pairs = zip(inputs, node.inputs, strict=True)
+    widened = [convert(x, FLOAT32) if _is_half(tensor) else x for x, tensor in pairs]
+    stand_in = replace(node, inputs=wide(node.inputs), outputs=wide(node.outputs))
+    pairs = zip(_results(found, stand_in, widened), node.outputs, strict=True)
+    return tuple(convert(x, FLOAT16) if _is_half(tensor) else x for x, tensor in pairs)
+
+
+def _is_half(tensor: Tensor | None) -> bool:
+    return tensor is not None and tensor.type == "float16"
+
+
 def _check_type(node: Node, result: Value | Complex, tensor: Tensor) -> None:
     made = "complex64" if isinstance(result, Complex) else result.dtype.name
-    # Four-bit codes are held in int8. Arithmetic on them would saturate at the wrong ends.
-    if (made, tensor.type) == ("int8", "int4"):
-        source = node.input(OPERATORS[node.operator].typed_by)
-        made = "int4" if source.type == "int4" or node.operator == "CAST" else made
+    # Narrower codes are held in int8. Arithmetic on them would saturate at the wrong ends.
+    if made == "int8" and tensor.type in PACKED:
+        source = node.input(find(node).typed_by)
+        made = tensor.type if source.type == tensor.type or node.operator == "CAST" else made
     if made != tensor.type:
         raise UnsupportedError(f"an output of type {tensor.type}, where {made} is the rule")

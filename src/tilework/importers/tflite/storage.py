@@ -1,4 +1,4 @@
-"""How a constant's bytes hold its elements: plain, two to a byte, or sparse."""
+"""How a constant's bytes hold its elements: plain, several to a byte, or sparse."""
 
 import math
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import numpy as np
 from tilework.core.errors import ModelError
 from tilework.core.types import Array, Shape
 from tilework.importers.limits import check_limit
-from tilework.importers.tflite.model import DTYPES
+from tilework.importers.tflite.model import DTYPES, PACKED
 
 READABLE = DTYPES | {"complex64": np.dtype("complex64")}
 
@@ -43,12 +43,14 @@ def decode(raw: Array, kind: str, shape: Shape, sparsity: Sparsity | None) -> Ar
 
 
 def _elements(raw: Array, kind: str, count: int) -> Array:
-    needed = -(-count // 2) if kind == "int4" else count * READABLE[kind].itemsize
+    bits = PACKED.get(kind, 8 * READABLE[kind].itemsize)
+    needed = -(-count * bits // 8)
     if raw.size < needed:
         raise ModelError(f"has {raw.size} bytes, and its shape needs {needed}")
     raw = raw[:needed]
-    if kind == "int4":
-        return np.stack([raw << 4, raw], -1).view(np.int8).ravel()[:count] >> 4
+    if kind in PACKED:
+        on_top = np.stack([raw << shift for shift in range(8 - bits, -1, -bits)], -1)
+        return on_top.view(np.int8).ravel()[:count] >> 8 - bits
     return raw != 0 if kind == "bool" else raw.view(READABLE[kind].newbyteorder("<"))
 
 

@@ -7,7 +7,7 @@ from tilework.core.types import FLOAT32, INT8, UINT8
 from tilework.graph import build as g
 from tilework.graph.build import Value
 from tilework.graph.build.blocks import block_rows
-from tilework.importers.tflite.model import Node
+from tilework.importers.tflite.model import PACKED, Node
 
 # Before the format had int8, converters stored the symmetric weights of these layers as signed
 # bytes in a uint8 tensor with a zero point of 0. LiteRT still reads them so.
@@ -29,7 +29,7 @@ def real_weights(node: Node, position: int, weights: Value, rows: Value | None =
     tensor = node.input(position)
     if tensor.blocks:
         size, block_scales = tensor.blocks
-        bits = 4 if tensor.type == "int4" else 8
+        bits = PACKED.get(tensor.type, 8)
         matrix = g.block_quantized(weights, g.constant(block_scales), bits=bits, block=size)
         return matrix if rows is None else block_rows(matrix, rows)
     if weights.dtype.itemsize > 2:

@@ -13,7 +13,7 @@ from tilework.importers.onnx.operators.convolution import kernel_of
 from tilework.importers.onnx.operators.generators import counting
 from tilework.importers.onnx.operators.geometry import AutoPad, window_of
 from tilework.importers.onnx.registry import MICROSOFT, operator
-from tilework.importers.onnx.tensors import tensor_type
+from tilework.importers.onnx.tensors import NIBBLES, tensor_type
 
 
 @operator("QuantizeLinear")
@@ -28,20 +28,28 @@ def quantize_linear(
     output_dtype: TypeCode | None = None,
     precision: DType | None = None,
     saturate: bool = True,
+    nibbles: bool,
     narrow: dict[int, int],
 ) -> Value:
     code = output_dtype if y_zero_point is None else narrow.get(2)
     scale, zero = _parameters(x, y_scale, y_zero_point, axis, block_size)
     if code is not None and code in NARROW:
         return rounded(coded.exactly("divide", *g.as_reals(x, scale)), code, saturate)
-    dtype = tensor_type(code) if code else UINT8 if y_zero_point is None else y_zero_point.dtype
+    if code:
+        dtype = NIBBLES.get(code) or tensor_type(code)
+    else:
+        dtype = UINT8 if y_zero_point is None else y_zero_point.dtype
     if dtype.kind not in "iu":
         raise UnsupportedError(f"codes of type {dtype}")
     if (precision or y_scale.dtype) == FLOAT16:
         dividend, divisor = (g.widen(g.cast(part, FLOAT16)) for part in (x, scale))
         steps = g.cast(coded.exactly("divide", dividend, divisor), FLOAT16)
-        return g.saturate(g.elementwise("round_even", steps), zero, dtype)
-    return g.quantize(x, scale, zero, dtype)
+        codes = g.saturate(g.elementwise("round_even", steps), zero, dtype)
+    else:
+        codes = g.quantize(x, scale, zero, dtype)
+    if nibbles or code in NIBBLES:
+        return g.minimum(codes, 15) if dtype == UINT8 else g.clip(codes, -8, 7)
+    return codes
 
 
 @operator("DequantizeLinear")

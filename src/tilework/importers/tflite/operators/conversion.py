@@ -8,11 +8,9 @@ from tilework.core.types import FLOAT32, INT32, DType, extremes
 from tilework.graph import build as g
 from tilework.graph.build import Value
 from tilework.importers.tflite import rounding
-from tilework.importers.tflite.model import Node
+from tilework.importers.tflite.model import PACKED, Node
 from tilework.importers.tflite.registry import ANY, CODES, FLOAT, OPERATORS, REAL, Complex, operator
 from tilework.importers.tflite.weights import real_weights
-
-_INT4_ENDS = -8, 7
 
 
 @operator("QUANTIZE", (*FLOAT, *CODES, "int16", "int32"))
@@ -24,7 +22,7 @@ def quantize(node: Node, x: Value) -> Value:
     return rounding.requantize(steps, source.step / output.step, output)
 
 
-@operator("DEQUANTIZE", ("float16", *CODES, "int4", "int16"))
+@operator("DEQUANTIZE", ("float16", *CODES, *PACKED, "int16"))
 def dequantize(node: Node, x: Value) -> Value:
     if x.dtype.kind == "f":
         return g.convert(x, FLOAT32)
@@ -33,12 +31,13 @@ def dequantize(node: Node, x: Value) -> Value:
     return g.dequantize(x, *node.input().quant.arrays(x.ndim))
 
 
-@operator("CAST", (*ANY, "int4"))
+@operator("CAST", (*ANY, *PACKED))
 def cast(node: Node, x: Value | Complex) -> Value | Complex:
     if node.output.type != "complex64":
         real, dtype = x.real if isinstance(x, Complex) else x, node.output.dtype
-        if node.output.type == "int4":
-            return _saturated(g.convert(real, FLOAT32), dtype, *_INT4_ENDS)
+        if node.output.type in PACKED:
+            half = 2 ** (PACKED[node.output.type] - 1)
+            return _saturated(g.convert(real, FLOAT32), dtype, -half, half - 1)
         if real.dtype.kind == "f" and dtype.kind in "iu":
             return _saturated(real, dtype, *map(int, extremes(dtype)))
         return g.cast(real, dtype)

@@ -24,13 +24,13 @@ def plain(node: Node, x: Value) -> Value:
     return g.elementwise(_PLAIN[node.operator], x)
 
 
-@operator("NEG", (*FLOAT, "int8", *INDICES))
+@operator("NEG", (*FLOAT, "int8", *INDICES, *SIXTEEN))
 def negative(node: Node, x: Value) -> Value:
     """LiteRT negates codes as they are, whatever their zero point."""
     return -x
 
 
-@operator("SIGN", (*FLOAT, "int32"))
+@operator("SIGN", (*FLOAT, "float64", "int32"))
 def sign(node: Node, x: Value) -> Value:
     """Zero and NaN are their own signs."""
     return g.where(x > 0, 1, g.where(x < 0, -1, x))

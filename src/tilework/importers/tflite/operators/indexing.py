@@ -19,7 +19,7 @@ from tilework.importers.tflite.geometry import (
     positions,
     shape_of,
 )
-from tilework.importers.tflite.model import Node
+from tilework.importers.tflite.model import PACKED, Node
 from tilework.importers.tflite.registry import (
     ANY,
     FLOAT,
@@ -41,7 +41,7 @@ _SEGMENT_REDUCTIONS: dict[str, scatter.Reduction] = {
 }
 
 
-@operator("GATHER", (*ANY, "int4"), moves=True)
+@operator("GATHER", (*ANY, *PACKED), moves=True)
 def gather(node: Node, x: Value, indices: Value) -> Value:
     axis, shared = g.axis_index(node.options.axis, x.ndim), node.options.batch_dims
     shared += indices.ndim if shared < 0 else 0
@@ -63,7 +63,7 @@ def gather_nd(node: Node, x: Value, indices: Value) -> Value:
     return g.take_clamped(rows, _flattened(indices, x.shape))
 
 
-@operator("EMBEDDING_LOOKUP", (*NUMBERS, "int4"), typed_by=1)
+@operator("EMBEDDING_LOOKUP", (*NUMBERS, *PACKED), typed_by=1)
 def embedding_lookup(node: Node, ids: Value, table: Value) -> Value:
     places = indices_within(ids, table.shape[0])
     if node.output.dtype == FLOAT32:
