@@ -53,7 +53,6 @@ REFUSED = [
     r".*\.MatMulNBits\.(g_idx|weight_prepacked)",
     r".*\.GatedAdd\.gate_weight",
     r".*\.MatMulBnb4\.transB",
-    r".*\.FusedGemm\.activation_gamma",
 ]
 #: What turns a result that may be no dense tensor into one.
 READERS = {

@@ -412,6 +412,8 @@ def fused(draw, n, t):
     yield row("Gemm", *product, beta=2.0, **turned, since=11)
     clipped = {"activation": "HardSigmoid", "activation_alpha": 0.1, "activation_beta": 0.4}
     yield ms("FusedGemm", *product, beta=2.0, **turned, **clipped)
+    scaled = {"activation_alpha": Or(2.0, 1.0), "activation_gamma": Or(3.0, 1.0)}
+    yield ms("FusedGemm", *product, **turned, activation="Selu", **scaled)
     yield ms("TransposeMatMul", *draw.floats(2, n, t, t), **turned)
     yield ms("FusedMatMul", *draw.floats(2, t, t, t), transBatchA=1, transBatchB=1, **turned)
     yield row("Einsum", x, vectors, equation=Or("...j,ij->i...", "abj,ij"))

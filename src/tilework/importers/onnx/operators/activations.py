@@ -12,6 +12,7 @@ from tilework.importers.onnx.arguments import Floats, as_exact_real
 from tilework.importers.onnx.registry import MICROSOFT, operator
 
 Activation = Callable[[Value], Value]
+_SELU_ALPHA, _SELU_GAMMA = 1.6732632423543772, 1.0507009873554805
 
 
 @operator("Relu")
@@ -40,9 +41,7 @@ def elu(x: Value, *, alpha: float = 1.0) -> Value:
 
 
 @operator("Selu")
-def selu(
-    x: Value, *, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805
-) -> Value:
+def selu(x: Value, *, alpha: float = _SELU_ALPHA, gamma: float = _SELU_GAMMA) -> Value:
     return g.convert(activation.elu(g.widen(x), alpha) * gamma, x.dtype)
 
 
@@ -122,6 +121,7 @@ _NAMED: dict[str, tuple[Callable[..., Value], Floats]] = {
     "softplus": (softplus, ()),
     "hardswish": (hard_swish, ()),
     "elu": (activation.elu, (1.0,)),
+    "selu": (lambda x, alpha, gamma: selu(x, alpha=alpha, gamma=gamma), (_SELU_ALPHA, _SELU_GAMMA)),
     "leakyrelu": (activation.leaky_relu, (0.01,)),
     "thresholdedrelu": (lambda x, alpha: thresholded_relu(x, alpha=alpha), (1.0,)),
     "hardsigmoid": (activation.hard_sigmoid, (0.2, 0.5)),

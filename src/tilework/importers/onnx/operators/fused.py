@@ -52,13 +52,15 @@ def fused_gemm(
     activation: str = "",
     activation_alpha: float | None = None,
     activation_beta: float | None = None,
+    activation_gamma: float | None = None,
     alpha: float = 1.0,
     beta: float = 1.0,
     transA: bool = False,
     transB: bool = False,
 ) -> Value:
     y = linear.gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
-    return _activated(y, activation, activation_alpha, activation_beta)
+    second = activation_gamma if activation == "Selu" else activation_beta
+    return _activated(y, activation, activation_alpha, second)
 
 
 def _activated(x: Value, name: str, alpha: float | None = None, beta: float | None = None) -> Value:
