@@ -1,8 +1,9 @@
-"""bfloat16, 8-bit floats and 4-bit codes inside a model, against ONNX Runtime."""
+"""bfloat16, 8-bit floats and packed codes inside a model, against ONNX Runtime."""
 
 import numpy as np
+import onnx
 import pytest
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 from support.onnx_models import assert_matches_runtime, model_of, run
 
 import tilework as tw
@@ -55,8 +56,9 @@ def test_quantized_activations_and_weights(name):
     assert_matches_runtime(model_of(nodes, inputs, constants=constants), inputs)
 
 
-@pytest.mark.parametrize("code", [TensorProto.INT4, TensorProto.UINT4])
-def test_codes_of_four_bits_saturate(device, code):
+@pytest.mark.parametrize("name", ["INT4", "UINT4", "INT2", "UINT2"])
+def test_packed_codes_saturate(device, name):
+    code = getattr(TensorProto, name)
     nodes = [
         helper.make_node("QuantizeLinear", ["x", "scale", "zero"], ["offset"]),
         helper.make_node("DequantizeLinear", ["offset", "scale", "zero"], ["a"]),
@@ -64,10 +66,27 @@ def test_codes_of_four_bits_saturate(device, code):
         helper.make_node("DequantizeLinear", ["plain", "scale"], ["b"]),
         helper.make_node("Concat", ["a", "b"], ["y"], axis=0),
     ]
-    constants = {"scale": np.float32(0.5), "zero": helper.make_tensor("zero", code, (), [3])}
+    constants = {"scale": np.float32(0.5), "zero": helper.make_tensor("zero", code, (), [1])}
     inputs = {"x": np.arange(-40, 40, dtype=np.float32) / 4}
-    model = model_of(nodes, inputs, constants=constants)
+    model = model_of(nodes, inputs, constants=constants, version=25)
     assert_matches_runtime(model, inputs, device, tolerance=0)
+
+
+@pytest.mark.parametrize("name", ["INT4", "INT2", "UINT2"])
+def test_packed_weights_are_moved_and_read_from_outside(one_device, tmp_path, name):
+    dtype = helper.tensor_dtype_to_np_dtype(getattr(TensorProto, name))
+    codes = np.random.default_rng(0).integers(0, 16, (3, 64)).astype(dtype)
+    nodes = [
+        helper.make_node("Transpose", ["w"], ["t"]),
+        helper.make_node("DequantizeLinear", ["t", "scales"], ["b"], axis=0, block_size=32),
+        helper.make_node("MatMul", ["x", "b"], ["y"]),
+    ]
+    scales, x = np.float32([[1, 2, 3], [4, 5, 6]]), np.arange(64, dtype=np.float32)[None]
+    constants = {"w": numpy_helper.from_array(codes, "w"), "scales": scales}
+    model = model_of(nodes, {"x": x}, constants=constants, version=25)
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0)
+    want = x @ (codes.astype(np.float32).T * scales.repeat(32, 0))
+    np.testing.assert_array_equal(tw.load(tmp_path / "m.onnx", device=one_device)(x), want)
 
 
 def test_a_narrow_output_says_what_to_do():

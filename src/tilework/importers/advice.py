@@ -43,7 +43,7 @@ _ADVICE = {
     r"(LSTM|RNN|SVDF): (the type|an integer|the basic|codes)": (
         "Convert the model again, and leave its recurrent layers in float32"
     ),
-    r"(custom|blockwise) quantization|shuffled weights|type u?int[24]\b|a 4-bit|g_idx": (
+    r"(custom|blockwise) quantization|shuffled weights|type u?int[24]\b|or 4-bit|g_idx": (
         "Quantize the float model again, in its converter's default 8-bit scheme"
     ),
     r"^(READ|ASSIGN)_VARIABLE|^VAR_HANDLE|type resource": (

@@ -11,8 +11,8 @@ from tilework.core.types import DType
 from tilework.graph.value import Value
 from tilework.importers.onnx.arguments import Floats, Ints, Strings, TypeCode
 from tilework.importers.onnx.body import Subgraph
-from tilework.importers.onnx.narrow import NARROW
-from tilework.importers.onnx.tensors import NIBBLES, tensor_type
+from tilework.importers.onnx.narrow import NARROW, PACKED
+from tilework.importers.onnx.tensors import tensor_type
 
 
 def _text(raw: bytes) -> str:
@@ -24,7 +24,7 @@ def _unchanged(raw: Any) -> Any:
 
 
 def _type_code(code: int) -> int | None:
-    if code and code not in (*NARROW, *NIBBLES):
+    if code and code not in (*NARROW, *PACKED):
         tensor_type(code)
     return code or None
 

@@ -1,11 +1,11 @@
-"""bfloat16 and the 8-bit and 4-bit floats. A float32 holds each, and a cast to one rounds."""
+"""Types that a wider one holds: a float32 for the narrow floats, and a byte for small codes."""
 
 import math
 from typing import NamedTuple
 
 from onnx import TensorProto
 
-from tilework.core.types import FLOAT32, INT32
+from tilework.core.types import FLOAT32, INT8, INT32, UINT8
 from tilework.graph import build as g
 from tilework.graph.value import Value
 
@@ -31,6 +31,22 @@ NARROW: dict[int, Narrow] = {
 }
 #: Types that weights may have, though no cast makes them.
 STORED = {getattr(TensorProto, name, -1): name for name in ("FLOAT4E2M1", "FLOAT8E8M0")}
+#: The integers that share bytes in a file: the type that holds each, and its bits.
+PACKED = {
+    getattr(TensorProto, f"{sign}INT{bits}"): (dtype, bits)
+    for sign, dtype in (("", INT8), ("U", UINT8))
+    for bits in (2, 4)
+    if hasattr(TensorProto, f"{sign}INT{bits}")
+}
+#: The type that holds each of all these.
+HELD = dict.fromkeys([*NARROW, *STORED], FLOAT32) | {code: x for code, (x, _) in PACKED.items()}
+
+
+def saturated(codes: Value, code: int) -> Value:
+    """Bytes, clamped to a packed type."""
+    dtype, bits = PACKED[code]
+    lowest = -(2 ** (bits - 1)) if dtype == INT8 else 0
+    return g.clip(codes, lowest, lowest + 2**bits - 1)
 
 
 def rounded(x: Value, code: int, saturate: bool) -> Value:

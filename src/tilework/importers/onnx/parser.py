@@ -27,19 +27,20 @@ from tilework.importers.onnx import functions, legacy
 from tilework.importers.onnx.adopted import ADOPTED, ADOPTED_IN, as_standard
 from tilework.importers.onnx.attributes import plain_attribute, read_attribute
 from tilework.importers.onnx.body import Body, Subgraph
-from tilework.importers.onnx.narrow import NARROW, STORED
+from tilework.importers.onnx.narrow import HELD, PACKED
 from tilework.importers.onnx.registry import MICROSOFT, OLDEST_OPSET, Handler, find_handler
-from tilework.importers.onnx.tensors import NIBBLES, is_packed, read_tensor
+from tilework.importers.onnx.tensors import read_tensor
 from tilework.importers.onnx.wire import LeftOut
 from tilework.importers.trial import Unsupported
 from tilework.importers.view import Supplied
 
 Build = Callable[..., Any]
 
-# Bytes stand in for 4-bit codes, which only these operators can read without a difference.
-_READS_PACKED = ("QuantizeLinear", "DequantizeLinear", "Cast", "GatherBlockQuantized")
 _MOVES = ("Concat", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Squeeze")
 _KEEP_THEIR_TYPE = (*_MOVES, "Tile", "Transpose", "Unsqueeze")
+# Bytes stand in for packed codes, which only these operators can read without a difference.
+_DECODE = ("DequantizeLinear", "Cast", "GatherBlockQuantized")
+_READS_PACKED = ("QuantizeLinear", *_DECODE, *_KEEP_THEIR_TYPE)
 # The input that has the type of an operator's result, unless an attribute names that.
 _TYPED_BY = {"CastLike": 1, "QuantizeLinear": 2, **dict.fromkeys(_KEEP_THEIR_TYPE, 0)}
 _EXPANSIONS_KEPT = 8
@@ -69,8 +70,7 @@ class Parser:
         self._local, self._supplied = local, supplied
         self._left_out, self._contents = left_out, contents
         self._unsupported = unsupported
-        self._packed: set[str] = set()
-        #: The types of the tensors that are known to be narrow floats.
+        #: The types of the tensors that a wider type is known to hold.
         self._narrow: dict[str, int] = {}
         self._nodes = 0
         self._expanded_bytes = 0
@@ -94,8 +94,8 @@ class Parser:
         inputs = tuple(value.name for value in graph.input if value.name not in initialized)
         outputs = tuple(value.name for value in graph.output)
         layers.extend(self._layer(node, scope) for node in graph.node)
-        for name in self._packed.intersection(outputs):
-            self._unsupported.add("a 4-bit output", name)
+        for name in filter(self._is_packed, outputs):
+            self._unsupported.add("a 2-bit or 4-bit output", name)
 
         defined = {None, *inputs, *constants, *(key for layer in layers for key in layer.outputs)}
         read = dict.fromkeys([*(key for layer in layers for key in layer.inputs), *outputs])
@@ -104,13 +104,14 @@ class Parser:
         return Body(inputs, outputs, constants, layers, captures)
 
     def _constant(self, name: str, tensor: TensorProto | SparseTensorProto) -> Value:
-        if is_packed(tensor):
-            self._packed.add(name)
-        if isinstance(tensor, TensorProto) and tensor.data_type in (*NARROW, *STORED):
+        if isinstance(tensor, TensorProto) and tensor.data_type in HELD:
             self._narrow[name] = tensor.data_type
         if isinstance(tensor, SparseTensorProto):
             self._expand(8 * max(math.prod(tensor.dims), 0))
         return self._contents.constant(read_tensor(tensor, self._left_out, self._contents))
+
+    def _is_packed(self, name: str) -> bool:
+        return self._narrow.get(name) in PACKED
 
     def _expand(self, size: int) -> None:
         self._expanded_bytes += size
@@ -145,8 +146,8 @@ class Parser:
         if domain not in scope.opsets and not domain:
             raise ModelError("the model does not say which operator set it uses")
         opset = scope.opsets.get(domain, 1)
-        if node.op_type not in _READS_PACKED and not self._packed.isdisjoint(node.input):
-            raise UnsupportedError("a 4-bit input")
+        if node.op_type not in _READS_PACKED and any(map(self._is_packed, node.input)):
+            raise UnsupportedError("a 2-bit or 4-bit input")
         handler = find_handler(domain, node.op_type, opset)
         if not domain and opset < OLDEST_OPSET:
             node, handler = legacy.upgraded(node, opset)
@@ -162,16 +163,14 @@ class Parser:
         opsets = {**scope.opsets, **functions.opset_versions(function.opset_import)}
         graph = functions.instantiate(function, node, name, self._expand)
         # A function has names of its own, and a 4-bit weight must be known for one under them too.
-        packed, narrow = self._packed, self._narrow
-        passed = list(zip(function.input, node.input, strict=False))
-        self._packed = {formal for formal, actual in passed if actual in packed}
+        narrow, passed = self._narrow, zip(function.input, node.input, strict=False)
         self._narrow = {formal: narrow[actual] for formal, actual in passed if actual in narrow}
         try:
             body = self.graph(graph, Scope(opsets, scope.depth + 1))
         finally:
             made = zip(function.output, node.output, strict=False)
             narrow |= {outer: self._narrow[own] for own, outer in made if own in self._narrow}
-            self._packed, self._narrow = packed, narrow
+            self._narrow = narrow
         used = [bool(output) for output in node.output]
 
         def build(*inputs: Any) -> tuple[Any, ...]:
@@ -186,7 +185,6 @@ class Parser:
             "narrow": narrow,
             "output_count": len(layer.outputs),
             "output_name": node.output[0],
-            "nibbles": not self._packed.isdisjoint(node.input),
         }
         keywords: dict[str, Any] = {k: v for k, v in context.items() if k in handler.keywords}
         keywords |= handler.float_defaults
@@ -210,10 +208,8 @@ class Parser:
             return layer
         code = keywords.get("to") or keywords.get("output_dtype")
         code = code or narrow.get(_TYPED_BY.get(node.op_type, -1))
-        if isinstance(code, int) and code in (*NARROW, *STORED):
+        if isinstance(code, int) and code in HELD:
             self._narrow[node.output[0]] = code
-        if node.op_type == "QuantizeLinear" and (context["nibbles"] or code in NIBBLES):
-            self._packed.add(node.output[0])
         inputs = layer.inputs
         while inputs and inputs[-1] is None:
             inputs = inputs[:-1]

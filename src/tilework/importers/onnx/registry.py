@@ -2,9 +2,9 @@
 
 A function takes the operator's inputs by position and its attributes by keyword, under the
 specification's names and with its defaults. The annotations say what a file may hold, so a
-`Literal` lists the values that are supported. Four keywords are not attributes: `output_count` is
-the number of the node's outputs, `output_name` the name of the first, `nibbles` says whether an
-input has a 4-bit type, and `narrow` gives the types of the inputs that are narrow floats, by place.
+`Literal` lists the values that are supported. Three keywords are not attributes: `output_count` is
+the number of the node's outputs, `output_name` the name of the first, and `narrow` gives the types
+of the inputs that a wider type holds, by place.
 """
 
 import inspect

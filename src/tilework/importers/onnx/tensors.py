@@ -6,16 +6,13 @@ import numpy as np
 from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
 from tilework.core.errors import ModelError, UnsupportedError
-from tilework.core.types import FLOAT32, INT8, SUPPORTED, UINT8, Array, DType
+from tilework.core.types import SUPPORTED, UINT8, Array, DType
 from tilework.importers.contents import Contents, Extent
 from tilework.importers.limits import check_shape
-from tilework.importers.onnx.narrow import NARROW, STORED
+from tilework.importers.onnx.narrow import HELD, PACKED, STORED
 from tilework.importers.onnx.wire import LeftOut
 
 _TYPES = {helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in SUPPORTED}
-#: Weights of these types are held as bytes.
-NIBBLES: dict[int, DType] = {TensorProto.INT4: INT8, TensorProto.UINT4: UINT8}
-_HELD = NIBBLES | dict.fromkeys([*NARROW, *STORED], FLOAT32)
 
 
 def tensor_type(code: int) -> DType:
@@ -31,7 +28,7 @@ def read_tensor(
     check_shape(tensor.dims)
     if isinstance(tensor, SparseTensorProto):
         return _read_sparse(tensor, left_out, contents)
-    dtype = _HELD[tensor.data_type] if tensor.data_type in _HELD else tensor_type(tensor.data_type)
+    dtype = HELD[tensor.data_type] if tensor.data_type in HELD else tensor_type(tensor.data_type)
     is_external = tensor.data_location == TensorProto.EXTERNAL
     raw = contents.external(_extent(tensor)) if is_external else left_out.get(tensor.raw_data)
     if raw is not None:
@@ -48,20 +45,20 @@ def read_tensor(
         return array.view(UINT8) != 0 if dtype.kind == "b" else array.astype(dtype, copy=False)
 
 
-def is_packed(tensor: TensorProto | SparseTensorProto) -> bool:
-    return isinstance(tensor, TensorProto) and tensor.data_type in NIBBLES
-
-
 def _extent(tensor: TensorProto) -> Extent:
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = entries.get("location", "")
-    size = math.prod(tensor.dims) * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
-    size = (
-        -(-size // 2) if is_packed(tensor) or STORED.get(tensor.data_type) == "FLOAT4E2M1" else size
-    )
+    size = -(-math.prod(tensor.dims) * _bits(tensor.data_type) // 8)
     if int(entries.get("length", size)) != size:
         raise ModelError(f"the external data {location!r} do not fill {tensor.name!r}")
     return Extent(location, int(entries.get("offset", 0)), size)
+
+
+def _bits(code: int) -> int:
+    if code in PACKED:
+        return PACKED[code][1]
+    is_nibble = STORED.get(code) == "FLOAT4E2M1"
+    return 4 if is_nibble else 8 * helper.tensor_dtype_to_np_dtype(code).itemsize
 
 
 def _read_sparse(tensor: SparseTensorProto, left_out: LeftOut, contents: Contents) -> Array:

@@ -8,6 +8,7 @@ from tilework.core.types import BYTES, FLOAT16, FLOAT32, INT32, UINT8
 from tilework.graph import build as g
 from tilework.graph.build.blocks import block_rows
 from tilework.graph.value import Value
+from tilework.importers.onnx.narrow import PACKED
 from tilework.importers.onnx.operators.generators import counting
 from tilework.importers.onnx.registry import MICROSOFT, operator
 from tilework.ops.blocks import BLOCK_UNIT
@@ -116,9 +117,9 @@ def gather_block_quantized(
     block_size: int = 128,
     gather_axis: int = 0,
     quantize_axis: int = 1,
-    nibbles: bool,
+    narrow: dict[int, int],
 ) -> Value:
-    axis = g.axis_index(quantize_axis, data.ndim)
+    axis, nibbles = g.axis_index(quantize_axis, data.ndim), narrow.get(0) in PACKED
     if nibbles:
         table = blocked_matrix(data, scales, zero_points, axis, block_size, nibbles)
     elif data.ndim == 2 and axis == 1:

@@ -5,7 +5,7 @@ from tilework.core.types import FLOAT16, FLOAT32, INT32, UINT8, DType
 from tilework.graph import build as g
 from tilework.graph.value import Value
 from tilework.importers.onnx.arguments import Ints, TypeCode, along
-from tilework.importers.onnx.narrow import NARROW, rounded
+from tilework.importers.onnx.narrow import NARROW, PACKED, rounded, saturated
 from tilework.importers.onnx.operators import coded
 from tilework.importers.onnx.operators.blocks import blocked_matrix
 from tilework.importers.onnx.operators.control import at
@@ -13,7 +13,7 @@ from tilework.importers.onnx.operators.convolution import kernel_of
 from tilework.importers.onnx.operators.generators import counting
 from tilework.importers.onnx.operators.geometry import AutoPad, window_of
 from tilework.importers.onnx.registry import MICROSOFT, operator
-from tilework.importers.onnx.tensors import NIBBLES, tensor_type
+from tilework.importers.onnx.tensors import tensor_type
 
 
 @operator("QuantizeLinear")
@@ -28,7 +28,6 @@ def quantize_linear(
     output_dtype: TypeCode | None = None,
     precision: DType | None = None,
     saturate: bool = True,
-    nibbles: bool,
     narrow: dict[int, int],
 ) -> Value:
     code = output_dtype if y_zero_point is None else narrow.get(2)
@@ -36,7 +35,7 @@ def quantize_linear(
     if code is not None and code in NARROW:
         return rounded(coded.exactly("divide", *g.as_reals(x, scale)), code, saturate)
     if code:
-        dtype = NIBBLES.get(code) or tensor_type(code)
+        dtype = PACKED[code][0] if code in PACKED else tensor_type(code)
     else:
         dtype = UINT8 if y_zero_point is None else y_zero_point.dtype
     if dtype.kind not in "iu":
@@ -47,9 +46,7 @@ def quantize_linear(
         codes = g.saturate(g.elementwise("round_even", steps), zero, dtype)
     else:
         codes = g.quantize(x, scale, zero, dtype)
-    if nibbles or code in NIBBLES:
-        return g.minimum(codes, 15) if dtype == UINT8 else g.clip(codes, -8, 7)
-    return codes
+    return saturated(codes, code) if code and code in PACKED else codes
 
 
 @operator("DequantizeLinear")
@@ -62,10 +59,10 @@ def dequantize_linear(
     axis: int = 1,
     block_size: int = 0,
     output_dtype: DType | None = None,
-    nibbles: bool,
     narrow: dict[int, int],
 ) -> Value:
-    if 0 in narrow:
+    nibbles = narrow.get(0) in PACKED
+    if 0 in narrow and not nibbles:
         scale, zero = _parameters(x, x_scale, x_zero_point, axis, block_size)
         return g.convert((x - zero) * g.widen(scale), output_dtype or x_scale.dtype)
     if x.dtype.kind not in "iu":
