@@ -2,6 +2,7 @@
 
 import sys
 import time
+from functools import partial
 
 import pytest
 from support.drivers import held
@@ -9,6 +10,7 @@ from support.environment import open_device
 
 import tilework as tw
 from tilework.backends.builders import FEWEST_JOBS, Builders, builder_count
+from tilework.backends.progress import compiling
 from tilework.core.kernel import KernelSource
 
 
@@ -17,14 +19,17 @@ def sources(count):
     return [KernelSource("k", text.format(i), 1) for i in range(count)]
 
 
-def test_builders_give_binaries_that_the_driver_takes():
+def test_builders_give_binaries_that_the_driver_takes(caplog):
     device = open_device("opencl")
     builders = Builders(device.backend, device.identity)
     wanted = [*sources(FEWEST_JOBS), KernelSource("k", "not a kernel", 1)]
     deadline = time.monotonic() + 120
+    build = partial(builders.binaries, wanted, 1, lambda x: time.sleep(0.05))
+    caplog.set_level("INFO", "tilework")
     # The caller does the work itself until a builder has started.
-    while not any((binaries := builders.binaries(wanted, 1, lambda x: time.sleep(0.05))).values()):
+    while not any((binaries := compiling(len(wanted), build)).values()):
         assert time.monotonic() < deadline
+    assert caplog.records[-2].kernels == (sum(map(bool, binaries.values())), len(wanted))
     assert binaries[wanted[-1]] is None
     source, binary = next(pair for pair in binaries.items() if pair[1])
     with held(device):

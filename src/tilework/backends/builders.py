@@ -12,6 +12,7 @@ from functools import partial
 from typing import IO, Any
 
 from tilework.backends.process import NO_CONSOLE, ForkGuard, private_output
+from tilework.backends.progress import compiled
 from tilework.core.errors import DeviceError
 from tilework.core.kernel import KernelSource
 from tilework.core.threads import in_background
@@ -26,7 +27,7 @@ _HOST_BYTES_EACH, _DEVICE_BYTES_EACH = 4 << 30, 256 << 20
 _IDLE_SECONDS = 10
 _BROKEN = (OSError, EOFError, pickle.PickleError)
 
-_Reply = queue.SimpleQueue[bytes | None]
+_Reply = queue.SimpleQueue[tuple[KernelSource, bytes | None]]
 
 
 def builder_count(largest_buffer: int) -> int:
@@ -67,16 +68,28 @@ class Builders:
             in_background(self._attend)
         if missing <= 0 and not self._attendants:
             return {}
-        replies = {source: _Reply() for source in sources}
-        for job in sorted(replies.items(), key=lambda job: -len(job[0].text)):
-            self._jobs.put(job)
+        replies = _Reply()
+        binaries: dict[KernelSource, bytes | None] = {}
+
+        def collect() -> None:
+            source, binary = replies.get()
+            binaries[source] = binary
+            if binary:
+                compiled()
+
+        for source in sorted(sources, key=lambda source: -len(source.text)):
+            self._jobs.put((source, replies))
         with suppress(queue.Empty):
             while True:
                 source, reply = self._jobs.get_nowait()
-                reply.put(None)
-                if source in replies:
+                reply.put((source, None))
+                if source in sources:
                     here(source)
-        return {source: reply.get() for source, reply in replies.items()}
+                while not replies.empty():
+                    collect()
+        while len(binaries) < len(set(sources)):
+            collect()
+        return binaries
 
     def _attend(self) -> None:
         self._attendants.add(token := object())
@@ -110,7 +123,7 @@ class Builders:
             _send(source, requests)
             binary = pickle.load(replies)
         finally:
-            reply.put(binary)
+            reply.put((source, binary))
 
 
 def _send(message: Any, pipe: IO[bytes]) -> None:
