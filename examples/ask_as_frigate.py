@@ -22,7 +22,10 @@ def ask(socket, header, *data):
         sys.exit("error: the server does not answer")
     if len(reply) == REPLY_BYTES:
         return np.frombuffer(reply, "float32").reshape(-1, 6)
-    if "error" in (record := json.loads(reply)):
+    record = json.loads(reply)
+    if record.get("error", "").startswith("TimeoutError"):
+        return None  # The server is still compiling.
+    if "error" in record:
         sys.exit(f"error: {record['error']!r}")
     return record
 
@@ -55,6 +58,8 @@ if __name__ == "__main__":
         if not ask(socket, {"model_request": True, **named})["model_loaded"]:
             ask(socket, {"model_data": True, **named}, options.model.read_bytes())
         header = {"shape": tensor.shape, "dtype": tensor.dtype.name, "model_type": options.type}
-        for number, score, *box in ask(socket, header, tensor.tobytes()).tolist():
+        while (rows := ask(socket, header, tensor.tobytes())) is None:
+            print("waiting for the kernels to compile", file=sys.stderr)
+        for number, score, *box in rows.tolist():
             if score:
                 print(f"class {number:.0f} {score:.4f}", [round(side, 3) for side in box])

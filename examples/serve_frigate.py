@@ -3,12 +3,16 @@
 Frigate sends its own model, which stays in memory under its name: restart this server after
 changing that file. The protocol has no passwords, so the default endpoint is a local socket.
 Mount its folder into Frigate's container, and give Frigate the same socket as `endpoint`.
+
+The boxes are those of Frigate's own detectors, and a few more: it gives corners to an NMS that
+expects sizes, and so drops some boxes that barely overlap.
 """
 
 import argparse
 import json
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,6 +24,8 @@ import tilework as tw
 
 ENDPOINT = "ipc://tilework-detector.sock"
 ROWS, SCORE, IOU = 20, 0.4, 0.4
+# Frigate gives up for good on a model that takes 30 s, and restarts after a frame that takes 10 s.
+MODEL_SECONDS, FRAME_SECONDS = 20, 1
 REPLY_BYTES, LARGEST_MESSAGE = ROWS * 6 * 4, 1 << 30
 #: The widths and heights that Frigate assumes for the boxes of each of a YOLO's heads.
 PRIORS = (12, 16, 19, 36, 40, 28), (36, 75, 76, 55, 72, 146), (142, 110, 192, 243, 459, 401)
@@ -79,11 +85,14 @@ def rfdetr(outputs, size):
 
 #: From the outputs and (width, height) to x0, y0, x1, y1 in pixels, scores and classes.
 DECODERS = {f.__name__: f for f in (ssd, yolox, yologeneric, yolonas, dfine, rfdetr)}
+#: These have an NMS of their own.
+FINAL = ("ssd", "yolonas")
 
 
 class Detector:
     def __init__(self):
-        self.name = self.model = None
+        self.name = self.model = self.first_run = self.first_of = None
+        self.compiler = ThreadPoolExecutor(1)
 
     def answer(self, frames):
         """The reply to a request. Frigate takes one that it cannot read for an empty result."""
@@ -107,26 +116,38 @@ class Detector:
 
     def load(self, name, data):
         model = tw.load(data)
-        # Frigate waits 30 s for a model and 200 ms for a frame, so kernels are compiled now.
         spec = next(iter(model.inputs.values()))
         if all(isinstance(size, int) for size in spec.shape[1:]):
-            run(model, np.zeros((1, *spec.shape[1:]), spec.dtype))
+            image = np.zeros((1, *spec.shape[1:]), spec.dtype)
+            if self.is_compiled(model, image, MODEL_SECONDS):
+                self.first_run.result()  # Raises if the model cannot run.
         if self.model is not None:
-            self.model.close()
+            self.compiler.submit(self.model.close)
         self.name, self.model = name, model
+
+    def is_compiled(self, model, image, seconds):
+        """A first run may take longer than Frigate waits, so it goes on in another thread."""
+        if self.first_of != (model, image.shape):
+            self.first_of = model, image.shape
+            self.first_run = self.compiler.submit(run, model, image)
+        return bool(wait([self.first_run], seconds).done)
 
     def detect(self, header, data):
         if self.model is None:
             # After a restart here, Frigate sends its model again only if a reply comes too late.
-            time.sleep(1)
+            time.sleep(FRAME_SECONDS)
             raise ValueError("no model has been sent")
         if header["model_type"] not in DECODERS:
             raise ValueError(f"model_type must be one of {list(DECODERS)}")
         image = np.frombuffer(data, header["dtype"]).reshape(header["shape"])
+        if not self.is_compiled(self.model, image, FRAME_SECONDS):
+            raise TimeoutError("the model's kernels are still compiling")
         outputs, size = run(self.model, image)
         boxes, scores, classes = DECODERS[header["model_type"]](outputs, size)
         on_host = tw.tensor(boxes, device="reference")
-        kept = tw.nms(on_host, scores, iou=IOU, score=SCORE, limit=ROWS, classes=classes).numpy()
+        # As in Frigate, all classes compete, so that a car is not also a truck.
+        iou = np.inf if header["model_type"] in FINAL else IOU
+        kept = tw.nms(on_host, scores, iou=iou, score=SCORE, limit=ROWS).numpy()
         corners = np.clip(boxes[kept] / np.tile(size, 2), 0, 1)[:, [1, 0, 3, 2]]
         rows = np.zeros((ROWS, 6), "float32")
         rows[: len(kept)] = np.column_stack([classes[kept], scores[kept], corners])

@@ -7,6 +7,7 @@ import os
 import re
 import subprocess
 import sys
+import threading
 
 import cv2
 import numpy as np
@@ -74,6 +75,20 @@ def test_the_server_outlives_bad_requests(zmq, server, tmp_path, monkeypatch):
     assert files == ["m.tflite", "server", "tilework-detector.sock"]
 
 
+@pytest.fixture
+def frigate(zmq, monkeypatch):
+    """The server's module."""
+    monkeypatch.syspath_prepend(EXAMPLES)
+    return importlib.import_module("serve_frigate")
+
+
+def rows_for(frigate, monkeypatch, kind, outputs):
+    monkeypatch.setattr(frigate, "run", lambda *_: (list(map(np.float32, outputs)), (64, 32)))
+    detector, header = frigate.Detector(), {"shape": [1], "dtype": "uint8", "model_type": kind}
+    detector.model = object()
+    return np.frombuffer(detector.answer([json.dumps(header), b"\0"]), "float32").reshape(20, 6)
+
+
 def heads():
     """The box is the second of its cell, at the stride of 8, whose prior is 19 by 36."""
     cells = np.zeros((3, 7, 4, 8))
@@ -92,14 +107,38 @@ def heads():
         ("rfdetr", [[[[0.3125, 0.5, 0.375, 0.5]]], np.log([[[0.1, 0.1, 0.8]]])]),
     ],
 )
-def test_frigates_model_types(zmq, monkeypatch, kind, outputs):
-    monkeypatch.syspath_prepend(EXAMPLES)
-    module = importlib.import_module("serve_frigate")
-    monkeypatch.setattr(module, "run", lambda *_: (list(map(np.float32, outputs)), (64, 32)))
-    detector, header = module.Detector(), {"shape": [1], "dtype": "uint8", "model_type": kind}
-    detector.model = object()
-    rows = np.frombuffer(detector.answer([json.dumps(header), b"\0"]), "float32").reshape(20, 6)
+def test_frigates_model_types(frigate, monkeypatch, kind, outputs):
+    rows = rows_for(frigate, monkeypatch, kind, outputs)
     np.testing.assert_allclose(rows, [[1, 0.8, 0.25, 0.125, 0.75, 0.5]] + [[0] * 6] * 19, 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("kind", "outputs", "scores"),
+    [
+        ("ssd", [[[[0, 0, 1, 1], [0, 0, 1, 0.5]]], [[1, 1]], [[0.75, 0.5]], [2]], [0.75, 0.5]),
+        ("yolonas", [[[0, 0, 0, 8, 8, 0.75, 1], [0, 0, 0, 8, 4, 0.5, 1]]], [0.75, 0.5]),
+        ("dfine", [[[2, 7]], [[[0, 0, 8, 8], [0, 0, 8, 4]]], [[0.75, 0.5]]], [0.75, 0]),
+    ],
+)
+def test_overlapping_boxes_are_kept_as_in_frigate(frigate, monkeypatch, kind, outputs, scores):
+    assert rows_for(frigate, monkeypatch, kind, outputs)[:2, 1].tolist() == scores
+
+
+def test_the_server_answers_while_kernels_compile(frigate, monkeypatch, tmp_path):
+    compiled, found = threading.Event(), np.float32([[0, 0, 0, 8, 8, 0.75, 1]])
+    monkeypatch.setenv("TILEWORK_DEVICE", "reference")
+    monkeypatch.setattr(frigate, "run", lambda *_: compiled.wait(60) and ([found], (8, 8)))
+    monkeypatch.setattr(frigate, "MODEL_SECONDS", 0)
+    monkeypatch.setattr(frigate, "FRAME_SECONDS", 0)
+    model = saved(tmp_path / "m.tflite", mirror((1, 1, 1, 3))).read_bytes()
+    header = {"shape": [1, 1, 1, 3], "dtype": "uint8", "model_type": "yolonas"}
+    detector, frame = frigate.Detector(), [json.dumps(header), b"rgb"]
+    sent = detector.answer([json.dumps({"model_data": True, "model_name": "m"}), model])
+    early = detector.answer(frame)
+    compiled.set()
+    assert json.loads(sent)["model_loaded"] and b"still compiling" in early
+    monkeypatch.setattr(frigate, "FRAME_SECONDS", 60)
+    assert np.frombuffer(detector.answer(frame), "float32")[1] == 0.75
 
 
 @pytest.mark.slow
