@@ -38,6 +38,8 @@ def detector(model):
         margins = (0, 0), (0, side - height), (0, side - width), (0, 0)
         square = tw.pad(small, margins, constant_values=GREY)
         rows = model(square.transpose(0, 3, 1, 2).astype("float32"))[0]
+        if rows.ndim != 2 or len(rows) != len(cells):
+            raise tw.ModelError(f"a YOLOX export gives {len(cells)} rows, not {rows.shape}")
 
         centres, halves = (rows[:, :2] + cells) * strides, tw.exp(rows[:, 2:4]) * strides / 2
         boxes = tw.concatenate([centres - halves, centres + halves], 1) / scale

@@ -56,6 +56,10 @@ LAYOUTS = {
     "yolov5": [decoded_rows(0.9, 0, 0, 8 / 9, anchors=3)],
     "yolov8": [V8],
     "yolov8 in fractions": [V8 / np.float32([*SIDES, 1, 1, 1])[:, None]],
+    "yolov5 with its raw heads": [
+        decoded_rows(0.9, 0, 0, 8 / 9, anchors=3),
+        *(np.zeros((1, 3, HEIGHT // s, WIDTH // s, 8), "float32") for s in (8, 16, 32)),
+    ],
     "detr": queries([0, 0, 0, 9], np.log([0.05, 0.05, 0.8, 0.1])),
     "rtdetr": queries([-4, -5, -6], [-3, -3, np.log(4)]),
 }
@@ -141,6 +145,37 @@ def test_the_file_gives_labels_size_and_scaling(cli, outputs):
     command = giving(outputs, (192, 256), ("n", 3, "h", "w"), imgsz="[64, 96]", **ULTRALYTICS)
     found = only(cli(*command))
     assert (found["label"], found["pixels"]) == ("Cat", [96, 48, 192, 112])
+
+
+@pytest.mark.parametrize("task", ["segment", "pose"])
+@pytest.mark.parametrize(("table", "axis"), [(V8, 1), (FINAL, 2)])
+def test_boxes_that_come_with_masks_or_keypoints(cli, task, table, axis):
+    longer = np.concatenate([table, np.full_like(table, 7)], axis)
+    prototypes = [np.zeros((1, 4, 16, 24), "float32")] * (task == "segment")
+    said = ULTRALYTICS | {"task": task, "end2end": str(table is FINAL)}
+    found = only(cli(*giving([longer, *prototypes], (192, 256), **said)))
+    assert (found["label"], found["pixels"]) == ("Cat", [96, 48, 192, 112])
+
+
+def test_a_fixed_batch_gives_the_photos_boxes_once(cli):
+    command = giving([V8.repeat(2, 0)], shape=(2, 3, HEIGHT, WIDTH), **ULTRALYTICS)
+    assert only(cli(*command, "--output", "out.png"))["pixels"] == [48, 24, 96, 56]
+
+
+def test_a_hugging_face_export_takes_a_photo_and_its_config(cli, tmp_path):
+    command = giving(LAYOUTS["detr"], shape=("batch_size", "num_channels", "height", "width"))
+    config = {"num_queries": 10, "id2label": {"2": "Cat", "0": "N/A", "1": "b"}}
+    (tmp_path / "config.json").write_text(json.dumps(config, indent=2))
+    found = only(cli(*command, *SCALING, "--labels", "config.json"))
+    assert (found["label"], found["pixels"]) == ("Cat", [48, 24, 96, 56])
+
+
+def test_a_photo_of_a_size_that_the_model_cannot_take(refused):
+    command = giving([V8], (5, 4))
+    text = """<ir_version: 8, opset_import: ["": 17]> g (float[1, 3, h, w] x) => (float[a, b] y)
+      <int64[2] rows = {-1, 32}> { y = Reshape(x, rows) }"""
+    onnx.save(onnx.parser.parse_model(text), "m.onnx")
+    assert "--shape" in refused(*command, *SCALING)
 
 
 @pytest.mark.parametrize("said", [{"head": "RTDETRDecoder"}, {"description": "rt-detr-l model"}])
@@ -269,9 +304,11 @@ def test_boxes_are_drawn_on_the_photo(cli, name):
         assert [change[at] > 30 for at in ((40, 48), (40, 96), (56, 72))] == [is_drawn] * 3
 
 
-def test_scores_at_each_pixel_become_a_mask(cli):
-    scores = np.random.default_rng(0).normal(size=(1, 21, HEIGHT, WIDTH)).astype("float32")
-    cli(*giving([scores]), *SCALING, "--output", "out.png")
+@pytest.mark.parametrize(("sides", "stride"), [((HEIGHT, WIDTH), 1), ("hw", 1), ("hw", 4)])
+def test_scores_at_each_pixel_become_a_mask(cli, sides, stride):
+    scores = np.random.default_rng(0).normal(size=(1, 21, HEIGHT // stride, WIDTH // stride))
+    command = giving([np.float32(scores)], (WIDTH, HEIGHT), (1, 3, *sides))
+    cli(*command, *SCALING, "--output", "out.png")
     np.testing.assert_array_equal(np.asarray(Image.open("out.png")), scores[0].argmax(0))
 
 

@@ -55,6 +55,8 @@ def top(outcome):
         ["5\teel", "3\tcat", "", "1\tant"],
         ["0: unlabeled", "3: cat", "5: eel"],
         [f"{n},{name}" for n, name in enumerate(NAMES, 1)],
+        ['["ant", "bee",', '"cat", "dog", "eel"]'],
+        ["{4: 'eel',", " 2: 'cat'}"],
     ],
     ids=" ".join,
 )
@@ -145,6 +147,18 @@ def test_a_detector_of_unknown_classes_needs_numbered_labels(cli, refused, tmp_p
     whole = np.float32([[1, 0]]), np.float32([[3, 0]])
     assert top(cli(*passing_on(scores=whole[0], b=whole[1], **rest))) == [("class 3", 1)]
     assert cli(*passing_on(a=whole[0], b=whole[1], **rest)).records[0]["top"] is None
+
+
+def test_tensorflows_detections_among_its_other_outputs(cli):
+    command = passing_on(
+        detection_anchor_indices=np.float32([[7, 9]]),
+        detection_boxes=np.zeros((1, 2, 4), "float32"),
+        detection_classes=np.float32([[3, 1]]),
+        detection_scores=np.float32([[0.5, 0]]),
+        num_detections=np.float32([1]),
+        raw_detection_boxes=np.zeros((1, 10, 4), "float32"),
+    )
+    assert top(cli(*command)) == [("class 3", 0.5)]
 
 
 def test_indices_are_not_scores(cli):

@@ -32,6 +32,7 @@ def test_label_files_as_people_save_them(classifier, photos, tmp_path, content):
     [
         (b"a\nb\nc\nd\ne\n", "5 labels, but the model has 3 classes"),
         (b"a\nb\n", "background class"),
+        (b'{"a": 0,\n"b": 1,\n"c": 2}', "neither a list of labels"),
         (TEXT.encode("latin-1"), "labels.txt is not UTF-8"),
     ],
 )

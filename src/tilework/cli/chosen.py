@@ -11,6 +11,9 @@ from tilework.core.types import Array
 #: Boxes, classes and scores.
 Chosen = tuple[Array, Array, Array]
 
+# TensorFlow's Object Detection API gives these among others.
+_NAMED = ("detection_boxes", "detection_classes", "detection_scores", "num_detections")
+
 
 def chosen_boxes(
     outputs: Mapping[str, Array], size: Size | None, detector: Detector | None
@@ -19,7 +22,8 @@ def chosen_boxes(
     arrays = list(outputs.values())
     if detector:
         return Detections(*_found_by(detector, arrays), detector.classes)
-    chosen = _as_detections(outputs) or _as_triple(arrays, size)
+    named = {name: outputs[name] for name in _NAMED if name in outputs}
+    chosen = _as_detections(named) or _as_detections(outputs) or _as_triple(arrays, size)
     return Detections(*chosen, None) if chosen else None
 
 

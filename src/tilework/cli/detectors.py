@@ -29,12 +29,24 @@ class Detections(NamedTuple):
     class_count: int | None
 
 
+def without_extras(outputs: Sequence[Array], metadata: Metadata) -> Sequence[Array]:
+    """A YOLO's table alone, without the raw heads, the masks or the keypoints that come with it."""
+    tables = [x for x in outputs if x.ndim <= 3]
+    if len(tables) != 1 or tables[0].ndim != 3:
+        return outputs
+    if metadata.task not in ("segment", "pose"):
+        return tables
+    if metadata.is_final:
+        return [tables[0][..., :6]]
+    return [tables[0][:, : 4 + len(metadata.labels)]] if metadata.labels else []
+
+
 def layouts_of(outputs: Sequence[Array], size: Size | None, metadata: Metadata) -> list[str]:
     """What the outputs could be. Only a list of one settles it."""
     if pair := _boxes_and_scores(outputs):
         return _layouts_of_pair(*pair)
     table = _table(outputs)
-    if table is None or size is None or metadata.task not in (None, "detect"):
+    if table is None or size is None or metadata.task not in (None, "detect", "segment", "pose"):
         return []
     if metadata.is_detr:
         return ["rtdetr"]

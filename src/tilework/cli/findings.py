@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tilework.cli.chosen import chosen_boxes
-from tilework.cli.detectors import Detections, Size, decode, layouts_of
+from tilework.cli.detectors import Detections, Size, decode, layouts_of, without_extras
 from tilework.cli.labels import Names, check_no_background, names_for, without_gaps
 from tilework.cli.metadata import Metadata
 from tilework.cli.output import note
@@ -48,7 +48,7 @@ class Findings:
             return None
         if chosen := chosen_boxes(outputs, size, self.metadata.detector):
             return self._listed(chosen)
-        arrays = list(outputs.values())
+        arrays = without_extras(list(outputs.values()), self.metadata)
         if layout := self.wanted.detector or self._layout(arrays, size):
             limit = self.wanted.top or _MOST_BOXES
             return self._detections(decode(layout, arrays, size, self._score, limit))

@@ -18,11 +18,15 @@ from tilework.importers.limits import check_shape
 
 ARRAY_SUFFIXES = (".npy", ".npz")
 
+_CHANNELS = "num_channels"
+
 
 def with_shapes(specs: Mapping[str, Spec], shapes: Sequence[str]) -> dict[str, Spec]:
     """Applies each `[NAME=]1,3,224,224`. A size given to a named dimension holds everywhere."""
     result = dict(specs)
-    named: dict[Dimension, int] = {}
+    # Hugging Face's exporter leaves even the number of an image's channels open.
+    is_image = any(len(x.shape) == 4 and x.shape[1] == _CHANNELS for x in specs.values())
+    named: dict[Dimension, int] = {_CHANNELS: 3} if is_image else {}
     for text in shapes:
         name, _, sizes = text.rpartition("=")
         if not re.fullmatch(r"[1-9][0-9]{0,9}([,x] ?[1-9][0-9]{0,9})*", sizes):

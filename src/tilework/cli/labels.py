@@ -1,26 +1,51 @@
 """Label files, and which of a model's classes each line names."""
 
+import ast
 import codecs
+import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
 
 from tilework.core.errors import InputError
 
 #: Names by class. A class may have none.
 Names = dict[int, str]
 
+_MAX_LITERAL = 1 << 20
 _NUMBERED = re.compile(r"([0-9]{1,9})(\s*[:,;]\s*|\s+)(\S.*)")
 _BACKGROUND = re.compile(r"[\W_]*(back ?ground|unlabell?ed|dummy|n/a|)[\W_]*", re.IGNORECASE)
 
 
 def parse_labels(content: bytes, name: str) -> list[str]:
-    """A label on each line. Blank lines count, except at the end."""
+    """A label on each line, or a list or a dictionary. Blank lines count, except at the end."""
     is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = content.decode("utf-16" if is_utf16 else "utf-8-sig")
     except UnicodeDecodeError:
         raise InputError(f"{name} is not UTF-8 text; save it as UTF-8") from None
-    return [line.strip() for line in text.rstrip().splitlines()]
+    listed = literal(text.strip()) if text.lstrip().startswith(("[", "{")) else None
+    if not isinstance(listed, list | dict):
+        return [line.strip() for line in text.rstrip().splitlines()]
+    listed = listed.get("id2label", listed) if isinstance(listed, dict) else listed
+    if isinstance(listed, list) and all(isinstance(label, str) for label in listed):
+        return listed
+    if isinstance(listed, dict) and all(isinstance(label, str) for label in listed.values()):
+        lines = [f"{number}: {label}" for number, label in listed.items()]
+        if _numbered(lines):
+            return lines
+    raise InputError(f"{name} has neither a list of labels nor a label for each class's number")
+
+
+def literal(text: Any) -> Any:
+    """What JSON or a literal of Python says; `None` if it is neither."""
+    if not isinstance(text, str):
+        return text
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse(text[:_MAX_LITERAL])
+    return None
 
 
 def names_for(lines: Sequence[str], classes: int | None) -> Names:
@@ -44,7 +69,7 @@ def names_for(lines: Sequence[str], classes: int | None) -> Names:
             return {number - 1: name for number, name in names.items() if number}
     count = f"{len(numbered)} labels, numbered up to {max(numbered)}" if numbered else ""
     off_by_one = not numbered and abs(classes - len(lines)) == 1
-    hint = "; one of them may start with a background class" if off_by_one else ""
+    hint = "; one of them may start with a background class or a heading" if off_by_one else ""
     raise InputError(
         f"there are {count or f'{len(lines)} labels'}, but the model has {classes} classes{hint}"
     )

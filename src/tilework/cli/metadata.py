@@ -4,9 +4,7 @@ TFLite's metadata is a flatbuffer of its own, and the files that it names are a 
 end of the model. Its schema has no small reader, so the few fields needed are read by number.
 """
 
-import ast
 import io
-import json
 import re
 import struct
 import zipfile
@@ -21,7 +19,7 @@ import numpy as np
 from flatbuffers.number_types import Float32Flags, Uint8Flags
 from flatbuffers.table import Table
 
-from tilework.cli.labels import parse_labels
+from tilework.cli.labels import literal, parse_labels
 from tilework.cli.normalisation import ZERO_TO_ONE, Normalisation
 from tilework.cli.output import note
 from tilework.core.errors import INCONSISTENCIES
@@ -36,7 +34,7 @@ _FILE_NAME, _FILE_TYPE, _LABEL_TYPES = 0, 2, (2, 3)
 
 _MAX_ENTRIES = 64
 _MAX_LABEL_BYTES = 16 << 20
-_MAX_LITERAL, _MAX_SIDE = 1 << 20, 1 << 14
+_MAX_EXPORT_BYTES, _MAX_SIDE = 1 << 20, 1 << 14
 _EXPORT_FILES = ("metadata.json", "TFLITE_ULTRALYTICS_METADATA.json", "temp_meta.txt", "meta.txt")
 _DAMAGE = (struct.error, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, *INCONSISTENCIES)
 
@@ -48,6 +46,8 @@ _PIXEL_RANGES = {
     "normalized_1_1": (127.5, 127.5),
     "nominalrange_16_235": (-16 * 255 / 219, 255 / 219),
 }
+#: How Ultralytics gives a photo the model's size, for each task that does not stretch it.
+_RESIZES = dict.fromkeys(("detect", "segment", "pose", "obb"), "letterbox") | {"classify": "crop"}
 _CONVERSIONS = ("CAST", "DEQUANTIZE", "QUANTIZE", "RESHAPE", "SQUEEZE")
 
 
@@ -78,6 +78,10 @@ class Metadata:
     #: It is an export from Ultralytics that needs no NMS.
     is_final: bool = False
 
+    @property
+    def resize(self) -> str:
+        return "stretch" if self.is_detr else _RESIZES.get(self.task or "", "stretch")
+
 
 def read_metadata(data: bytes | memoryview) -> Metadata:
     """Damaged metadata is reported, and the model still runs."""
@@ -89,7 +93,7 @@ def read_metadata(data: bytes | memoryview) -> Metadata:
 
 def _with_export(metadata: Metadata, said: Mapping[str, Any]) -> Metadata:
     """Adds what YOLO's exporters write."""
-    names, size = _literal(said.get("names")), _literal(said.get("imgsz"))
+    names, size = literal(said.get("names")), literal(said.get("imgsz"))
     if isinstance(names, dict):
         by_number = {str(number): name for number, name in names.items()}
         names = [by_number.get(str(number)) for number in range(len(names))]
@@ -104,27 +108,17 @@ def _with_export(metadata: Metadata, said: Mapping[str, Any]) -> Metadata:
         is_detr = bool(re.search("rt-?detr", str(said.get("head", said.get("description"))), re.I))
         task = str(said.get("task"))
         metadata = replace(metadata, normalisation=normalisation, task=task, is_detr=is_detr)
-        options = _literal(said.get("args"))
-        if _literal(said.get("end2end")) or (isinstance(options, dict) and options.get("nms")):
+        options = literal(said.get("args"))
+        if literal(said.get("end2end")) or (isinstance(options, dict) and options.get("nms")):
             metadata = replace(metadata, is_final=True)
     return metadata
-
-
-def _literal(text: Any) -> Any:
-    """What JSON or a literal of Python says; `None` if it is neither."""
-    if not isinstance(text, str):
-        return text
-    for parse in (json.loads, ast.literal_eval):
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return parse(text[:_MAX_LITERAL])
-    return None
 
 
 def _packed_export(data: bytes | memoryview) -> Mapping[str, Any]:
     with suppress(*_DAMAGE), zipfile.ZipFile(io.BytesIO(data)) as archive:
         for name in filter(archive.namelist().__contains__, _EXPORT_FILES):
             with archive.open(name) as packed:
-                if isinstance(said := _literal(packed.read(_MAX_LITERAL).decode()), dict):
+                if isinstance(said := literal(packed.read(_MAX_EXPORT_BYTES).decode()), dict):
                     return said
     return {}
 

@@ -2,7 +2,7 @@
 
 import struct
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -79,14 +79,13 @@ class PhotoReader:
 
     def __init__(self, spec: Spec, options: PhotoOptions, metadata: Metadata) -> None:
         self._spec = spec
-        is_yolo = metadata.task == "detect" and not metadata.is_detr
-        self._resize = options.resize or ("letterbox" if is_yolo else "stretch")
+        self._resize = options.resize or metadata.resize
         image = spec.shape[-3:]
         axis = channel_axis(image) if len(spec.shape) in (3, 4) else None
         if axis is None or spec.dtype.kind == "b":
             raise InputError(
                 f"the model takes {spec}, which is not a photo of a clear layout; "
-                "give it a .npy file"
+                f"give it a .npy file{'' if spec.is_static else ', or its sizes with --shape'}"
             )
         self._channel_axis, self._channels = axis, int(image[axis])  # type: ignore[arg-type]
         self._height, self._width = image[1:] if axis == 0 else image[:2]
@@ -98,9 +97,14 @@ class PhotoReader:
             spec, self._channels, given, metadata.normalisation, options.fallback
         )
 
+    @property
+    def keeps_size(self) -> bool:
+        """Whether the model leaves a side to the photo."""
+        return not (isinstance(self._width, int) and isinstance(self._height, int))
+
     def read(self, path: Path) -> tuple[Array, Placement]:
         sides = [side for side in (self._width, self._height) if isinstance(side, int)]
-        least = _DRAFT_MARGIN * max(sides) if len(sides) == 2 else None
+        least = None if self.keeps_size else _DRAFT_MARGIN * max(sides)
         image, size = decoded(path, _MODES[self._channels], least)
         pixels = np.atleast_3d(self._resized(image))
         order = [2, 1, 0, 3] if self._is_bgr and self._channels > 1 else range(4)
@@ -154,15 +158,19 @@ def decoded(path: Path, mode: str, least: int | None = None) -> tuple[Image.Imag
             stored, upright = image.size, _converted(_upright(image), mode)
             return upright, full if upright.size == stored else (full[1], full[0])
         except Image.UnidentifiedImageError:
-            raise InputError("it is not a photo, a .npy or a .npz file") from None
+            raise InputError(
+                "it is not a photo that Pillow reads, such as a JPEG or a PNG, nor a .npy or .npz"
+            ) from None
         except Exception as error:  # Each decoder has its own ways to fail.
             raise InputError(f"the photo cannot be decoded: {error}") from None
 
 
-def image_size(shape: Sequence[Any]) -> tuple[int, int] | None:
-    """The height and the width of an input, if it is an image."""
-    axis = channel_axis(shape[-3:]) if len(shape) in (3, 4) else None
-    return None if axis is None else (shape[-2], shape[-1]) if axis == 0 else (shape[-3], shape[-2])
+def image_size(inputs: Iterable[Array | Spec]) -> tuple[Any, Any] | None:
+    """The height and the width of the first input that is an image."""
+    for shape in (x.shape[-3:] for x in inputs if len(x.shape) in (3, 4)):
+        if (axis := channel_axis(shape)) is not None:
+            return (shape[1], shape[2]) if axis == 0 else (shape[0], shape[1])
+    return None
 
 
 def _upright(image: Image.Image) -> Image.Image:

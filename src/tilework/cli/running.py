@@ -3,7 +3,7 @@
 import json
 import os
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from itertools import groupby
@@ -17,16 +17,16 @@ from tilework.cli.job import Job, holds_arrays
 from tilework.cli.labels import parse_labels
 from tilework.cli.output import complain, show
 from tilework.cli.photos import Placement, image_size, is_photo
-from tilework.cli.saving import PICTURES, saving
+from tilework.cli.saving import PICTURES, Arrays, saving
 from tilework.core.errors import InputError
 from tilework.core.spec import Spec
 from tilework.core.types import Array
 
-Arrays = Mapping[str, Array]
 Read = tuple[Arrays, Placement | None]
 
 _DECODING_THREADS = 8
 _LISTED_VALUES = 16
+_OWN_SIZE = "; the model was given the photo's own size, and --shape sets another"
 
 
 def run_files(
@@ -51,22 +51,23 @@ def run_files(
             raise InputError("--mean, --std and --bgr are for photos; an array is taken as it is")
         for position, (path, pending) in enumerate(_read_ahead(job.read, paths)):
             job.model.reset()  # Each input stands alone.
+            placement = None
             try:
                 arrays, placement = pending.result()
                 raw = job.model.run(arrays)
             except (InputError, OSError) as error:
-                complain(error if isinstance(error, OSError) else f"{path}: {error}")
+                hint = _OWN_SIZE if placement and job.photo_reader.keeps_size else ""
+                complain(error if isinstance(error, OSError) else f"{path}: {error}{hint}")
                 status = 1
                 continue
             real = {name: _real(array, specs[name]) for name, array in raw.items()}
-            sizes = (image_size(array.shape) for array in arrays.values())
-            size = next(filter(None, sizes), None)
-            best = findings.best(real, size)
+            size = image_size(arrays.values())
+            best = findings.best(_first(real, arrays[job.photo_input]) if placement else real, size)
             for finding in best or ():
                 if placement and "box" in finding:
                     finding["pixels"] = placement.pixels(finding["box"])
             if save:
-                save(position, raw, real, best)
+                save(position, raw, real, best, size)
             (_show_json if as_json else _show_text)(path, raw, real, best)
     return status
 
@@ -94,6 +95,12 @@ def _read_ahead(
             if len(ahead) > 2 * count:
                 yield ahead.popleft()
         yield from ahead
+
+
+def _first(outputs: Arrays, photos: Array) -> Arrays:
+    """A model with a fixed batch is given the same photo throughout it."""
+    batch = photos.shape[:-3]
+    return {name: x[:1] if batch and x.shape[:1] == batch else x for name, x in outputs.items()}
 
 
 def _real(array: Array, spec: Spec) -> Array:

@@ -9,18 +9,20 @@ from typing import BinaryIO
 import numpy as np
 from PIL import Image, PngImagePlugin
 
-from tilework.cli.drawing import colour_of, draw_boxes
+from tilework.cli.detectors import Size
+from tilework.cli.drawing import draw_boxes
 from tilework.cli.findings import Finding
 from tilework.cli.job import Job, holds_arrays
-from tilework.cli.normalisation import holds_pixels
-from tilework.cli.photos import channel_axis, decoded, image_size
+from tilework.cli.photos import decoded, image_size
+from tilework.cli.pictures import check_shape, picture
 from tilework.cli.writing import MARK, Destination
 from tilework.core.errors import InputError
-from tilework.core.spec import Spec
-from tilework.core.types import INT8, Array
+from tilework.core.types import Array
 
-#: Takes an input's position, its raw and its real-valued outputs, and what was found in them.
-Save = Callable[[int, Mapping[str, Array], Mapping[str, Array], list[Finding] | None], None]
+Arrays = Mapping[str, Array]
+#: Takes an input's position, its raw and its real-valued outputs, what was found in them, and the
+#: size of the image that the model was given.
+Save = Callable[[int, Arrays, Arrays, list[Finding] | None, Size | None], None]
 
 PICTURES = (".png", ".jpg", ".jpeg")
 
@@ -28,8 +30,6 @@ _MARK = MARK.encode()
 # A zip's comment and the bytes after an array are at the end, and a PNG's text is at the start.
 _PNG_TEXT, _PNG_TEXT_AT = b"tEXtComment\0" + _MARK, 37
 _JPEG_TEXT, _JPEG_TEXT_AT = b"\xff\xfe\0" + bytes([len(_MARK) + 2]) + _MARK, 20
-# A narrower result is a table, such as a row of numbers for each box.
-_MAX_ASPECT = 16
 
 
 @contextmanager
@@ -51,19 +51,13 @@ def saving(
         many = f"{len(inputs)} inputs" if len(inputs) > 1 else f"the outputs {list(specs)}"
         raise InputError(f"{destination} holds one result, and there are {many}; name a .npz file")
     spec = next(iter(specs.values()))
-    size = image_size(job.specs[job.photo_input].shape) if is_on_photo else None
-    if suffix in PICTURES and spec.is_static and not may_be_boxes:
-        blank = np.broadcast_to(0, spec.shape)  # type: ignore[arg-type]
-        if _class_axis(blank, size) is None:
-            _as_picture(blank, destination)
+    if suffix in PICTURES and not may_be_boxes:
+        check_shape(spec, image_size(job.specs.values()), destination)
     destination.check_free()
     archive = None
 
     def save(
-        position: int,
-        raw: Mapping[str, Array],
-        real: Mapping[str, Array],
-        found: list[Finding] | None,
+        position: int, raw: Arrays, real: Arrays, found: list[Finding] | None, size: Size | None
     ) -> None:
         nonlocal archive
         if suffix == ".npz":
@@ -80,21 +74,14 @@ def saving(
                 photo = decoded(inputs[position], "RGB")[0]
                 draw_boxes(photo, found)
                 _write(file, photo, suffix)
+            elif len(raw) == 1:
+                (codes,), (values,) = raw.values(), real.values()
+                _write(file, picture(codes, values, spec, size, job.is_bgr, destination), suffix)
             else:
-                _write(file, picture(raw, real), suffix)
-
-    def picture(raw: Mapping[str, Array], real: Mapping[str, Array]) -> Image.Image:
-        if len(raw) > 1:
-            raise InputError(
-                f"{destination} holds one result, and the outputs {list(raw)} are not known as "
-                "boxes; give --detector, or name a .npz file"
-            )
-        (codes,), (values,) = raw.values(), real.values()
-        if (axis := _class_axis(values, size)) is not None:
-            return _image(values.argmax(axis)[0, ..., None].astype(np.uint8), True, False)
-        _as_picture(codes, destination)
-        levels = _as_picture(_levels(codes, values, spec, destination), destination)
-        return _image(levels, codes.dtype.itemsize > 1 and codes.dtype.kind in "iu", job.is_bgr)
+                raise InputError(
+                    f"{destination} holds one result, and the outputs {list(raw)} are not known as "
+                    "boxes; give --detector, or name a .npz file"
+                )
 
     with ExitStack() as stack:
         yield save
@@ -119,66 +106,10 @@ def _new_archive(file: BinaryIO, inputs: Sequence[Path]) -> zipfile.ZipFile:
     return archive
 
 
-def _add(archive: zipfile.ZipFile, arrays: Mapping[str, Array], prefix: str) -> None:
+def _add(archive: zipfile.ZipFile, arrays: Arrays, prefix: str) -> None:
     for name, array in arrays.items():
         with archive.open(f"{prefix}{name}.npy", "w", force_zip64=True) as member:
             np.save(member, array)
-
-
-def _class_axis(array: Array, size: tuple[int, int] | None) -> int | None:
-    """Where the array has a score for each class at each of the input's pixels, if it has."""
-    for axis in (1, 3) if array.ndim == 4 and size else ():
-        *image, classes = np.moveaxis(array, axis, 3).shape
-        if (1, *(size or ())) == tuple(image) and (classes == 2 or 4 < classes <= 256):
-            return axis
-    return None
-
-
-def _as_picture(array: Array, destination: Destination) -> Array:
-    """`[height, width, channels]`, if the array is one image or mask."""
-    picture = array[0] if array.ndim == 4 and len(array) == 1 else array
-    if picture.ndim == 2:
-        picture = picture[None]
-    if picture.ndim == 3:
-        # With fewer than four axes, a leading 1 is the batch of a mask.
-        axis = 0 if len(picture) == 1 and array.ndim < 4 else channel_axis(picture.shape)
-        if axis is not None:
-            picture = np.moveaxis(picture, axis, 2)
-            short, long = sorted(picture.shape[:2])
-            if short > 1 and long <= _MAX_ASPECT * short:
-                return picture
-    raise InputError(
-        f"{destination} needs an image or a mask, and the result has the shape "
-        f"{list(array.shape)}; name a .npy file"
-    )
-
-
-def _levels(codes: Array, real: Array, spec: Spec, destination: Destination) -> Array:
-    """Integers keep their values, and real numbers of 0 to 1 become 0 to 255."""
-    if codes.dtype.kind in "iu" and holds_pixels(spec):
-        levels = codes.astype(np.float64) + (128 if codes.dtype == INT8 and spec.quant else 0)
-        fits = levels.min() >= 0 and levels.max() <= 255
-    else:
-        levels = real.astype(np.float64) * 255
-        # Filters overshoot a little at sharp edges.
-        fits = np.abs(levels - levels.clip(0, 255)).mean() < 1
-    if not fits:
-        raise InputError(
-            f"{destination} holds floats of 0 to 1 or integers of 0 to 255, and the result runs "
-            f"from {real.min():.4g} to {real.max():.4g}; name a .npy file"
-        )
-    return np.rint(levels.clip(0, 255)).astype(np.uint8)
-
-
-def _image(levels: Array, are_classes: bool, is_bgr: bool) -> Image.Image:
-    channels = levels.shape[2]
-    if is_bgr and channels > 1:
-        levels = levels[..., [2, 1, 0, 3][:channels]]
-    image = Image.fromarray(levels if channels > 1 else levels[..., 0])
-    if are_classes and channels == 1:
-        # As greys, small numbers would all look black.
-        image.putpalette([part * bool(n) for n in range(256) for part in colour_of(n)])
-    return image
 
 
 def _write(file: BinaryIO, image: Image.Image, suffix: str) -> None:
