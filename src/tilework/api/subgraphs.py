@@ -17,7 +17,7 @@ from tilework.importers.tflite.registry import REAL
 from tilework.importers.tflite.variables import with_outer_state
 from tilework.importers.view import Entry
 
-_OTHER_TYPES = {"string": np.bytes_, "complex64": np.complex64, "float64": np.float64}
+_OTHER_TYPES = {"string": np.bytes_, "complex64": np.complex64}
 
 
 class RunError(InputError, RuntimeError):
