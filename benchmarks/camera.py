@@ -100,21 +100,25 @@ def suppression(options):
 def video(options):
     """The example's stream, beside the slower of decoding alone and inference alone."""
     sys.path.append(str(Path(__file__).parents[1] / "examples"))
-    from detect_in_video import detector, frames_of, stream
+    from detect_in_video import frames_of, stream, video_detector
 
-    model = detector(tw.load(options.models / "onnx/yolox_nano.onnx", device=options.device))
+    network = tw.load(options.models / "onnx/yolox_nano.onnx", device=options.device)
+    detector_for = video_detector(network)
     photo = cv2.resize(cv2.imread(str(options.models / "inputs/coffee.png")), (1280, 720))
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "video.mp4"
-        writer = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*"mp4v"), 30, (1280, 720))
+        path = f"{folder}/video.mp4"
+        writer = cv2.VideoWriter(path, cv2.VideoWriter.fourcc(*"mp4v"), 30, (1280, 720))
         for number in range(_FRAMES):
             writer.write(np.roll(photo, 8 * number, 1))
         writer.release()
-        model(photo)
+        ((frame, coding),) = deque(frames_of(path), 1)
+        model = detector_for(*coding)
+        (last,) = deque(stream(detector_for, frames_of(path)), 1)
+        assert all(map(np.array_equal, last.values(), model(frame)))
         runs = (
-            lambda: deque(stream(model, frames_of(path)), 0),
+            lambda: deque(stream(detector_for, frames_of(path)), 0),
             lambda: deque(frames_of(path), 0),
-            lambda: [model(photo) for _ in range(_FRAMES)],
+            lambda: [model(frame) for _ in range(_FRAMES)],
         )
         turns = [[timeit.timeit(run, number=1) / _FRAMES for run in runs] for _ in range(9)]
     both, decoding, inference = np.median(turns, axis=0).tolist()

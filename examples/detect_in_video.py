@@ -1,65 +1,108 @@
 """Finds objects in a video with YOLOX, decoding the next frames while the device works.
 
-MODEL is a YOLOX export such as yolox_nano.onnx. Each line is a frame's number, and for each object
-its class, its score and its box in pixels.
+MODEL is a YOLOX export such as yolox_nano.onnx, and VIDEO is a file or a stream's URL. Each line is
+a frame's number, and for each object its class, its score and its box in pixels.
 """
 
 import argparse
+import functools
 import os
 import sys
 import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from pathlib import Path
 
-import cv2
-import numpy as np
+import av
+from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
 from detect_objects import detector
 
 import tilework as tw
 
-READ_AHEAD = 2
+# On a CPU the decoder displaces one of the device's threads, and that costs less in bursts.
+BURST = 8
 # Each of FFmpeg's threads holds a frame back, and by default there is one for each core.
 CODEC_THREADS = min(4, os.cpu_count() or 1)
+PATIENCE_SECONDS = 15
 
 
-def frames_of(path):
-    video = cv2.VideoCapture(str(path), cv2.CAP_ANY, [cv2.CAP_PROP_N_THREADS, CODEC_THREADS])
-    if not video.isOpened():
-        sys.exit(f"error: {path} cannot be read as a video")
-    count, promised = 0, video.get(cv2.CAP_PROP_FRAME_COUNT)
+def unless_damaged(packet):
+    """A network loses packets, and a stream may be joined between two key frames."""
     try:
-        # A thread decodes ahead, while this one submits frames and uses the results.
-        with ThreadPoolExecutor(1) as decoder:
-            reads = deque(decoder.submit(video.read) for _ in range(READ_AHEAD))
-            while (read := reads.popleft().result())[0]:
-                # To make the array itself, OpenCV would wait for the GIL a second time.
-                reads.append(decoder.submit(video.read, np.empty_like(read[1])))
-                count += 1
-                yield read[1]
+        return packet.decode()
+    except av.InvalidDataError:
+        print("warning: a damaged frame is skipped", file=sys.stderr)
+        return []
+
+
+def decoded(source):
+    """Each frame in I420, as most codecs leave it, and the `coding` that makes a picture of it."""
+    with av.open(source, timeout=PATIENCE_SECONDS) as container:
+        video, reformatter, count = container.streams.best("video"), VideoReformatter(), 0
+        if video is None:
+            sys.exit(f"error: {source} has no video")
+        video.thread_type, video.thread_count = "AUTO", CODEC_THREADS
+        for found in chain.from_iterable(map(unless_damaged, container.demux(video))):
+            width, height = (size + size % 2 for size in (found.width, found.height))
+            frame = reformatter.reformat(found, width, height, "yuv420p")
+            standard = "bt709" if frame.colorspace == Colorspace.ITU709 else "bt601"
+            coding = standard, frame.color_range == ColorRange.JPEG, round(found.rotation / 90) % 4
+            count += 1
+            yield frame.to_ndarray(), coding
+        # A file that is cut short just ends. Some containers' counts are only estimates.
+        if count < 0.9 * video.frames:
+            sys.exit(f"error: {source} cannot be decoded beyond frame {count} of {video.frames}")
+
+
+def frames_of(source):
+    """A thread decodes ahead, while the caller submits frames and uses the results."""
+    frames, reads, decoder = decoded(source), deque(), ThreadPoolExecutor(1)
+    try:
+        while True:
+            if len(reads) <= BURST // 2:
+                reads += (decoder.submit(next, frames, None) for _ in range(BURST))
+            if (frame := reads.popleft().result()) is None:
+                return
+            yield frame
     finally:
-        video.release()
-    # OpenCV reports damage as it does the end. Some containers' counts are only estimates.
-    if count < 0.9 * promised:
-        sys.exit(f"error: {path} cannot be decoded beyond frame {count} of {promised:.0f}")
+        decoder.shutdown(cancel_futures=True)
 
 
-def stream(model, frames):
+def video_detector(model):
+    """For each coding, one plan from I420 to boxes. The host never converts a frame's colours."""
+    detect = detector(model)
+
+    @functools.cache
+    def for_coding(standard, full_range, quarter_turns):
+        def candidates(frame):
+            picture = tw.yuv_to_rgb(frame, "i420", standard=standard, full_range=full_range)
+            for _ in range(quarter_turns):
+                picture = picture.transpose(1, 0, 2)[::-1]
+            return detect(picture)
+
+        return tw.compile(candidates, device=model.device)
+
+    return for_coding
+
+
+def stream(detector_for, frames):
     """Each frame's results, in order. Only a few frames wait, so memory stays constant."""
-    # They even out a GPU's short calls. On a CPU, more would only crowd the caches.
-    waiting, most = deque(), 1 if model.device.kind == "cpu" else 3
-    for frame in frames:
+    waiting = deque()
+    for frame, coding in frames:
+        model = detector_for(*coding)
         # Each frame is a new array, which nothing changes.
         waiting.append(model.submit({"frame": frame}, copy=False))
-        if len(waiting) > most:
+        # They even out a GPU's short calls. A camera is slower, and its results should not wait.
+        while len(waiting) > 3 or (waiting and waiting[0].done()):
             yield waiting.popleft().result()
     while waiting:
         yield waiting.popleft().result()
 
 
-def print_objects(model, video):
+def print_objects(detector_for, source):
     number = 0
-    for number, found in enumerate(stream(model, frames_of(video))):
+    for number, found in enumerate(stream(detector_for, frames_of(source))):
         if not number:
             start = time.perf_counter()  # The first frame compiles the kernels.
         boxes, scores, classes = found.values()
@@ -67,20 +110,25 @@ def print_objects(model, video):
         on_host = tw.tensor(boxes, device="reference")
         kept = tw.nms(on_host, scores, iou=0.45, score=0.3, limit=50, classes=classes).numpy()
         objects = (f"{classes[n]} {scores[n]:.2f} {[*map(round, boxes[n])]}" for n in kept)
-        print(f"{number}:", "; ".join(objects))
+        print(f"{number}:", "; ".join(objects), flush=True)
     if number:
         print(f"{number / (time.perf_counter() - start):.1f} frames a second", file=sys.stderr)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("model", "video"):
-        parser.add_argument(name, type=Path)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("video")
     parser.add_argument("--device")
     options = parser.parse_args()
     try:
-        print_objects(detector(tw.load(options.model, device=options.device)), options.video)
-    except (tw.Error, OSError) as error:
+        model = tw.load(options.model, device=options.device)
+        print_objects(video_detector(model), options.video)
+    except BrokenPipeError:
+        sys.stdout = None  # Its reader has left, so there is nothing to flush at exit.
+    except av.ExitError:
+        sys.exit(f"error: {options.video} sent nothing for {PATIENCE_SECONDS} seconds")
+    except (tw.Error, av.FFmpegError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)

@@ -24,7 +24,7 @@ def anchors(width, height):
 
 
 def detector(model):
-    """One plan from a raw BGR frame to its best boxes, as x0, y0, x1, y1 in the frame's pixels."""
+    """One plan from a raw RGB frame to its best boxes, as x0, y0, x1, y1 in the frame's pixels."""
     spec, *others = model.inputs.values()
     side = spec.shape[-1]
     if others or len(model.outputs) > 1 or spec.shape[1:] != (3, side, side):
@@ -37,14 +37,20 @@ def detector(model):
         small = tw.resize(frame[None], (height, width), antialias=True)
         margins = (0, 0), (0, side - height), (0, side - width), (0, 0)
         square = tw.pad(small, margins, constant_values=GREY)
-        rows = model(square.transpose(0, 3, 1, 2).astype("float32"))[0]
+        # YOLOX was trained on BGR.
+        rows = model(square[..., ::-1].transpose(0, 3, 1, 2).astype("float32"))[0]
         if rows.ndim != 2 or len(rows) != len(cells):
             raise tw.ModelError(f"a YOLOX export gives {len(cells)} rows, not {rows.shape}")
 
         centres, halves = (rows[:, :2] + cells) * strides, tw.exp(rows[:, 2:4]) * strides / 2
         boxes = tw.concatenate([centres - halves, centres + halves], 1) / scale
         scores, best = tw.top_k(rows[:, 4] * tw.max(rows[:, 5:], 1), CANDIDATES)
-        return boxes[best], scores, tw.argmax(rows[:, 5:], 1)[best]
+        corner = np.float32(2 * frame.shape[1::-1])
+        return (
+            tw.minimum(tw.maximum(boxes[best], 0), corner),
+            scores,
+            tw.argmax(rows[:, 5:], 1)[best],
+        )
 
     return tw.compile(candidates, device=model.device)
 
@@ -63,7 +69,7 @@ if __name__ == "__main__":
     (rows,) = model.outputs.values()
     check_labels(labels, rows.shape[-1] - 5)
     frame = read_photo(options.photo)
-    boxes, scores, classes = detector(model)(frame[..., ::-1])
+    boxes, scores, classes = detector(model)(frame)
     image = Image.fromarray(frame)
     pen = ImageDraw.Draw(image)
     for kept in tw.nms(boxes, scores, iou=0.45, score=0.3, limit=50, classes=classes).numpy():

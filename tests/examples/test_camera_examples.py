@@ -1,4 +1,4 @@
-"""The examples for video. The server listens only on a socket in the test's own folder."""
+"""The examples for video. The servers listen only on the loopback, or in the test's folder."""
 
 import importlib
 import importlib.util
@@ -8,6 +8,9 @@ import re
 import subprocess
 import sys
 import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import cv2
 import numpy as np
@@ -184,3 +187,83 @@ def test_a_wrong_model_and_a_video_that_breaks_off_are_errors(shared, tmp_path):
     for name, cause in causes.items():
         command = sys.executable, script, shared / f"models/onnx/{name}.onnx", path
         assert cause in execute(*command, status=1, TILEWORK_DEVICE="reference").err
+
+
+@pytest.fixture
+def in_video(monkeypatch):
+    """The example, with a detector that gives the picture that it is shown."""
+    if not importlib.util.find_spec("av"):
+        missing("PyAV is not installed")
+    monkeypatch.syspath_prepend(EXAMPLES)
+    example = importlib.import_module("detect_in_video")
+    monkeypatch.setattr(example, "detector", lambda model: model.function)
+    return example
+
+
+def pictures_in(example, source):
+    model = SimpleNamespace(function=lambda picture: picture, device="reference")
+    results = example.stream(example.video_detector(model), example.frames_of(str(source)))
+    return [picture for found in results for picture in found.values()]
+
+
+def filmed(example, path, pictures, codec="ffv1", layout="yuv420p", coding=(5, 1), degrees=0):
+    """`coding` has FFmpeg's numbers for the colour space and the range."""
+    with example.av.open(path, "w") as container:
+        video = container.add_stream(codec, 30)
+        (video.height, video.width, _), video.pix_fmt = pictures[0].shape, layout
+        video.codec_context.colorspace, video.codec_context.color_range = coding
+        video.set_display_rotation(degrees)
+        for picture in pictures:
+            frame = example.av.VideoFrame.from_ndarray(picture)
+            coded = frame.reformat(
+                format=layout, dst_colorspace=coding[0], dst_color_range=coding[1]
+            )
+            container.mux(video.encode(coded))
+        container.mux(video.encode())
+    return path
+
+
+@pytest.mark.parametrize(
+    ("layout", "coding", "degrees", "width"),
+    [
+        ("yuv420p", (5, 1), 0, 64),
+        ("yuv420p", (1, 1), 90, 64),
+        ("yuv420p", (1, 2), -90, 64),
+        ("yuv420p10le", (1, 1), 180, 64),
+        ("yuv444p", (5, 2), 0, 63),
+    ],
+)
+def test_a_video_is_seen_as_a_player_shows_it(in_video, tmp_path, layout, coding, degrees, width):
+    picture = np.full((32, width, 3), (30, 200, 60), "uint8")
+    picture[:16, :32] = 220, 40, 30
+    path = filmed(in_video, tmp_path / "video.mov", [picture], "libx264", layout, coding, degrees)
+    (got,) = pictures_in(in_video, path)
+    want = np.rot90(np.pad(picture, [(0, 0), (0, width % 2), (0, 0)], "edge"), degrees // 90)
+    # Colours are smeared along the edges.
+    assert np.quantile(np.abs(got.astype(int) - want), 0.8) <= 3
+    assert cv2.VideoCapture(str(path)).read()[1].shape[0] == len(got)
+
+
+def test_a_stream_comes_whole_and_in_order_from_a_url(in_video, tmp_path):
+    levels = range(0, 250, 10)
+    filmed(in_video, tmp_path / "video.mkv", [np.full((16, 16, 3), x, "uint8") for x in levels])
+    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as web:
+        threading.Thread(target=web.serve_forever, args=(0.01,)).start()
+        try:
+            got = pictures_in(in_video, f"http://127.0.0.1:{web.server_port}/video.mkv")
+        finally:
+            web.shutdown()
+    np.testing.assert_allclose([x.mean() for x in got], levels, atol=2)
+
+
+def test_a_damaged_frame_does_not_end_a_video(in_video, tmp_path, capsys):
+    pictures = [np.full((16, 16, 3), x, "uint8") for x in range(0, 200, 10)]
+    path = filmed(in_video, tmp_path / "video.avi", pictures, "mjpeg", "yuvj420p", (5, 2))
+    data = path.read_bytes()
+    start, end = [x.start() for x in re.finditer(b"\xff\xd8", data)][5:7]
+    # The last eight bytes belong to the container.
+    path.write_bytes(data[:start] + bytes(end - start - 8) + data[end - 8 :])
+    got = [x.mean() for x in pictures_in(in_video, path)]
+    np.testing.assert_allclose(got, [x.mean() for x in pictures[:5] + pictures[6:]], atol=2)
+    assert "damaged" in capsys.readouterr().err
