@@ -10,9 +10,9 @@ import os
 import sys
 import time
 from collections import deque
-from concurrent.futures import ThreadPoolExecutor
-from itertools import chain
 from pathlib import Path
+from queue import SimpleQueue
+from threading import Thread
 
 import av
 from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
@@ -20,7 +20,7 @@ from detect_objects import detector
 
 import tilework as tw
 
-# On a CPU the decoder displaces one of the device's threads, and that costs less in bursts.
+# On a CPU, a thread that wakes displaces one of the device's, so work comes in bursts.
 BURST = 8
 # Each of FFmpeg's threads holds a frame back, and by default there is one for each core.
 CODEC_THREADS = min(4, os.cpu_count() or 1)
@@ -37,36 +37,53 @@ def unless_damaged(packet):
 
 
 def decoded(source):
-    """Each frame in I420, as most codecs leave it, and the `coding` that makes a picture of it."""
     with av.open(source, timeout=PATIENCE_SECONDS) as container:
-        video, reformatter, count = container.streams.best("video"), VideoReformatter(), 0
+        video, count = container.streams.best("video"), 0
         if video is None:
-            sys.exit(f"error: {source} has no video")
+            raise OSError(f"{source} has no video")
         video.thread_type, video.thread_count = "AUTO", CODEC_THREADS
-        for found in chain.from_iterable(map(unless_damaged, container.demux(video))):
-            width, height = (size + size % 2 for size in (found.width, found.height))
-            frame = reformatter.reformat(found, width, height, "yuv420p")
-            standard = "bt709" if frame.colorspace == Colorspace.ITU709 else "bt601"
-            coding = standard, frame.color_range == ColorRange.JPEG, round(found.rotation / 90) % 4
-            count += 1
-            yield frame.to_ndarray(), coding
+        for packet in container.demux(video):
+            for frame in unless_damaged(packet):
+                count += 1
+                yield frame
         # A file that is cut short just ends. Some containers' counts are only estimates.
         if count < 0.9 * video.frames:
-            sys.exit(f"error: {source} cannot be decoded beyond frame {count} of {video.frames}")
+            raise OSError(f"{source} cannot be decoded beyond frame {count} of {video.frames}")
+
+
+def ahead(frames):
+    """A thread takes the next frames, while the caller submits these and uses their results."""
+    ready, wanted = SimpleQueue(), SimpleQueue()
+
+    def fill():
+        try:
+            while wanted.get():
+                for _ in range(BURST):
+                    ready.put(next(frames, None))
+        except Exception as error:
+            ready.put(error)
+
+    Thread(target=fill, daemon=True).start()
+    try:
+        wanted.put(True)
+        for number, frame in enumerate(iter(ready.get, None)):
+            if isinstance(frame, Exception):
+                raise frame
+            if number % BURST == BURST // 2:
+                wanted.put(True)
+            yield frame
+    finally:
+        wanted.put(False)
 
 
 def frames_of(source):
-    """A thread decodes ahead, while the caller submits frames and uses the results."""
-    frames, reads, decoder = decoded(source), deque(), ThreadPoolExecutor(1)
-    try:
-        while True:
-            if len(reads) <= BURST // 2:
-                reads += (decoder.submit(next, frames, None) for _ in range(BURST))
-            if (frame := reads.popleft().result()) is None:
-                return
-            yield frame
-    finally:
-        decoder.shutdown(cancel_futures=True)
+    """Each frame in I420, as most codecs leave it, and the coding that makes a picture of it."""
+    reformatter = VideoReformatter()
+    for frame in ahead(decoded(source)):
+        width, height, turns = frame.width, frame.height, round(frame.rotation / 90) % 4
+        frame = reformatter.reformat(frame, width + width % 2, height + height % 2, "yuv420p")
+        standard = "bt709" if frame.colorspace == Colorspace.ITU709 else "bt601"
+        yield frame.to_ndarray(), (standard, frame.color_range == ColorRange.JPEG, turns)
 
 
 def video_detector(model):
@@ -93,8 +110,11 @@ def stream(detector_for, frames):
         model = detector_for(*coding)
         # Each frame is a new array, which nothing changes.
         waiting.append(model.submit({"frame": frame}, copy=False))
-        # They even out a GPU's short calls. A camera is slower, and its results should not wait.
-        while len(waiting) > 3 or (waiting and waiting[0].done()):
+        # A few even out a GPU's short calls. On a CPU, this thread sleeps through a burst.
+        most, awaited = (BURST, -2) if model.device.kind == "cpu" else (3, 0)
+        if len(waiting) > most:
+            waiting[awaited].result()
+        while waiting and waiting[0].done():
             yield waiting.popleft().result()
     while waiting:
         yield waiting.popleft().result()
