@@ -84,6 +84,16 @@ def test_a_few_launches_give_the_bits_of_many(chaining, queued, monkeypatch, pre
     assert 8 * chained <= queued[-1]
 
 
+def test_small_weights_share_a_buffer(chaining, monkeypatch):
+    written, write = [], chaining.write
+    model, x = tw.compile(layers, device=chaining), rows(37)
+    monkeypatch.setattr(chaining, "write", lambda at, data: written.append(at) or write(at, data))
+    assert_close(model(x), x)
+    weights = [at for at in written if at.nbytes >= WEIGHTS[0].nbytes]
+    assert len(weights) >= len(WEIGHTS)
+    assert len({at.buffer for at in weights}) == 1
+
+
 def test_a_chain_follows_the_callers_tensors(chaining):
     model, inputs = tw.compile(layers, device=chaining), [rows(37) for _ in range(4)]
     results = [model(tw.tensor(x, device=chaining)) for x in inputs]

@@ -1,8 +1,9 @@
 """The device memory that the plans of one model share."""
 
 import weakref
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from functools import partial
+from itertools import accumulate
 from typing import Protocol
 
 from tilework.backends.device import Buffer, Driver, Region
@@ -11,6 +12,9 @@ from tilework.graph.value import Value
 from tilework.runtime.packing import packing
 from tilework.runtime.resident import Allocation, check_fits, padded, pool_of
 from tilework.runtime.status import status_of
+
+# A shared buffer lasts as long as any of its weights, so large ones have their own.
+_SMALL_BYTES = 256 << 10
 
 
 class User(Protocol):
@@ -62,6 +66,8 @@ class Workspace:
         missing = [pack for digest, pack in wanted.items() if digest not in held]
         for pack in missing:
             check_fits(pack.form, device)
+        if "chain" in device.features and missing:
+            held |= self.driver.holding(partial(self._side_by_side, missing))
         for pack, offset, job in packing(missing):
             self.driver.holding(partial(self._upload, held, pack, offset, job.result()))
             del job
@@ -72,9 +78,20 @@ class Workspace:
 
     def _upload(self, held: dict[bytes, Allocation], pack: Value, offset: int, data: Array) -> None:
         size = padded(pack.form.nbytes)
-        if not offset:
+        if pack.digest not in held:
             held[pack.digest] = Allocation(Region(pool_of(self.driver).new_buffer(size), 0, size))
-        self.driver.write(Region(held[pack.digest].region.buffer, offset, size - offset), data)
+        buffer, start, _ = held[pack.digest].region
+        self.driver.write(Region(buffer, start + offset, size - offset), data)
+
+    def _side_by_side(self, packs: Sequence[Value]) -> dict[bytes, Allocation]:
+        """One buffer for the small ones, since a chain takes longer to queue with each."""
+        small = {x.digest: n for x in packs if (n := padded(x.form.nbytes)) <= _SMALL_BYTES}
+        starts = [0, *accumulate(small.values())]
+        if not 0 < starts[-1] <= self.driver.capabilities.max_buffer_bytes:
+            return {}
+        block = pool_of(self.driver).new_buffer(starts[-1])
+        regions = map(partial(Region, block), starts, small.values())
+        return dict(zip(small, map(Allocation, regions), strict=True))
 
     @property
     def weight_bytes(self) -> int:
