@@ -13,6 +13,7 @@ from support.operators import assert_equal, random_array
 from support.steps import F32, STEPS, attention
 
 import tilework as tw
+from tilework.backends.builders import Builders
 from tilework.backends.opencl.loader import list_drivers
 from tilework.backends.process import ForkGuard
 from tilework.core.errors import DeviceError
@@ -203,6 +204,19 @@ def test_a_gpu_is_opened_while_a_model_is_read(pretend):
     with pytest.raises(tw.ModelError):
         tw.load(b"", device=device)
     assert "_context" in vars(device)
+
+
+def test_builders_start_ahead_only_for_an_empty_cache(pretend, own_cache, monkeypatch):
+    started = []
+    monkeypatch.setenv("TILEWORK_BUILDERS", "3")
+    monkeypatch.setattr(Builders, "start", lambda _, count: started.append(count))
+    first, second = pretend(), pretend()
+    monkeypatch.setattr(first, "_probe", lambda: None)
+    first.warm_up()
+    assert started == [3]
+    first.compile([first.trial])
+    second.warm_up()
+    assert not any(started[1:])
 
 
 def test_loading_does_not_wait_for_a_busy_gpu(pretend):

@@ -54,6 +54,13 @@ class Builders:
         self._attendants: set[object] = set()
         self._is_broken = False
 
+    def start(self, count: int) -> bool:
+        """Brings the processes nearer to this count, and tells whether there will be any."""
+        missing = 0 if self._is_broken else min(count - len(self._attendants), _STARTED_AT_ONCE)
+        for _ in range(missing):
+            in_background(self._attend)
+        return missing > 0 or bool(self._attendants)
+
     def binaries(
         self, sources: Sequence[KernelSource], count: int, here: Callable[[KernelSource], None]
     ) -> dict[KernelSource, bytes | None]:
@@ -63,10 +70,7 @@ class Builders:
         """
         kernels = sum(source.kernels for source in sources)
         wanted = min(count, kernels // 2, len(sources) - 1) if kernels >= FEWEST_JOBS else 0
-        missing = 0 if self._is_broken else min(wanted - len(self._attendants), _STARTED_AT_ONCE)
-        for _ in range(missing):
-            in_background(self._attend)
-        if missing <= 0 and not self._attendants:
+        if not self.start(wanted):
             return {}
         replies = _Reply()
         binaries: dict[KernelSource, bytes | None] = {}

@@ -122,6 +122,14 @@ class CachingDriver(Driver):
                 raise built.program
             cache.store_fact(self.identity, self.driver_version, "builds", "true")
 
+    def _expect_kernels(self) -> None:
+        """With an empty cache a model is sure to compile, so builders start during the probes."""
+        if (count := self._builder_count()) and not open_cache().has_binaries(*self.binary_key):
+            self._builders.start(count)
+
+    def _builder_count(self) -> int:
+        return 0 if self.builds_side_by_side else builder_count(self.limits.max_buffer_bytes)
+
     def _remember(self, found: dict[KernelSource, Program | DeviceError]) -> None:
         for source, program in found.items():
             # A failure is not remembered: its cause may pass, as a lack of memory does.
@@ -150,8 +158,7 @@ class CachingDriver(Driver):
             (built[source],) = self.build([(source, None)])
 
         def build_all() -> dict[KernelSource, bytes | None]:
-            count = 0 if self.builds_side_by_side else builder_count(self.limits.max_buffer_bytes)
-            fresh = self._builders.binaries(uncached, count, build_here)
+            fresh = self._builders.binaries(uncached, self._builder_count(), build_here)
             jobs = [(x, binaries[x] or fresh.get(x)) for x in sources if x not in built]
             built.update(zip((source for source, _ in jobs), self.build(jobs), strict=True))
             return fresh

@@ -104,8 +104,10 @@ class Cache:
         return self._text(Key(CHOICE, identity, "", key))
 
     def has_choices(self, identity: str) -> bool:
-        query = f"SELECT 1 FROM {_SHARED} AND kind = ? AND identity = ? LIMIT 1"
-        return bool(self._attempt(lambda db: db.execute(query, (CHOICE, identity)).fetchone()))
+        return self._has_any(CHOICE, identity, "")
+
+    def has_binaries(self, identity: str, driver_version: str) -> bool:
+        return self._has_any(BINARY, identity, driver_version)
 
     def store_choice(self, identity: str, key: str, value: str) -> None:
         self._store_text(Key(CHOICE, identity, "", key), value)
@@ -190,6 +192,10 @@ class Cache:
         self._texts = {}
         self._insist(lambda db: self._save(db, entries))
         return len(entries)
+
+    def _has_any(self, *start: str) -> bool:
+        query = "SELECT 1 FROM entries WHERE (kind, identity, driver_version) = (?, ?, ?) LIMIT 1"
+        return bool(self._attempt(lambda db: db.execute(query, start).fetchone()))
 
     def _text(self, key: Key) -> str | None:
         texts = self._texts

@@ -157,7 +157,9 @@ class OpenCLDriver(CachingDriver, Handles):
     def warm_up(self) -> None:
         # A CPU opens at once, and sets variables, which is not safe beside other threads.
         if self.kind == "gpu" and self._capabilities is None:
-            self.holding(lambda: (self._transfer, self.capabilities))
+            self.holding(lambda: self._transfer)
+            self._expect_kernels()
+            _ = self.capabilities
 
     def finish(self) -> None:
         try:
