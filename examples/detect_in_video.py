@@ -31,24 +31,30 @@ def unless_damaged(packet):
     """A network loses packets, and a stream may be joined between two key frames."""
     try:
         return packet.decode()
-    except av.InvalidDataError:
+    except av.FFmpegError:
         print("warning: a damaged frame is skipped", file=sys.stderr)
         return []
 
 
 def decoded(source):
-    with av.open(source, timeout=PATIENCE_SECONDS) as container:
-        video, count = container.streams.best("video"), 0
-        if video is None:
-            raise OSError(f"{source} has no video")
+    # FFmpeg would take the start of "12:30.mp4" for a protocol.
+    url = f"file:{source}" if ":" in source and os.path.exists(source) else source  # noqa: PTH110
+    with av.open(url, timeout=PATIENCE_SECONDS, metadata_errors="replace") as container:
+        video, count, is_cut = container.streams.best("video"), 0, False
+        if video is None or video.codec_context is None:
+            raise OSError(f"{source} has no video that FFmpeg can decode")
         video.thread_type, video.thread_count = "AUTO", CODEC_THREADS
-        for packet in container.demux(video):
-            for frame in unless_damaged(packet):
-                count += 1
-                yield frame
-        # A file that is cut short just ends. Some containers' counts are only estimates.
-        if count < 0.9 * video.frames:
-            raise OSError(f"{source} cannot be decoded beyond frame {count} of {video.frames}")
+        for packet in container.demux():
+            is_cut = packet.is_corrupt if packet.size else is_cut
+            if packet.stream is video:
+                for frame in unless_damaged(packet):
+                    count += 1
+                    yield frame
+                if not packet.buffer_ptr:
+                    break  # That flushed the decoder. PyAV fails to flush tracks that began late.
+        # A trimmed file also plays fewer frames than it counts, but its last packet is whole.
+        if not count or (is_cut and count < video.frames):
+            raise OSError(f"{source} cannot be decoded beyond frame {count}")
 
 
 def ahead(frames):
@@ -106,18 +112,22 @@ def video_detector(model):
 def stream(detector_for, frames):
     """Each frame's results, in order. Only a few frames wait, so memory stays constant."""
     waiting = deque()
-    for frame, coding in frames:
-        model = detector_for(*coding)
-        # Each frame is a new array, which nothing changes.
-        waiting.append(model.submit({"frame": frame}, copy=False))
-        # A few even out a GPU's short calls. On a CPU, this thread sleeps through a burst.
-        most, awaited = (BURST, -2) if model.device.kind == "cpu" else (3, 0)
-        if len(waiting) > most:
-            waiting[awaited].result()
-        while waiting and waiting[0].done():
-            yield waiting.popleft().result()
-    while waiting:
-        yield waiting.popleft().result()
+    try:
+        for frame, coding in frames:
+            model = detector_for(*coding)
+            # Each frame is a new array, which nothing changes.
+            waiting.append(model.submit({"frame": frame}, copy=False))
+            # A few even out a GPU's short calls. On a CPU, this thread sleeps through a burst.
+            most, awaited = (BURST, -2) if model.device.kind == "cpu" else (3, 0)
+            if len(waiting) > most:
+                waiting[awaited].result()
+            while waiting and waiting[0].done():
+                yield waiting.popleft().result()
+    except (av.FFmpegError, OSError):
+        # The frames before a video breaks off still count.
+        yield from (x.result() for x in waiting)
+        raise
+    yield from (x.result() for x in waiting)
 
 
 def print_objects(detector_for, source):
@@ -144,11 +154,13 @@ if __name__ == "__main__":
     try:
         model = tw.load(options.model, device=options.device)
         print_objects(video_detector(model), options.video)
-    except BrokenPipeError:
-        sys.stdout = None  # Its reader has left, so there is nothing to flush at exit.
     except av.ExitError:
         sys.exit(f"error: {options.video} sent nothing for {PATIENCE_SECONDS} seconds")
-    except (tw.Error, av.FFmpegError, OSError) as error:
+    except av.FFmpegError as error:
+        sys.exit(f"error: {options.video}: {error.strerror}")
+    except BrokenPipeError:
+        sys.stdout = sys.stderr = None  # The reader has left, so there is nothing to flush at exit.
+    except (tw.Error, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)

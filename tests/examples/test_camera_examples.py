@@ -5,6 +5,7 @@ import importlib.util
 import json
 import os
 import re
+import struct
 import subprocess
 import sys
 import threading
@@ -158,6 +159,7 @@ def test_the_client_gets_boxes(server, shared):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("in_video")
 @pytest.mark.parametrize("place", ["reference", "opencl"])
 def test_a_videos_frames_come_in_order(shared, tmp_path, place):
     cup = cv2.imread(str(shared / "models/inputs/coffee.png"))
@@ -176,6 +178,7 @@ def test_a_videos_frames_come_in_order(shared, tmp_path, place):
     assert "frames a second" in err
 
 
+@pytest.mark.usefixtures("in_video")
 def test_a_wrong_model_and_a_video_that_breaks_off_are_errors(shared, tmp_path):
     path, script = tmp_path / "video.avi", EXAMPLES / "detect_in_video.py"
     writer = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*"MJPG"), 30, (64, 64))
@@ -267,3 +270,46 @@ def test_a_damaged_frame_does_not_end_a_video(in_video, tmp_path, capsys):
     got = [x.mean() for x in pictures_in(in_video, path)]
     np.testing.assert_allclose(got, [x.mean() for x in pictures[:5] + pictures[6:]], atol=2)
     assert "damaged" in capsys.readouterr().err
+
+
+def greys(count):
+    return [np.full((16, 16, 3), 10 * number, "uint8") for number in range(count)]
+
+
+def test_a_trimmed_video_named_by_its_time_and_tagged_in_latin_1(in_video, tmp_path, monkeypatch):
+    data = bytearray(filmed(in_video, tmp_path / "video.mp4", greys(24), "libx264").read_bytes())
+    # The edit list's length, in milliseconds.
+    struct.pack_into(">I", data, data.index(b"elst") + 12, 200)
+    (tmp_path / "12:30.mp4").write_bytes(data.replace(b"VideoHandler", b"Vid\xe9oHandler"))
+    monkeypatch.chdir(tmp_path)
+    got = [x.mean() for x in pictures_in(in_video, "12:30.mp4")]
+    np.testing.assert_allclose(got, range(0, 60, 10), atol=2)
+
+
+def test_the_frames_before_a_cut_are_all_given(in_video, tmp_path):
+    path = filmed(in_video, tmp_path / "video.avi", greys(20), "mjpeg", "yuvj420p", (5, 2))
+    data, got = path.read_bytes(), []
+    path.write_bytes(data[: [x.start() for x in re.finditer(b"\xff\xd8", data)][18] + 4])
+    busy = SimpleNamespace(done=lambda: False, result=lambda: None)
+    model = SimpleNamespace(submit=lambda *_, **__: busy, device=SimpleNamespace(kind="cpu"))
+    with pytest.raises(OSError, match="beyond frame 18"):
+        got.extend(in_video.stream(lambda *_: model, in_video.frames_of(str(path))))
+    assert len(got) == 18
+
+
+def test_a_video_without_a_whole_frame_is_an_error(in_video, tmp_path):
+    noise = np.random.default_rng(0).integers(0, 256, (1, 64, 64, 3), np.uint8)
+    path = filmed(in_video, tmp_path / "video.mkv", noise)
+    path.write_bytes(path.read_bytes()[:-2000])
+    with pytest.raises(OSError, match="beyond frame 0"):
+        pictures_in(in_video, path)
+
+
+def test_a_broadcast_may_gain_a_track_midway(in_video, tmp_path):
+    path = filmed(in_video, tmp_path / "video.ts", 3 * greys(20), "libx264")
+    # Null packets keep the other track out of what FFmpeg probes, at either end.
+    data, gap = path.read_bytes(), b"\x47\x1f\xff\x10".ljust(188, b"\xff") * 3000
+    other = np.frombuffer(data, "uint8").reshape(-1, 188).copy()
+    other[other[:, 1] & 31 == 1, 2] = 1  # The identifier 0x100 becomes 0x101.
+    path.write_bytes(data + gap + other.tobytes() + gap + data)
+    assert len(pictures_in(in_video, path)) == 120
