@@ -45,7 +45,7 @@ def builder_count(largest_buffer: int) -> int:
 
 
 class Builders:
-    """Processes start when there is work, and leave when there has been none for a while."""
+    """Processes start for work that is here or expected, and leave after a while without any."""
 
     def __init__(self, backend: str, identity: str) -> None:
         self._device = backend, identity
