@@ -6,8 +6,10 @@ from contextvars import copy_context
 from pathlib import Path
 
 import numpy as np
+import pyopencl as cl
 import pytest
 from onnx import helper, parser
+from support.environment import open_device
 from support.onnx_models import model_of
 
 import tilework as tw
@@ -292,3 +294,21 @@ def test_some_lines_of_other_calls(device, name, own_cache):
 @pytest.mark.parametrize("name", OTHERS)
 def test_every_line_of_other_calls(device, name, own_cache):
     sweep(OTHERS[name](device))
+
+
+def test_no_timed_launch_outlives_an_interrupt(monkeypatch):
+    """OpenCL times on a queue of its own, which later calls would not wait for."""
+    device, x = open_device("opencl"), np.ones((600, 600), "float32")
+    model, events, enqueue = (
+        tw.compile(lambda x: x @ x, device=device),
+        [],
+        cl.enqueue_nd_range_kernel,
+    )
+    monkeypatch.setattr(
+        cl, "enqueue_nd_range_kernel", lambda *x: events.append(enqueue(*x)) or events[-1]
+    )
+    model(x)
+    for line, time in places_in(lambda: model.profile({"x": x})):
+        if line[0] is type(device).time.__code__:
+            assert interrupt(lambda: model.profile({"x": x}), line, time)
+            assert {event.command_execution_status for event in events} == {0}

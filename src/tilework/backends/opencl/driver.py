@@ -267,8 +267,11 @@ class OpenCLDriver(CachingDriver, Handles):
                     cl.enqueue_nd_range_kernel(queue, one.kernel, one.global_size, one.local_size)
                     for one in cast("Sequence[OpenCLLaunch]", launches)
                 ]
-            finally:
                 queue.finish()
+            except BaseException:
+                # The main queue would not wait for these, and Ctrl-C can strike in a `finally`.
+                queue.finish()
+                raise
             tick = reported.seconds_per_tick(self._device)
             return [(event.profile.end - event.profile.start) * tick for event in events]
         except cl.Error as error:
