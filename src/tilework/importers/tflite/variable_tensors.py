@@ -9,6 +9,7 @@ import numpy as np
 from tilework.graph import build as g
 from tilework.graph import state
 from tilework.graph.build import Value
+from tilework.importers.limits import MAX_GENERATED, check_limit
 from tilework.importers.tflite.model import Node, Subgraph, Tensor
 from tilework.importers.tracing import model_state
 
@@ -74,6 +75,7 @@ class VariableTensors:
 
 
 def _variable(tensor: Tensor, start: Value) -> state.Variable:
+    check_limit(start.size, MAX_GENERATED, "elements in a recurrent layer's state")
     return model_state().variable(tensor, np.array(g.known(start), order="C"))
 
 
