@@ -93,7 +93,7 @@ def frames_of(source):
 
 
 def video_detector(model):
-    """For each coding, one plan from I420 to boxes. The host never converts a frame's colours."""
+    """For each coding, one plan from I420 to boxes, which spares the host the conversion to RGB."""
     detect = detector(model)
 
     @functools.cache

@@ -46,11 +46,7 @@ def detector(model):
         boxes = tw.concatenate([centres - halves, centres + halves], 1) / scale
         scores, best = tw.top_k(rows[:, 4] * tw.max(rows[:, 5:], 1), CANDIDATES)
         corner = np.float32(2 * frame.shape[1::-1])
-        return (
-            tw.minimum(tw.maximum(boxes[best], 0), corner),
-            scores,
-            tw.argmax(rows[:, 5:], 1)[best],
-        )
+        return tw.clip(boxes[best], 0, corner), scores, tw.argmax(rows[:, 5:], 1)[best]
 
     return tw.compile(candidates, device=model.device)
 

@@ -162,7 +162,7 @@ class Parser:
     def _call(self, function: FunctionProto, node: NodeProto, name: str, scope: Scope) -> Build:
         opsets = {**scope.opsets, **functions.opset_versions(function.opset_import)}
         graph = functions.instantiate(function, node, name, self._expand)
-        # A function has names of its own, and a 4-bit weight must be known for one under them too.
+        # A function has names of its own, and a narrow type must be known under them too.
         narrow, passed = self._narrow, zip(function.input, node.input, strict=False)
         self._narrow = {formal: narrow[actual] for formal, actual in passed if actual in narrow}
         try:

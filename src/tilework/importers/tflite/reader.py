@@ -41,8 +41,7 @@ UNKNOWN_OPTIONS = "unknown_options"
 # Fields of later schemas, by their place in their table.
 _EXTERNAL_BUFFER, _BLOCKWISE = 10, 2
 _LATER_VECTORS = {("FullyConnectedOptions", 5): "quant_spec"}
-_TYPES = {code: name.lower() for name, code in vars(tflite.TensorType).items() if name.isupper()}
-_TYPES |= {19: "int2", 20: "uint4", 21: "float8_e4m3fn", 22: "float8_e5m2"}
+_LATER_TYPES = {19: "int2", 20: "uint4", 21: "float8_e4m3fn", 22: "float8_e5m2"}
 
 
 def read(data: bytes | memoryview) -> tuple[Subgraph, ...]:
@@ -172,7 +171,9 @@ class _Reader:
 
     def _tensor(self, table: Any) -> Tensor:
         name = self._text(table.Name())
-        kind = _TYPES.get(table.Type(), f"number {table.Type()}")
+        code = table.Type()
+        known = _LATER_TYPES.get(code) or _names(tflite.TensorType).get(code)
+        kind = known.lower() if known else f"number {code}"
         shape = tuple(self._vector(table, "Shape").tolist())
         signature = tuple(self._vector(table, "ShapeSignature").tolist())
         check_shape(shape)
